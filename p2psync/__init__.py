@@ -1,0 +1,53 @@
+"""Stream PyTorch state between peers: exact, encrypted, resumable and fast."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from p2psync._errors import (
+    LimitExceededError,
+    NoStateError,
+    NotAuthorizedError,
+    ProtocolError,
+    StalledError,
+    StateMismatchError,
+    SyncError,
+    UnreachableError,
+    UnsupportedValueError,
+)
+from p2psync._report import Fetched, Progress, Report, Source
+
+# These import torch, which takes seconds and which `p2psync --help` has no use for.
+_LAZY = {"AsyncNode": "_node", "Node": "_blocking", "open_node": "_node"}
+
+if TYPE_CHECKING:
+    from p2psync._blocking import Node
+    from p2psync._node import AsyncNode, open_node
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'p2psync' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"p2psync.{_LAZY[name]}"), name)
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "AsyncNode",
+    "Fetched",
+    "LimitExceededError",
+    "NoStateError",
+    "Node",
+    "NotAuthorizedError",
+    "Progress",
+    "ProtocolError",
+    "Report",
+    "Source",
+    "StalledError",
+    "StateMismatchError",
+    "SyncError",
+    "UnreachableError",
+    "UnsupportedValueError",
+    "open_node",
+]

@@ -1,0 +1,1 @@
+"""Dialling, listening and lanes. Knows nothing of tensors."""

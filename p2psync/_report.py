@@ -1,0 +1,57 @@
+"""What a fetch tells its caller, while it runs and when it ends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where a running fetch stands."""
+
+    phase: str
+    """For people to read: `"connecting"`, `"downloading"`, `"applying"`, or what the fetch waits for."""
+    done_bytes: int
+    total_bytes: int
+    """Zero until the manifest has arrived."""
+    rate: float
+    """Bytes a second on the wire, over the last few seconds."""
+    eta: float | None
+    """Seconds left, if that can be told."""
+    peers: tuple[str, ...]
+    """The peers that data is coming from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """One peer's part in a fetch."""
+
+    peer: str
+    wire_bytes: int
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a fetch cost."""
+
+    total_bytes: int
+    """The size of the tensors and arrays fetched, counting tied ones once."""
+    wire_bytes: int
+    """Bytes received, the manifest and framing included."""
+    reused_bytes: int
+    """The part of `total_bytes` that was already here and did not travel."""
+    seconds: float
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetched:
+    """One verified version of a state."""
+
+    state: Any = field(repr=False)
+    step: int
+    version: str
+    """The hash of the manifest, in hex. Equal versions hold equal bits."""
+    report: Report

@@ -1,0 +1,1 @@
+"""Trees, manifests, snapshots, the chunk cache and checkpoint files. Knows nothing of sockets."""

@@ -1,0 +1,1 @@
+"""The handshake, records, messages and tickets. No I/O."""
