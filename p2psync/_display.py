@@ -1,0 +1,113 @@
+"""Progress on standard error: a bar on a terminal, a line every few seconds anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from p2psync._report import Progress
+from p2psync._text import format_bytes, printable
+
+# Often enough to show that a transfer lives, and seldom enough that an hour of it stays readable.
+LOG_INTERVAL_S = 3
+# Drawing holds the GIL, which the transfer and the training loop need more.
+REDRAWS_PER_S = 4
+# More names than this would push the figures off an 80-column line.
+MAX_NAMED_PEERS = 2
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Callable[[Progress], None]]:
+    """Yield a callback that shows each `Progress` given to it. Any thread may call it, at any rate."""
+    console = Console(stderr=True, force_jupyter=False)
+    interactive = console.file.isatty() and console.is_interactive
+    with contextlib.closing(_Bar(console) if interactive else _Log()) as display:
+        yield display.update
+
+
+def describe(progress: Progress) -> str:
+    """One line with all that is known so far."""
+    facts = []
+    if progress.total_bytes:
+        amount = f"{format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)}"
+        facts.append(f"{amount} ({100 * progress.done_bytes // progress.total_bytes}%)")
+        facts.append(f"{format_bytes(progress.rate)}/s")
+    if progress.eta is not None and progress.done_bytes < progress.total_bytes:
+        facts.append(f"ETA {_clock(progress.eta)}")
+    if len(progress.peers) > MAX_NAMED_PEERS:
+        facts.append(f"from {len(progress.peers)} peers")
+    elif progress.peers:
+        facts.append("from " + " and ".join(map(printable, progress.peers)))
+    phase = printable(progress.phase)
+    return f"{phase}: {', '.join(facts)}" if facts else phase
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+class _Bar:
+    """Redraws on a thread of its own, so that a slow terminal never holds up the caller."""
+
+    def __init__(self, console: Console) -> None:
+        self._latest: Progress | None = None
+        self._live = Live(
+            console=console,
+            get_renderable=self._render,
+            refresh_per_second=REDRAWS_PER_S,
+            redirect_stdout=False,  # the streams belong to the program that we run in
+            redirect_stderr=False,
+        )
+        self._live.start()
+        console.show_cursor()  # a hidden cursor would stay hidden if the process were killed
+
+    def update(self, progress: Progress) -> None:
+        self._latest = progress
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            self._live.stop()
+
+    def _render(self) -> Group:
+        if (progress := self._latest) is None:
+            return Group()
+        bar = ProgressBar(total=progress.total_bytes or None, completed=progress.done_bytes)
+        return Group(Text(describe(progress), no_wrap=True, overflow="ellipsis"), bar)
+
+
+class _Log:
+    """Prints the first update, the last, and one in every `LOG_INTERVAL_S` between them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._due = -math.inf
+        self._unprinted: Progress | None = None
+
+    def update(self, progress: Progress) -> None:
+        with self._lock:
+            self._unprinted = progress
+            if (now := time.monotonic()) >= self._due:
+                self._due = now + LOG_INTERVAL_S
+                self._flush()
+
+    def close(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def _flush(self) -> None:
+        progress, self._unprinted = self._unprinted, None
+        if progress is not None and sys.stderr is not None:
+            with contextlib.suppress(OSError):  # a log that nobody reads must not fail the transfer
+                sys.stderr.write(f"p2psync: {describe(progress)}\n")
+                sys.stderr.flush()
