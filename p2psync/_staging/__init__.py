@@ -1,0 +1,7 @@
+"""Moves bytes between tensors, on any device, and flat host buffers."""
+
+from p2psync._staging._native import ALIGNMENT
+from p2psync._staging.stager import Stager
+from p2psync._staging.streams import Streams
+
+__all__ = ["ALIGNMENT", "Stager", "Streams"]

@@ -1,0 +1,3 @@
+ALIGNMENT: int
+
+def copy(gather: bool, buffer: memoryview, start: int, table: list[int], threads: int, /) -> None: ...

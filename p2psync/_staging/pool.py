@@ -1,0 +1,102 @@
+"""Host buffers that are reused, since faulting in or pinning fresh memory costs more than filling it."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from p2psync._errors import LimitExceededError
+from p2psync._text import format_bytes
+
+HUGE_PAGE_BYTES = 2 << 20
+
+# A block may exceed a request by an eighth, so that a state whose size wavers still finds its last buffer,
+# but by no more than this, so that a large snapshot costs little beyond its size.
+MAX_SLACK_BYTES = 16 << 20
+
+Pin = Callable[[int], memoryview | None]
+
+
+class _Block(NamedTuple):
+    memory: memoryview
+    pinned: bool
+
+
+class _Idle(NamedTuple):
+    block: _Block
+    since: float
+
+
+class Pool:
+    """Lends buffers, and takes each back when the last view of it dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # for removing from _idle; the garbage collector appends without it
+        self._idle: deque[_Idle] = deque()
+        self._closed = False
+
+    def lend(self, size: int, pin: Pin | None = None) -> memoryview:
+        """A buffer of `size` bytes. Where `pin` is given and yields memory, a pinned one."""
+        if size == 0:
+            return memoryview(bytearray())
+        capacity = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        block = self._reuse(capacity, pinned=pin is not None)
+        if block is None:
+            self.trim()  # before allocating, so that idle memory never adds to the peak
+            memory = pin(capacity) if pin else None
+            block = _Block(_map(capacity), False) if memory is None else _Block(memory, True)
+        lease = np.frombuffer(block.memory, np.uint8, size)  # every view of the result keeps this alive
+        weakref.finalize(lease, Pool._take_back, weakref.ref(self), block).atexit = False
+        return lease.data
+
+    def trim(self, idle_s: float = 0) -> None:
+        """Free the buffers that have been idle for at least `idle_s`."""
+        cutoff = time.monotonic() - idle_s
+        expired = []  # freed on return, outside the lock
+        with self._lock:
+            while self._idle and self._idle[0].since <= cutoff:
+                expired.append(self._idle.popleft())
+
+    def close(self) -> None:
+        """Free the idle buffers now, and the lent ones as they come back."""
+        self._closed = True
+        self.trim()
+
+    def _reuse(self, capacity: int, *, pinned: bool) -> _Block | None:
+        largest = capacity + min(capacity // 8, MAX_SLACK_BYTES)
+        with self._lock:
+            for index in reversed(range(len(self._idle))):  # the most recently used is the warmest
+                block = self._idle[index].block
+                if block.pinned == pinned and capacity <= len(block.memory) <= largest:
+                    del self._idle[index]
+                    return block
+        return None
+
+    @staticmethod
+    def _take_back(reference: weakref.ref[Pool], block: _Block) -> None:
+        pool = reference()
+        if pool is not None and not pool._closed:
+            pool._idle.append(_Idle(block, time.monotonic()))
+
+
+def _map(size: int) -> memoryview:
+    try:
+        # Private, so that a forked child gets a copy that reuse in the parent cannot change.
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise LimitExceededError(
+            f"cannot allocate {format_bytes(size)} of host memory ({error}). Free some memory, lower "
+            "keep_versions on a donor, or give a receiver a cache_dir."
+        ) from None
+    if size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)

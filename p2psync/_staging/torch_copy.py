@@ -1,0 +1,75 @@
+"""Staging with torch's own copies: slower than the extension, but right for any tensor on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from p2psync._staging._native import ALIGNMENT
+
+# Torch makes a contiguous temporary on the device for a strided copy, and a second to resolve a conjugate.
+BOX_BYTES = 16 << 20
+
+# Torch cannot copy every dtype, and would normalise the bytes of a bool.
+_RAW_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@torch.inference_mode()
+def gather(tensor: torch.Tensor, offset: int, window: memoryview) -> None:
+    """Write what falls inside `window` of a tensor that starts at `offset`, which may be negative."""
+    at, end = max(offset, 0), min(offset + tensor.nbytes, len(window))
+    if at >= end:
+        return
+    for box in _boxes(_raw(tensor), (at - offset) // tensor.itemsize, (end - offset) // tensor.itemsize):
+        packed = window[at : at + box.nbytes]
+        host = packed if _torch_can_wrap(packed) else memoryview(bytearray(len(packed)))
+        _shaped_like(box, host).copy_(box)
+        if host is not packed:
+            packed[:] = host
+        at += box.nbytes
+    padding = -end % ALIGNMENT
+    window[end : end + padding] = bytes(padding)
+
+
+@torch.inference_mode()
+def scatter(tensor: torch.Tensor, offset: int, buffer: memoryview) -> None:
+    """Fill a tensor from the bytes at `offset`."""
+    for box in _boxes(_raw(tensor), 0, tensor.numel()):
+        packed = buffer[offset : offset + box.nbytes]
+        box.copy_(_shaped_like(box, packed if _torch_can_wrap(packed) else memoryview(bytearray(packed))))
+        offset += box.nbytes
+
+
+def _raw(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.detach()
+    return tensor.detach().view(_RAW_DTYPES.get(tensor.itemsize, tensor.dtype))
+
+
+def _boxes(tensor: torch.Tensor, first: int, last: int) -> Iterator[torch.Tensor]:
+    """Views of at most BOX_BYTES that hold the elements [first, last), in row-major order."""
+    if tensor.dim() == 0:
+        yield tensor
+        return
+    while first < last:
+        row_items = tensor.numel() // len(tensor)
+        row, column = divmod(first, row_items)
+        rows = min(last - first, BOX_BYTES // tensor.itemsize) // row_items
+        if column == 0 and rows > 0:
+            yield tensor[row : row + rows]
+            first += rows * row_items
+        else:
+            count = min(last - first, row_items - column)
+            yield from _boxes(tensor[row], column, column + count)
+            first += count
+
+
+def _torch_can_wrap(packed: memoryview) -> bool:
+    address = np.frombuffer(packed, np.uint8).ctypes.data
+    return not packed.readonly and address % torch.complex128.itemsize == 0
+
+
+def _shaped_like(box: torch.Tensor, packed: memoryview) -> torch.Tensor:
+    return torch.frombuffer(packed, dtype=box.dtype).view(box.shape)
