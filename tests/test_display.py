@@ -72,7 +72,8 @@ DRAW = """
 from p2psync import Progress
 from p2psync._display import show_progress
 with show_progress() as update:
-    update(Progress(phase="downloading", done_bytes=5, total_bytes=10, rate=1, eta=5, peers=("[/red]\\x1b[2J",)))
+    peers = ("[/red]\\x1b[2J",)
+    update(Progress(phase="downloading", done_bytes=5, total_bytes=10, rate=1, eta=5, peers=peers))
     print("the program's own output")
 """
 
