@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 
@@ -11,7 +12,24 @@ def sources(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in CSRC.rglob(pattern))
 
 
+class BuildWithKernelSource(build_ext):
+    """Embeds the kernel's source for NVRTC, so that it always matches the binary that launches it."""
+
+    def build_extension(self, ext: Extension) -> None:
+        header = Path(self.build_temp, "kernel_source.h")
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_text(
+            "".join(
+                f'constexpr char {name}[] = R"source({(CSRC / file).read_text()})source";\n'
+                for name, file in [("kPackCu", "pack.cu"), ("kPieceH", "piece.h")]
+            )
+        )
+        ext.include_dirs.append(self.build_temp)
+        super().build_extension(ext)
+
+
 setup(
+    cmdclass={"build_ext": BuildWithKernelSource},
     ext_modules=[
         Extension(
             "p2psync._staging._native",
@@ -21,6 +39,7 @@ setup(
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
+            libraries=["dl"],
             py_limited_api=True,
         )
     ],

@@ -19,7 +19,7 @@ enum class Direction { kGather, kScatter };  // tensor to packed bytes, and back
 
 // The widest access that one GPU thread can make.
 struct alignas(16) Vector {
-  u64 low, high;
+  char bytes[16];  // char, so that it may alias narrower words
 };
 
 struct Axis {

@@ -27,7 +27,7 @@ Pin = Callable[[int], memoryview | None]
 
 class _Block(NamedTuple):
     memory: memoryview
-    pinned: bool
+    for_gpu: bool  # it is pinned, or pinning it was tried; only a request to pin may reuse it
 
 
 class _Idle(NamedTuple):
@@ -48,11 +48,11 @@ class Pool:
         if size == 0:
             return memoryview(bytearray())
         capacity = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        block = self._reuse(capacity, pinned=pin is not None)
+        block = self._reuse(capacity, for_gpu=pin is not None)
         if block is None:
             self.trim()  # before allocating, so that idle memory never adds to the peak
             memory = pin(capacity) if pin else None
-            block = _Block(_map(capacity), False) if memory is None else _Block(memory, True)
+            block = _Block(memory or _map(capacity), for_gpu=pin is not None)
         lease = np.frombuffer(block.memory, np.uint8, size)  # every view of the result keeps this alive
         weakref.finalize(lease, Pool._take_back, weakref.ref(self), block).atexit = False
         return lease.data
@@ -70,12 +70,12 @@ class Pool:
         self._closed = True
         self.trim()
 
-    def _reuse(self, capacity: int, *, pinned: bool) -> _Block | None:
+    def _reuse(self, capacity: int, *, for_gpu: bool) -> _Block | None:
         largest = capacity + min(capacity // 8, MAX_SLACK_BYTES)
         with self._lock:
             for index in reversed(range(len(self._idle))):  # the most recently used is the warmest
                 block = self._idle[index].block
-                if block.pinned == pinned and capacity <= len(block.memory) <= largest:
+                if block.for_gpu == for_gpu and capacity <= len(block.memory) <= largest:
                     del self._idle[index]
                     return block
         return None

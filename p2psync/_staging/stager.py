@@ -2,70 +2,173 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
+import operator
 import os
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
+from p2psync._errors import SyncError
 from p2psync._staging import _native, torch_copy
+from p2psync._staging._native import ALIGNMENT
+from p2psync._staging.cuda import Gpus
 from p2psync._staging.pool import Pool
 from p2psync._staging.streams import Streams
+from p2psync._staging.table import Placement, describe
 
-Placement = tuple[torch.Tensor, int]
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+# More threads than this only compete for memory bandwidth.
+MAX_THREADS = 16
+
+# Pinned pages cannot be swapped or reclaimed, so by default most of the RAM stays out of reach.
+DEFAULT_PINNED_SHARE = 0.25
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class _Routes:
+    """The tensors of one call, sorted by who moves them."""
+
+    host_table: list[int] = field(default_factory=list)
+    gpu_jobs: list[tuple[_native._Device, int, list[int]]] = field(default_factory=list)
+    torch_copies: dict[torch.device, list[Placement]] = field(default_factory=dict)
 
 
 class Stager:
-    """Moves tensors to and from host buffers, which it also provides. Thread-safe."""
+    """Moves tensors to and from host buffers, which it also provides. Thread-safe.
+
+    A placement is a dense tensor and its offset, a multiple of ALIGNMENT, in a stream of bytes. Calls block
+    and cannot be cancelled. Once they return or raise, no device is using the tensors or the buffer.
+    """
 
     def __init__(self, *, pinned_limit: int | None = None) -> None:
+        if pinned_limit is None:
+            pinned_limit = int(
+                DEFAULT_PINNED_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            )
+        if pinned_limit < 0:
+            raise ValueError(f"pinned_limit must be 0 or more bytes, not {pinned_limit}")
         self._pool = Pool()
-        self.pinned_bytes = 0
+        self._gpus = Gpus(int(pinned_limit))
+
+    @property
+    def pinned_bytes(self) -> int:
+        """All the pinned memory that this stager holds or has lent, the ring included."""
+        return self._gpus.pinned_bytes
 
     def allocate(self, size: int, *, pin_for: torch.device | None = None) -> memoryview:
-        return self._pool.lend(size)
+        """Page-aligned bytes with arbitrary contents, which return to the pool when their last view dies.
+
+        They are pinned if `pin_for` is a CUDA device and they fit the budget. Those do not survive a fork.
+        """
+        gpu = None if pin_for is None else self._gpus.get(pin_for)
+        return self._pool.lend(size, None if gpu is None else functools.partial(self._gpus.pin, gpu))
 
     def gather(
-        self, placements: Sequence[Placement], buffer: Any, streams: Streams, *, start: int = 0
+        self, placements: Sequence[Placement], buffer: Buffer, streams: Streams, *, start: int = 0
     ) -> None:
-        window = memoryview(buffer).cast("B")
-        table, others = _describe(placements)
-        _native.copy(True, window, start, table, os.cpu_count() or 1)
-        for tensor, offset in others:
-            with streams.activate(tensor.device):
-                torch_copy.gather(tensor, offset - start, window)
+        """Fill `buffer`, the aligned window of the stream from `start` on, from ascending placements.
 
-    def scatter(self, buffer: Any, placements: Sequence[Placement], streams: Streams) -> None:
+        Each tensor is written in row-major order, then zeros up to the next multiple of ALIGNMENT. Other
+        bytes are left alone. The copy sees all that was queued on `streams` before the call.
+        """
         window = memoryview(buffer).cast("B")
-        table, others = _describe(placements)
+        routes = self._route(_overlapping(placements, start, start + len(window)), streams)
+        try:
+            _native.copy(True, window, start, routes.host_table, routes.gpu_jobs, _threads())
+            for device, group in routes.torch_copies.items():
+                with streams.activate(device):
+                    for tensor, offset in group:
+                        torch_copy.gather(tensor, offset - start, window)
+        except RuntimeError as error:
+            raise _unreadable(error) from error
+
+    def scatter(self, buffer: Buffer, placements: Sequence[Placement], streams: Streams) -> None:
+        """Fill the tensors from `buffer`, after all that was queued on `streams` before the call."""
+        window = memoryview(buffer).cast("B")
+        routes = self._route(placements, streams)
+        for group in routes.torch_copies.values():  # the extension checks its own share before it writes
+            if any(at % ALIGNMENT or not 0 <= at <= len(window) - tensor.nbytes for tensor, at in group):
+                raise ValueError("a tensor is not aligned, or lies outside the buffer")
         torch.autograd.graph.increment_version([tensor for tensor, _ in placements])
-        _native.copy(False, window, 0, table, os.cpu_count() or 1)
-        for tensor, offset in others:
-            with streams.activate(tensor.device):
-                torch_copy.scatter(tensor, offset, window)
+        try:
+            _native.copy(False, window, 0, routes.host_table, routes.gpu_jobs, _threads())
+            for device, group in routes.torch_copies.items():
+                with streams.activate(device):
+                    for tensor, offset in group:
+                        torch_copy.scatter(tensor, offset, window)
+        except RuntimeError as error:
+            raise SyncError(
+                f"a device failed while the state was being written ({error}). The target's contents are "
+                "undefined: load it again before using it, in a new process if the device stays unusable."
+            ) from error
 
     def trim(self, idle_s: float = 0) -> None:
+        """Free the pooled buffers that have been idle for at least `idle_s`."""
         self._pool.trim(idle_s)
 
     def close(self) -> None:
+        """Free all that is not in use, and stop pooling. Lent buffers stay valid."""
         self._pool.close()
+        self._gpus.close()
+
+    def _route(self, placements: Sequence[Placement], streams: Streams) -> _Routes:
+        groups: defaultdict[torch.device, list[Placement]] = defaultdict(list)
+        on_host = groups[_CPU]
+        for placement in placements:
+            tensor = placement[0]
+            (on_host if tensor.is_cpu else groups[tensor.device]).append(placement)
+
+        routes = _Routes()
+        for device, group in groups.items():
+            if device == _CPU:
+                routes.host_table, group = describe(group)
+            elif gpu := self._gpus.get(device):
+                stream = streams.cuda_handle(device.index)
+                _refuse_capture(gpu.handle, stream, device)
+                table, group = describe(group, strided=gpu.has_kernel)
+                routes.gpu_jobs.append((gpu.handle, stream, table))
+            routes.torch_copies[device] = group
+        return routes
 
 
-def _describe(placements: Sequence[Placement]) -> tuple[list[int], list[Placement]]:
-    table: list[int] = []
-    others = []
-    for tensor, offset in placements:
-        if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-            others.append((tensor, offset))
-        elif tensor.is_contiguous():
-            table += (tensor.data_ptr(), offset, tensor.nbytes, 0)
-        else:
-            table += (
-                tensor.data_ptr(),
-                offset,
-                tensor.itemsize,
-                tensor.dim(),
-                *tensor.shape,
-                *tensor.stride(),
-            )
-    return table, others
+def _overlapping(placements: Sequence[Placement], start: int, end: int) -> Sequence[Placement]:
+    def first_from(offset: int) -> int:
+        return bisect.bisect_left(placements, offset, key=operator.itemgetter(1))
+
+    first = first_from(start)
+    if first > 0:  # the one before may reach into the window, and empty tensors may share its offset
+        first = first_from(placements[first - 1][1])
+    return placements[first : first_from(end)]
+
+
+def _refuse_capture(handle: _native._Device, stream: int, device: torch.device) -> None:
+    try:
+        capturing = _native.is_capturing(handle, stream)
+    except _native.DriverError as error:
+        raise _unreadable(error) from error
+    if capturing:
+        raise SyncError(
+            f"the stream on {device} is capturing a CUDA graph. Publish and fetch outside the capture."
+        )
+
+
+def _unreadable(error: RuntimeError) -> SyncError:
+    return SyncError(
+        f"cannot reach the tensors on a device ({error}). An earlier kernel may have failed: "
+        "CUDA_LAUNCH_BLOCKING=1 shows which."
+    )
+
+
+def _threads() -> int:
+    # Not torch's thread count, which torchrun sets to 1: training is waiting for this copy.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)

@@ -1,0 +1,36 @@
+// Packs tensors into pinned host memory, and unpacks them from it: one block of threads for each piece.
+//
+// The table and the packed bytes are both read and written in place, across the bus, so staging needs no
+// device memory at all.
+#include "piece.h"
+
+namespace p2psync {
+
+template <Direction D>
+__device__ void move_pieces(const Piece* table) {
+  const Piece piece = table[blockIdx.x];
+  for (u64 at = threadIdx.x * sizeof(Vector); at < piece.length; at += blockDim.x * sizeof(Vector)) {
+    Piece part = slice(piece, at, sizeof(Vector));
+    if (part.word == sizeof(Vector) || part.length < sizeof(Vector)) {
+      move_piece<D>(part);
+      continue;
+    }
+    // The tensor allows only narrow words. Collect them, so that the bus still sees whole vectors.
+    Vector* packed = reinterpret_cast<Vector*>(part.packed);
+    Vector words;
+    part.packed = words.bytes;
+    if (D == Direction::kScatter) words = *packed;
+    move_piece<D>(part);
+    if (D == Direction::kGather) *packed = words;
+  }
+}
+
+extern "C" __global__ void p2psync_pack(const Piece* table) {
+  move_pieces<Direction::kGather>(table);
+}
+
+extern "C" __global__ void p2psync_unpack(const Piece* table) {
+  move_pieces<Direction::kScatter>(table);
+}
+
+}  // namespace p2psync
