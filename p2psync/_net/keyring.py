@@ -1,0 +1,32 @@
+"""The keys that a node honours, and what each of them opens."""
+
+from __future__ import annotations
+
+import secrets
+
+from p2psync._wire.keys import KEY_BYTES, selector
+
+
+class Keyring:
+    """The swarm key opens every state. A grant opens one, until it is revoked. Any thread may use it."""
+
+    def __init__(self, swarm_key: bytes) -> None:
+        self.swarm_key = swarm_key
+        self._keys: dict[bytes, tuple[bytes, str | None]] = {selector(swarm_key): (swarm_key, None)}
+
+    def find(self, key_selector: bytes) -> bytes | None:
+        entry = self._keys.get(key_selector)
+        return entry[0] if entry else None
+
+    def may_read(self, key: bytes, name: str) -> bool:
+        entry = self._keys.get(selector(key))
+        return entry is not None and entry[1] in (None, name)
+
+    def grant(self, name: str) -> bytes:
+        key = secrets.token_bytes(KEY_BYTES)
+        self._keys[selector(key)] = (key, name)
+        return key
+
+    def revoke(self, key: bytes) -> None:
+        """It takes effect at the next request, on lanes that are open too."""
+        self._keys.pop(selector(key), None)

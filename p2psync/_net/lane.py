@@ -1,0 +1,177 @@
+"""A lane: one authenticated connection, driven by a worker thread with a few large calls."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+from p2psync._net.sockets import block_for_at_most, shut_down, tune
+from p2psync._net.throttle import Throttle
+from p2psync._threads import Stop, in_thread
+from p2psync._wire import messages
+from p2psync._wire.handshake import Session
+from p2psync._wire.messages import MAX_MESSAGE, Message
+from p2psync._wire.noise import TAG_BYTES, Garbled
+from p2psync._wire.records import HEADER_BYTES, MAX_RECORD, MIN_RECORD, OVERHEAD, frame_length
+
+T = TypeVar("T")
+
+# A blocked call comes back this often, so that progress is seen in bytes and not in whole records.
+_TICK_S = 0.2
+# One read then takes in a batch of requests, or a message and the header after it.
+_READ_AHEAD = 4096
+
+# What ends a lane and leaves the peer worth another one.
+LANE_FAULTS = (OSError, EOFError, Garbled)
+
+
+def send_buffer_size(record: int) -> int:
+    """The buffer that `Lane.send_with_payload` needs in order to send records of this length."""
+    return MAX_MESSAGE + record + 2 * OVERHEAD
+
+
+def receive_buffer_size(payload: int) -> int:
+    """The buffer that `Lane.receive_payload` needs for a payload of this length."""
+    return payload + (payload // MIN_RECORD + 1) * TAG_BYTES
+
+
+def explain_fault(fault: BaseException) -> str:
+    if isinstance(fault, Garbled):
+        return f"data was damaged on the way ({fault})"
+    if isinstance(fault, TimeoutError):
+        return "it stopped answering"
+    return "it closed the connection" if isinstance(fault, EOFError | ConnectionError) else str(fault)
+
+
+class Lane:
+    """Takes any connected stream socket. Every method but `run`, `abort` and `close` blocks."""
+
+    def __init__(self, sock: socket.socket, session: Session, *, path: str, round_trip: float) -> None:
+        self._sock = sock
+        self._session = session
+        self._ahead = bytearray()
+        self.peer_key = session.peer_key
+        self.key = session.key
+        self.path = path
+        self.round_trip = round_trip
+        self.bbr = tune(sock)
+        self.aborted = Stop()
+        self.patience = float("inf")
+        """A call that moves no byte for this many seconds raises `TimeoutError`."""
+        self.throttle: Throttle | None = None
+        self.received = 0
+        block_for_at_most(sock, _TICK_S)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Run blocking work that uses this lane. Cancellation aborts the lane."""
+        return await in_thread(work, interrupt=self.abort)
+
+    def abort(self) -> None:
+        """Make every blocked or later call fail. Any thread may call this."""
+        self.aborted.set()
+        shut_down(self._sock)
+
+    def close(self) -> None:
+        self.abort()
+        self._sock.close()
+
+    def send(self, *batch: Message) -> None:
+        encoded = [messages.encode(message) for message in batch]
+        out = memoryview(bytearray(sum(len(data) + OVERHEAD for data in encoded)))
+        used = 0
+        for data in encoded:
+            used += self._session.sending.seal(data, out[used:])
+        self._write(out)
+
+    def send_with_payload(
+        self,
+        message: Message,
+        lend: Callable[[], AbstractContextManager[memoryview]],
+        span: range,
+        buffer: memoryview,
+    ) -> None:
+        """Send a message, then the `span` of the bytes that `lend` gives, in records that fit `buffer`.
+
+        The bytes are borrowed only while they are encrypted, never while the network is waited for.
+        """
+        record = min(MAX_RECORD, len(buffer) - send_buffer_size(0))
+        used = self._session.sending.seal(messages.encode(message), buffer)
+        for start in span[::record]:
+            with lend() as data:
+                used += self._session.sending.seal(data[start : min(start + record, span.stop)], buffer[used:])
+            self._write(buffer[:used])
+            used = 0
+        self._write(buffer[:used])
+
+    def receive(self) -> Message:
+        sealed = memoryview(bytearray(self._read_length(MAX_MESSAGE + TAG_BYTES)))
+        self._read_into(sealed)
+        plain = memoryview(bytearray(len(sealed)))
+        return messages.decode(plain[: self._session.receiving.open(sealed, plain)])
+
+    def receive_payload(self, size: int, buffer: memoryview) -> list[memoryview]:
+        """Read a payload's records into `buffer`, still encrypted. Pass them to `decrypt` next."""
+        records = []
+        while size:
+            length = self._read_length(min(size, MAX_RECORD) + TAG_BYTES)
+            if length - TAG_BYTES < min(size, MIN_RECORD):
+                raise Garbled("a record that is too short")
+            records.append(buffer[:length])
+            self._read_into(records[-1])
+            buffer, size = buffer[length:], size - (length - TAG_BYTES)
+        return records
+
+    def decrypt(self, records: list[memoryview], out: memoryview) -> None:
+        """A failure spoils `out`."""
+        for record in records:
+            out = out[self._session.receiving.open(record, out) :]
+
+    def _read_length(self, limit: int) -> int:
+        while len(self._ahead) < HEADER_BYTES:
+            more = memoryview(bytearray(_READ_AHEAD))
+            self._ahead += more[: self._recv(more, 0)]
+        length = frame_length(self._ahead[:HEADER_BYTES], limit)
+        del self._ahead[:HEADER_BYTES]
+        return length
+
+    def _read_into(self, out: memoryview) -> None:
+        done = min(len(out), len(self._ahead))
+        out[:done] = self._ahead[:done]
+        del self._ahead[:done]
+        while done < len(out):
+            done += self._recv(out[done:], socket.MSG_WAITALL)
+
+    def _recv(self, out: memoryview, flags: int) -> int:
+        count = self._patiently(lambda: self._sock.recv_into(out, len(out), flags))
+        if not count:
+            raise EOFError
+        self.received += count
+        return count
+
+    def _write(self, data: memoryview) -> None:
+        while data:
+            allowed = len(data)
+            if self.throttle is not None:
+                allowed, delay = self.throttle.reserve(allowed, time.monotonic())
+                self.aborted.wait(delay)
+            self._send_all(data[:allowed])
+            data = data[allowed:]
+
+    def _send_all(self, data: memoryview) -> None:
+        while data:
+            data = data[self._patiently(lambda: self._sock.send(data)) :]  # noqa: B023
+
+    def _patiently(self, call: Callable[[], int]) -> int:
+        # Ticks are counted, not timed, so that a process that was suspended does not blame its peer.
+        waited = 0.0
+        while not self.aborted.is_set():
+            try:
+                return call()
+            except BlockingIOError:
+                waited += _TICK_S
+                if waited >= self.patience:
+                    raise TimeoutError from None
+        raise ConnectionAbortedError

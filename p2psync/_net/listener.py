@@ -1,0 +1,118 @@
+"""Accepting connections, and keeping strangers from crowding out peers."""
+
+from __future__ import annotations
+
+import collections
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import trio
+
+from p2psync._errors import ProtocolError, SyncError
+from p2psync._net.lane import LANE_FAULTS, Lane
+from p2psync._net.sockets import Handshake, shut_down
+from p2psync._wire.address import Address
+from p2psync._wire.handshake import Foreign, Refused, Script, Session
+
+logger = logging.getLogger("p2psync")
+
+# With the lanes, this stays well inside the usual limit of 1,024 open files.
+MAX_UNAUTHENTICATED = 256
+# Four round trips on a link that also has to retransmit some of them.
+HANDSHAKE_TIMEOUT_S = 10.0
+# When out of descriptors, accepting again at once would only spin.
+_ACCEPT_PAUSE_S = 0.1
+
+
+def bind(address: Address) -> socket.socket:
+    """A listening socket. An empty host means every interface, on IPv6 too where there is any."""
+    try:
+        if address.host in ("", "::") and socket.has_dualstack_ipv6():
+            family, host = socket.AF_INET6, "::"
+        else:
+            found = socket.getaddrinfo(address.host or "0.0.0.0", address.port, type=socket.SOCK_STREAM)
+            family, _, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            host = str(target[0])
+        sock = socket.create_server(
+            (host, address.port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
+        )
+    except (OSError, UnicodeError) as error:
+        reasons = {
+            errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another; 0 picks a free one",
+            errno.EACCES: "ports below 1024 need privileges. Choose a higher one",
+            errno.EADDRNOTAVAIL: "this host has no such address. Listen on 0.0.0.0 and announce the public one",
+        }
+        reason = reasons.get(getattr(error, "errno", 0), f"{error}. Check the host")
+        raise SyncError(f"cannot listen on {address}: {reason}.") from None
+    sock.setblocking(False)
+    return sock
+
+
+@dataclass(eq=False)
+class _Stranger:
+    host: str
+    handshake: Handshake
+    scope: trio.CancelScope
+
+
+class Listener:
+    """Authenticates connections, which costs no thread, and hands each lane to `serve`."""
+
+    def __init__(self, respond: Callable[[], Script[Session]], serve: Callable[[Lane], Awaitable[None]]) -> None:
+        self._respond = respond
+        self._serve = serve
+        self._strangers: list[_Stranger] = []
+
+    async def accept_forever(self, listener: socket.socket) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                await trio.lowlevel.wait_readable(listener)
+                try:
+                    sock, origin = listener.accept()
+                except (BlockingIOError, ConnectionError):
+                    continue
+                except OSError as error:
+                    logger.debug("cannot accept a connection: %s", error)
+                    self._evict()
+                    await trio.sleep(_ACCEPT_PAUSE_S)
+                    continue
+                nursery.start_soon(self.admit, sock, origin[0], "direct")
+
+    async def admit(self, sock: socket.socket, host: str, path: str) -> None:
+        """Take over a connected socket, and serve it to its end if it proves to be a peer's."""
+        try:
+            sock.setblocking(False)
+            handshake = Handshake(sock)
+            if session := await self._authenticate(handshake, host):
+                await self._serve(Lane(sock, session, path=path, round_trip=handshake.round_trip))
+        except (*LANE_FAULTS, Foreign, Refused, ProtocolError) as error:
+            logger.debug("dropped a connection from %s: %s", host, type(error).__name__)
+        except Exception:  # one connection must not take down the node, nor the training run around it
+            logger.exception("dropped a connection from %s after an unexpected error", host)
+        finally:
+            shut_down(sock)
+            sock.close()
+
+    async def _authenticate(self, handshake: Handshake, host: str) -> Session | None:
+        if len(self._strangers) >= MAX_UNAUTHENTICATED:
+            self._evict()
+        stranger = _Stranger(host, handshake, trio.move_on_after(HANDSHAKE_TIMEOUT_S))
+        self._strangers.append(stranger)
+        try:
+            with stranger.scope:
+                return await handshake.run(self._respond())
+            return None
+        finally:
+            if stranger in self._strangers:
+                self._strangers.remove(stranger)
+
+    def _evict(self) -> None:
+        """Make room at the cost of the most crowded host: its oldest connection, a silent one if it has any."""
+        if self._strangers:
+            crowd = collections.Counter(stranger.host for stranger in self._strangers)
+            victim = max(self._strangers, key=lambda one: (crowd[one.host], not one.handshake.heard))
+            self._strangers.remove(victim)
+            victim.scope.cancel()

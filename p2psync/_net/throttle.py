@@ -1,0 +1,25 @@
+"""An upload limit that lanes share."""
+
+from __future__ import annotations
+
+import threading
+
+# Turns this short keep every lane moving, however many share the limit.
+_TURN_S = 0.01
+# Unused allowance is kept this long, to make up for threads that wake late.
+_CREDIT_S = 0.05
+
+
+class Throttle:
+    def __init__(self, bytes_per_second: float) -> None:
+        self._rate = bytes_per_second
+        self._lock = threading.Lock()
+        self._free_at = float("-inf")
+
+    def reserve(self, wanted: int, now: float) -> tuple[int, float]:
+        """Book a turn. Returns how many of the bytes it covers, and the seconds until it begins."""
+        count = min(wanted, max(1, int(self._rate * _TURN_S)))
+        with self._lock:
+            start = max(self._free_at, now - _CREDIT_S)
+            self._free_at = start + count / self._rate
+        return count, max(0.0, start - now)

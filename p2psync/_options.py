@@ -1,0 +1,108 @@
+"""The options of a node and of a fetch, checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from p2psync._wire.address import Address, parse_address
+from p2psync._wire.keys import parse_key
+
+DEFAULT_NAME = "default"
+_MAX_NAME = 256
+
+
+class NodeOptions(TypedDict, total=False):
+    listen: str | None
+    announce: str | Sequence[str] | None
+    key: str | bytes | None
+    identity: str | os.PathLike[str] | None
+    keep_versions: int
+    pinned_limit: int | None
+    max_state_size: int | None
+    cache_limit: int | None
+    cache_dir: str | os.PathLike[str] | None
+    stall_timeout: float
+    upload_limit: float | None
+
+
+class Settings:
+    def __init__(self, **options: Unpack[NodeOptions]) -> None:
+        if unknown := sorted(options.keys() - NodeOptions.__annotations__.keys()):
+            raise TypeError(f"{unknown[0]!r} is not an option. There are: {', '.join(NodeOptions.__annotations__)}")
+        listen = options.get("listen", ":0")
+        self.listen = None if listen is None else _address("listen", listen, listening=True)
+        self.announce = [_address("announce", text) for text in strings("announce", options.get("announce") or ())]
+        self.key = _key(options.get("key"))
+        self.identity = _path(options.get("identity"))
+        self.cache_dir = _path(options.get("cache_dir"))
+        self.keep_versions = int(_number("keep_versions", options.get("keep_versions", 2), at_least=1))
+        self.pinned_limit = _size("pinned_limit", options.get("pinned_limit"))
+        self.max_state_size = _size("max_state_size", options.get("max_state_size"))
+        self.cache_limit = _size("cache_limit", options.get("cache_limit"))
+        self.stall_timeout = _number("stall_timeout", options.get("stall_timeout", 30), at_least=0.1)
+        self.upload_limit = _size("upload_limit", options.get("upload_limit"), at_least=1)
+
+
+def _key(key: str | bytes | None) -> bytes | None:
+    if key is not None:
+        return parse_key(key)
+    text = os.environ.get("P2PSYNC_KEY")
+    return parse_key(text, origin="P2PSYNC_KEY") if text else None
+
+
+def _path(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()
+
+
+def _address(option: str, text: object, *, listening: bool = False) -> Address:
+    try:
+        return parse_address(str(text), listening=listening)
+    except ValueError as error:
+        raise ValueError(f"{option}={text!r} is not an address: {error}") from None
+
+
+def _number(option: str, value: object, *, at_least: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{option} must be a number, not {value!r}")
+    if not at_least <= float(value) < math.inf:
+        raise ValueError(f"{option} must be finite and at least {at_least:g}, not {value!r}")
+    return float(value)
+
+
+def _size(option: str, value: object, *, at_least: int = 0) -> int | None:
+    return None if value is None else int(_number(option, value, at_least=at_least))
+
+
+def strings(option: str, value: str | Iterable[str]) -> list[str]:
+    """One string or several. The error never repeats the value, which may be a secret."""
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{option} must be a str or a list of them")
+    return items
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
+        raise ValueError(f"name must be a str of 1 to {_MAX_NAME} characters")
+    return name
+
+
+def checked_step(step: Any) -> int:
+    """Also takes numpy's integers and one-element integer tensors."""
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"step must be an integer, not {step!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"step must fit in 64 bits, and {number} does not")
+    return int(number)
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    return None if timeout in (None, math.inf) else _number("timeout", timeout, at_least=0)

@@ -1,0 +1,123 @@
+"""A trio loop on a thread of its own, and blocking calls into it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+import trio
+
+from p2psync._errors import SyncError
+
+T = TypeVar("T")
+InCaller = Callable[[Callable[[], object]], Awaitable[None]]
+
+# A signal that the kernel hands to another thread does not wake a waiting main thread.
+_SIGNAL_POLL_S = 0.1
+
+
+@contextlib.contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    interrupts = []
+    signal.signal(signal.SIGINT, lambda *arguments: interrupts.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            try:
+                handler(*interrupts[0])
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note("The interrupt came during the final copy, which was finished first.")
+                raise
+
+
+class Portal:
+    def __init__(self, around: Callable[[], contextlib.AbstractAsyncContextManager[object]]) -> None:
+        """Start the loop. It runs inside the context that `around` makes."""
+        self._closing = trio.Event()
+        started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
+
+        async def main() -> None:
+            async with trio.open_nursery() as calls, around():
+                started.set_result((trio.lowlevel.current_trio_token(), calls))
+                await self._closing.wait()
+
+        def run() -> None:
+            try:
+                trio.run(main)
+            except BaseException as error:
+                if started.done():
+                    raise
+                started.set_exception(error)
+
+        self._thread = threading.Thread(target=run, name="p2psync node", daemon=True)
+        self._thread.start()
+        self._token, self._calls = started.result()
+
+    def call(self, work: Callable[[InCaller], Awaitable[T]]) -> T:
+        """Run `work` on the loop and wait for it. It is given a way to run functions in the calling thread.
+
+        Ctrl-C, or an exception from such a function, cancels the work and is raised once that has ended.
+        """
+        result: Future[T] = Future()
+        inbox: queue.SimpleQueue[tuple[Callable[[], object], trio.Event] | None] = queue.SimpleQueue()
+        scope = trio.CancelScope()
+
+        async def in_caller(function: Callable[[], object]) -> None:
+            inbox.put((function, done := trio.Event()))
+            await done.wait()  # so the inbox never holds more than one
+
+        async def run() -> None:
+            try:
+                with scope:
+                    result.set_result(await work(in_caller))
+            except Exception as error:
+                result.set_exception(error)
+            finally:
+                result.cancel()
+                inbox.put(None)
+
+        def start() -> None:
+            if self._closing.is_set():
+                result.set_exception(SyncError("this node is closed. Open a new one."))
+                inbox.put(None)
+            else:
+                self._calls.start_soon(run)
+
+        self._soon(start)
+        try:
+            while not result.done() and self._thread.is_alive():
+                try:
+                    job = inbox.get(timeout=_SIGNAL_POLL_S)
+                except queue.Empty:
+                    continue
+                if job is not None:
+                    job[0]()
+                    self._soon(job[1].set)
+        finally:
+            while not result.done() and self._thread.is_alive():
+                self._soon(scope.cancel)
+                with contextlib.suppress(queue.Empty, KeyboardInterrupt):
+                    inbox.get(timeout=_SIGNAL_POLL_S)
+        if not result.done() or result.cancelled():
+            raise SyncError("this node is closed. Open a new one.")
+        return result.result()
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function)
+
+    def close(self) -> None:
+        self._soon(self._closing.set)
+        self._thread.join()

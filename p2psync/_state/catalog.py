@@ -1,0 +1,141 @@
+"""The states that a node serves: a few versions under each name."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from p2psync._errors import NoStateError
+from p2psync._staging import Stager, Streams
+from p2psync._state import manifest
+from p2psync._state.snapshot import Gone, Snapshot
+from p2psync._text import printable
+from p2psync._threads import Stop
+
+
+class LiveState(Protocol):
+    """A state that is published only when a peer asks for it."""
+
+    @property
+    def step(self) -> int: ...
+
+    def refresh(self, stop: Stop, waiting_for: Callable[[str], None]) -> None:
+        """Publish, unless the current version will do. Blocks. Raises `NoStateError` if there is none to give."""
+
+
+def choose_victim(demands: list[int]) -> int:
+    """Which of the retained versions, oldest first, makes room for a new one.
+
+    The oldest that nobody is fetching goes first. Among versions in flight the newest goes, because its
+    receivers have the least to lose; so one transfer always finishes, however often the donor publishes.
+    """
+    return min(range(len(demands)), key=lambda i: (demands[i], -i if demands[i] else i))
+
+
+class Catalog:
+    """Any thread may use it."""
+
+    def __init__(self, stager: Stager, keep_versions: int) -> None:
+        self._stager = stager
+        self._keep = keep_versions
+        self._lock = threading.Lock()
+        self._publishing = threading.Lock()
+        self._versions: dict[str, list[Snapshot]] = {}
+        self._live: dict[str, LiveState] = {}
+
+    def publish(self, name: str, state: object, step: int, streams: Streams) -> Snapshot:
+        """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
+        head, bounds, placements = manifest.draft(state)
+        snapshot = Snapshot(step, head, bounds)
+        gpu = next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
+        with self._publishing:
+            # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
+            # is given the new version, and waits for its copy.
+            with self._lock:
+                versions = self._versions.setdefault(name, [])
+                victims = []
+                while len(versions) >= self._keep:
+                    now = time.monotonic()
+                    victims.append(versions.pop(choose_victim([old.demand(now) for old in versions])))
+                versions.append(snapshot)
+            try:
+                for victim in victims:
+                    victim.retire()
+                data = self._stager.allocate(bounds[-1], pin_for=gpu)
+                self._stager.gather(placements, data, streams)
+            except BaseException:
+                self._remove(name, lambda other: other is snapshot)
+                raise
+            snapshot.fill(data)
+        return snapshot
+
+    def attach(self, name: str, live: LiveState) -> None:
+        self.unpublish(name)
+        with self._lock:
+            self._live[name] = live
+
+    def unpublish(self, name: str) -> None:
+        with self._lock:
+            self._live.pop(name, None)
+        self._remove(name, lambda _: True)
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return sorted({*self._versions, *self._live})
+
+    def sweep(self) -> None:
+        """Free the versions of live states that nobody is fetching. They can be taken again."""
+        now = time.monotonic()
+        for name, live in list(self._live.items()):
+            step = live.step
+            self._remove(name, lambda old: old.step != step and not old.demand(now))  # noqa: B023
+
+    def _remove(self, name: str, doomed: Callable[[Snapshot], bool]) -> None:
+        with self._lock:
+            versions = self._versions.pop(name, [])
+            removed = [snapshot for snapshot in versions if doomed(snapshot)]
+            if kept := [snapshot for snapshot in versions if snapshot not in removed]:
+                self._versions[name] = kept
+        for snapshot in removed:
+            snapshot.retire()
+
+    def peek(self, name: str, step: int | None) -> int:
+        """The step that `checkout` would give, at no cost."""
+        live = self._live.get(name)
+        if live is not None and step in (None, live.step):
+            return live.step
+        with self._lock:
+            return self._pick(name, step).step
+
+    def checkout(
+        self, name: str, step: int | None, peer: bytes, stop: Stop, waiting_for: Callable[[str], None]
+    ) -> Snapshot:
+        """The current version, or the one at `step`, leased to the peer. Blocks while a live state is copied."""
+        live = self._live.get(name)
+        if live is not None and step in (None, live.step):
+            live.refresh(stop, waiting_for)
+        with self._lock:
+            snapshot = self._pick(name, step)
+            snapshot.lease(peer)
+        return snapshot
+
+    def _pick(self, name: str, step: int | None) -> Snapshot:
+        versions = self._versions.get(name, [])
+        for snapshot in reversed(versions):
+            if step in (None, snapshot.step):
+                return snapshot
+        steps = [snapshot.step for snapshot in versions]
+        if name in self._live:
+            steps.append(self._live[name].step)
+        if steps:
+            raise NoStateError(f"it holds step {', '.join(map(str, dict.fromkeys(steps)))}, not step {step}")
+        raise NoStateError(f"nothing is published under the name '{printable(name, 80)}'")
+
+    def find(self, name: str, version: bytes) -> Snapshot:
+        with self._lock:
+            for snapshot in reversed(self._versions.get(name, [])):
+                if snapshot.version == version:
+                    return snapshot
+        raise Gone

@@ -1,0 +1,256 @@
+"""The chunk cache on disk: one file for each version fetched, finished or not.
+
+A file holds a header (the chunks' sizes and hashes), a byte for each chunk that says whether it has been
+written, and the chunks in order. Nothing in it is trusted: every chunk is hashed again before it is used,
+so a crash needs no journal and no fsync.
+
+Only verified bytes are ever written, and a file never serves another version. So a finished one can be
+mapped as the fetched tensors, and stay mapped while other processes read, repair or evict it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+import re
+import secrets
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from p2psync._errors import LimitExceededError, SyncError
+from p2psync._state.manifest import HASH_BYTES, MAX_CHUNK_BYTES, digest, split_hashes
+from p2psync._state.selection import Selection
+from p2psync._state.snapshot import POLL_S
+from p2psync._state.store import Store
+from p2psync._text import format_bytes
+from p2psync._threads import Stop
+
+_MAGIC = b"p2psync chunks 1"
+_PREAMBLE = struct.Struct(">16sQ")  # the magic and the number of chunks
+# The digest of the header, which also checks it, and a random part for when two processes want one version.
+_NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{8}\.chunks")
+# A multiple of every page size in use, so that the chunks can be mapped.
+_DATA_ALIGNMENT = 1 << 16
+# Without `cache_limit` the cache holds this much, or two versions of the state being fetched if that is more.
+DEFAULT_LIMIT = 16 << 30
+# Lets a private map be larger than memory. Python names the flag from 3.13.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def _header(bounds: Sequence[int], hashes: Sequence[bytes]) -> bytes:
+    return _PREAMBLE.pack(_MAGIC, len(hashes)) + np.diff(bounds).astype(">u4").tobytes() + b"".join(hashes)
+
+
+def _key(header: bytes) -> str:
+    return digest(header)[:16].hex()
+
+
+def _data_start(chunks: int) -> int:
+    return -(-(_PREAMBLE.size + chunks * (4 + HASH_BYTES + 1)) // _DATA_ALIGNMENT) * _DATA_ALIGNMENT
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _explained(directory: Path, needed: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise LimitExceededError(
+                f"the disk is full: the cache in {directory} needs {format_bytes(needed)} for this state "
+                f"({error.strerror}). Free some space or choose another cache folder, then fetch again."
+            ) from None
+        raise SyncError(f"cannot use the cache in {directory}: {error.strerror}. Choose another folder.") from None
+
+
+class DiskStore:
+    durable = True
+
+    def __init__(self, path: Path, fd: int, bounds: Sequence[int], hashes: Sequence[bytes]) -> None:
+        self.path = path
+        self.fd = fd
+        self.bounds = bounds
+        self.hashes = hashes
+        self._held_at = _PREAMBLE.size + len(hashes) * (4 + HASH_BYTES)
+        self._data_at = _data_start(len(hashes))
+        self.held = bytearray(os.pread(fd, len(hashes), self._held_at).ljust(len(hashes), b"\0"))
+
+    @classmethod
+    def load(cls, path: Path) -> DiskStore | None:
+        """None if its header is damaged."""
+        with path.open("r+b") as file:
+            header = file.read(_PREAMBLE.size).ljust(_PREAMBLE.size)
+            count = _PREAMBLE.unpack(header)[1]
+            if count * (4 + HASH_BYTES) > min(os.fstat(file.fileno()).st_size, 1 << 30):
+                return None
+            sizes, hashes = file.read(count * 4), file.read(count * HASH_BYTES)
+            if not path.name.startswith(_key(header + sizes + hashes)):
+                return None
+            lengths = np.frombuffer(sizes, ">u4").tolist()
+            if max(lengths, default=0) > MAX_CHUNK_BYTES:
+                return None
+            bounds = list(itertools.accumulate(lengths, initial=0))
+            return cls(path, os.dup(file.fileno()), bounds, split_hashes(hashes))
+
+    @property
+    def file_size(self) -> int:
+        return self._data_at + self.bounds[-1]
+
+    def reserve(self) -> None:
+        """Claim the space now, so that a full disk shows before the transfer and not at its end."""
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.fd, 0, self.file_size)
+        else:
+            os.ftruncate(self.fd, self.file_size)
+
+    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
+        size = self.bounds[chunks.stop] - self.bounds[chunks.start]
+        return memoryview(bytearray(size)) if spare is None else spare[:size]
+
+    def write(self, data: memoryview, at: int) -> None:
+        with _explained(self.path.parent, self.file_size):
+            while data:
+                count = os.pwrite(self.fd, data, at)
+                data, at = data[count:], at + count
+
+    def keep(self, chunk: int, data: memoryview) -> None:
+        self.write(data, self._data_at + self.bounds[chunk])
+        self.write(memoryview(b"\1"), self._held_at + chunk)
+        self.held[chunk] = 1
+
+    def read(self, chunk: int) -> memoryview:
+        start, end = self.bounds[chunk : chunk + 2]
+        try:
+            return memoryview(os.pread(self.fd, end - start, self._data_at + start))
+        except OSError:  # a bad sector is one more kind of damage
+            return memoryview(b"")
+
+    def contents(self) -> memoryview:
+        if not self.bounds[-1]:
+            return memoryview(bytearray())
+        with _explained(self.path.parent, self.file_size):
+            flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+            return memoryview(mmap.mmap(self.fd, self.bounds[-1], flags=flags, offset=self._data_at))
+
+    def close(self) -> None:
+        fcntl.flock(self.fd, fcntl.LOCK_UN)  # maps and forked children share the lock, and would keep it
+        os.close(self.fd)
+
+
+class DiskCache:
+    """A file is locked by the fetch that fills it, and the folder while files are chosen, made and evicted."""
+
+    def __init__(self, directory: Path, limit: int | None) -> None:
+        self._directory = directory / "chunks-v1"
+        self._limit = limit
+        self._make_directory()
+
+    def _make_directory(self) -> None:
+        with _explained(self._directory, 0):
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
+        needed = _data_start(len(selection)) + selection.size
+        limit = max(DEFAULT_LIMIT, 2 * needed) if self._limit is None else self._limit
+        if needed > limit:
+            raise LimitExceededError(
+                f"this state needs {format_bytes(needed)} in the cache, and cache_limit is {format_bytes(limit)}. "
+                "Raise the limit, or fetch part of it with include=."
+            )
+        self._make_directory()
+        with _explained(self._directory, needed), self._locked(stop), contextlib.ExitStack() as on_failure:
+            header, wanted = _header(selection.bounds, selection.hashes), set(selection.hashes)
+            store: DiskStore | None = None
+            others: list[Store] = []
+            for path in self._files():
+                if (found := DiskStore.load(path)) is None:
+                    path.unlink()
+                elif store is None and path.name.startswith(_key(header)) and _try_lock(found.fd):
+                    store = found
+                    on_failure.callback(found.close)
+                elif wanted.isdisjoint(itertools.compress(found.hashes, found.held)):
+                    found.close()
+                else:
+                    others.append(found)  # open, so it stays readable even if it is evicted below
+                    on_failure.callback(found.close)
+            self._evict(limit - needed, keep=store.path if store else None)
+            if store is None:
+                path = self._directory / f"{_key(header)}-{secrets.token_hex(4)}.chunks"
+                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                store = DiskStore(path, fd, selection.bounds, selection.hashes)
+                on_failure.callback(store.close)
+                on_failure.callback(path.unlink)
+                _try_lock(fd)
+                store.write(memoryview(header), 0)
+            self._reserve(store)
+            os.utime(store.path)
+            on_failure.pop_all()
+            return store, others
+
+    @contextlib.contextmanager
+    def _locked(self, stop: Stop) -> Iterator[None]:
+        with (self._directory / "lock").open("ab") as lock:
+            while not _try_lock(lock.fileno()):
+                stop.wait(POLL_S)
+                stop.check()
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _files(self) -> list[Path]:
+        """Least recently used first."""
+        paths = [path for path in self._directory.iterdir() if _NAME.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: path.stat().st_mtime)
+
+    def _evict(self, room: int, keep: Path | None) -> None:
+        """Shrink the other files to `room` bytes."""
+        sizes = {path: path.stat().st_size for path in self._files() if path != keep}
+        used = sum(sizes.values())
+        for path, size in sizes.items():
+            if used <= room:
+                break
+            with path.open("r+b") as file:
+                if _try_lock(file.fileno()):
+                    path.unlink()
+                    used -= size
+        if used > room and self._limit is not None:
+            raise LimitExceededError(
+                f"running fetches hold {format_bytes(used)} of the cache in {self._directory}, which leaves no "
+                "room for this one. Wait for them, or raise cache_limit."
+            )
+
+    def _reserve(self, store: DiskStore) -> None:
+        space = os.statvfs(self._directory)
+        missing = store.file_size - os.fstat(store.fd).st_blocks * 512
+        if space.f_blocks and missing > space.f_bavail * space.f_frsize:
+            # A failing fallocate would first fill the disk, which others are using too.
+            raise OSError(errno.ENOSPC, f"{format_bytes(space.f_bavail * space.f_frsize)} free")
+        store.reserve()
+
+    def done_reading(self, stores: list[Store]) -> None:
+        while stores:
+            self.close("", stores.pop(), delivered=False)
+
+    def close(self, name: str, store: Store, *, delivered: bool) -> None:
+        assert isinstance(store, DiskStore)
+        store.close()
+
+    def clear(self) -> None:
+        pass

@@ -1,0 +1,206 @@
+"""Which chunks to ask of which lane. No I/O, no clock and no locks.
+
+Sets of chunks are integers used as bit sets: fast at any size, and they never release the GIL.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from p2psync._wire.records import MAX_RECORD
+
+# A request takes about this long to arrive: fast lanes get few large ones, and slow lanes lose little.
+_REQUEST_S = 0.1
+# The requests being received by all lanes together, each of which needs a buffer.
+_BUFFER_BYTES = 32 << 20
+# The next request must already be there when the donor finishes one.
+_MIN_PIPELINE = 2
+# So few requests always fit the socket's buffer, so writing them never waits for a donor that is writing too.
+_MAX_PIPELINE = 64
+# Added to the round trip, for the scheduling delays at both ends.
+_SLACK_S = 0.05
+# A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting.
+_SILENT_S = 1.0
+# Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
+_OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
+# How much of a lane's measured past counts after each request.
+_MEMORY = 0.75
+
+
+def bits(chunks: Iterable[int]) -> int:
+    flags = bytearray()
+    for chunk in chunks:
+        flags.extend(bytes(max(0, chunk // 8 + 1 - len(flags))))
+        flags[chunk // 8] |= 1 << chunk % 8
+    return int.from_bytes(flags, "little")
+
+
+def _lowest(chunks: int) -> int:
+    return (chunks & -chunks).bit_length() - 1
+
+
+class Holder:
+    """A peer, and its own number for each chunk that it holds."""
+
+    def __init__(self, remote: Mapping[int, int]) -> None:
+        self.remote = remote
+        self.chunks = bits(remote)
+
+
+@dataclass(eq=False)
+class Request:
+    chunks: range
+    remote: int
+    size: int
+
+    @property
+    def mask(self) -> int:
+        return ((1 << len(self.chunks)) - 1) << self.chunks.start
+
+
+@dataclass(eq=False)
+class Flow:
+    """A lane, as the schedule sees it. Answers come in the order of the requests."""
+
+    holder: Holder
+    round_trip: float
+    heard_at: float
+    heard: int = 0
+    pending: deque[Request] = field(default_factory=deque)
+    claimed: int = 0
+    head_since: float = 0.0
+    """When the first pending request came to the front."""
+    recent_bytes: float = 0.0
+    recent_seconds: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        """Zero until a request has been answered."""
+        return self.recent_bytes / self.recent_seconds if self.recent_seconds else 0.0
+
+    @property
+    def backlog(self) -> int:
+        return sum(request.size for request in self.pending)
+
+    def hear(self, received: int, now: float) -> None:
+        """`received` is the lane's running total of bytes."""
+        if received != self.heard:
+            self.heard, self.heard_at = received, now
+
+    def is_silent(self, now: float) -> bool:
+        quiet = now - max(self.heard_at, self.head_since)
+        return bool(self.pending) and quiet > _SILENT_S + 4 * self.round_trip
+
+    def time_to_finish(self, now: float) -> float:
+        waited = now - self.head_since
+        if self.rate * waited < self.pending[0].size and self.rate:
+            return self.backlog / self.rate - waited
+        return waited * self.backlog / self.pending[0].size  # it is late: expect as long again for each
+
+
+class Schedule:
+    def __init__(self, bounds: Sequence[int], missing: Iterable[int]) -> None:
+        self._bounds = bounds
+        self.missing = bits(missing)
+        self._holders: list[Holder] = []
+        self._flows: list[Flow] = []
+        self._asked = 0
+        self._held = self._held_twice = 0
+
+    @property
+    def coverable(self) -> bool:
+        """Whether the holders between them have every missing chunk."""
+        return not self.missing & ~self._held
+
+    def add_holder(self, holder: Holder) -> None:
+        self._holders.append(holder)
+        self._held, self._held_twice = _tally(other.chunks for other in self._holders)
+
+    def remove_holder(self, holder: Holder) -> None:
+        self._holders.remove(holder)
+        self._held, self._held_twice = _tally(other.chunks for other in self._holders)
+
+    def open_flow(self, holder: Holder, round_trip: float, now: float) -> Flow:
+        self._flows.append(Flow(holder, round_trip, now))
+        return self._flows[-1]
+
+    def close_flow(self, flow: Flow) -> None:
+        """What it still owed is wanted again."""
+        self._flows.remove(flow)
+        self._recount()
+
+    def _recount(self) -> None:
+        self._asked = _tally(request.mask for flow in self._flows for request in flow.pending)[0]
+
+    def top_up(self, flow: Flow, now: float) -> list[Request]:
+        """The requests that this lane should send now, to keep twice its bandwidth-delay product under way."""
+        window = 2 * flow.rate * (flow.round_trip + _SLACK_S)
+        requests = []
+        while len(flow.pending) < _MIN_PIPELINE or (flow.backlog < window and len(flow.pending) < _MAX_PIPELINE):
+            useful = self.missing & flow.holder.chunks
+            unasked = useful & ~self._asked
+            # What only this peer holds goes first: the others can bring the rest.
+            choice = unasked & ~self._held_twice or unasked or (0 if flow.pending else self._overdue(flow, now))
+            if not choice & useful:
+                break
+            request = self._cut(flow, choice & useful)
+            if not flow.pending:
+                flow.head_since = now
+            flow.pending.append(request)
+            self._asked |= request.mask
+            requests.append(request)
+        return requests
+
+    def _overdue(self, idle: Flow, now: float) -> int:
+        """Chunks that are asked for already, but that this idle lane would bring much sooner."""
+        late = timely = 0
+        for other in self._flows:
+            if not other.pending:
+                continue
+            owed = _tally(request.mask for request in other.pending)[0]
+            own_time = other.pending[-1].size / idle.rate + idle.round_trip if idle.rate else float("inf")
+            if other.is_silent(now) or other.time_to_finish(now) > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S:
+                late |= owed
+            else:
+                timely |= owed
+        return late & ~timely
+
+    def _cut(self, flow: Flow, choice: int) -> Request:
+        """The first run of these chunks that is also consecutive at the holder, as far as suits the lane."""
+        limit = min(MAX_RECORD, flow.rate * _REQUEST_S, _BUFFER_BYTES / len(self._flows))
+        bounds, remote = self._bounds, flow.holder.remote
+        first = _lowest(choice)
+        end, following = first + 1, choice >> first + 1
+        while following & 1 and remote[end] == remote[end - 1] + 1 and bounds[end + 1] - bounds[first] <= limit:
+            end, following = end + 1, following >> 1
+        return Request(range(first, end), remote[first], bounds[end] - bounds[first])
+
+    def claim(self, flow: Flow) -> bool:
+        """The lane's next answer has arrived. Whether it may be stored: not if another lane was first."""
+        mask = flow.pending[0].mask
+        if mask & ~self.missing or any(mask & other.claimed for other in self._flows):
+            return False
+        flow.claimed = mask
+        return True
+
+    def answered(self, flow: Flow, now: float) -> None:
+        """The lane's next answer is dealt with: verified and stored if it was claimed, else dropped."""
+        request = flow.pending.popleft()
+        flow.recent_bytes = flow.recent_bytes * _MEMORY + request.size
+        flow.recent_seconds = flow.recent_seconds * _MEMORY + max(now - flow.head_since, 1e-6)
+        flow.head_since = now
+        self.missing &= ~flow.claimed
+        if not flow.claimed:
+            self._recount()
+        flow.claimed = 0
+
+
+def _tally(sets: Iterable[int]) -> tuple[int, int]:
+    """The members of at least one of the sets, and of at least two."""
+    once = twice = 0
+    for members in sets:
+        twice |= once & members
+        once |= members
+    return once, twice

@@ -1,0 +1,36 @@
+"""`host:port`, read and written."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[0-9A-Fa-f:.]+(?:%[\w.-]+)?)\]|(?P<host>[\w.-]{0,253})):(?P<port>[0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """The host as an IP address, unless it is a name."""
+        try:
+            ip = ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+        return getattr(ip, "ipv4_mapped", None) or ip
+
+
+def parse_address(text: str, *, listening: bool = False) -> Address:
+    """Only an address to listen on may leave out the host or have port 0. Raises `ValueError`."""
+    match = _ADDRESS.fullmatch(text.strip())
+    if match:
+        address = Address(match["v6"] or match["host"], int(match["port"]))
+        if address.port <= 65535 and (listening or (address.host and address.port)):
+            return address
+    raise ValueError("write it as host:port, such as 203.0.113.7:7000, [2001:db8::7]:7000 or example.org:7000")

@@ -1,0 +1,172 @@
+"""The greeting and the Noise handshake, as a script for each side.
+
+A script is a generator. It yields bytes to have them sent, or a count to be given that many bytes, and
+returns the `Session`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from p2psync._errors import ProtocolError
+from p2psync._packing import pack, unpack_map
+from p2psync._text import printable
+from p2psync._wire.keys import SELECTOR_BYTES, selector
+from p2psync._wire.noise import PUBLIC_KEY_BYTES, TAG_BYTES, Garbled, SymmetricState, agree, public_key
+from p2psync._wire.records import HEADER_BYTES, RecordCipher, frame, frame_length
+
+T = TypeVar("T")
+Script = Generator[bytes | int, bytes, T]
+
+# The blank line makes a web server answer at once, where it would otherwise wait for more headers.
+MAGIC = b"P2PSYNC PEER\r\n\r\n"
+VERSION = 1
+FEATURES: frozenset[str] = frozenset()
+# All that an unauthenticated peer can make us hold.
+MAX_HANDSHAKE_FRAME = 4096
+
+_SELECTOR_LABEL = b"p2psync 1 selector"
+_SEALED_SELECTOR = SELECTOR_BYTES + TAG_BYTES
+_SEALED_KEY = PUBLIC_KEY_BYTES + TAG_BYTES
+_REFUSAL = frame(b"")
+
+
+class Foreign(Exception):
+    """The other side is not p2psync. `opening` is how it began."""
+
+    def __init__(self, opening: bytes) -> None:
+        self.opening = opening
+
+
+class Refused(Exception):
+    """The key was refused. Nothing authenticates a refusal, and damage on the way causes one too."""
+
+
+class WrongPeer(Exception):
+    """The responder's static key is not the one that was asked for."""
+
+
+@dataclass(frozen=True)
+class Session:
+    """The outcome of a handshake. Both sides have proved that they hold `key`."""
+
+    sending: RecordCipher
+    receiving: RecordCipher
+    peer_key: bytes
+    features: frozenset[str]
+    key: bytes = field(repr=False)
+
+
+def greeting() -> bytes:
+    return MAGIC + frame(pack({"versions": [VERSION], "features": sorted(FEATURES), "requires": []}))
+
+
+def _read_frame() -> Script[bytes]:
+    length = frame_length((yield HEADER_BYTES), MAX_HANDSHAKE_FRAME)
+    return (yield length)
+
+
+def _greet() -> Script[tuple[bytes, frozenset[str]]]:
+    """Exchange greetings. Returns the peer's, and the features that both sides have."""
+    yield greeting()
+    # Five bytes tell services apart, and the shortest answer (a TLS alert) has seven.
+    opening = yield 5
+    if opening == MAGIC[:5]:
+        opening += yield len(MAGIC) - 5
+    if opening != MAGIC:
+        raise Foreign(opening)
+    body = yield from _read_frame()
+    try:
+        fields = unpack_map(body)
+        versions = set(fields["versions"])
+        features, requires = set(fields.get("features", ())), set(fields.get("requires", ()))
+    except (ValueError, KeyError, TypeError):
+        raise Garbled("an unreadable greeting") from None
+    if VERSION not in versions:
+        raise ProtocolError(
+            f"the peer speaks protocol {printable(', '.join(map(str, versions)))}, and this release speaks {VERSION}. "
+            "Upgrade p2psync."
+        )
+    if lacking := requires - FEATURES:
+        raise ProtocolError(
+            f"the peer requires {printable(', '.join(map(str, lacking)))}, which this release lacks. Upgrade p2psync."
+        )
+    return MAGIC + frame(body), FEATURES & features
+
+
+def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None) -> Script[Session]:
+    theirs, features = yield from _greet()
+    noise = SymmetricState(greeting() + theirs)
+    ephemeral = X25519PrivateKey.generate()
+
+    # -> e
+    noise.mix_ephemeral(public_key(ephemeral))
+    yield frame(public_key(ephemeral) + noise.encrypt_and_hash(b""))
+
+    # <- e, ee, s, es
+    message = yield from _read_frame()
+    their_ephemeral, message = message[:PUBLIC_KEY_BYTES], message[PUBLIC_KEY_BYTES:]
+    noise.mix_ephemeral(their_ephemeral)
+    noise.mix_key(agree(ephemeral, their_ephemeral))
+    peer_key = noise.decrypt_and_hash(message[:_SEALED_KEY])
+    noise.mix_key(agree(ephemeral, peer_key))
+    noise.decrypt_and_hash(message[_SEALED_KEY:])
+    if expected_peer is not None and peer_key != expected_peer:
+        raise WrongPeer
+
+    # -> s, se, psk. Its payload already depends on the key, so the selector travels in front of it.
+    message = noise.side_cipher(_SELECTOR_LABEL).encrypt(selector(key))
+    message += noise.encrypt_and_hash(public_key(static))
+    noise.mix_key(agree(static, their_ephemeral))
+    noise.mix_key_and_hash(key)
+    yield frame(message + noise.encrypt_and_hash(b""))
+
+    # Only this record shows that the responder holds the key.
+    sending, receiving = map(RecordCipher, noise.split())
+    proof = yield from _read_frame()
+    if not proof:
+        raise Refused
+    receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
+    return Session(sending, receiving, peer_key, features, key)
+
+
+def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None]) -> Script[Session]:
+    """`find_key` gives the key that a selector names, if this node honours it."""
+    theirs, features = yield from _greet()
+    noise = SymmetricState(theirs + greeting())
+
+    # -> e
+    message = yield from _read_frame()
+    their_ephemeral = message[:PUBLIC_KEY_BYTES]
+    noise.mix_ephemeral(their_ephemeral)
+    noise.decrypt_and_hash(message[PUBLIC_KEY_BYTES:])
+
+    # <- e, ee, s, es
+    ephemeral = X25519PrivateKey.generate()
+    noise.mix_ephemeral(public_key(ephemeral))
+    noise.mix_key(agree(ephemeral, their_ephemeral))
+    message = public_key(ephemeral) + noise.encrypt_and_hash(public_key(static))
+    noise.mix_key(agree(static, their_ephemeral))
+    yield frame(message + noise.encrypt_and_hash(b""))
+
+    # -> s, se, psk
+    message = yield from _read_frame()
+    key = find_key(noise.side_cipher(_SELECTOR_LABEL).decrypt(message[:_SEALED_SELECTOR]))
+    if key is None:
+        yield _REFUSAL
+        raise Refused
+    message = message[_SEALED_SELECTOR:]
+    peer_key = noise.decrypt_and_hash(message[:_SEALED_KEY])
+    noise.mix_key(agree(ephemeral, peer_key))
+    noise.mix_key_and_hash(key)
+    noise.decrypt_and_hash(message[_SEALED_KEY:])
+
+    receiving, sending = map(RecordCipher, noise.split())
+    proof = bytearray(HEADER_BYTES + TAG_BYTES)
+    sending.seal(b"", memoryview(proof))
+    yield bytes(proof)
+    return Session(sending, receiving, peer_key, features, key)

@@ -1,0 +1,109 @@
+"""What peers say to each other. Each message is a msgpack map in a record of its own."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass
+
+from p2psync._errors import ProtocolError
+from p2psync._packing import pack, unpack_map
+
+MAX_MESSAGE = 16 << 10
+
+
+@dataclass(frozen=True)
+class Describe:
+    """Asks for an `Offer` of a state: the current version, or the one at `step`."""
+
+    name: str
+    step: int | None = None
+    peek: bool = False
+    """Only the step is wanted, so the donor need not copy or hash anything."""
+
+
+@dataclass(frozen=True)
+class Working:
+    """The `Offer` is not ready yet. Sent several times a second."""
+
+    phase: str
+    done: int = 0
+    """Changes while the work advances."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Followed by the manifest, as a payload of `size` bytes."""
+
+    step: int
+    version: bytes = b""
+    size: int = 0
+    bbr: bool = False
+    """Whether the donor's end of this connection runs BBR. If not, only more lanes outrun loss."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """Asks for `count` consecutive chunks."""
+
+    name: str
+    version: bytes
+    first: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """Followed by the chunks of a `Read`, as a payload of `size` bytes."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Done:
+    """The receiver needs this version no more. It has no answer."""
+
+    name: str
+    version: bytes
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Answers a request that cannot be met."""
+
+    code: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A message from a later release."""
+
+
+NO_STATE = "no-state"
+GONE = "gone"
+BUSY = "busy"
+UNSUPPORTED = "unsupported"
+INVALID = "invalid"
+
+Message = Describe | Working | Offer | Read | Data | Done | Failure | Unknown
+
+_KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Message)}
+
+
+def encode(message: Message) -> bytes:
+    return pack({"type": type(message).__name__.lower(), **vars(message)})
+
+
+def decode(data: bytes | memoryview) -> Message:
+    """Unknown fields are ignored, and missing ones take their defaults."""
+    try:
+        fields = unpack_map(data)
+        kind, types = _KINDS.get(fields["type"], _KINDS["unknown"])
+        known = {name: fields[name] for name in types if name in fields}
+        for name, value in known.items():
+            if not isinstance(value, types[name]):
+                raise TypeError(f"{name} has the wrong type")
+        message: Message = kind(**known)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ProtocolError(f"the peer sent an invalid message: {error}") from None
+    return message

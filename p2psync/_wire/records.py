@@ -1,0 +1,66 @@
+"""Frames, and the encrypted records that they carry once the handshake is over."""
+
+from __future__ import annotations
+
+import struct
+
+from p2psync._wire.noise import TAG_BYTES, CipherState, Garbled
+
+# The length, then its complement. Without that check, a damaged length would leave the reader waiting for
+# bytes that never come.
+_HEADER = struct.Struct(">II")
+HEADER_BYTES = _HEADER.size
+OVERHEAD = HEADER_BYTES + TAG_BYTES
+
+# Large enough that the calls per record cost little, even when each one has to wait for the GIL.
+MAX_RECORD = 4 << 20
+# Every record of a payload but the last is at least this long, which bounds the space their tags take.
+MIN_RECORD = 16 << 10
+# TLS 1.3 allows an AES-GCM key about 360 GiB in records of 16 KiB. Long records use the margin up faster.
+REKEY_BYTES = 1 << 30
+
+
+def header(length: int) -> bytes:
+    return _HEADER.pack(length, length ^ 0xFFFFFFFF)
+
+
+def frame(body: bytes) -> bytes:
+    return header(len(body)) + body
+
+
+def frame_length(data: bytes | bytearray | memoryview, limit: int) -> int:
+    length, check = _HEADER.unpack(data)
+    if length ^ check != 0xFFFFFFFF:
+        raise Garbled("a damaged frame header")
+    if length > limit:
+        raise Garbled(f"a frame of {length:,} bytes where at most {limit:,} may come")
+    return int(length)
+
+
+class RecordCipher:
+    """One direction of a connection. Both ends count its bytes, and so change keys at the same record."""
+
+    def __init__(self, cipher: CipherState) -> None:
+        self._cipher = cipher
+        self._used = 0
+
+    def seal(self, plain: bytes | memoryview, out: memoryview) -> int:
+        """Write one framed record to the start of `out`, and return its length."""
+        end = len(plain) + OVERHEAD
+        out[:HEADER_BYTES] = header(end - HEADER_BYTES)
+        self._cipher.encrypt_into(plain, out[HEADER_BYTES:end])
+        self._count(len(plain))
+        return end
+
+    def open(self, sealed: memoryview, out: memoryview) -> int:
+        """Decrypt a frame's body to the start of `out`, and return its length. A failure spoils `out`."""
+        length = max(0, len(sealed) - TAG_BYTES)
+        self._cipher.decrypt_into(sealed, out[:length])
+        self._count(length)
+        return length
+
+    def _count(self, length: int) -> None:
+        self._used += length
+        if self._used >= REKEY_BYTES:
+            self._cipher.rekey()
+            self._used = 0
