@@ -9,19 +9,19 @@ namespace p2psync {
 template <Direction D>
 __device__ void move_pieces(const Piece* table) {
   const Piece piece = table[blockIdx.x];
+  P2PSYNC_ROLLED
   for (u64 at = threadIdx.x * sizeof(Vector); at < piece.length; at += blockDim.x * sizeof(Vector)) {
     Piece part = slice(piece, at, sizeof(Vector));
-    if (part.word == sizeof(Vector) || part.length < sizeof(Vector)) {
-      move_piece<D>(part);
-      continue;
-    }
-    // The tensor allows only narrow words. Collect them, so that the bus still sees whole vectors.
-    Vector* packed = reinterpret_cast<Vector*>(part.packed);
+    Vector* const packed = reinterpret_cast<Vector*>(part.packed);
+
+    // Where the tensor allows only narrow words, collect them, so that the bus still sees whole vectors.
     Vector words;
-    part.packed = words.bytes;
-    if (D == Direction::kScatter) words = *packed;
+    const bool collect = part.word < sizeof(Vector) && part.length == sizeof(Vector);
+    if (collect) part.packed = words.bytes;
+
+    if (collect && D == Direction::kScatter) words = *packed;
     move_piece<D>(part);
-    if (D == Direction::kGather) *packed = words;
+    if (collect && D == Direction::kGather) *packed = words;
   }
 }
 

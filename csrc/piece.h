@@ -10,6 +10,13 @@
 #define P2PSYNC_SHARED inline
 #endif
 
+// A GPU thread's loops are short, and unrolling them makes NVRTC take several times as long.
+#ifdef __CUDA_ARCH__
+#define P2PSYNC_ROLLED _Pragma("unroll 1")
+#else
+#define P2PSYNC_ROLLED
+#endif
+
 namespace p2psync {
 
 using u32 = unsigned int;
@@ -58,12 +65,14 @@ P2PSYNC_SHARED void move_row(char* tensor, u64 stride, char* packed, u64 words) 
     return;
   }
 #endif
+  P2PSYNC_ROLLED
   for (u64 i = 0; i < words; ++i) move_word<D, Word>(tensor + i * stride, packed + i * sizeof(Word));
 }
 
 // How many bytes past the tensor's first element its `row`th row starts.
 P2PSYNC_SHARED u64 locate_row(const Piece& piece, u64 row) {
   u64 offset = 0;
+  P2PSYNC_ROLLED
   for (u32 i = 1; i < piece.rank; ++i) {
     const Axis axis = piece.axes[i];
     offset += row % axis.size * axis.stride;
@@ -80,6 +89,7 @@ P2PSYNC_SHARED void move_words(const Piece& piece) {
   const Axis inner = piece.axes[0];
   u64 row = piece.begin / sizeof(Word) / inner.size;
   u64 column = piece.begin / sizeof(Word) % inner.size;
+  P2PSYNC_ROLLED
   for (char* packed = piece.packed; left > 0; ++row, column = 0) {
     const u64 words = inner.size - column < left ? inner.size - column : left;
     char* first = piece.tensor + locate_row(piece, row) + column * inner.stride;

@@ -29,9 +29,7 @@ def bytes_of(tensor):
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.cpu().resolve_conj().resolve_neg()
     if tensor.dtype != torch.complex128:
-        tensor = tensor.view(
-            {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-        )
+        tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
     return tensor.cpu().numpy().tobytes()
 
 

@@ -34,9 +34,7 @@ class Path:
         return raw.view(dtype)[:count].view(shape)
 
     def check_gather(self, tensors, gap=0):
-        assert_same(
-            support.gathered(self.stager, tensors, pin_for=self.pin_for, gap=gap), packed(tensors, gap)
-        )
+        assert_same(support.gathered(self.stager, tensors, pin_for=self.pin_for, gap=gap), packed(tensors, gap))
 
     def check_scatter(self, targets):
         sources = [noise(*t.shape, dtype=t.dtype, seed=100 + i) for i, t in enumerate(targets)]
