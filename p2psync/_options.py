@@ -8,10 +8,11 @@ import operator
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from p2psync._wire.address import Address, parse_address
 from p2psync._wire.keys import parse_key
+from p2psync._wire.ticket import MAX_RELAYS, Ticket, parse_ticket
 
 DEFAULT_NAME = "default"
 _MAX_NAME = 256
@@ -20,6 +21,8 @@ _MAX_NAME = 256
 class NodeOptions(TypedDict, total=False):
     listen: str | None
     announce: str | Sequence[str] | None
+    relay: str | Sequence[str] | None
+    port_mapping: bool
     key: str | bytes | None
     identity: str | os.PathLike[str] | None
     keep_versions: int
@@ -29,6 +32,8 @@ class NodeOptions(TypedDict, total=False):
     cache_dir: str | os.PathLike[str] | None
     stall_timeout: float
     upload_limit: float | None
+    compression: Literal["auto", "on", "off"]
+    reseed: bool
 
 
 class Settings:
@@ -38,6 +43,10 @@ class Settings:
         listen = options.get("listen", ":0")
         self.listen = None if listen is None else _address("listen", listen, listening=True)
         self.announce = [_address("announce", text) for text in strings("announce", options.get("announce") or ())]
+        self.relays = _relays(options.get("relay"))
+        self.port_mapping = _flag("port_mapping", options.get("port_mapping", False))
+        if self.port_mapping and (self.listen is None or self.listen.is_loopback):
+            raise ValueError("port_mapping needs a port that the router can reach. Listen on 0.0.0.0")
         self.key = _key(options.get("key"))
         self.identity = _path(options.get("identity"))
         self.cache_dir = _path(options.get("cache_dir"))
@@ -47,6 +56,25 @@ class Settings:
         self.cache_limit = _size("cache_limit", options.get("cache_limit"))
         self.stall_timeout = _number("stall_timeout", options.get("stall_timeout", 30), at_least=0.1)
         self.upload_limit = _size("upload_limit", options.get("upload_limit"), at_least=1)
+        self.compression = options.get("compression", "auto")
+        if self.compression not in ("auto", "on", "off"):
+            raise ValueError(f'compression must be "auto", "on" or "off", not {self.compression!r}')
+        self.reseed = _flag("reseed", options.get("reseed", True))
+
+
+def _relays(value: str | Sequence[str] | None) -> list[Ticket]:
+    tickets = list(dict.fromkeys(map(parse_ticket, strings("relay", () if value is None else value))))
+    if not all(ticket.is_relay and ticket.key for ticket in tickets):
+        raise ValueError("relay takes the ticket that `p2psync relay` prints, not an address or a node's ticket")
+    if len(tickets) > MAX_RELAYS:
+        raise ValueError(f"relay takes at most {MAX_RELAYS} tickets, not {len(tickets)}")
+    return tickets
+
+
+def _flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{option} must be True or False, not {value!r}")
+    return value
 
 
 def _key(key: str | bytes | None) -> bytes | None:

@@ -25,6 +25,14 @@ class Address(NamedTuple):
             return None
         return getattr(ip, "ipv4_mapped", None) or ip
 
+    @property
+    def is_loopback(self) -> bool:
+        return self.ip.is_loopback if self.ip else self.host == "localhost"
+
+    def unmapped(self) -> Address:
+        """With an IPv4 host written as such, where a dual-stack socket reports `::ffff:203.0.113.7`."""
+        return self._replace(host=str(self.ip or self.host))
+
 
 def parse_address(text: str, *, listening: bool = False) -> Address:
     """Only an address to listen on may leave out the host or have port 0. Raises `ValueError`."""

@@ -29,6 +29,12 @@ FEATURES: frozenset[str] = frozenset()
 # All that an unauthenticated peer can make us hold.
 MAX_HANDSHAKE_FRAME = 4096
 
+# What a connection is for. A node's own greeting names no role, and neither does that of a lane.
+LANE = ""
+LINK = "link"
+CALLBACK = "callback"
+RELAY = "relay"
+
 _SELECTOR_LABEL = b"p2psync 1 selector"
 _SEALED_SELECTOR = SELECTOR_BYTES + TAG_BYTES
 _SEALED_KEY = PUBLIC_KEY_BYTES + TAG_BYTES
@@ -49,6 +55,13 @@ class Refused(Exception):
 class WrongPeer(Exception):
     """The responder's static key is not the one that was asked for."""
 
+    def __init__(self, peer_key: bytes) -> None:
+        self.peer_key = peer_key
+
+
+class WrongRole(Exception):
+    """A relay answered where a node was expected, or the reverse."""
+
 
 @dataclass(frozen=True)
 class Session:
@@ -59,10 +72,13 @@ class Session:
     peer_key: bytes
     features: frozenset[str]
     key: bytes = field(repr=False)
+    role: str = LANE
+    """As the initiator named it."""
 
 
-def greeting() -> bytes:
-    return MAGIC + frame(pack({"versions": [VERSION], "features": sorted(FEATURES), "requires": []}))
+def greeting(role: str = LANE) -> bytes:
+    fields = {"versions": [VERSION], "features": sorted(FEATURES), "requires": []}
+    return MAGIC + frame(pack({**fields, "role": role} if role else fields))
 
 
 def _read_frame() -> Script[bytes]:
@@ -70,9 +86,9 @@ def _read_frame() -> Script[bytes]:
     return (yield length)
 
 
-def _greet() -> Script[tuple[bytes, frozenset[str]]]:
-    """Exchange greetings. Returns the peer's, and the features that both sides have."""
-    yield greeting()
+def _greet(role: str) -> Script[tuple[bytes, frozenset[str], str]]:
+    """Exchange greetings. Returns the peer's, the features that both sides have, and the role that it names."""
+    yield greeting(role)
     # Five bytes tell services apart, and the shortest answer (a TLS alert) has seven.
     opening = yield 5
     if opening == MAGIC[:5]:
@@ -95,12 +111,15 @@ def _greet() -> Script[tuple[bytes, frozenset[str]]]:
         raise ProtocolError(
             f"the peer requires {printable(', '.join(map(str, lacking)))}, which this release lacks. Upgrade p2psync."
         )
-    return MAGIC + frame(body), FEATURES & features
+    their_role = str(fields.get("role", LANE))
+    if (their_role == RELAY) != (role == RELAY):
+        raise WrongRole
+    return MAGIC + frame(body), FEATURES & features, their_role
 
 
-def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None) -> Script[Session]:
-    theirs, features = yield from _greet()
-    noise = SymmetricState(greeting() + theirs)
+def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, role: str = LANE) -> Script[Session]:
+    theirs, features, _ = yield from _greet(role)
+    noise = SymmetricState(greeting(role) + theirs)
     ephemeral = X25519PrivateKey.generate()
 
     # -> e
@@ -116,7 +135,7 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None) 
     noise.mix_key(agree(ephemeral, peer_key))
     noise.decrypt_and_hash(message[_SEALED_KEY:])
     if expected_peer is not None and peer_key != expected_peer:
-        raise WrongPeer
+        raise WrongPeer(peer_key)
 
     # -> s, se, psk. Its payload already depends on the key, so the selector travels in front of it.
     message = noise.side_cipher(_SELECTOR_LABEL).encrypt(selector(key))
@@ -131,13 +150,13 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None) 
     if not proof:
         raise Refused
     receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
-    return Session(sending, receiving, peer_key, features, key)
+    return Session(sending, receiving, peer_key, features, key, role)
 
 
-def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None]) -> Script[Session]:
+def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None], role: str = LANE) -> Script[Session]:
     """`find_key` gives the key that a selector names, if this node honours it."""
-    theirs, features = yield from _greet()
-    noise = SymmetricState(theirs + greeting())
+    theirs, features, their_role = yield from _greet(role)
+    noise = SymmetricState(theirs + greeting(role))
 
     # -> e
     message = yield from _read_frame()
@@ -169,4 +188,4 @@ def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None])
     proof = bytearray(HEADER_BYTES + TAG_BYTES)
     sending.seal(b"", memoryview(proof))
     yield bytes(proof)
-    return Session(sending, receiving, peer_key, features, key)
+    return Session(sending, receiving, peer_key, features, key, their_role)

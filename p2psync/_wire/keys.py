@@ -27,6 +27,16 @@ def selector(key: bytes) -> bytes:
     return blake3(key, derive_key_context="p2psync 1 key selector").digest(SELECTOR_BYTES)
 
 
+def relay_secret(seed: bytes) -> bytes:
+    """Derived, so that it is no swarm key even if a relay and a node share an identity file."""
+    return blake3(seed, derive_key_context="p2psync 1 relay secret").digest(KEY_BYTES)
+
+
+def dial_token(secret: bytes, public_key: bytes) -> bytes:
+    """The key for dialling this one node through the relay with this secret, which it does not give away."""
+    return blake3(secret + public_key, derive_key_context="p2psync 1 dial token").digest(KEY_BYTES)
+
+
 def peer_name(public_key: bytes) -> str:
     """A short name for reports and errors. It is too short to authenticate anything."""
     return public_key[:3].hex()

@@ -18,6 +18,7 @@ _FAMILY = "p2ps"
 PREFIX = _FAMILY + "1"
 # Each address costs the reader a connection attempt.
 MAX_ADDRESSES = 16
+MAX_RELAYS = 8
 _CHECKSUM_BYTES = 4
 _LENGTH_BYTES = 2
 
@@ -36,20 +37,41 @@ class Ticket:
     key: bytes | None = field(default=None, repr=False)
     host: bytes | None = None
     """If set, the loopback addresses are only for readers on the host with this id."""
+    relays: tuple[Ticket, ...] = ()
+    """Where the node registers. The key of each is a token for dialling this node, and opens nothing else."""
+    is_relay: bool = False
+    """It names a relay, and `key` lets a node register there."""
 
 
 def _checksum(data: bytes) -> bytes:
     return blake3(data).digest(_CHECKSUM_BYTES)
 
 
-def format_ticket(ticket: Ticket) -> str:
+def _to_fields(ticket: Ticket) -> dict[str, Any]:
     fields = {
         "a": [str(address) for address in ticket.addresses[:MAX_ADDRESSES]],
         "p": ticket.public_key,
         "k": ticket.key,
         "h": ticket.host,
+        "r": [_to_fields(relay) for relay in ticket.relays] or None,
+        "t": "relay" if ticket.is_relay else None,
     }
-    body = pack({name: value for name, value in fields.items() if value is not None})
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _from_fields(fields: dict[str, Any], *, max_relays: int = MAX_RELAYS) -> Ticket:
+    return Ticket(
+        addresses=tuple(parse_address(text) for text in fields.get("a", ())[:MAX_ADDRESSES]),
+        public_key=_bytes(fields["p"], KEY_BYTES),
+        key=_bytes(fields["k"], KEY_BYTES) if "k" in fields else None,
+        host=_bytes(fields["h"], 8) if "h" in fields else None,
+        relays=tuple(_from_fields(relay, max_relays=0) for relay in fields.get("r", ())[:max_relays]),
+        is_relay=fields.get("t") == "relay",
+    )
+
+
+def format_ticket(ticket: Ticket) -> str:
+    body = pack(_to_fields(ticket))
     data = len(body).to_bytes(_LENGTH_BYTES, "big") + body
     return PREFIX + _to_base32(data + _checksum(data))
 
@@ -93,13 +115,7 @@ def _decode(digits: str) -> Ticket:
     if _to_base32(data[:end] + _checksum(data[:end])) != digits:
         raise damaged
     try:
-        fields = unpack_map(data[_LENGTH_BYTES:end])
-        return Ticket(
-            addresses=tuple(parse_address(text) for text in fields.get("a", ())[:MAX_ADDRESSES]),
-            public_key=_bytes(fields["p"], KEY_BYTES),
-            key=_bytes(fields["k"], KEY_BYTES) if "k" in fields else None,
-            host=_bytes(fields["h"], 8) if "h" in fields else None,
-        )
+        return _from_fields(unpack_map(data[_LENGTH_BYTES:end]))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise BadTicketError("this ticket has invalid fields. Ask its node for a new one.") from None
 

@@ -1,0 +1,169 @@
+"""What nodes and relays say in order to set up connections. docs/relay-protocol.md specifies it."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from p2psync._errors import ProtocolError
+from p2psync._packing import pack, unpack_map
+from p2psync._wire.address import Address, parse_address
+from p2psync._wire.ticket import MAX_ADDRESSES
+
+MAX_CONTROL = 16 << 10
+
+Addresses = tuple[Address, ...]
+
+
+@dataclass(frozen=True)
+class Ping:
+    pass
+
+
+@dataclass(frozen=True)
+class Ok:
+    pass
+
+
+@dataclass(frozen=True)
+class Refusal:
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Register:
+    """To a relay: take calls for this connection's static key."""
+
+
+@dataclass(frozen=True)
+class Observe:
+    """To a relay: where does this connection come from?"""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A relay's answer to all but `Probe`: where the connection comes from."""
+
+    address: Address
+
+
+@dataclass(frozen=True)
+class Dial:
+    """To a relay: join this connection to the node that its token names."""
+
+    small_segments: bool = False
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """From a relay: somebody has dialled."""
+
+    call: bytes = field(repr=False)
+    small_segments: bool = False
+
+
+@dataclass(frozen=True)
+class Accept:
+    """To a relay: join this connection to that call."""
+
+    call: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """To a relay: dial this port of the host that this connection comes from."""
+
+    port: int
+
+
+@dataclass(frozen=True)
+class Probed:
+    """The static key of the node that answered, or else what happened."""
+
+    peer: bytes = b""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Opens a link between two nodes, and answers that."""
+
+    addresses: Addresses = ()
+    host: bytes = b""
+    standing: bool = False
+    """The sender keeps this link open, so that it can be fetched from."""
+    ticket: str = field(default="", repr=False)
+    """The sender's own, if it wants the other node to have it."""
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Over a link: dial me with this one-time key, then serve that connection as a lane."""
+
+    key: bytes = field(repr=False)
+    relayed: bool = False
+    small_segments: bool = False
+
+
+@dataclass(frozen=True)
+class Punch:
+    """Over a link, and answered in kind: dial these addresses, from which I am about to dial yours."""
+
+    addresses: Addresses = ()
+    small_segments: bool = False
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A message from a later release."""
+
+
+Control = (
+    (Ping | Ok | Refusal | Unknown)
+    | (Register | Observe | Observed | Dial | Incoming | Accept | Probe | Probed)
+    | (Hello | Callback | Punch)
+)
+
+_KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Control)}
+
+
+class Envelope(NamedTuple):
+    message: Control
+    number: int
+    """Chosen by the side that asks, and repeated in the answer."""
+    is_answer: bool
+
+
+def encode(envelope: Envelope) -> bytes:
+    message, number, is_answer = envelope
+    fields = {name: _plain(value) for name, value in vars(message).items()}
+    return pack({"type": type(message).__name__.lower(), "re" if is_answer else "id": number, **fields})
+
+
+def decode(data: bytes | memoryview) -> Envelope:
+    """Unknown fields are ignored, and missing ones take their defaults."""
+    try:
+        fields = unpack_map(data)
+        kind, types = _KINDS.get(fields["type"], _KINDS["unknown"])
+        message = kind(**{name: _typed(fields[name], types[name]) for name in types if name in fields})
+        is_answer = "re" in fields
+        return Envelope(message, _typed(fields["re" if is_answer else "id"], int), is_answer)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ProtocolError(f"the peer sent an invalid message: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Address):
+        return str(value)
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if kind == Addresses:
+        return tuple(_typed(item, Address) for item in _typed(value, tuple)[:MAX_ADDRESSES])
+    if kind is Address:
+        return parse_address(_typed(value, str))
+    if not isinstance(value, kind):
+        raise TypeError("a field has the wrong type")
+    return value
