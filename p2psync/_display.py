@@ -87,17 +87,19 @@ class _Bar:
 
 
 class _Log:
-    """Prints the first update, the last, and one in every `LOG_INTERVAL_S` between them."""
+    """Prints the first update, the first with a size, the last, and one in every `LOG_INTERVAL_S`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._due = -math.inf
+        self._sized = False
         self._unprinted: Progress | None = None
 
     def update(self, progress: Progress) -> None:
         with self._lock:
             self._unprinted = progress
-            if (now := time.monotonic()) >= self._due:
+            if (now := time.monotonic()) >= self._due or (progress.total_bytes and not self._sized):
+                self._sized |= progress.total_bytes > 0
                 self._due = now + LOG_INTERVAL_S
                 self._flush()
 

@@ -55,6 +55,13 @@ def test_a_log_gets_a_line_every_few_seconds_and_the_last_one(capsys, clock):
     assert [line.split()[2] for line in err.splitlines()] == ["0", "30", "60", "90", "100"]
 
 
+def test_a_log_gives_the_size_as_soon_as_it_is_known(capsys, clock):
+    with show_progress() as update:
+        update(dataclasses.replace(HALF, total_bytes=0))
+        update(HALF)
+        assert "of 1.5 GB" in capsys.readouterr().err
+
+
 def test_a_log_stays_plain_when_colour_is_forced(capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     with show_progress() as update:
