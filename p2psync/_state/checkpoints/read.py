@@ -128,7 +128,7 @@ def _find_shards(root: Path, paths: list[str]) -> list[str]:
         shards = sorted({str(path) for path in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise CheckpointError(f"{printable(index)} has no weight_map. Download or save it again.") from None
-    if missing := set(shards) - set(filter(names.format_of, paths)):
+    if missing := set(shards) - {path for path in paths if names.format_of(path)}:
         raise CheckpointError(
             f"{printable(index)} names shards that the folder lacks: {names.listed(missing)}. "
             "Finish the download or the save first."

@@ -48,7 +48,7 @@ def write(file: BinaryIO, state: object) -> None:
         torch.save(state, file)
     except RuntimeError as error:
         # torch closes its archive after a failed write, and that hides a full disk or an interrupt.
-        if isinstance(error.__context__, OSError | KeyboardInterrupt):
+        if isinstance(error.__context__, OSError | KeyboardInterrupt | SystemExit):
             raise error.__context__ from None
         raise
 

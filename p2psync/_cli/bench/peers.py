@@ -1,0 +1,98 @@
+"""The two sides of a measurement."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from p2psync import Node, NoStateError, Progress, ProtocolError, Report
+from p2psync._cli.bench import plain_tcp
+from p2psync._cli.bench.states import digest, random_state
+from p2psync._net.interfaces import host_id
+from p2psync._state.checkpoints.read import read_checkpoint
+from p2psync._wire.address import parse_address
+from p2psync._wire.ticket import parse_ticket
+
+# The state in which a donor tells a joiner what to expect, and how to get plain TCP.
+_TERMS = "p2psync.bench"
+
+
+class Donor:
+    """Serves a checkpoint or some bytes of random weights, and plain TCP beside it."""
+
+    def __init__(self, source: Path | int, listen: str, announce: list[str] | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            self.node = stack.enter_context(Node(listen=listen, announce=announce))
+            host = parse_address(listen, listening=True).host
+            self._plain = stack.enter_context(contextlib.closing(plain_tcp.Sender(host)))
+            self.state = self.load(source)
+            self.publish()
+            self.close = stack.pop_all().close
+
+    def load(self, source: Path | int) -> Any:
+        if isinstance(source, int):
+            return random_state(source)
+        checkpoint = read_checkpoint(source)
+        return checkpoint.others if checkpoint.layout and not checkpoint.layout.shards else checkpoint.weights
+
+    def publish(self) -> None:
+        terms = {"digest": digest(self.state), "port": self._plain.port, "token": self._plain.token}
+        self.node.publish(terms, name=_TERMS)
+        self.node.publish(self.state)
+
+    def ticket(self) -> str:
+        return self.node.ticket
+
+
+class Timed(NamedTuple):
+    report: Report
+    seconds: float
+    """As the caller saw it, from dialling to usable tensors."""
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second. A checkpoint may repeat itself, and what did not travel does not count."""
+        return (self.report.total_bytes - self.report.reused_bytes) / self.seconds
+
+
+class Joiner:
+    """Times transfers from a `Donor`."""
+
+    def __init__(self, ticket: str) -> None:
+        self._ticket = ticket
+        parsed = parse_ticket(ticket)
+        elsewhere = parsed.host not in (None, host_id())
+        self._hosts = [a.host for a in parsed.addresses if not (elsewhere and a.ip and a.ip.is_loopback)]
+
+    def fetch(self, progress: Callable[[Progress], None] | bool = False) -> Timed:
+        """One whole fetch by a new node, which has nothing to reuse. What arrives is checked afterwards."""
+        expected = self._terms()["digest"]
+        with Node(listen=None) as node:
+            began = time.perf_counter()
+            got = node.fetch(self._ticket, progress=progress)
+            seconds = time.perf_counter() - began
+        if digest(got.state) != expected:
+            raise ProtocolError("what arrived differs from what was sent. Please report this as a bug.")
+        return Timed(got.report, seconds)
+
+    def plain_rate(self, size: int) -> float | None:
+        """Bytes a second over plain TCP, or `None` where the donor's second port cannot be reached."""
+        terms = self._terms()
+        while self._hosts:
+            try:
+                return plain_tcp.measure(self._hosts[0], terms["port"], terms["token"], size)
+            except OSError:
+                del self._hosts[0]
+        return None
+
+    def _terms(self) -> Any:
+        with Node(listen=None) as node:
+            try:
+                return node.fetch(self._ticket, name=_TERMS).state
+            except NoStateError:
+                raise NoStateError(
+                    "that peer is not running a benchmark. Start it with: p2psync bench --listen 0.0.0.0:7000"
+                ) from None

@@ -1,0 +1,75 @@
+"""The baseline: one TCP stream, neither encrypted nor verified, into memory that is already paged in.
+
+It carries random bytes and never the state, and only to a peer that got the token through p2psync.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import secrets
+import socket
+import struct
+import threading
+import time
+
+import numpy as np
+
+# Larger than a CPU's caches, so that this is memory to memory like a fetch. More data goes round again.
+BUFFER_BYTES = 256 << 20
+# One stream can take an hour on a lossy link that a fetch crosses in a minute. This shows its rate.
+MAX_SECONDS = 10
+# Beyond any round trip. A port that is silent for this long is behind a firewall.
+TIMEOUT_S = 3
+
+_TOKEN_BYTES = 16
+_REQUEST = struct.Struct(f"<{_TOKEN_BYTES}sQ")  # the token, and how many bytes to send
+
+
+class Sender:
+    """Listens on a free port, and sends to one receiver at a time."""
+
+    def __init__(self, host: str) -> None:
+        self.token = secrets.token_bytes(_TOKEN_BYTES)
+        self._data = memoryview(np.random.default_rng().bytes(BUFFER_BYTES))
+        both = host in ("", "::") and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, dualstack_ipv6=both)
+        self.port: int = self._listener.getsockname()[1]
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes accept()
+        self._listener.close()
+
+    def _serve(self) -> None:
+        with contextlib.suppress(OSError):  # closed
+            while True:
+                connection, _ = self._listener.accept()
+                with connection, contextlib.suppress(OSError, struct.error):
+                    self._answer(connection)
+
+    def _answer(self, connection: socket.socket) -> None:
+        connection.settimeout(TIMEOUT_S)
+        token, left = _REQUEST.unpack(connection.recv(_REQUEST.size))
+        connection.settimeout(2 * MAX_SECONDS)
+        while left and hmac.compare_digest(token, self.token):
+            piece = self._data[:left]
+            connection.sendall(piece)
+            left -= len(piece)
+
+
+def measure(host: str, port: int, token: bytes, size: int) -> float:
+    """Bytes a second from a `Sender`, connecting included."""
+    memory = np.ones(min(size, BUFFER_BYTES), dtype=np.uint8).data
+    done = 0
+    began = time.perf_counter()
+    with socket.create_connection((host, port), timeout=TIMEOUT_S) as connection:
+        connection.sendall(_REQUEST.pack(token, size))
+        connection.settimeout(MAX_SECONDS)
+        while done < size and time.perf_counter() - began < MAX_SECONDS:
+            if not (count := connection.recv_into(memory[done % len(memory) :])):
+                raise ConnectionError("the sender closed the plain TCP connection.")
+            done += count
+        return done / (time.perf_counter() - began)

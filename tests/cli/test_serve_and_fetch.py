@@ -1,0 +1,235 @@
+import contextlib
+import filecmp
+import json
+import os
+import re
+import resource
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from p2psync import Node
+from p2psync._cli import exchange, fetch
+from p2psync._state.checkpoints.layout import Checkpoint, Layout
+from p2psync._state.checkpoints.output import Output
+from p2psync._state.checkpoints.read import read_checkpoint
+
+MODEL = "distilbert/distilgpt2"
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_same_files(one, other):
+    names = sorted(os.listdir(one))
+    assert sorted(os.listdir(other)) == names
+    assert filecmp.cmpfiles(one, other, names, shallow=False)[0] == names
+
+
+@pytest.fixture
+def donor():
+    with Node(listen="127.0.0.1:0") as node:
+        yield node
+
+
+@pytest.fixture
+def weights(tmp_path):
+    path = tmp_path / "in.safetensors"
+    safetensors.torch.save_file({"w": torch.randn(10_000_000), "b": torch.randn(7)}, path, {"epoch": "3"})
+    return path
+
+
+@pytest.fixture(scope="module")
+def snapshot():
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.json", "merges.txt"]
+    return Path(snapshot_download(MODEL, allow_patterns=wanted, ignore_patterns="*/*"))
+
+
+def test_a_file_arrives_byte_for_byte_and_nothing_else_remains(cli, weights, tmp_path):
+    server, ticket = cli.serve(weights)
+    done = cli.run("fetch", "-", "-o", "new/out.safetensors", "--json", stdin=ticket)
+    assert os.listdir(tmp_path / "new") == ["out.safetensors"]
+    assert filecmp.cmp(weights, tmp_path / "new/out.safetensors", shallow=False)
+    result = json.loads(done.stdout)
+    assert list(result) == [
+        *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "skipped")
+    ]
+    assert result["wire_bytes"] > result["total_bytes"] == 40_000_028
+
+    server.terminate()
+    out, err = server.communicate()
+    assert (server.returncode, out) == (0, "")
+    assert ticket not in err + done.stderr
+
+
+def test_a_hub_snapshot_comes_back_as_real_files_and_as_a_state_dict(cli, snapshot, tmp_path):
+    assert (snapshot / "model.safetensors").is_symlink()
+    _, ticket = cli.serve(snapshot)
+    cli.run("fetch", "-o", "out", env={"P2PSYNC_TICKET": ticket})
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "merges.txt"):
+        assert not (tmp_path / "out" / name).is_symlink()
+        assert filecmp.cmp(snapshot / name, tmp_path / "out" / name, shallow=False)
+    with Node(listen=None) as node:
+        assert_equal(node.fetch(ticket).state, safetensors.torch.load_file(snapshot / "model.safetensors"))
+
+
+def test_a_sharded_model_loads_with_from_pretrained(cli, snapshot, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "in", max_shard_size="50MB")
+    AutoTokenizer.from_pretrained(snapshot).save_pretrained(tmp_path / "in")
+    assert len(list(tmp_path.glob("in/*.safetensors"))) > 1
+    (tmp_path / "in/modeling.py").write_text("import os")
+
+    server, ticket = cli.serve("in")
+    assert "modeling.py" in server.stderr.readline()
+    assert "modeling.py" in cli.run("fetch", ticket, "-o", "out").stderr
+    (tmp_path / "in/modeling.py").unlink()
+    assert_same_files(tmp_path / "in", tmp_path / "out")
+    assert_equal(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), model.state_dict())
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")("Hello").input_ids == [15496]
+
+
+def test_a_torch_file_travels_by_address_and_key(cli, tmp_path):
+    model = torch.nn.Linear(300, 300)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(300)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "mask": torch.ones(3).bool()}
+    torch.save(state, tmp_path / "in.ckpt")
+    key = {"P2PSYNC_KEY": "ab" * 32}
+    _, line = cli.serve("in.ckpt", "--json", env=key)
+    [address] = json.loads(line)["addresses"]
+
+    assert "refused the key" in cli.fails("fetch", address, "-o", "out.pth", env={"P2PSYNC_KEY": "cd" * 32})
+    cli.run("fetch", address, "-o", "out.pth", env=key)
+    got = torch.load(tmp_path / "out.pth", weights_only=True)
+    assert got["optimizer"].pop("param_groups") == state["optimizer"].pop("param_groups")
+    assert_equal(got, state)
+    assert (tmp_path / "out.pth").stat().st_size < 1.01 * (tmp_path / "in.ckpt").stat().st_size
+
+
+def test_a_programs_named_state_is_kept_when_the_format_is_refused(cli, donor, tmp_path):
+    state = {"model": {"w": torch.randn(1_000_000)}}
+    donor.publish(state, step=12, name="ema")
+    message = cli.fails("fetch", donor.ticket, "--name", "ema", "-o", "out.safetensors")
+    assert "'model' is of type dict" in message and "ends in .pt" in message
+    result = json.loads(cli.run("fetch", donor.ticket, "--name", "ema", "-o", "out.pt", "--json").stdout)
+    assert (result["step"], result["reused_bytes"]) == (12, 4_000_000)
+    assert_equal(torch.load(tmp_path / "out.pt"), state)
+    assert os.listdir(tmp_path) == ["out.pt"]
+
+
+def test_a_lossy_conversion_is_refused_from_the_layout_alone(cli, donor, weights, tmp_path):
+    exchange.publish(donor, read_checkpoint(weights))
+    donor.unpublish()
+    assert "would lose the metadata epoch" in cli.fails("fetch", donor.ticket, "-o", "out.pt")
+    assert os.listdir(tmp_path) == [weights.name]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_a_stopped_fetch_leaves_the_old_output_and_resumes_from_a_new_donor(cli, weights, tmp_path, stop):
+    output = tmp_path / "out.safetensors"
+    output.write_text("old")
+    with Node(listen="127.0.0.1:0", upload_limit=2_000_000) as slow:
+        exchange.publish(slow, read_checkpoint(weights))
+        process = cli.start("fetch", slow.ticket, "-o", output, "--force")
+        for line in process.stderr:
+            if re.search(r"downloading: .* of 40.0 MB \([1-9]\d%\), .*B/s, ETA \d+:\d\d, from \w+", line):
+                break
+        process.send_signal(stop)
+        _, err = process.communicate()
+    if stop != signal.SIGKILL:
+        assert process.returncode == 128 + stop
+        assert err.endswith("p2psync: Interrupted. What has arrived is kept: fetch again to resume.\n")
+        assert "Traceback" not in err
+    assert output.read_text() == "old"
+
+    with Node(listen="127.0.0.1:0") as restarted:
+        exchange.publish(restarted, read_checkpoint(weights))
+        result = json.loads(cli.run("fetch", restarted.ticket, "-o", output, "--force", "--json").stdout)
+    assert 0 < result["reused_bytes"] < result["total_bytes"]
+    assert filecmp.cmp(weights, output, shallow=False)
+    assert sorted(os.listdir(tmp_path)) == [weights.name, output.name]
+
+
+def test_a_cache_of_the_users_choice_outlives_the_fetch(cli, donor):
+    donor.publish({"w": torch.randn(1_000_000)})
+    for output, reused in (("1.safetensors", 0), ("2.safetensors", 4_000_000)):
+        done = cli.run("fetch", donor.ticket, "-o", output, "--cache-dir", "cache", "--json")
+        assert json.loads(done.stdout)["reused_bytes"] == reused
+
+
+def test_a_failed_write_leaves_the_old_output(cli, donor, tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000_000, 12_000_000))
+
+    donor.publish(dict.fromkeys("abcd", torch.randn(1_000_000)))  # 4 MB to cache, and 16 MB to write
+    (tmp_path / "out.safetensors").write_text("old")
+    args = "fetch", donor.ticket, "-o", "out.safetensors"
+    assert "--force" in cli.fails(*args)
+    assert "File too large" in cli.fails(*args, "--force", preexec_fn=limit_file_size)
+    assert (tmp_path / "out.safetensors").read_text() == "old"
+
+
+def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor, tmp_path):
+    def offer(name):
+        layout = Layout(folder=True, shards={"model.bin": None}, others=[name], skipped=["\x1b[2J"])
+        exchange.publish(donor, Checkpoint(layout, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}))
+
+    offer("../../../escape.json")
+    assert "outside the output folder" in cli.fails("fetch", donor.ticket, "-o", "out")
+    assert os.listdir(tmp_path) == []
+
+    offer("sitecustomize.py")
+    done = cli.run("fetch", donor.ticket, "-o", "out")
+    assert r"\x1b[2J, sitecustomize.py" in done.stderr
+    assert os.listdir(tmp_path / "out") == ["model.bin"]
+
+
+def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
+    def publish(number):
+        layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
+        exchange.publish(donor, Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
+
+    @contextlib.contextmanager
+    def node_after_which_the_donor_changes(**options):
+        with Node(**options) as node:
+            yield node
+        monkeypatch.undo()
+        publish(2)
+
+    publish(1)
+    monkeypatch.setattr(fetch, "Node", node_after_which_the_donor_changes)
+    output = Output(tmp_path / "out", replace=False)
+    with output.claimed():
+        fetch.run([donor.ticket], output, name="default", cache_dir=output.cache, as_json=False)
+    assert torch.load(output.path / "model.bin") == torch.load(output.path / "optimizer.pt") == 2
+
+
+def test_an_identity_keeps_the_ticket_across_ctrl_c(cli, weights):
+    server, ticket = cli.serve(weights, "--identity", "keys", "--upload-limit", "1GB/s")
+    server.send_signal(signal.SIGINT)
+    assert server.wait() == 0
+    cli.serve(weights, "--identity", "keys")
+    cli.run("fetch", ticket, "-o", "out.safetensors")
+
+
+def test_network_failures_get_one_message_and_leave_nothing(cli, weights, tmp_path):
+    with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as taken:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert address in cli.fails("fetch", address, "-o", "out.pt")
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        assert address in cli.fails("serve", weights, "--listen", address)
+    assert "host:port" in cli.fails("serve", weights, "--listen", "nonsense", code=2)
+    assert os.listdir(tmp_path) == [weights.name]
