@@ -27,6 +27,8 @@ class Node(NodeBase):
     Args:
         listen: `"host:port"`. Default: a free port on every interface. `None`: dial out only.
         announce: Further addresses to put in the ticket, such as a forwarded public port.
+        relay: The ticket of a `p2psync relay`, or a list of them, through which peers reach this node.
+        port_mapping: Ask the router to forward the port (PCP, NAT-PMP or UPnP) until the node closes. Default: off.
         key: The swarm key, as 64 hex digits or 32 bytes. Default: `P2PSYNC_KEY`, or else a new one.
         identity: A file, made if need be, that keeps the ticket the same across restarts.
         keep_versions: How many versions of each state stay available. Default: 2.
@@ -36,6 +38,9 @@ class Node(NodeBase):
         cache_dir: A folder in which fetches assemble, so that they survive the process and need not fit in RAM.
         stall_timeout: The seconds without a byte after which a peer is given up. Default: 30.
         upload_limit: The most bytes a second to send, to all peers together.
+        compression: `"auto"` (the default) compresses and sends deltas while the link is slower than the codec.
+            `"on"` always does, and `"off"` on either side never.
+        reseed: While fetching, trade chunks with the other receivers of the same version. Default: on.
     """
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:

@@ -21,8 +21,10 @@ class LiveState(Protocol):
     @property
     def step(self) -> int: ...
 
-    def refresh(self, stop: Stop, waiting_for: Callable[[str], None]) -> None:
-        """Publish, unless the current version will do. Blocks. Raises `NoStateError` if there is none to give."""
+    def checkout(
+        self, step: int | None, peer: bytes, stop: Stop, waiting_for: Callable[[str], None]
+    ) -> Snapshot | None:
+        """A version leased to the peer, published now if need be. Blocks. None leaves it to the retained versions."""
 
 
 def choose_victim(demands: list[int]) -> int:
@@ -114,8 +116,8 @@ class Catalog:
     ) -> Snapshot:
         """The current version, or the one at `step`, leased to the peer. Blocks while a live state is copied."""
         live = self._live.get(name)
-        if live is not None and step in (None, live.step):
-            live.refresh(stop, waiting_for)
+        if live is not None and (snapshot := live.checkout(step, peer, stop, waiting_for)):
+            return snapshot
         with self._lock:
             snapshot = self._pick(name, step)
             snapshot.lease(peer)

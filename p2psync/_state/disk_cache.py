@@ -189,7 +189,7 @@ class DiskCache:
                 else:
                     others.append(found)  # open, so it stays readable even if it is evicted below
                     on_failure.callback(found.close)
-            self._evict(limit - needed, keep=store.path if store else None)
+            self._make_room(needed, limit, store)
             if store is None:
                 path = self._directory / f"{_key(header)}-{secrets.token_hex(4)}.chunks"
                 fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -198,7 +198,7 @@ class DiskCache:
                 on_failure.callback(path.unlink)
                 _try_lock(fd)
                 store.write(memoryview(header), 0)
-            self._reserve(store)
+            store.reserve()
             os.utime(store.path)
             on_failure.pop_all()
             return store, others
@@ -219,10 +219,16 @@ class DiskCache:
         paths = [path for path in self._directory.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(paths, key=lambda path: path.stat().st_mtime)
 
-    def _evict(self, room: int, keep: Path | None) -> None:
-        """Shrink the other files to `room` bytes."""
-        sizes = {path: path.stat().st_size for path in self._files() if path != keep}
+    def _make_room(self, needed: int, limit: int, store: DiskStore | None) -> None:
+        """Evict other files until this one fits both the limit and the disk."""
+        sizes = {path: path.stat().st_size for path in self._files() if store is None or path != store.path}
         used = sum(sizes.values())
+        growth = needed - (os.fstat(store.fd).st_blocks * 512 if store else 0)
+        disk = os.statvfs(self._directory)
+        free = disk.f_bavail * disk.f_frsize if disk.f_blocks else growth  # some file systems do not say
+        if growth > free + used:  # a failing fallocate would first fill the disk, which others use too
+            raise OSError(errno.ENOSPC, f"{format_bytes(free)} free")
+        room = min(limit - needed, used + free - growth)
         for path, size in sizes.items():
             if used <= room:
                 break
@@ -230,19 +236,11 @@ class DiskCache:
                 if _try_lock(file.fileno()):
                     path.unlink()
                     used -= size
-        if used > room and self._limit is not None:
+        if self._limit is not None and used + needed > limit:
             raise LimitExceededError(
                 f"running fetches hold {format_bytes(used)} of the cache in {self._directory}, which leaves no "
                 "room for this one. Wait for them, or raise cache_limit."
             )
-
-    def _reserve(self, store: DiskStore) -> None:
-        space = os.statvfs(self._directory)
-        missing = store.file_size - os.fstat(store.fd).st_blocks * 512
-        if space.f_blocks and missing > space.f_bavail * space.f_frsize:
-            # A failing fallocate would first fill the disk, which others are using too.
-            raise OSError(errno.ENOSPC, f"{format_bytes(space.f_bavail * space.f_frsize)} free")
-        store.reserve()
 
     def done_reading(self, stores: list[Store]) -> None:
         while stores:

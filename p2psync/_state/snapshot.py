@@ -107,6 +107,10 @@ class Snapshot:
         with self._changed:
             self._leases.pop(peer, None)
 
+    def is_leased_to(self, peer: bytes) -> bool:
+        with self._changed:
+            return time.monotonic() - self._leases.get(peer, float("-inf")) < _LEASE_S
+
     def demand(self, now: float) -> int:
         """2 while a peer is fetching it, 1 while one may come back for it, else 0."""
         with self._changed:

@@ -74,6 +74,7 @@ class Donor:
         self._open: set[Lane] = set()
         self._closed_bytes: Counter[str] = Counter()  # by path
         self._fruitless = 0
+        self._was_down = False
         self._fault: str | None = None
         self.name = name
         self.label = dialer.label
@@ -128,10 +129,11 @@ class Donor:
 
     def note_fault(self, fault: Exception) -> None:
         self._fault = str(fault) if isinstance(fault, SyncError) else explain_fault(fault)
+        self._was_down |= isinstance(fault, UnreachableError)
         self._fruitless += not isinstance(fault, SyncError)
 
     def note_progress(self) -> None:
-        self._fruitless, self._fault = 0, None
+        self._fruitless, self._was_down, self._fault = 0, False, None
 
     async def peek(self, step: int | None) -> int:
         """Its step, at no cost to it."""
@@ -161,6 +163,11 @@ class Donor:
                     if isinstance(fault, TimeoutError):
                         self.dialer.note_silence(lane)
                     self.note_fault(fault)
+                    await trio.sleep(REDIAL_PAUSE_S)
+                except NoStateError:
+                    if not (self._was_down and self.described and request.step is None):
+                        raise
+                    self.note_fault(OSError("it is back, but has not published the state again"))
                     await trio.sleep(REDIAL_PAUSE_S)
                 finally:
                     self.working = None

@@ -98,6 +98,8 @@ def decode(data: bytes | memoryview) -> Message:
     """Unknown fields are ignored, and missing ones take their defaults."""
     try:
         fields = unpack_map(data)
+        if not isinstance(fields["type"], str):
+            raise TypeError("its type is not a string")
         kind, types = _KINDS.get(fields["type"], _KINDS["unknown"])
         known = {name: fields[name] for name in types if name in fields}
         for name, value in known.items():

@@ -1,0 +1,32 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+ and a C++ compiler are assumed.
+VENV ?= .venv
+PYTHON ?= $(VENV)/bin/python
+# The release that CI tests. Override it for another, or for a build that suits your GPU driver.
+TORCH ?= torch==2.13.0
+
+.PHONY: test setup demo lint bench
+
+test: setup
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 3 --dist worksteal
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet "$(TORCH)"
+	$(PYTHON) -m pip install --quiet --editable ".[test,lint,bench]"
+	touch $@
+
+demo: setup
+	$(PYTHON) examples/demo.py
+
+lint: setup
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports
+
+bench: setup
+	$(PYTHON) -m bench
+
+include gpu.mk
