@@ -3,12 +3,16 @@
 #include <algorithm>
 
 #include "plan.h"
+#include "uncached_copy.h"
 
 namespace p2psync {
 namespace {
 
 // Long enough to pay for waking a thread, and short enough to keep all of them busy to the end.
 constexpr u64 kTaskBytes = 1 << 20;
+
+// Below this, the fence after an uncached copy costs more than the copy saves.
+constexpr u64 kSmallestUncached = 16 << 10;
 
 // The cache lines that one band of a transposed tensor keeps in use.
 constexpr u64 kBandWords = 64;
@@ -49,12 +53,21 @@ void move_in_bands(const Piece& piece) {
 }
 
 template <Direction D>
+void move_on_host(const Piece& piece) {
+  if (is_transposed(piece)) return move_in_bands<D>(piece);
+  if (piece.rank > 0 || piece.length < kSmallestUncached) return move_piece<D>(piece);
+  char* tensor = piece.tensor + piece.begin;
+  if (D == Direction::kGather) return uncached_copy(piece.packed, tensor, piece.length);
+  uncached_copy(tensor, piece.packed, piece.length);
+}
+
+template <Direction D>
 void run_task(const std::vector<Piece>& pieces, Mark from, Mark to) {
   for (size_t i = from.piece; i < to.piece || (i == to.piece && to.at > 0); ++i) {
     const u64 at = i == from.piece ? from.at : 0;
     const u64 end = i == to.piece ? to.at : pieces[i].length;
     const Piece piece = slice(pieces[i], at, end - at);
-    is_transposed(piece) ? move_in_bands<D>(piece) : move_piece<D>(piece);
+    move_on_host<D>(piece);
     if (D == Direction::kGather) zero_padding(piece);
   }
 }

@@ -74,7 +74,7 @@ class Gpus:
                 if self_check.round_trip_matches(gpu.handle, device, strided=gpu.has_kernel):
                     return gpu
             reason = "its self-check gave other bytes than torch's copy"
-        except (_native.DriverError, torch.OutOfMemoryError) as error:
+        except RuntimeError as error:  # from the driver, or from torch's side of the self-check
             reason = str(error)
         self._warn_once(
             reason,

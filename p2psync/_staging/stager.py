@@ -51,9 +51,7 @@ class Stager:
 
     def __init__(self, *, pinned_limit: int | None = None) -> None:
         if pinned_limit is None:
-            pinned_limit = int(
-                DEFAULT_PINNED_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            )
+            pinned_limit = int(DEFAULT_PINNED_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         if pinned_limit < 0:
             raise ValueError(f"pinned_limit must be 0 or more bytes, not {pinned_limit}")
         self._pool = Pool()
@@ -72,9 +70,7 @@ class Stager:
         gpu = None if pin_for is None else self._gpus.get(pin_for)
         return self._pool.lend(size, None if gpu is None else functools.partial(self._gpus.pin, gpu))
 
-    def gather(
-        self, placements: Sequence[Placement], buffer: Buffer, streams: Streams, *, start: int = 0
-    ) -> None:
+    def gather(self, placements: Sequence[Placement], buffer: Buffer, streams: Streams, *, start: int = 0) -> None:
         """Fill `buffer`, the aligned window of the stream from `start` on, from ascending placements.
 
         Each tensor is written in row-major order, then zeros up to the next multiple of ALIGNMENT. Other
@@ -136,7 +132,8 @@ class Stager:
                 _refuse_capture(gpu.handle, stream, device)
                 table, group = describe(group, strided=gpu.has_kernel)
                 routes.gpu_jobs.append((gpu.handle, stream, table))
-            routes.torch_copies[device] = group
+            if group:
+                routes.torch_copies[device] = group
         return routes
 
 
@@ -156,9 +153,7 @@ def _refuse_capture(handle: _native._Device, stream: int, device: torch.device) 
     except _native.DriverError as error:
         raise _unreadable(error) from error
     if capturing:
-        raise SyncError(
-            f"the stream on {device} is capturing a CUDA graph. Publish and fetch outside the capture."
-        )
+        raise SyncError(f"the stream on {device} is capturing a CUDA graph. Publish and fetch outside the capture.")
 
 
 def _unreadable(error: RuntimeError) -> SyncError:

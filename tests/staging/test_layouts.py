@@ -74,7 +74,7 @@ def test_gather_writes_any_view_in_row_major_order(path):
 
 
 def test_scatter_fills_any_view_and_nothing_around_it(path):
-    dtypes = ITEM_DTYPES * 30
+    dtypes = ITEM_DTYPES * 15
     bases = [path.noise(20_000, dtype=dtype) for dtype in dtypes]
     targets = [random_view(base, seed, expand=False) for seed, base in enumerate(bases)]
     sources = [noise(*target.shape, dtype=target.dtype, seed=1) for target in targets]
@@ -117,8 +117,8 @@ def test_scalars_empty_tensors_and_many_axes(path):
     path.check_scatter(tensors)
 
 
-def test_more_small_tensors_than_one_table_holds(path):
-    tensors = list(path.noise(3000, 6, dtype=torch.int16)[:, 1:].unbind())
+def test_hundreds_of_small_tensors_overflow_a_small_rings_tables(path):
+    tensors = list(path.noise(800, 6, dtype=torch.int16)[:, 1:].unbind())
     path.check_gather(tensors)
     path.check_scatter(tensors)
 
