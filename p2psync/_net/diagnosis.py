@@ -29,7 +29,7 @@ def not_connected(address: Address, error: OSError) -> UnreachableError:
     return UnreachableError(f"{address} cannot be reached: {error.strerror or error}. Check the address.")
 
 
-def silent(address: Address, seconds: float, *, connected: bool) -> UnreachableError:
+def silent(address: Address | str, seconds: float, *, connected: bool) -> UnreachableError:
     if connected:
         return UnreachableError(
             f"{address} accepted the connection but stayed silent for {seconds:g} s. "
@@ -38,6 +38,14 @@ def silent(address: Address, seconds: float, *, connected: bool) -> UnreachableE
     return UnreachableError(
         f"{address} did not answer within {seconds:g} s. "
         "The host is down, or a firewall or NAT drops the connection: open or forward the port."
+    )
+
+
+def wrong_role(address: Address | str, *, wanted_relay: bool) -> UnreachableError:
+    if wanted_relay:
+        return UnreachableError(f"{address} is a p2psync node, not a relay. Check that the relay is running there.")
+    return UnreachableError(
+        f"{address} is a p2psync relay, not a peer. Use the ticket of a node that has registered there."
     )
 
 

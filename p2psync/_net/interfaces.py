@@ -22,19 +22,26 @@ def host_id() -> bytes:
     return blake3(facts.encode()).digest(8)
 
 
+def own_addresses(port: int) -> list[Address]:
+    """This port on every interface that leads anywhere, public addresses first."""
+    entries = [entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips]
+    addresses = [Address(entry if isinstance(entry, str) else entry[0], port) for entry in entries]
+    usable = [address for address in addresses if may_dial(address, same_host=False)]
+    return sorted(usable, key=lambda address: not (address.ip and address.ip.is_global))
+
+
 def reachable_at(listener: socket.socket) -> list[Address]:
-    """Where a listening socket can be dialled: loopback first, then public addresses, then private ones."""
+    """Where a listening socket can be dialled, loopback first."""
     bound = Address(*listener.getsockname()[:2])
     if bound.ip is None or not bound.ip.is_unspecified:
         return [bound]
-    public, private = [], []
-    for adapter in ifaddr.get_adapters():
-        for entry in adapter.ips:
-            address = Address(entry.ip if isinstance(entry.ip, str) else entry.ip[0], bound.port)
-            ip = address.ip
-            if ip and ip.version <= bound.ip.version and not (ip.is_loopback or ip.is_link_local):
-                if ip.is_global:
-                    public.append(address)
-                else:
-                    private.append(address)
-    return [Address("127.0.0.1", bound.port), *public, *private][:MAX_ADDRESSES]
+    own = [address for address in own_addresses(bound.port) if address.ip and address.ip.version <= bound.ip.version]
+    return [Address("127.0.0.1", bound.port), *own][:MAX_ADDRESSES]
+
+
+def may_dial(address: Address, *, same_host: bool) -> bool:
+    """Whether a peer may send us to this IP address. A cloud's metadata service sits on a link-local one."""
+    ip = address.ip
+    if ip is None or ip.is_link_local or ip.is_multicast:
+        return False
+    return same_host or not (ip.is_loopback or ip.is_unspecified)

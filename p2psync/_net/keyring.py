@@ -18,6 +18,9 @@ class Keyring:
         entry = self._keys.get(key_selector)
         return entry[0] if entry else None
 
+    def honours(self, key: bytes) -> bool:
+        return selector(key) in self._keys
+
     def may_read(self, key: bytes, name: str) -> bool:
         entry = self._keys.get(selector(key))
         return entry is not None and entry[1] in (None, name)

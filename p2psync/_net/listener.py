@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import errno
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from pathlib import Path
 
 import trio
 
-from p2psync._errors import ProtocolError, SyncError
-from p2psync._net.lane import LANE_FAULTS, Lane
+from p2psync._errors import SyncError
+from p2psync._identity import Identity, load_identity, save_identity
+from p2psync._net.connection import DIRECT, Connection
+from p2psync._net.lane import LANE_FAULTS
 from p2psync._net.sockets import Handshake, shut_down
 from p2psync._wire.address import Address
-from p2psync._wire.handshake import Foreign, Refused, Script, Session
+from p2psync._wire.handshake import Foreign, Refused, Script, Session, WrongRole
 
 logger = logging.getLogger("p2psync")
 
@@ -51,7 +55,30 @@ def bind(address: Address) -> socket.socket:
     return sock
 
 
-@dataclass(eq=False)
+def bind_with_identity(address: Address | None, identity_file: Path | None) -> tuple[socket.socket | None, Identity]:
+    """A listening socket and keys, which are the same as last time if there is a file."""
+    stored = load_identity(identity_file) if identity_file else None
+    identity = stored or Identity()
+    sock = None if address is None else _bind_preferring(address, identity.port)
+    try:
+        if identity_file and stored is None:
+            port = sock.getsockname()[1] if sock else 0
+            identity = save_identity(identity_file, dataclasses.replace(identity, port=port))
+    except BaseException:
+        if sock is not None:
+            sock.close()
+        raise
+    return sock, identity
+
+
+def _bind_preferring(address: Address, port: int) -> socket.socket:
+    if port and not address.port:
+        with contextlib.suppress(SyncError):  # taken meanwhile, and any free port was asked for
+            return bind(address._replace(port=port))
+    return bind(address)
+
+
+@dataclasses.dataclass(eq=False)
 class _Stranger:
     host: str
     handshake: Handshake
@@ -59,9 +86,9 @@ class _Stranger:
 
 
 class Listener:
-    """Authenticates connections, which costs no thread, and hands each lane to `serve`."""
+    """Authenticates connections, which costs no thread, and hands each one to `serve`."""
 
-    def __init__(self, respond: Callable[[], Script[Session]], serve: Callable[[Lane], Awaitable[None]]) -> None:
+    def __init__(self, respond: Callable[[], Script[Session]], serve: Callable[[Connection], Awaitable[None]]) -> None:
         self._respond = respond
         self._serve = serve
         self._strangers: list[_Stranger] = []
@@ -79,7 +106,7 @@ class Listener:
                     self._evict()
                     await trio.sleep(_ACCEPT_PAUSE_S)
                     continue
-                nursery.start_soon(self.admit, sock, origin[0], "direct")
+                nursery.start_soon(self.admit, sock, origin[0], DIRECT)
 
     async def admit(self, sock: socket.socket, host: str, path: str) -> None:
         """Take over a connected socket, and serve it to its end if it proves to be a peer's."""
@@ -87,8 +114,8 @@ class Listener:
             sock.setblocking(False)
             handshake = Handshake(sock)
             if session := await self._authenticate(handshake, host):
-                await self._serve(Lane(sock, session, path=path, round_trip=handshake.round_trip))
-        except (*LANE_FAULTS, Foreign, Refused, ProtocolError) as error:
+                await self._serve(Connection(sock, session, path, handshake.round_trip))
+        except (*LANE_FAULTS, Foreign, Refused, WrongRole, SyncError) as error:
             logger.debug("dropped a connection from %s: %s", host, type(error).__name__)
         except Exception:  # one connection must not take down the node, nor the training run around it
             logger.exception("dropped a connection from %s after an unexpected error", host)

@@ -2,72 +2,163 @@
 
 from __future__ import annotations
 
-import dataclasses
-import socket
+import contextlib
+import functools
+import logging
 from collections.abc import Awaitable, Callable
 
-from p2psync._errors import SyncError
-from p2psync._identity import Identity, load_identity, save_identity
-from p2psync._net.dialer import Dialer, TcpDialer
-from p2psync._net.interfaces import host_id, reachable_at
+import trio
+
+from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, combine
+from p2psync._net.caller import OpenSocket
+from p2psync._net.connection import RELAYED, Connection
+from p2psync._net.guests import Guests
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
-from p2psync._net.listener import Listener, bind
+from p2psync._net.link import LINK_CALL, Link, take_callback
+from p2psync._net.listener import Listener, bind_with_identity
+from p2psync._net.mapping.keeper import MappingKeeper
+from p2psync._net.paths import PathDialer
+from p2psync._net.redial import redial
+from p2psync._net.relay.registration import Registration
+from p2psync._net.routes import Routes
 from p2psync._net.sockets import shut_down
+from p2psync._net.station import Station
+from p2psync._net.whereabouts import Whereabouts
 from p2psync._options import Settings
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
 from p2psync._wire.noise import public_key
-from p2psync._wire.ticket import Ticket
+from p2psync._wire.ticket import Ticket, format_ticket
 
+logger = logging.getLogger("p2psync")
 
-def _bind_preferring(address: Address, port: int) -> socket.socket:
-    if port and not address.port:
-        try:
-            return bind(address._replace(port=port))
-        except SyncError:
-            pass  # taken meanwhile, and any free port was asked for
-    return bind(address)
+# The longest that a node's start is held up by a relay or a router that does not answer.
+_READY_S = 5.0
+# Once one relay has registered us, the others get this long.
+_STRAGGLER_S = 0.5
 
 
 class Network:
     def __init__(self, settings: Settings) -> None:
         """Binds the port. Blocks, briefly."""
-        listen, announce, identity_file = settings.listen, settings.announce, settings.identity
-        stored = load_identity(identity_file) if identity_file else None
-        identity = stored or Identity()
-        self._socket = None if listen is None else _bind_preferring(listen, identity.port)
-        try:
-            if identity_file and stored is None:
-                port = self._socket.getsockname()[1] if self._socket else 0
-                identity = save_identity(identity_file, dataclasses.replace(identity, port=port))
-        except BaseException:
-            self.close()
-            raise
+        self._socket, identity = bind_with_identity(settings.listen, settings.identity)
         self.static = identity.static
         self.keyring = Keyring(settings.key or identity.swarm_key)
-        self._timeout = settings.stall_timeout
-        own = reachable_at(self._socket) if self._socket else []
-        # Loopback is only for readers on this host, unless the user chose it, as for a tunnel.
-        chose_loopback = len(own) == 1 or any(a.ip and a.ip.is_loopback for a in announce)
-        self._host = None if chose_loopback or not own else host_id()
-        self.addresses = tuple(dict.fromkeys([*own[:1], *announce, *own[1:]] if self._host else [*announce, *own]))
+        self.whereabouts = Whereabouts(self._socket, settings.announce)
+        self._station = station = Station(settings, self.static, self.keyring, self.whereabouts)
+        self.guests = Guests(station)
+        self.registrations = [
+            Registration(relay, functools.partial(station.admit, host=relay.name, path=RELAYED), station.keepalive)
+            for relay in station.relays
+        ]
+        self.mapping = MappingKeeper(self.whereabouts) if settings.port_mapping else None
+        self._started = trio.Event()
+        self._connections: dict[bytes, trio.CancelScope] = {}
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return self.whereabouts.addresses
 
     def ticket(self, key: bytes | None) -> Ticket:
-        return Ticket(self.addresses, public_key(self.static), key, self._host)
+        own_key = public_key(self.static)
+        relays = tuple(relay.ticket_for(own_key) for relay in self._station.relays)
+        return Ticket(self.addresses, own_key, key, self.whereabouts.host, relays)
 
-    def dialer(self, ticket: Ticket) -> Dialer:
-        return TcpDialer(ticket, self.static, self.keyring.swarm_key, self._timeout)
+    def note_outside_host(self, host: str) -> None:
+        """Somebody has seen our connections come from this IP address. Any thread may call this."""
+        self.whereabouts.note_outside_host(host)
+
+    def dialer(self, ticket: Ticket, *, tunnel: OpenSocket | None = None) -> PathDialer:
+        """`tunnel` opens a stream whose far end the peer passes to `Listener.admit`."""
+        return PathDialer(self._station, self.guests, _of_a_node(ticket), tunnel)
 
     def listener(self, serve: Callable[[Lane], Awaitable[None]]) -> Listener:
-        return Listener(lambda: handshake.respond(self.static, self.keyring.find), serve)
+        def find_key(selector: bytes) -> bytes | None:
+            return self.keyring.find(selector) or self._station.callbacks.find(selector)
+
+        async def dispatch(connection: Connection) -> None:
+            role = connection.session.role
+            if role == handshake.CALLBACK:
+                await take_callback(self._station, connection)
+            elif not self.keyring.honours(connection.session.key):
+                return
+            elif role == handshake.LINK:
+                await self.guests.serve(connection)
+            elif role == handshake.LANE:
+                await serve(connection.lane())
+
+        return Listener(lambda: handshake.respond(self.static, find_key), dispatch)
 
     async def run(self, listener: Listener) -> None:
-        """Accept connections until cancelled."""
-        if self._socket is not None:
-            await listener.accept_forever(self._socket)
+        """Accept connections, stay registered and keep the port mapped, until cancelled."""
+        async with trio.open_nursery() as nursery:
+            self._station.start(nursery, listener)
+            self._started.set()
+            if self._socket is not None:
+                nursery.start_soon(listener.accept_forever, self._socket)
+            if self.mapping is not None:
+                nursery.start_soon(self.mapping.run)
+            for registration in self.registrations:
+                self._station.spawn(registration.run)
+            await trio.sleep_forever()
+
+    async def ready(self) -> None:
+        """Wait, briefly, until the ticket works. What fails is logged and tried again, unless it never can work."""
+        await self._started.wait()
+        deadline = trio.current_time() + _READY_S
+
+        async def settle(registration: Registration) -> None:
+            await registration.tried.wait()
+            if registration.problem is None:
+                scope = nursery.cancel_scope
+                scope.deadline = min(scope.deadline, trio.current_time() + _STRAGGLER_S)
+
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.deadline = deadline
+            for registration in self.registrations:
+                nursery.start_soon(settle, registration)
+        if self.mapping is not None:
+            with trio.move_on_at(deadline):
+                await self.mapping.tried.wait()
+        refusals = [r.problem for r in self.registrations if isinstance(r.problem, NotAuthorizedError)]
+        if refusals and len(refusals) == len(self.registrations):
+            raise NotAuthorizedError(str(combine(refusals, "no relay took this node")))
+
+    async def connect(self, ticket: Ticket, *, offer_ticket: bool = False) -> None:
+        """Open a link to a peer, and keep it open. With `offer_ticket`, the peer is also given our ticket."""
+        await self._started.wait()
+        routes = Routes(self._station, _of_a_node(ticket))
+        dial = functools.partial(routes.first_of, [routes.direct, *routes.detours], LINK_CALL)
+        offer = format_ticket(self.ticket(self.keyring.swarm_key)) if offer_ticket else ""
+        greet = functools.partial(Link.open, self._station, routes=routes, standing=True, ticket=offer)
+        link = await greet(await dial())
+        if earlier := self._connections.get(link.peer_key):
+            earlier.cancel()
+        self._connections[link.peer_key] = scope = trio.CancelScope()
+
+        def note(error: SyncError) -> None:
+            logger.debug("cannot connect to peer %s again: %s", routes.caller.label, error)
+
+        async def keep() -> None:
+            with scope:
+                await link.run()
+                while True:
+                    with contextlib.suppress(SyncError):
+                        await (await greet(await redial(dial, note))).run()
+
+        self._station.spawn(keep)
 
     def close(self) -> None:
         if self._socket is not None:
             shut_down(self._socket)
             self._socket.close()
+
+
+def _of_a_node(ticket: Ticket) -> Ticket:
+    if ticket.is_relay:
+        raise UnreachableError(
+            "this is a relay's ticket, and a relay holds no state. Give it to the serving node as relay= (--relay), "
+            "and use that node's ticket here."
+        )
+    return ticket

@@ -1,14 +1,73 @@
-"""Socket options, and running a handshake script over a socket."""
+"""Connecting, socket options, and running a handshake script over a socket."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
 
 import trio
 
+from p2psync._wire.address import Address
 from p2psync._wire.handshake import Script, Session
+
+# With its headers this fits the 1,280 bytes that every IPv6 link, and nearly every tunnel, must carry.
+_SMALL_SEGMENT = 1200
+
+
+async def connect(target: Address, *, small_segments: bool = False, source_port: int = 0) -> socket.socket:
+    """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions."""
+    family, _, _, _, where = socket.getaddrinfo(*target, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)[0]
+    sock = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        if small_segments and not target.is_loopback:
+            with contextlib.suppress(OSError):  # some systems allow it only on a connected socket
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT)
+        if source_port:
+            share_port(sock)
+            sock.bind(("", source_port))
+        with contextlib.suppress(BlockingIOError):
+            sock.connect(where)
+        await trio.lowlevel.wait_writable(sock)
+        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(code, os.strerror(code))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def share_port(sock: socket.socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+
+
+async def send_all(sock: socket.socket, data: bytes | memoryview) -> None:
+    while data:
+        try:
+            data = data[sock.send(data) :]
+        except BlockingIOError:
+            await trio.lowlevel.wait_writable(sock)
+
+
+async def receive_some(sock: socket.socket, most: int) -> bytes:
+    """Raises `EOFError` at the end of the stream."""
+    while True:
+        try:
+            if data := sock.recv(most):
+                return data
+            raise EOFError
+        except BlockingIOError:
+            await trio.lowlevel.wait_readable(sock)
+
+
+async def receive_exactly(sock: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        data += await receive_some(sock, count - len(data))
+    return data
 
 
 def tune(sock: socket.socket) -> bool:
@@ -69,21 +128,10 @@ class Handshake:
                 reply, sent_at = b"", trio.current_time()
 
     async def send(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[self._sock.send(data) :]
-            except BlockingIOError:
-                await trio.lowlevel.wait_writable(self._sock)
+        await send_all(self._sock, data)
 
     async def receive(self, count: int) -> bytes:
         start = len(self.heard)
         while (missing := start + count - len(self.heard)) > 0:
-            try:
-                data = self._sock.recv(missing)
-            except BlockingIOError:
-                await trio.lowlevel.wait_readable(self._sock)
-                continue
-            if not data:
-                raise EOFError
-            self.heard += data
+            self.heard += await receive_some(self._sock, missing)
         return self.heard[start:]

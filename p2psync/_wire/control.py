@@ -72,17 +72,16 @@ class Accept:
 
 @dataclass(frozen=True)
 class Probe:
-    """To a relay: dial this port of the host that this connection comes from."""
+    """To a relay: dial this port of the host that this connection comes from, and see if that node answers."""
 
     port: int
+    peer: bytes
 
 
 @dataclass(frozen=True)
 class Probed:
-    """The static key of the node that answered, or else what happened."""
-
-    peer: bytes = b""
     problem: str = ""
+    """What happened instead, if it did not answer."""
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,6 @@ class Refused(Exception):
 class WrongPeer(Exception):
     """The responder's static key is not the one that was asked for."""
 
-    def __init__(self, peer_key: bytes) -> None:
-        self.peer_key = peer_key
-
 
 class WrongRole(Exception):
     """A relay answered where a node was expected, or the reverse."""
@@ -135,7 +132,7 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, 
     noise.mix_key(agree(ephemeral, peer_key))
     noise.decrypt_and_hash(message[_SEALED_KEY:])
     if expected_peer is not None and peer_key != expected_peer:
-        raise WrongPeer(peer_key)
+        raise WrongPeer
 
     # -> s, se, psk. Its payload already depends on the key, so the selector travels in front of it.
     message = noise.side_cipher(_SELECTOR_LABEL).encrypt(selector(key))

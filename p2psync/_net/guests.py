@@ -1,0 +1,60 @@
+"""The links that other nodes have opened to this one."""
+
+from __future__ import annotations
+
+import trio
+
+from p2psync._net.connection import Connection
+from p2psync._net.link import Link
+from p2psync._net.station import Station
+
+# Each holds a descriptor, as the lanes and the strangers do.
+MAX_LINKS = 256
+
+
+class Guests:
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._standing: dict[bytes, Link] = {}
+        self._count = 0
+        self._changed = trio.Event()
+
+    async def serve(self, connection: Connection) -> None:
+        if self._count >= MAX_LINKS:
+            return
+        self._count += 1
+        try:
+            link = await Link.accept(self._station, connection)
+            await (self._keep(link) if link.hello.standing else link.run())
+        finally:
+            self._count -= 1
+
+    async def _keep(self, link: Link) -> None:
+        if stale := self._standing.get(link.peer_key):
+            stale.close()
+        self._standing[link.peer_key] = link
+        self._changed.set()
+        self._changed = trio.Event()
+        try:
+            await link.run()
+        finally:
+            if self._standing.get(link.peer_key) is link:
+                del self._standing[link.peer_key]
+
+    def standing(self, peer_key: bytes | None) -> Link | None:
+        """The link that this peer keeps open with `connect`."""
+        link = self._standing.get(peer_key or b"")
+        return link if link and not link.closed else None
+
+    async def wait_for(self, peer_key: bytes | None) -> Link:
+        while (link := self.standing(peer_key)) is None:
+            await self._changed.wait()
+        return link
+
+    async def offered_ticket(self) -> str:
+        """Wait until a peer connects and hands over its ticket."""
+        while True:
+            for link in self._standing.values():
+                if link.hello.ticket:
+                    return link.hello.ticket
+            await self._changed.wait()

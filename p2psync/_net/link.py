@@ -1,0 +1,159 @@
+"""A link: a channel between two nodes, over which they arrange reversed and punched lanes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+from collections.abc import Callable, Iterator
+
+import trio
+
+from p2psync._errors import NotAuthorizedError, UnreachableError
+from p2psync._net.caller import Call
+from p2psync._net.channel import Channel, Reply, unsupported
+from p2psync._net.connection import DETOURS, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
+from p2psync._net.interfaces import host_id
+from p2psync._net.punch import Hole, targets_among
+from p2psync._net.routes import Routes
+from p2psync._net.station import Station
+from p2psync._wire import handshake
+from p2psync._wire.address import Address
+from p2psync._wire.control import Callback, Control, Hello, Ok, Punch
+from p2psync._wire.keys import peer_name
+from p2psync._wire.ticket import Ticket
+
+# Its messages are short, so a link may as well be safe from path-MTU black holes from the start.
+LINK_CALL = Call(handshake.LINK, small_segments=True)
+# The other side has one timeout for each of its steps, and its account of a failure is worth waiting for.
+_TIMEOUTS_PER_REQUEST = 2
+
+
+class Link:
+    """Once it is open, either side may ask for a lane."""
+
+    def __init__(self, station: Station, channel: Channel, hello: Hello, routes: Routes | None) -> None:
+        """`routes` are those by which we dialled the peer. None if it dialled us."""
+        self._station = station
+        self._channel = channel
+        self._dialled = routes is not None
+        self.hello = hello
+        self.peer_key = channel.connection.session.peer_key
+        self.is_detour = channel.connection.path in DETOURS
+        self.ticket = Ticket(hello.addresses, self.peer_key, host=hello.host)
+        """Where the peer says that it can be dialled now."""
+        self._routes = routes or Routes(station, self.ticket)
+
+    @classmethod
+    async def open(
+        cls, station: Station, connection: Connection, routes: Routes, *, standing: bool = False, ticket: str = ""
+    ) -> Link:
+        channel = _channel(connection)
+        with closed_on_error(connection), _patience(station, channel):
+            hello = await channel.exchange(Hello(station.whereabouts.guesses, host_id(), standing, ticket), Hello)
+        return cls(station, channel, hello, routes)
+
+    @classmethod
+    async def accept(cls, station: Station, connection: Connection) -> Link:
+        channel = _channel(connection)
+        with _patience(station, channel):
+            hello, reply = await channel.question()
+        if not isinstance(hello, Hello):
+            raise unsupported()
+        reply(Hello(station.whereabouts.guesses, host_id()))
+        return cls(station, channel, hello, None)
+
+    @property
+    def closed(self) -> bool:
+        return self._channel.closed
+
+    def close(self) -> None:
+        self._channel.close()
+
+    async def run(self) -> None:
+        """Answer the peer until the link ends."""
+        await self._channel.run(self._answer, keepalive=self._station.keepalive if self._dialled else None)
+
+    async def callback(self, *, relayed: bool, small_segments: bool) -> socket.socket:
+        """Have the peer dial us."""
+        with self._station.callbacks.expecting() as expected, _patience(self._station, self._channel):
+            await self._channel.ask(Callback(expected.key, relayed, small_segments), Ok)
+            return await expected.arrival()
+
+    async def punch(self, *, small_segments: bool) -> socket.socket:
+        with self._hole() as hole, _patience(self._station, self._channel):
+            ours = await self._candidates(hole)
+            theirs = await self._channel.ask(Punch(ours, small_segments), Punch)
+            return await hole.first(targets_among(theirs.addresses), small_segments=small_segments)
+
+    async def _answer(self, question: Control, reply: Reply) -> None:
+        if not (self._dialled or self._station.keyring.honours(self._channel.connection.session.key)):
+            raise NotAuthorizedError("the key has been revoked.")
+        async with self._station.errands:
+            if isinstance(question, Callback):
+                await self._call_back(question, reply)
+            elif isinstance(question, Punch):
+                await self._punch_back(question, reply)
+            else:
+                raise unsupported()
+
+    async def _call_back(self, request: Callback, reply: Reply) -> None:
+        routes = self._routes.detours if request.relayed else [self._routes.direct]
+        call = Call(handshake.CALLBACK, request.key, request.small_segments)
+        connection = await self._routes.first_of(routes, call)
+        with closed_on_error(connection), _patience(self._station, self._channel):
+            # Several of the addresses may have answered. This tells the peer which connection we keep.
+            await _channel(connection).exchange(Ok(), Ok)
+        self._admit(RELAYED if request.relayed else REVERSED)(connection.detach())
+        reply(Ok())
+
+    async def _punch_back(self, request: Punch, reply: Reply) -> None:
+        targets = targets_among(request.addresses)
+        with self._hole() as hole:
+            ours = await self._candidates(hole)
+            round_trip = await self._channel.round_trip()
+            reply(Punch(ours))
+            # The peer dials when the answer reaches it. Each SYN must leave its NAT before the other arrives.
+            await trio.sleep(round_trip / 2)
+            await hole.every(targets, self._admit(PUNCHED), small_segments=request.small_segments)
+
+    @contextlib.contextmanager
+    def _hole(self) -> Iterator[Hole]:
+        if self.hello.host == host_id():
+            raise UnreachableError("both peers are on one host, with no NAT between them. Give either one listen=.")
+        try:
+            hole = Hole()
+        except OSError as error:
+            raise UnreachableError(f"cannot open a port: {error.strerror}.") from None
+        with contextlib.closing(hole):
+            yield hole
+
+    async def _candidates(self, hole: Hole) -> tuple[Address, ...]:
+        relays = [*self._routes.relays, *self._station.relays]
+        return await hole.candidates(relays, self._station.whereabouts.outside_hosts)
+
+    def _admit(self, path: str) -> Callable[[socket.socket], None]:
+        return functools.partial(self._station.admit, host=self._channel.name, path=path)
+
+
+async def take_callback(station: Station, connection: Connection) -> None:
+    """Hand a connection that a peer made at our request to whoever asked for it."""
+    channel = _channel(connection)
+    with _patience(station, channel):
+        _, reply = await channel.question()
+    if expected := station.callbacks.claim(connection.session.key):
+        reply(Ok())
+        expected.deliver(connection)
+
+
+def _channel(connection: Connection) -> Channel:
+    return Channel(connection, f"peer {peer_name(connection.session.peer_key)}")
+
+
+@contextlib.contextmanager
+def _patience(station: Station, channel: Channel) -> Iterator[None]:
+    seconds = _TIMEOUTS_PER_REQUEST * station.timeout
+    with trio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise UnreachableError(f"{channel.name} did not answer within {seconds:g} s. It may be frozen.")

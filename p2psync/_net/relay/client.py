@@ -1,0 +1,112 @@
+"""Asking things of one relay."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import trio
+
+from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
+from p2psync._net.caller import Call, Caller
+from p2psync._net.channel import Channel, M
+from p2psync._net.connection import Connection, closed_on_error
+from p2psync._net.dialer import KeyRefusedError
+from p2psync._net.direct import Direct
+from p2psync._net.redial import COMEBACK_S
+from p2psync._wire.address import Address
+from p2psync._wire.control import Accept, Control, Dial, Incoming, Observe, Observed, Probe, Probed, Register
+from p2psync._wire.handshake import RELAY
+from p2psync._wire.keys import dial_token
+from p2psync._wire.ticket import Ticket
+
+# Longer than the relay takes over any request, so that its own account of a failure arrives.
+_ANSWER_S = 20.0
+_RETRY_PAUSE_S = 0.25
+
+
+class Observation(NamedTuple):
+    """Where a connection came from, as the relay saw it."""
+
+    address: Address
+    connection: Connection
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+class RelayClient:
+    """Its ticket holds the relay's secret, or else a token that only allows `dial` and `observe`."""
+
+    def __init__(self, caller: Caller, note_outside_host: Callable[[str], None]) -> None:
+        self.name = f"relay {caller.label}"
+        self._ticket = caller.ticket
+        self._direct = Direct(caller)
+        self._note_outside_host = note_outside_host
+
+    def ticket_for(self, public_key: bytes) -> Ticket:
+        """What a node's ticket says about this relay."""
+        assert self._ticket.key is not None
+        return dataclasses.replace(self._ticket, key=dial_token(self._ticket.key, public_key), is_relay=False)
+
+    async def connect(self, *, small_segments: bool = True, source_port: int = 0) -> Connection:
+        try:
+            return await self._direct.open(Call(RELAY, None, small_segments, source_port))
+        except SyncError as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+    async def register(self, connection: Connection) -> Channel:
+        channel = Channel(connection, self.name)
+        await self._ask(channel, Register(), Observed)
+        return channel
+
+    async def dial(self, *, small_segments: bool) -> socket.socket:
+        """A socket whose far end is the node that the token names."""
+        # The relay knows a token only while its node is registered, and the node may be on its way back.
+        give_up_at = trio.current_time() + COMEBACK_S
+        while True:
+            try:
+                return await self._join(Dial(small_segments), small_segments)
+            except KeyRefusedError:
+                if trio.current_time() >= give_up_at:
+                    raise UnreachableError(
+                        f"{self.name} answers, but the peer is not registered there. Check that the peer is "
+                        "running and can reach the relay. If it was restarted, ask for its new ticket."
+                    ) from None
+            except NotAuthorizedError as error:  # not the peer's verdict, and so no reason to give up on it
+                raise UnreachableError(str(error)) from None
+            await trio.sleep(_RETRY_PAUSE_S)
+
+    async def accept(self, incoming: Incoming) -> socket.socket:
+        return await self._join(Accept(incoming.call), incoming.small_segments)
+
+    async def observe(self, source_port: int) -> Observation:
+        try:
+            connection = await self.connect(source_port=source_port)
+        except NotAuthorizedError as error:  # another relay may still do
+            raise UnreachableError(str(error)) from None
+        observed = await self._ask(Channel(connection, self.name), Observe(), Observed)
+        return Observation(observed.address, connection)
+
+    async def probe(self, port: int, peer: bytes) -> str | None:
+        """Have the relay dial our own outside host. None if that node answered, and otherwise what happened."""
+        with contextlib.closing(await self.connect()) as connection:
+            return (await self._ask(Channel(connection, self.name), Probe(port, peer), Probed)).problem or None
+
+    async def _join(self, request: Control, small_segments: bool) -> socket.socket:
+        connection = await self.connect(small_segments=small_segments)
+        await self._ask(Channel(connection, self.name), request, Observed)
+        return connection.detach()
+
+    async def _ask(self, channel: Channel, question: Control, expected: type[M]) -> M:
+        """Closes the connection if it fails."""
+        with closed_on_error(channel.connection):
+            with trio.move_on_after(_ANSWER_S):
+                answer = await channel.exchange(question, expected)
+                if isinstance(answer, Observed):
+                    self._note_outside_host(answer.address.host)
+                return answer
+            raise UnreachableError(f"{self.name} did not answer within {_ANSWER_S:g} s. It may be frozen.")
