@@ -17,11 +17,12 @@ from p2psync._errors import (
 from p2psync._report import Fetched, Progress, Report, Source
 
 # These import torch, which takes seconds and which `p2psync --help` has no use for.
-_LAZY = {"AsyncNode": "_node", "Node": "_blocking", "open_node": "_node"}
+_LAZY = {"AsyncNode": "_node", "Node": "_blocking", "TrainingSync": "_training", "open_node": "_node"}
 
 if TYPE_CHECKING:
     from p2psync._blocking import Node
     from p2psync._node import AsyncNode, open_node
+    from p2psync._training import TrainingSync
 else:
 
     def __getattr__(name):
@@ -47,6 +48,7 @@ __all__ = [
     "StalledError",
     "StateMismatchError",
     "SyncError",
+    "TrainingSync",
     "UnreachableError",
     "UnsupportedValueError",
     "open_node",

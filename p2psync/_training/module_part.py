@@ -1,0 +1,175 @@
+"""A module's part in a training state, under the names that it has without wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import DataParallel, Module, Parameter
+from torch.nn.parallel import DistributedDataParallel
+
+from p2psync._state import tree
+from p2psync._state.slots import Slot, memory_key
+from p2psync._training.keeper import Keeper, Kept, detached
+from p2psync._training.part import Overwrite, Part, is_tensor_slot
+from p2psync._training.shards import local
+
+# Above any normalisation layer's statistics, and below masks, tables and queues.
+_SMALL_BUFFER_BYTES = 256 << 10
+
+
+def _plain_names(module: Module, state: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    """Each key and the `_metadata` of a state_dict, without what DDP and torch.compile add at any depth."""
+    wrapped = [
+        f"{name}.module.".lstrip(".").replace("_orig_mod.", "")
+        for name, child in module.named_modules()
+        if isinstance(child, DistributedDataParallel | DataParallel)
+    ]
+
+    def plain(key: str) -> str:
+        key = key.replace("_orig_mod.", "")
+        for prefix in reversed(wrapped):
+            if key.startswith(prefix):
+                key = prefix.removesuffix("module.") + key.removeprefix(prefix)
+        return key
+
+    metadata = {plain(f"{name}.").strip("."): value for name, value in getattr(state, "_metadata", {}).items()}
+    return {key: plain(key) for key in state}, metadata
+
+
+def _ties(state: dict[str, Any]) -> dict[str, str]:
+    """For each dense tensor, the first name that its memory goes by."""
+    first: dict[object, str] = {}
+    ties = {}
+    for name, value in state.items():
+        if isinstance(value, Slot) and value.kind == "tensor" and 0 not in value.shape:
+            ties[name] = first.setdefault(value.blobs, name)
+        elif isinstance(value, Tensor) and value.layout == torch.strided:
+            ties[name] = first.setdefault(memory_key(local(value)), name)
+    return ties
+
+
+class _Scan:
+    """One call of `state_dict`, which is too slow to repeat on every step."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._raw = module.state_dict(keep_vars=True)
+        self._names, metadata = _plain_names(module, self._raw)
+        self.state = OrderedDict((self._names[key], value) for key, value in self._raw.items())
+        self.state._metadata = metadata  # type: ignore[attr-defined]
+        self._tables = [table for m in module.modules() for table in (m._modules, m._parameters, m._buffers)]
+        self._members = list(self._current_members())
+        members = set(map(id, self._members))
+        live = {id(value): value for value in self.state.values() if isinstance(value, Tensor) and id(value) in members}
+        self.parameters = [tensor for tensor in live.values() if isinstance(tensor, Parameter)]
+        self.buffers = [tensor for tensor in live.values() if not isinstance(tensor, Parameter)]
+        self.derived = {name for name, value in self.state.items() if id(value) not in live}
+        """Extra state and what hooks make. It is made anew by each call, and only the module can load it."""
+
+    def _current_members(self) -> Iterator[object]:
+        return itertools.chain.from_iterable([table.values() for table in self._tables if table])
+
+    def is_current(self) -> bool:
+        members = list(self._current_members())
+        same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        return same and not self.derived
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self.state.items() if name in self.derived}
+
+    def load_state_dict(self, derived: dict[str, Any]) -> None:
+        whole = copy.copy(self._raw)  # with its `_metadata`, and all its keys, on which some modules insist
+        whole.update({key: derived[name] for key, name in self._names.items() if name in derived})
+        self._module.load_state_dict(whole, strict=False)
+
+
+class ModulePart(Part):
+    def __init__(self, subject: Module, *, trainable_only: bool = False) -> None:
+        super().__init__(subject)
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in subject.modules()):
+            raise TypeError("FullyShardedDataParallel has no state without a collective. Use fully_shard (FSDP2)")
+        self._keeper = Keeper(_SMALL_BUFFER_BYTES, checksums=True)
+        self._trainable_only = trainable_only
+        self._scan = _Scan(subject)
+        # The base: parameters that have been frozen at the end of every block so far.
+        self._base = {name for name, value in self._scan.state.items() if trainable_only and _is_frozen(value)}
+
+    def _scanned(self) -> _Scan:
+        if not self._scan.is_current():
+            self._scan = _Scan(self.subject)
+        if self._base:
+            state = self._scan.state
+            self._base = {name for name in self._base if name in state and not state[name].requires_grad}
+        return self._scan
+
+    def own(self) -> Any:
+        return self._scanned().state
+
+    def parameter_names(self) -> dict[int, str]:
+        return {id(value): name for name, value in reversed(self._scan.state.items())}
+
+    def notes(self) -> dict[str, Any]:
+        return {"trainable_only": self._trainable_only}
+
+    def keep(self) -> Kept:
+        scan = self._scanned()
+        made: dict[int, Tensor] = {}
+        for name in scan.derived:
+            scan.state[name] = detached(scan.state[name], made)
+        return self._keeper.keep(scan.state, [*scan.buffers, *made.values()], scan.parameters)
+
+    def finished(self, kept: Any) -> Any:
+        return _without(kept, self._base)
+
+    def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
+        if notes.get("trainable_only") and not self._trainable_only:
+            differences.append("comes without its frozen parameters: pass trainable_only=True here too")
+            return {}
+        # A peer that leaves its base out may still send parameters that it trained once and has frozen since.
+        sent = {name for name, leaf in theirs.items() if notes.get("trainable_only") or _is_trainable_slot(leaf)}
+        own, wanted = _without(own, self._base - sent), _without(theirs, self._base - sent)
+        differences += [f"has {tree.show((name,))} only at the peer" for name in wanted if name not in own]
+        differences += [f"has {name} only here" for name in own if name not in wanted]
+        derived = self._scan.derived
+        live = [name for name in own if name in wanted and name not in derived]
+        here, there = _ties({name: own[name] for name in live}), _ties({name: wanted[name] for name in live})
+        for name in live:
+            if not is_tensor_slot(wanted[name]):
+                differences.append(f"has a tensor {name} here, and another kind of value at the peer")
+            elif here.get(name, name) != there.get(name, name):
+                other, where = (there[name], "at the peer") if name != there.get(name, name) else (here[name], "here")
+                differences.append(f"ties {name} to {other} only {where}")
+            wanted[name] = Overwrite(wanted[name], own[name])
+        for name in derived & wanted.keys():
+            wanted[name] = super().plan(own[name], wanted[name], notes, differences)
+        return wanted
+
+    def load(self, state: Any, undo: contextlib.ExitStack) -> None:
+        if self._scan.derived:
+            Part(self._scan).load({name: state[name] for name in self._scan.derived}, undo)
+
+    def commit(self, state: Any) -> None:
+        self._base = self._base - state.keys()
+
+
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, Parameter) and not value.requires_grad
+
+
+def _is_trainable_slot(leaf: object) -> bool:
+    return isinstance(leaf, Slot) and leaf.dress(torch.empty(0)).requires_grad
+
+
+def _without(state: Any, names: set[str]) -> Any:
+    rest = copy.copy(state)
+    for name in names:
+        rest.pop(name, None)
+    return rest

@@ -1,0 +1,88 @@
+"""The ranks of a joiner agree on one step, and on whether to take it. A donor's ranks never talk."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from p2psync import _errors
+from p2psync._errors import NoStateError, SyncError
+
+T = TypeVar("T")
+
+_ATTEMPTS = 10
+# Each failed attempt watches the donor's pace for this much longer, and so aims further ahead.
+_WATCH_S = 0.1
+
+
+def aim(before: int, now: int, attempt: int) -> int:
+    """A step that every donor rank is at or is yet to reach, from two looks at the foremost of them.
+
+    A run that seems to stand still may be idle, or inside one long block that ends with the next step.
+    """
+    return now + 2 * max(now - before, 0) + attempt % 2
+
+
+class Ranks:
+    """Every rank of the group must make the same calls. Without a group there is one rank."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = group
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
+
+    def _gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all. It is a `NoStateError` on all or on none."""
+        try:
+            yield
+        except Exception as error:
+            self._share(error)
+            raise
+        self._share(None)
+
+    def _share(self, own: Exception | None) -> None:
+        """Raises another rank's error, if that says more than this rank's."""
+        reports = self._gather(None if own is None else (type(own).__name__, str(own)))
+        failures = [
+            (report[0] == NoStateError.__name__, rank, *report) for rank, report in enumerate(reports) if report
+        ]
+        if not failures:
+            return
+        only_no_state, rank, name, text = min(failures)
+        if own is None or (isinstance(own, NoStateError) and not only_no_state):
+            kind = getattr(_errors, name, None)
+            known = isinstance(kind, type) and issubclass(kind, SyncError)
+            message = f"rank {rank} could not load, so no rank has: {text if known else f'{name}: {text}'}"
+            raise (kind if known else SyncError)(message)  # type: ignore[misc]
+
+    def at_one_step(self, peek: Callable[[], int], download: Callable[[int], T]) -> T:
+        """Call `download`, which runs `together`, with steps until all ranks get one."""
+
+        def foremost() -> int:
+            with self.together():
+                step = peek()
+            return max(self._gather(step))
+
+        for attempt in range(_ATTEMPTS):
+            before = foremost()
+            time.sleep(attempt * _WATCH_S)
+            step = aim(before, foremost(), attempt)
+            try:
+                return download(step)
+            except NoStateError as error:
+                reason = str(error)
+        raise NoStateError(
+            f"the peer's ranks offered no common step in {_ATTEMPTS} attempts. Check that the tickets are of one "
+            f"run, whose ranks count steps alike. The last attempt: {reason}"
+        )

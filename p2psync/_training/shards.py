@@ -1,0 +1,75 @@
+"""DTensors travel as their local shards, each with a note of its place in the whole."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Parameter
+
+from p2psync._text import printable
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    placements: tuple[str, ...]
+    mesh: tuple[int, ...]
+    coordinate: tuple[int, ...]
+
+
+def is_sharded(value: object) -> bool:
+    # Importing DTensor takes a second, and there can be none unless it has been imported.
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor, in the same memory."""
+    if not is_sharded(tensor):
+        return tensor
+    with torch.no_grad():
+        shard: torch.Tensor = tensor.to_local().detach()  # type: ignore[attr-defined]
+    return Parameter(shard, tensor.requires_grad) if isinstance(tensor, Parameter) else shard
+
+
+def layout_of(tensor: Any) -> Layout | None:
+    if not is_sharded(tensor):
+        return None
+    mesh, placements = tensor.device_mesh, tuple(map(_name, tensor.placements))
+    return Layout(tuple(tensor.shape), placements, tuple(mesh.shape), tuple(mesh.get_coordinate() or ()))
+
+
+def _name(placement: Any) -> str:
+    """Not its repr, which differs between releases of torch."""
+    fields = [getattr(placement, field, None) for field in ("dim", "split_factor", "reduce_op")]
+    return f"{type(placement).__name__.lstrip('_')}({', '.join(str(f) for f in fields if f is not None)})"
+
+
+def describe(layout: Layout | None) -> str:
+    if layout is None:
+        return "not sharded"
+    return printable(
+        f"{list(layout.shape)} as {' x '.join(layout.placements)} over a mesh of {list(layout.mesh)}, "
+        f"at {list(layout.coordinate)}"
+    )
+
+
+def placements_beside(model: Any, layout: Layout) -> list[Any] | None:
+    """The layout's placements, if a tensor on the mesh of `model` can have them."""
+    own = layout_of(model)
+    if own is None or (own.mesh, own.coordinate) != (layout.mesh, layout.coordinate):
+        return None
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    known = {_name(p): p for p in (*model.placements, Replicate(), Partial(), *map(Shard, range(len(layout.shape))))}
+    return [known[name] for name in layout.placements] if known.keys() >= set(layout.placements) else None
+
+
+def wrap(shard: torch.Tensor, model: Any, layout: Layout) -> torch.Tensor:
+    """A DTensor around a shard, on the mesh of `model`. It runs no collective."""
+    from torch.distributed.tensor import DTensor
+
+    whole = model if tuple(model.shape) == layout.shape else torch.empty(layout.shape, device="meta")
+    placements = placements_beside(model, layout)
+    return DTensor.from_local(shard, model.device_mesh, placements, shape=whole.shape, stride=whole.stride())

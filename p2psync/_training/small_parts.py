@@ -1,0 +1,81 @@
+"""Schedulers, gradient scalers and random number generators."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from p2psync._text import printable
+from p2psync._training.keeper import Kept
+from p2psync._training.part import Part
+
+
+def compare_classes(subject: object, notes: dict[str, Any], differences: list[str]) -> bool:
+    """Whether the peer's object is of the same class as ours."""
+    same = notes.get("class") == type(subject).__name__
+    if not same:
+        differences.append(f"is {printable(notes.get('class'), 80)} at the peer, and {type(subject).__name__} here")
+    return same
+
+
+class SchedulerPart(Part):
+    def notes(self) -> dict[str, Any]:
+        return {"class": type(self.subject).__name__}
+
+    def finished(self, kept: Any) -> Any:
+        return _without_functions(kept)
+
+    def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
+        compare_classes(self.subject, notes, differences)
+        return super().plan(own, theirs, notes, differences)
+
+
+def _without_functions(state: Any) -> Any:
+    """A scheduler's state is its `__dict__`, code and all. The joiner has that code, and keeps it."""
+    if type(state) is dict:
+        return {key: _without_functions(value) for key, value in state.items() if not callable(value)}
+    return [_without_functions(item) for item in state] if type(state) is list else state
+
+
+class ScalerPart(Part):
+    """`GradScaler.state_dict` waits for the GPU, so it is put off, and then called on a twin."""
+
+    def keep(self) -> Kept:
+        return self._keeper.keep_copy({**vars(self.subject), "_per_optimizer_states": {}})
+
+    def finished(self, kept: Any) -> Any:
+        twin = object.__new__(type(self.subject))
+        vars(twin).update(kept)
+        return twin.state_dict()
+
+    def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
+        if bool(theirs) != bool(own):
+            differences.append(f"is enabled only {'at the peer' if theirs else 'here'}")
+        return super().plan(own, theirs, notes, differences)
+
+
+class Generators:
+    """The global generators of Python, numpy and torch, and that of the model's accelerator."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def _accelerator(self) -> torch.device | None:
+        device = next((parameter.device for parameter in self._model.parameters()), None)
+        return None if device is None or device.type == "cpu" else device
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
+        if device := self._accelerator():
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["cpu"])
+        if (device := self._accelerator()) and device.type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -1,0 +1,109 @@
+"""A whole training state: its parts, and the tree that is published.
+
+    {"model": ..., "optimizer": ..., "scheduler": ..., "scaler": ..., "rng": ..., "extra": {name: ...}, "step": 12,
+     "training_sync": {"format": 1, "parts": {dotted path: notes}, "shards": {dotted path: layout}}}
+
+Each part is a `state_dict`, and absent if the run has no such object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from p2psync._staging import Streams
+from p2psync._state import tree
+from p2psync._training import shards
+from p2psync._training.module_part import ModulePart
+from p2psync._training.optimizer_part import OptimizerPart
+from p2psync._training.part import Part, tensors_in
+from p2psync._training.small_parts import ScalerPart, SchedulerPart
+
+HEADER = "training_sync"
+FORMAT = 1
+
+Parts = Mapping[tree.Path, Part]
+
+
+def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Parts:
+    parts: dict[tree.Path, Part] = {}
+
+    def parameter_names() -> dict[int, str]:
+        return {
+            key: tree.dotted((*path, name))
+            for path, part in reversed(parts.items())
+            if isinstance(part, ModulePart)
+            for key, name in part.parameter_names().items()
+        }
+
+    for path, subject in subjects.items():
+        if not all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"{tree.dotted(path)} needs state_dict() and load_state_dict(), which a {type(subject).__name__} "
+                "lacks. Give further optimizers and schedulers names of their own in extra="
+            )
+        if isinstance(subject, Module):
+            parts[path] = ModulePart(subject, trainable_only=trainable_only and path == ("model",))
+        elif isinstance(subject, Optimizer):
+            parts[path] = OptimizerPart(subject, parameter_names)
+        elif isinstance(subject, LRScheduler):
+            parts[path] = SchedulerPart(subject)
+        elif isinstance(subject, torch.amp.GradScaler):
+            parts[path] = ScalerPart(subject)
+        else:
+            parts[path] = Part(subject)
+    return parts
+
+
+def nested(by_path: Mapping[tree.Path, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for path, value in by_path.items():
+        parent = root
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {})
+        parent[path[-1]] = value
+    return root
+
+
+class Capture:
+    """The state as one block ended. The training thread makes it, and a server thread publishes it."""
+
+    def __init__(self, parts: Parts, step: int) -> None:
+        self.step = step
+        self._parts = parts
+        self._kept = {path: part.keep() for path, part in parts.items()}
+        self.streams = Streams.capture()
+
+    def published(self) -> dict[str, Any]:
+        with self._on_training_streams():
+            state = nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
+        layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
+        header = {
+            "format": FORMAT,
+            "parts": {tree.dotted(path): part.notes() for path, part in self._parts.items()},
+            "shards": {name: layout._asdict() for name, layout in layouts.items() if layout},
+        }
+        if header["shards"]:
+            state = tree.map_leaves(state, lambda _, leaf: shards.local(leaf))
+        return {**state, "step": self.step, HEADER: header}
+
+    def changed(self, *, thorough: bool) -> str | None:
+        """The name of a tensor that is no longer as it was, if there is one."""
+        with self._on_training_streams():
+            for path, kept in self._kept.items():
+                if (inner := kept.changed(thorough=thorough)) is not None:
+                    return tree.show((*path, *inner))
+        return None
+
+    @contextlib.contextmanager
+    def _on_training_streams(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for device in {device for kept in self._kept.values() for device in kept.devices}:
+                stack.enter_context(self.streams.activate(device))
+            yield
