@@ -1,0 +1,185 @@
+"""`DecentralizedAverager`, and what the other averagers inherit from it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import InvalidStateError
+from typing import Any
+
+from hivemind.averaging import averager as stock
+from hivemind.utils import MPFuture
+
+from p2psync._errors import SyncError
+from p2psync._options import NodeOptions, Settings
+from p2psync._report import Report
+from p2psync.hivemind._compatibility import require
+from p2psync.hivemind._endpoint import Endpoint, acquire_endpoint, release_endpoint
+from p2psync.hivemind._introduction import PROTOCOL
+from p2psync.hivemind._load import Abandoned, Load
+from p2psync.hivemind._log import logger
+from p2psync.hivemind._parcel import Arrival, Expectation, wrap
+from p2psync.hivemind._sharing import Patience, Sharing
+
+AVERAGING = "waiting for an averaging round to end"
+
+default_options: NodeOptions = {}
+"""What `install` was given."""
+
+_REACHABILITY_OPTIONS = ("announce", "relay", "port_mapping")
+
+
+def resolve_options(options: NodeOptions | None, *, client_mode: bool = False) -> NodeOptions:
+    # Reseeding would serve chunks whatever allow_state_sharing says.
+    resolved: Any = {"reseed": False, **default_options, **(options or {})}
+    Settings(**resolved)
+    if client_mode:
+        resolved = {name: value for name, value in resolved.items() if name not in _REACHABILITY_OPTIONS}
+        resolved |= {"listen": None, "reseed": False}
+    return NodeOptions(**resolved)  # type: ignore[typeddict-item]
+
+
+# hivemind names its RPCs after the class, so only a class of the stock name can talk to stock peers.
+class DecentralizedAverager(stock.DecentralizedAverager):
+    """hivemind's averager, whose state travels by p2psync.
+
+    Args:
+        node_options: The options of `p2psync.Node`, as a dict. All other arguments are hivemind's.
+
+    Attributes:
+        last_report: What the latest `load_state_from_peers` cost, or None if it loaded nothing.
+    """
+
+    last_report: Report | None = None
+    _last_load: Load | None = None
+    _endpoint: Endpoint | None = None
+    _sharing: Sharing | None = None
+    _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
+
+    def __init__(self, *args: Any, node_options: NodeOptions | None = None, **kwargs: Any) -> None:
+        self._node_options = resolve_options(node_options)
+        super().__init__(*args, **kwargs)
+
+    def start(self) -> None:
+        # The child lists this peer in the DHT at once, and a peer that found no handler would take the slow path.
+        self._join_network(self._node_options)
+        try:
+            super().start()
+        except BaseException:
+            self._leave_network()
+            raise
+
+    def shutdown(self) -> None:
+        # The garbage collector may call this on one of the node's own threads, which closing waits for.
+        leaving = threading.Thread(target=self._leave_network, name="p2psync shutdown", daemon=True)
+        leaving.start()
+        leaving.join(self.shutdown_timeout)
+        super().shutdown()
+
+    @property
+    def allow_state_sharing(self) -> bool:
+        """Whether other peers can download this peer's state. Turning it off also ends running downloads."""
+        return bool(super().allow_state_sharing)
+
+    @allow_state_sharing.setter
+    def allow_state_sharing(self, value: bool) -> None:
+        _STOCK_SHARING.__set__(self, value)
+        if not value and (sharing := self._sharing) and os.getpid() == self._parent_pid:
+            sharing.revoke()
+
+    def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
+        """Download a donor's `(metadata, tensors)`. If none can serve, log why and return None.
+
+        Args:
+            wait: If False, return a future at once. Cancelling it ends the download and keeps what has arrived.
+            timeout: Raise `TimeoutError` after this many seconds in which nothing has arrived.
+        """
+        return self._load(wait, timeout, self._expectation, lambda arrival, _: (arrival.metadata, arrival.tensors))
+
+    def _join_network(self, options: NodeOptions) -> None:
+        require(self, "_averaged_tensors", "lock_averaged_tensors")
+        options = resolve_options(options, client_mode=self.client_mode)
+        options.setdefault("stall_timeout", max(Settings().stall_timeout, self.next_chunk_timeout or 0))
+        self._loading = threading.Lock()
+        self._endpoint = acquire_endpoint(self.dht, options)
+        try:
+            if not self.client_mode:
+                self._sharing = Sharing(self, self._endpoint, self._get_handle_name(self.prefix, PROTOCOL))
+        except BaseException:
+            self._leave_network()
+            raise
+
+    def _leave_network(self) -> None:
+        endpoint, sharing = self._endpoint, self._sharing
+        if endpoint is not None and os.getpid() == self._parent_pid:
+            self._endpoint = self._sharing = None
+            if sharing is not None:
+                sharing.close()
+            release_endpoint(endpoint)
+
+    @property
+    def _shared_epoch(self) -> int:
+        return 0
+
+    @contextlib.contextmanager
+    def _held_state(self, patience: Patience) -> Iterator[tuple[int, object]]:
+        """The epoch and the state to publish, whose tensors stand still until the block ends."""
+        with patience.holding(self.lock_averaged_tensors, AVERAGING):
+            pass  # get_current_state takes the lock itself, and cannot be stopped while it waits
+        metadata, tensors, *_ = self.get_current_state()
+        with patience.holding(self.lock_averaged_tensors, AVERAGING):
+            yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors, None)
+
+    def _expectation(self) -> Expectation:
+        custom = type(self).get_current_state is not DecentralizedAverager.get_current_state
+        return Expectation(self.serializer, self._averaged_tensors, custom=custom)
+
+    def _load(
+        self,
+        wait: bool,
+        timeout: float | None,
+        expect: Callable[[], Expectation],
+        deliver: Callable[[Arrival, Patience], Any],
+    ) -> Any:
+        endpoint = self._endpoint
+        if endpoint is None:
+            raise SyncError("this averager is not running. Start it with start=True or run_in_background().")
+        endpoint.engine.check_usable()
+        future = None if wait else MPFuture()
+
+        def is_wanted() -> bool:
+            return self._endpoint is endpoint and not (future is not None and future.cancelled())
+
+        def run() -> Any:
+            with contextlib.suppress(Abandoned):
+                # As in hivemind, a caller who does not wait sets its own deadline on the future.
+                load = Load(self, endpoint, expect(), timeout if wait else None, is_wanted)
+                patience = Patience(load.check_wanted)
+                with patience.holding(self._loading, "waiting for another load"):
+                    self._last_load, self.last_report = load, None
+                    if loaded := load.run():
+                        result = deliver(loaded[0], patience)
+                        self.last_report = load.finish(loaded[1])
+                        return result
+            return None
+
+        if future is None:
+            return run()
+        threading.Thread(target=_fulfil, args=(future, run), name="p2psync load", daemon=True).start()
+        return future
+
+
+_STOCK_SHARING = stock.DecentralizedAverager.allow_state_sharing
+
+
+def _fulfil(future: MPFuture, work: Callable[[], object]) -> None:
+    with contextlib.suppress(InvalidStateError):  # it was cancelled
+        try:
+            result = work()
+        except Exception as error:
+            logger.error("Failed to load state from peers: %s", error)  # the future may never be looked at
+            future.set_exception(error)
+        else:
+            future.set_result(result)

@@ -1,0 +1,221 @@
+"""One pass over the donors in the DHT, in hivemind's order of priority, until one has served its state."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+
+import trio
+from hivemind.p2p import PeerID
+
+from p2psync._display import LOG_INTERVAL_S, describe
+from p2psync._errors import LimitExceededError, NoStateError, StateMismatchError, SyncError, naming
+from p2psync._report import Progress, Report
+from p2psync._text import format_bytes
+from p2psync._wire.keys import peer_name
+from p2psync._wire.ticket import Ticket
+from p2psync.hivemind._daemon import UnknownProtocol
+from p2psync.hivemind._endpoint import TICK_S, Endpoint
+from p2psync.hivemind._introduction import PROTOCOL
+from p2psync.hivemind._log import logger
+from p2psync.hivemind._parcel import Arrival, Expectation, Unwrapping
+from p2psync.hivemind._sharing import state_name
+from p2psync.hivemind._stock_download import StockDownload
+
+# An introduction costs a peer nothing, so enough are asked to find the p2psync peers in a stock swarm.
+_INTRODUCTIONS = 32
+# Once one donor has answered, the others get this long before the load starts without them.
+_STRAGGLER_S = 1.0
+# Each donor of a fetch pauses to copy its state, and peers seldom hold the same bits after averaging.
+_DONORS_PER_FETCH = 3
+
+Loaded = tuple[Arrival, Report]
+
+
+class Abandoned(Exception):
+    """Nobody waits for the load any more."""
+
+
+class Load:
+    def __init__(
+        self,
+        averager: Any,
+        endpoint: Endpoint,
+        expectation: Expectation,
+        timeout: float | None,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        """`timeout` bounds the time without a sign of life from a donor."""
+        self._averager = averager
+        self._endpoint = endpoint
+        self._expectation = expectation
+        self._timeout = math.inf if timeout is None else timeout
+        self._is_wanted = is_wanted
+        self._protocol = self._handle_name(PROTOCOL)
+        self._began = self._alive_at = time.monotonic()
+        self._log_at = self._began + LOG_INTERVAL_S
+        self._names: dict[str, str] = {}  # p2psync's names for the peers, and hivemind's
+        self._doing = "looking for donors in the DHT"
+        self.failures: list[SyncError] = []
+        self.most_bytes = 0
+        """The furthest that any transfer got."""
+
+    def run(self) -> Loaded | None:
+        """None if no donor served. Raises if the state of every donor is one that this peer can never take."""
+        for waiting in self._tiers():
+            while waiting:
+                tickets, stock, waiting = self._introduce(waiting)
+                peers = list(tickets)
+                for start in range(0, len(peers), _DONORS_PER_FETCH):
+                    if loaded := self._fetch({p: tickets[p] for p in peers[start : start + _DONORS_PER_FETCH]}):
+                        return loaded
+                for peer in stock:
+                    if loaded := self._download_from_stock(peer):
+                        return loaded
+        if not self.failures:
+            logger.info("No other peer shares its state under %s", self._averager.prefix)
+            return None
+        message = f"No donor could serve the state of {self._averager.prefix}:{self._reasons()}"
+        if all(isinstance(failure, StateMismatchError | LimitExceededError) for failure in self.failures):
+            raise type(self.failures[0])(message)
+        logger.error("%s", message)
+        return None
+
+    @property
+    def is_worth_repeating(self) -> bool:
+        lasting = StateMismatchError | LimitExceededError | NoStateError
+        return not all(isinstance(failure, lasting) for failure in self.failures)
+
+    def finish(self, report: Report) -> Report:
+        """The report as the user sees it, once the state is applied."""
+        sources = tuple(dataclasses.replace(s, peer=self._names.get(s.peer, s.peer)) for s in report.sources)
+        report = dataclasses.replace(report, sources=sources, seconds=time.monotonic() - self._began)
+        logger.info(
+            "Finished downloading state in %.3fs from %s: %s, of which %s travelled, at %s/s",
+            report.seconds,
+            " and ".join(f"{source.peer} ({source.path})" for source in sources),
+            format_bytes(report.total_bytes),
+            format_bytes(report.total_bytes - report.reused_bytes),
+            format_bytes(report.wire_bytes / report.seconds),
+        )
+        return report
+
+    def check_wanted(self) -> None:
+        if not self._is_wanted():
+            raise Abandoned
+
+    def _handle_name(self, method: str) -> str:
+        return str(self._averager._get_handle_name(self._averager.prefix, method))
+
+    def _tiers(self) -> Iterator[list[PeerID]]:
+        """The donors of each priority, from the highest down, each group in random order."""
+        dht = self._averager.dht
+        lookup = dht.get(f"{self._averager.prefix}.all_averagers", latest=True, return_future=True)
+        while True:
+            try:
+                found = lookup.result(TICK_S)
+                break
+            except futures.TimeoutError:
+                self._tick()
+                if not dht.is_alive():
+                    raise SyncError("cannot look for donors, because the DHT was shut down.") from None
+        records = found.value if found is not None and isinstance(found.value, dict) else {}
+        priorities = {
+            PeerID(subkey): record.value
+            for subkey, record in records.items()
+            if isinstance(subkey, bytes) and isinstance(getattr(record, "value", None), int | float)
+        }
+        priorities.pop(dht.peer_id, None)
+        peers = sorted(priorities, key=lambda peer: (-priorities[peer], random.random()))
+        return (list(tier) for _, tier in itertools.groupby(peers, priorities.__getitem__))
+
+    def _introduce(self, peers: list[PeerID]) -> tuple[dict[PeerID, Ticket], list[PeerID], list[PeerID]]:
+        """Sort peers into those that gave a ticket, those that run stock hivemind, and those yet to be heard."""
+        answers: dict[PeerID, Ticket | SyncError] = {}
+
+        async def ask(peer: PeerID, everyone: trio.CancelScope) -> None:
+            try:
+                answers[peer] = await self._endpoint.introduce(peer, self._protocol)
+            except SyncError as error:
+                answers[peer] = error
+            if isinstance(answers[peer], Ticket | UnknownProtocol):
+                everyone.deadline = min(everyone.deadline, trio.current_time() + _STRAGGLER_S)
+
+        async def ask_all() -> None:
+            async with trio.open_nursery() as nursery:
+                for peer in peers[:_INTRODUCTIONS]:
+                    nursery.start_soon(ask, peer, nursery.cancel_scope)
+
+        self._doing = f"waiting for an answer from peer {', '.join(map(str, peers[:_INTRODUCTIONS]))}"
+        self._endpoint.run(ask_all, self._tick)
+        tickets, stock = {}, []
+        for peer, answer in answers.items():  # the quickest to answer come first
+            if isinstance(answer, Ticket):
+                tickets[peer] = answer
+            elif isinstance(answer, UnknownProtocol):
+                stock.append(peer)
+            else:
+                self._note_failure(naming(f"peer {peer}", answer))
+        return tickets, stock, [peer for peer in peers if peer not in answers]
+
+    def _fetch(self, tickets: dict[PeerID, Ticket]) -> Loaded | None:
+        endpoint, misfits = self._endpoint, itertools.count()
+        self._names |= {peer_name(ticket.public_key or b""): str(peer) for peer, ticket in tickets.items()}
+        self._announce(*tickets)
+        dialers = [endpoint.dialer(peer, self._protocol, ticket) for peer, ticket in tickets.items()]
+        destination = Unwrapping(self._expectation, endpoint.engine.stager, on_misfit=misfits.__next__)
+        try:
+            with endpoint._downloaded(dialers, destination, state_name(self._protocol), None, None, self._watch) as got:
+                fetched = got.commit()
+                return fetched.state, fetched.report
+        except SyncError as error:
+            # One error stands for all of these donors, and may be a mismatch although only some are.
+            partly = isinstance(error, StateMismatchError) and next(misfits) < len(tickets)
+            self._note_failure((SyncError if partly else type(error))(self._renamed(str(error))))
+            return None
+
+    def _download_from_stock(self, peer: PeerID) -> Loaded | None:
+        self._announce(peer)
+        try:
+            return StockDownload(self._endpoint, peer, self._handle_name, self._expectation, self._watch).run()
+        except SyncError as error:
+            self._note_failure(naming(f"peer {peer}", error))
+            return None
+
+    def _announce(self, *peers: PeerID) -> None:
+        self._doing = f"waiting for data from peer {', '.join(map(str, peers))}"
+        logger.info("Downloading parameters from peer %s", ", ".join(map(str, peers)))
+
+    def _note_failure(self, error: SyncError) -> None:
+        self.check_wanted()  # if the averager was shut down, the donor is not to blame
+        self.failures.append(error)
+        logger.info("Could not download state: %s", error)
+
+    def _reasons(self) -> str:
+        return "".join("\n  - " + str(failure).replace("\n", "\n    ") for failure in self.failures)
+
+    def _renamed(self, text: str) -> str:
+        for name, peer in self._names.items():
+            text = text.replace(name, peer)
+        return text
+
+    def _watch(self, progress: Progress) -> None:
+        self.most_bytes = max(self.most_bytes, progress.done_bytes)
+        if progress.rate or progress.phase not in ("connecting", "downloading"):
+            self._alive_at = time.monotonic()
+        self._tick(progress)
+
+    def _tick(self, progress: Progress | None = None) -> None:
+        self.check_wanted()
+        now = time.monotonic()
+        if now - self._alive_at > self._timeout:
+            raise TimeoutError(f"nothing arrived for {self._timeout:g} s while {self._doing}.{self._reasons()}")
+        if now >= self._log_at:
+            self._log_at = now + LOG_INTERVAL_S
+            logger.info("Loading state: %s", self._renamed(describe(progress)) if progress else self._doing)

@@ -1,0 +1,144 @@
+"""`Optimizer`: loading that neither hangs, nor spins, nor hides why it failed."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from hivemind.optim import optimizer as stock
+
+from p2psync._options import NodeOptions
+from p2psync._report import Report
+from p2psync.hivemind._averager import DecentralizedAverager, resolve_options
+from p2psync.hivemind._gradients import adopt, uses_loaded_state
+from p2psync.hivemind._log import logger
+from p2psync.hivemind._state_averager import TrainingStateAverager
+
+# The pause doubles from the first to the last, which is as long as a dead donor stays listed in the DHT.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
+# A peer that is not known to be behind may only have met the records of a run that has ended.
+_ATTEMPTS_WHEN_LEVEL = 2
+
+_Stock: Any = stock.Optimizer
+
+
+class Optimizer(_Stock):
+    """hivemind's optimizer, whose state travels by p2psync.
+
+    Args:
+        node_options: The options of `p2psync.Node`, as a dict. All other arguments are hivemind's.
+    """
+
+    _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
+
+    def __init__(self, *, node_options: NodeOptions | None = None, **kwargs: Any) -> None:
+        # hivemind replaces client_mode=True by the DHT's mode, but the user has asked not to be reached.
+        self._wants_client_mode = bool(kwargs.get("client_mode"))
+        self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)
+        self._pause = _FIRST_PAUSE_S
+        super().__init__(**kwargs)
+
+    @property
+    def last_report(self) -> Report | None:
+        """What the latest `load_state_from_peers` cost, or None if it loaded nothing."""
+        return getattr(self.state_averager, "last_report", None)
+
+    def is_alive(self) -> bool:
+        return hasattr(self, "grad_averager") and bool(super().is_alive())
+
+    def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> None:
+        """Take over the run's newest parameters, optimizer state, epoch and learning rates, in place.
+
+        Failures that may pass are retried with growing pauses. If no donor serves, this logs why and returns,
+        and `step` tries again. If the state of every donor differs in structure from this peer's, it raises
+        `StateMismatchError`.
+
+        Args:
+            wait: Must be True.
+            timeout: Stop retrying after this many seconds without progress. Default: `load_state_timeout`.
+        """
+        if not wait:
+            raise ValueError("an optimizer cannot load in the background: leave out wait=False")
+        timeout = self.load_state_timeout if timeout is None else timeout
+        if self.scheduled_grads is not None and not self.scheduled_grads.done():
+            self._tag_along_with_zero_weight(self.scheduled_grads)  # cancelling would restart the others' matchmaking
+            self.scheduled_grads = None
+        self.state_averager.step(wait_for_delayed_updates=True)
+
+        with self.tracker.pause_updates():
+            self._load_persistently(self.state_averager, timeout)
+            if self.grad_averager is not None and uses_loaded_state(self.grad_averager):
+                self._load_persistently(self.grad_averager, timeout)
+            self._rejoin()
+        if self.is_synchronized_with_peers() or self.last_report is not None:
+            self._pause = _FIRST_PAUSE_S
+        else:  # the next step will be back here at once
+            self._back_off(f"Nothing was loaded: the run is at epoch {self.tracker.global_epoch}")
+
+    def _load_persistently(self, averager: Any, timeout: float | None) -> None:
+        if not isinstance(averager, DecentralizedAverager):  # a subclass has built its own
+            averager.load_state_from_peers(timeout=timeout)
+            return
+        attempts, most_bytes, progressed_at = 0, 0, time.monotonic()
+        while True:
+            averager._last_load = None
+            averager.load_state_from_peers()  # the node's stall_timeout gives up on silent donors
+            load, attempts = averager._last_load, attempts + 1
+            if load is None or averager.last_report is not None or not load.is_worth_repeating:
+                return
+            if load.most_bytes > most_bytes:
+                attempts, most_bytes, progressed_at = 1, load.most_bytes, time.monotonic()
+            if timeout is not None and time.monotonic() + self._pause - progressed_at > timeout:
+                return
+            if self.local_epoch >= self.tracker.global_epoch and attempts >= _ATTEMPTS_WHEN_LEVEL:
+                return
+            self._back_off("No donor has served yet")
+
+    def _back_off(self, reason: str) -> None:
+        logger.warning("%s, and this peer is at epoch %d. Retrying in %g s", reason, self.local_epoch, self._pause)
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
+
+    def _rejoin(self) -> None:
+        """Start the epoch afresh, as hivemind does after a load."""
+        if self.local_epoch == self.tracker.global_epoch - 1:  # within hivemind's tolerance
+            logger.log(self.status_loglevel, "Catching up with collaboration step %d", self.tracker.global_epoch)
+            self.state_averager.local_epoch = self.tracker.global_epoch
+        self.tracker.report_local_progress(local_epoch=self.local_epoch, samples_accumulated=0)
+        if self.grad_averager is not None:
+            self.grad_averager.reset_accumulated_grads_()
+        for averager in (self.state_averager, self.grad_averager):
+            if averager is not None and not averager.client_mode:
+                averager.state_sharing_priority = self.local_epoch
+
+    def _make_state_averager(self, **kwargs: Any) -> TrainingStateAverager:
+        kwargs.setdefault("node_options", self._node_options)
+        if self._wants_client_mode:
+            kwargs.setdefault("allow_state_sharing", False)
+        try:
+            return TrainingStateAverager(
+                dht=self.dht,
+                prefix=f"{self.run_id}_state_averager",
+                client_mode=self.client_mode,
+                auxiliary=self.auxiliary,
+                offload_optimizer=self.offload_optimizer,
+                custom_gradients=self.offload_optimizer,
+                min_matchmaking_time=self.matchmaking_time,
+                allreduce_timeout=self.allreduce_timeout,
+                next_chunk_timeout=self.next_chunk_timeout,
+                shutdown_timeout=self.shutdown_timeout,
+                status_loglevel=self.status_loglevel,
+                start=True,
+                **kwargs,
+            )
+        except BaseException:
+            self.tracker.shutdown(self.shutdown_timeout)  # or it would go on reporting a peer that does not exist
+            raise
+
+    def _make_gradient_averager(self, factory: Any, **kwargs: Any) -> Any:
+        averager = super()._make_gradient_averager(factory, **kwargs)
+        if uses_loaded_state(averager):
+            adopt(averager, getattr(self.state_averager, "_node_options", self._node_options))
+        if self._wants_client_mode or not uses_loaded_state(averager):
+            averager.allow_state_sharing = False  # else stock peers would download the gradients
+        return averager
