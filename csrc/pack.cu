@@ -6,9 +6,23 @@
 
 namespace p2psync {
 
+// The table is across the bus and every access needs the axes, so one thread fetches them for the block.
+__device__ Piece fetch_row(const Piece* table) {
+  __shared__ Piece row;
+  __shared__ Axis axes[kMaxRank];
+  if (threadIdx.x == 0) {
+    row = table[blockIdx.x];
+    P2PSYNC_ROLLED
+    for (u32 i = 0; i < row.rank; ++i) axes[i] = row.axes[i];
+    row.axes = axes;
+  }
+  __syncthreads();
+  return row;
+}
+
 template <Direction D>
 __device__ void move_pieces(const Piece* table) {
-  const Piece piece = table[blockIdx.x];
+  const Piece piece = fetch_row(table);
   P2PSYNC_ROLLED
   for (u64 at = threadIdx.x * sizeof(Vector); at < piece.length; at += blockDim.x * sizeof(Vector)) {
     Piece part = slice(piece, at, sizeof(Vector));

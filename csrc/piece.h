@@ -29,6 +29,9 @@ struct alignas(16) Vector {
   char bytes[16];  // char, so that it may alias narrower words
 };
 
+// An axis has at least two entries, and a tensor fewer than 2^64 bytes.
+constexpr u32 kMaxRank = 64;
+
 struct Axis {
   u64 size;    // in words for the innermost axis
   u64 stride;  // in bytes; 0 where the tensor is expanded

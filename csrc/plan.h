@@ -12,9 +12,6 @@ namespace p2psync {
 // Tensors start on cache lines, which also suits every dtype and every vector access.
 constexpr u64 kAlignment = 64;
 
-// An axis has at least two entries, and a tensor fewer than 2^64 bytes.
-constexpr u32 kMaxRank = 64;
-
 constexpr u64 padded(u64 size) {
   return (size + kAlignment - 1) / kAlignment * kAlignment;
 }

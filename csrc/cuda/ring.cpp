@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "plan.h"
-
 namespace p2psync::cuda {
 namespace {
 

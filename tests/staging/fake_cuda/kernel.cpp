@@ -11,6 +11,8 @@ struct {
 
 #define __device__
 #define __global__
+#define __shared__ static
+#define __syncthreads()  // thread 0, the only one that others wait for, runs first
 #include "pack.cu"
 
 namespace fake {
