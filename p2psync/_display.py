@@ -36,10 +36,12 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
 
 def describe(progress: Progress) -> str:
     """One line with all that is known so far."""
-    facts = []
-    if progress.total_bytes:
-        amount = f"{format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)}"
-        facts.append(f"{amount} ({100 * progress.done_bytes // progress.total_bytes}%)")
+    phase = printable(progress.phase)
+    if not progress.total_bytes:
+        return phase
+    amount = f"{format_bytes(progress.done_bytes)} of {format_bytes(progress.total_bytes)}"
+    facts = [f"{amount} ({100 * progress.done_bytes // progress.total_bytes}%)"]
+    if progress.peers:
         facts.append(f"{format_bytes(progress.rate)}/s")
     if progress.eta is not None and progress.done_bytes < progress.total_bytes:
         facts.append(f"ETA {_clock(progress.eta)}")
@@ -47,8 +49,7 @@ def describe(progress: Progress) -> str:
         facts.append(f"from {len(progress.peers)} peers")
     elif progress.peers:
         facts.append("from " + " and ".join(map(printable, progress.peers)))
-    phase = printable(progress.phase)
-    return f"{phase}: {', '.join(facts)}" if facts else phase
+    return f"{phase}: {', '.join(facts)}"
 
 
 def _clock(seconds: float) -> str:

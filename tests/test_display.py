@@ -33,12 +33,12 @@ def clock(monkeypatch):
     ("changes", "line"),
     [
         ({}, "downloading: 750.0 MB of 1.5 GB (50%), 12.0 MB/s, ETA 1:03, from 3fa9c2"),
-        ({"eta": 7384, "peers": ()}, "downloading: 750.0 MB of 1.5 GB (50%), 12.0 MB/s, ETA 2:03:04"),
+        ({"eta": 7384, "peers": ()}, "downloading: 750.0 MB of 1.5 GB (50%), ETA 2:03:04"),
         (
             {"eta": None, "peers": tuple("abc")},
             "downloading: 750.0 MB of 1.5 GB (50%), 12.0 MB/s, from 3 peers",
         ),
-        ({"phase": "connecting", "done_bytes": 0, "total_bytes": 0, "peers": ()}, "connecting"),
+        ({"phase": "connecting", "done_bytes": 0, "total_bytes": 0}, "connecting"),
     ],
 )
 def test_a_line_gives_what_is_known(changes, line):
