@@ -1,0 +1,70 @@
+"""`python -m bench [ROW...]`: measure, and exit non-zero if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from bench import long_link, loopback, memory, publish
+from bench.results import Result, Settings, Unavailable
+from p2psync._cli.arguments import parse_size
+from p2psync._cli.console import UsageError
+
+ROWS = {
+    "loopback": loopback.against_plain_tcp,
+    "hivemind": loopback.against_hivemind,
+    "busy": loopback.busy_donor,
+    "small": loopback.small_tensors,
+    "lossy": long_link.lossy_link,
+    "publish": publish.repeated_publish,
+    "memory": memory.peak_memory,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description="Measure p2psync against its targets.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
+    parser.add_argument("--size", default="1GB", help="the targets are set for the default, %(default)s")
+    parser.add_argument("--runs", type=int, default=3, help="after the warm-up; default: %(default)s")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    args = parser.parse_args()
+    if unknown := [row for row in args.rows if row not in ROWS]:
+        parser.error(f"no such row: {', '.join(unknown)}. The rows are {', '.join(ROWS)}.")
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+    try:
+        settings = Settings(parse_size(args.size, "--size"), args.runs)
+    except UsageError as error:
+        parser.error(str(error))
+
+    records, not_measured = [], {}
+    print(f"{'row':<10}{'measured':<40}{'baseline':<36}{'ratio':>7}  target")
+    for row in args.rows or ROWS:
+        try:
+            for result in ROWS[row](settings):
+                print(f"{row:<10}{_line(result)}", flush=True)
+                records.append({"row": row, **dataclasses.asdict(result), "met": result.met})
+        except Unavailable as reason:
+            print(f"{row:<10}NOT MEASURED: {reason}", flush=True)
+            not_measured[row] = str(reason)
+    if args.json:
+        document = {**dataclasses.asdict(settings), "results": records, "not_measured": not_measured}
+        args.json.write_text(json.dumps(document, indent=2) + "\n")
+    return int(any(record["met"] is False for record in records))
+
+
+def _line(result: Result) -> str:
+    measured = f"{result.what:<24}{result.value:>7,.0f} {result.unit}"
+    baseline = f"{result.against:<20}{result.baseline:>7,.0f} {result.unit}"
+    line = f"{measured:<40}{baseline:<36}{result.ratio:>6.2f}x"
+    if result.met is None:
+        return line
+    target = f">= {result.at_least}x" if result.at_least is not None else f"<= {result.at_most}x"
+    return f"{line}  {target:<9} {'met' if result.met else 'MISSED'}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
