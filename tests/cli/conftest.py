@@ -16,8 +16,7 @@ class Cli:
         self.processes = []
 
     def start(self, *args, env=None, **popen):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("P2PSYNC_")}
-        environment |= {"PYTHONPATH": str(ROOT), **(env or {})}
+        environment = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-m", "p2psync", *map(str, args)]
         self.processes.append(subprocess.Popen(command, cwd=self.folder, env=environment, text=True, **pipes, **popen))

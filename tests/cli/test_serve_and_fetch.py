@@ -33,12 +33,6 @@ def assert_same_files(one, other):
 
 
 @pytest.fixture
-def donor():
-    with Node(listen="127.0.0.1:0") as node:
-        yield node
-
-
-@pytest.fixture
 def weights(tmp_path):
     path = tmp_path / "in.safetensors"
     safetensors.torch.save_file({"w": torch.randn(10_000_000), "b": torch.randn(7)}, path, {"epoch": "3"})
