@@ -6,6 +6,7 @@ that peer waits for the next block to end. Nothing that runs in the training thr
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from torch.nn import Parameter
 from p2psync._state import tree
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+_form = operator.attrgetter("shape", "dtype", "device")
 
 
 def detached(value: Any, tensors: dict[int, Tensor]) -> Any:
@@ -165,7 +167,7 @@ class Keeper:
 
     def _arrange(self, tensors: Sequence[Tensor]) -> None:
         """Batch the small tensors by dtype and device, since each such batch is one kernel on a GPU."""
-        forms: list[object] = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        forms: list[object] = list(map(_form, tensors))
         if forms == self._forms:
             return
         alike: defaultdict[object, list[int]] = defaultdict(list)

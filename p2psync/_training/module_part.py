@@ -7,7 +7,6 @@ import copy
 import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,8 +50,8 @@ def _ties(state: dict[str, Any]) -> dict[str, str]:
     for name, value in state.items():
         if isinstance(value, Slot) and value.kind == "tensor" and 0 not in value.shape:
             ties[name] = first.setdefault(value.blobs, name)
-        elif isinstance(value, Tensor) and value.layout == torch.strided:
-            ties[name] = first.setdefault(memory_key(local(value)), name)
+        elif isinstance(value, Tensor) and value.layout == torch.strided and (shard := local(value)).numel():
+            ties[name] = first.setdefault(memory_key(shard), name)
     return ties
 
 
@@ -65,8 +64,10 @@ class _Scan:
         self._names, metadata = _plain_names(module, self._raw)
         self.state = OrderedDict((self._names[key], value) for key, value in self._raw.items())
         self.state._metadata = metadata  # type: ignore[attr-defined]
-        self._tables = [table for m in module.modules() for table in (m._modules, m._parameters, m._buffers)]
-        self._members = list(self._current_members())
+        tables = [table for m in module.modules() for table in (m._modules, m._parameters, m._buffers)]
+        self._views = [table.values() for table in tables]
+        self._views_are_live = all(isinstance(table, dict) for table in tables)  # TorchScript's are not
+        self._members = list(itertools.chain.from_iterable(self._views))
         members = set(map(id, self._members))
         live = {id(value): value for value in self.state.values() if isinstance(value, Tensor) and id(value) in members}
         self.parameters = [tensor for tensor in live.values() if isinstance(tensor, Parameter)]
@@ -74,13 +75,10 @@ class _Scan:
         self.derived = {name for name, value in self.state.items() if id(value) not in live}
         """Extra state and what hooks make. It is made anew by each call, and only the module can load it."""
 
-    def _current_members(self) -> Iterator[object]:
-        return itertools.chain.from_iterable([table.values() for table in self._tables if table])
-
     def is_current(self) -> bool:
-        members = list(self._current_members())
+        members = list(itertools.chain.from_iterable(self._views))
         same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return same and not self.derived
+        return same and self._views_are_live and not self.derived
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in self.state.items() if name in self.derived}

@@ -30,8 +30,11 @@ class OptimizerPart(Part):
         self._groups: list[list[Tensor]] = []
 
     def own(self) -> Any:
-        self._groups = [list(group["params"]) for group in self.subject.param_groups]
+        self._note_groups()
         return self.subject.state_dict()
+
+    def _note_groups(self) -> None:
+        self._groups = [list(group["params"]) for group in self.subject.param_groups]
 
     def notes(self) -> dict[str, Any]:
         names = self._parameter_names()
@@ -41,20 +44,38 @@ class OptimizerPart(Part):
     def keep(self) -> Kept:
         """The statistics change only inside blocks. Learning rates are set from anywhere."""
         settings: dict[int, Tensor] = {}
-        state = {key: value if key == "state" else detached(value, settings) for key, value in self.own().items()}
+        if self._is_stock:  # numbering the parameters can wait until `finished`
+            self._note_groups()
+            groups = [{key: group[key] for key in group if key != "params"} for group in self.subject.param_groups]
+            state = {"by_parameter": self.subject.state.copy(), "groups": detached(groups, settings)}
+        else:
+            state = {key: value if key == "state" else detached(value, settings) for key, value in self.own().items()}
         return self._keeper.keep(state, list(settings.values()), ())
+
+    def finished(self, kept: Any) -> Any:
+        if "by_parameter" not in kept:
+            return kept
+        numbers: dict[object, int] = {}
+        for number, parameter in enumerate(itertools.chain.from_iterable(self._groups)):
+            numbers.setdefault(parameter, number)
+        groups = zip(kept["groups"], self._groups, strict=True)
+        return {
+            "state": {numbers.get(key, key): value for key, value in kept["by_parameter"].items()},
+            "param_groups": [{**group, "params": [numbers[p] for p in own]} for group, own in groups],
+        }
 
     @property
     def _is_stock(self) -> bool:
-        """Whether `load_state_dict` is torch's own. `commit` then takes its place.
+        """Whether it is saved and loaded by torch's own code. `commit` then takes the place of `load_state_dict`.
 
-        Torch's casts every tensor to its parameter's dtype, which rounds the float32 scalars of NAdam and
+        That casts every tensor to its parameter's dtype, which rounds the float32 scalars of NAdam and
         ASGD in a bfloat16 run, and replaces tensors to which a CUDA graph may point.
         """
         optimizer = self.subject
         return (
             getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
             and getattr(optimizer.state_dict, "__func__", None) is Optimizer.state_dict
+            and not optimizer._optimizer_state_dict_pre_hooks
             and not optimizer._optimizer_state_dict_post_hooks
             and not optimizer._optimizer_load_state_dict_pre_hooks
             and not optimizer._optimizer_load_state_dict_post_hooks
@@ -65,9 +86,9 @@ class OptimizerPart(Part):
             differences += _compare_groups(notes["parameters"], self.notes()["parameters"])
         if differences:
             return {}
-        owners = {
+        owners = {  # none if the optimizer saves itself in a form of its own
             number: (parameter, group)
-            for parameters, group in zip(self._groups, theirs["param_groups"], strict=True)
+            for parameters, group in zip(self._groups, theirs.get("param_groups", ()), strict=False)
             for parameter, number in zip(parameters, group["params"], strict=True)
         }
         existing, in_place = tensors_in(own), self._is_stock
@@ -77,7 +98,7 @@ class OptimizerPart(Part):
         def target(path: tree.Path, slot: Any) -> Overwrite | Create:
             old = like = existing.get(path)
             device = CPU if old is None else old.device
-            if path[0] == "state" and path[1] in owners:
+            if len(path) > 2 and path[0] == "state" and path[1] in owners:
                 like, group = owners[path[1]]
                 device = CPU if self._stays_on_host(path[-1], group) else like.device
             if in_place and old is not None and slot.kind == "tensor" and old.device == device:

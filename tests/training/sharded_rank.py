@@ -1,0 +1,122 @@
+"""One gloo rank of a sharded run. It takes commands from the test over a pipe."""
+
+import contextlib
+import hashlib
+import os
+import time
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+
+import p2psync
+from p2psync._state.tree import leaves
+from p2psync._training.shards import local
+from tests.training.runs import Box, Ema, Run
+
+WIDTH = 33  # two ranks get shards of different sizes
+
+
+class Fussy(Box):
+    refuses = False
+
+    def load_state_dict(self, state):
+        if self.refuses:
+            self.refuses = False
+            raise ValueError("not today")
+        super().load_state_dict(state)
+
+
+class Rank:
+    def __init__(self, node, pipe):
+        self.node, self.pipe = node, pipe
+        self.mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def model(self, sharding):
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+        if sharding == "fsdp":
+            model.extend([nn.Linear(WIDTH, 1), nn.Linear(1, WIDTH)])  # of which one rank holds nothing
+            model.insert(1, nn.BatchNorm1d(WIDTH))
+            fully_shard(model[0], mesh=self.mesh)
+            return fully_shard(model, mesh=self.mesh)
+        if sharding == "ddp":
+            return nn.parallel.DistributedDataParallel(model)
+
+        def shard(_, module, mesh):
+            for name, parameter in module.named_parameters(recurse=False):
+                placement = Shard(sharding) if sharding < parameter.dim() else Replicate()
+                setattr(module, name, nn.Parameter(distribute_tensor(parameter.data, mesh, [placement])))
+
+        def replicate(_, inputs, mesh):
+            return distribute_tensor(inputs[0], mesh, [Replicate()])
+
+        return distribute_module(model, self.mesh, shard, replicate, lambda _, out, mesh: out.full_tensor())
+
+    def build(self, seed, sharding):
+        self.run = Run(
+            self.node,
+            seed,
+            model=lambda: self.model(sharding),
+            extra=lambda model: {"ema": Ema(model), "fussy": Fussy(seed=seed)},
+            group=dist.group.WORLD if sharding == "ddp" else None,
+        )
+        return self.node.ticket
+
+    def digest(self):
+        """The step, and a hash of all that this rank holds."""
+        hashed = hashlib.sha256()
+        for path, leaf in leaves(self.run.state()):
+            if isinstance(leaf, torch.Tensor):
+                leaf = (getattr(leaf, "placements", None), leaf.shape, local(leaf).numpy().tobytes())
+            hashed.update(repr((path, leaf)).encode())
+        return self.run.sync.step, hashed.hexdigest()
+
+    def train(self, steps):
+        self.run.train(steps)
+        return self.digest()
+
+    def train_until_told(self):
+        """Returns the digest after each step."""
+        digests, told = [self.digest()], torch.zeros(1)
+        while not told:
+            digests.append(self.train(1))
+            told.fill_(self.pipe.poll())
+            dist.all_reduce(told, dist.ReduceOp.MIN)
+        self.pipe.recv()
+        return dict(digests)
+
+    def collectives(self):
+        """How many have run so far, on any thread."""
+        return self.mesh.get_group()._get_sequence_number_for_group()
+
+    def load(self, tickets, refusing_rank=None, late_rank=None):
+        """Returns the bytes fetched, or the error."""
+        self.run.extra["fussy"].refuses = dist.get_rank() == refusing_rank
+        downloaded = self.node._downloaded
+
+        def late_once(*args):
+            self.node._downloaded = downloaded
+            time.sleep(1)
+            return downloaded(*args)
+
+        late = dist.get_rank() == late_rank
+        with mock.patch.object(self.node, "_downloaded", late_once) if late else contextlib.nullcontext():
+            try:
+                return self.run.sync.load(tickets, timeout=60).report.total_bytes
+            except p2psync.SyncError as error:
+                return error
+
+
+def main(pipe, rank, size, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    with p2psync.Node(listen="127.0.0.1:0") as node:
+        me = Rank(node, pipe)
+        while True:
+            method, args, options = pipe.recv()
+            pipe.send(getattr(me, method)(*args, **options))
