@@ -94,11 +94,11 @@ class _Log:
         self._lock = threading.Lock()
         self._due = -math.inf
         self._sized = False
-        self._unprinted: Progress | None = None
+        self._latest = self._printed = ""
 
     def update(self, progress: Progress) -> None:
         with self._lock:
-            self._unprinted = progress
+            self._latest = describe(progress)
             if (now := time.monotonic()) >= self._due or (progress.total_bytes and not self._sized):
                 self._sized |= progress.total_bytes > 0
                 self._due = now + LOG_INTERVAL_S
@@ -106,11 +106,12 @@ class _Log:
 
     def close(self) -> None:
         with self._lock:
-            self._flush()
+            if self._latest != self._printed:
+                self._flush()
 
     def _flush(self) -> None:
-        progress, self._unprinted = self._unprinted, None
-        if progress is not None and sys.stderr is not None:
+        self._printed = self._latest
+        if sys.stderr is not None:
             with contextlib.suppress(OSError):  # a log that nobody reads must not fail the transfer
-                sys.stderr.write(f"p2psync: {describe(progress)}\n")
+                sys.stderr.write(f"p2psync: {self._latest}\n")
                 sys.stderr.flush()

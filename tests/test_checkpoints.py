@@ -405,6 +405,8 @@ def test_an_output_of_the_wrong_kind_is_refused(tmp_path, monkeypatch):
     for name, message in (("x.pt", "is a folder"), ("plain", "is a file"), (".", "current folder")):
         with pytest.raises(CheckpointError, match=message):
             Output(tmp_path / name, replace=True).check()
+    with pytest.raises(CheckpointError, match="cannot write in .*plain"):
+        Output(tmp_path / "plain/x.pt", replace=True).claimed().__enter__()
 
 
 def test_two_fetches_cannot_share_an_output(tmp_path):

@@ -72,7 +72,7 @@ def test_a_log_stays_plain_when_colour_is_forced(capsys, monkeypatch):
 def test_threads_share_one_interval(capsys, clock):
     with show_progress() as update, ThreadPoolExecutor(8) as pool:
         list(pool.map(update, [HALF] * 1000))
-    assert capsys.readouterr().err == f"p2psync: {describe(HALF)}\n" * 2
+    assert capsys.readouterr().err == f"p2psync: {describe(HALF)}\n"
 
 
 DRAW = """
@@ -88,9 +88,7 @@ with show_progress() as update:
 def test_a_terminal_gets_a_bar_in_which_a_peers_name_stays_text():
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}
-    done = subprocess.run(
-        [sys.executable, "-c", DRAW], stdout=subprocess.PIPE, stderr=theirs, env=env, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", DRAW], stdout=subprocess.PIPE, stderr=theirs, env=env, check=True)
     os.close(theirs)
     screen = b""
     with contextlib.suppress(OSError):  # how a terminal says that it has no more

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from p2psync import Fetched, Node, Progress
 from p2psync._cli import exchange
-from p2psync._cli.console import tell
+from p2psync._cli.console import checking_options, tell
 from p2psync._display import show_progress
+from p2psync._options import checked_name
 from p2psync._state.checkpoints import names
 from p2psync._state.checkpoints.layout import Checkpoint
 from p2psync._state.checkpoints.output import Output
@@ -20,6 +21,8 @@ from p2psync._text import format_bytes, printable
 
 
 def run(tickets: list[str], output: Output, *, name: str, cache_dir: Path, as_json: bool) -> None:
+    with checking_options():
+        checked_name(name)
     began = time.monotonic()
     download = _Download(tickets, cache_dir)
     try:
@@ -70,9 +73,7 @@ class _Download:
 
         def update(now: Progress) -> None:
             done, total = before + now.done_bytes, before + now.total_bytes
-            self.progress = dataclasses.replace(
-                now, done_bytes=done, total_bytes=total if now.total_bytes else 0
-            )
+            self.progress = dataclasses.replace(now, done_bytes=done, total_bytes=total if now.total_bytes else 0)
             show(self.progress)
 
         # In one cache, the weights could evict the optimizer state that came before them.
@@ -88,8 +89,8 @@ def _report(path: Path, parts: list[Fetched], skipped: list[str], seconds: float
     reused = sum(part.report.reused_bytes for part in parts)
     if skipped:
         tell(f"Left out, as neither weights nor plain data: {names.listed(skipped)}")
-    resumed = f", of which {format_bytes(reused)} was already here" if reused else ""
-    tell(f"Wrote {printable(path)}: {format_bytes(total)} in {seconds:.1f} s{resumed}.")
+    saved = f", of which {format_bytes(reused)} did not need to travel" if reused else ""
+    tell(f"Wrote {printable(path)}: {format_bytes(total)} in {seconds:.1f} s{saved}.")
     if as_json:
         identity = {"output": str(path), "step": parts[-1].step, "version": parts[-1].version}
         cost = {"total_bytes": total, "wire_bytes": wire, "reused_bytes": reused, "seconds": seconds}

@@ -123,6 +123,13 @@ def test_a_programs_named_state_is_kept_when_the_format_is_refused(cli, donor, t
     assert os.listdir(tmp_path) == ["out.pt"]
 
 
+def test_a_wrong_name_gets_one_message_and_leaves_nothing(cli, donor, tmp_path):
+    donor.publish({}, name="ema")
+    assert "'ema'" in cli.fails("fetch", donor.ticket, "-o", "out.pt")
+    assert "name must be" in cli.fails("fetch", donor.ticket, "--name", "", "-o", "out.pt", code=2)
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_lossy_conversion_is_refused_from_the_layout_alone(cli, donor, weights, tmp_path):
     exchange.publish(donor, read_checkpoint(weights))
     donor.unpublish()

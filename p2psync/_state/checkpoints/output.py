@@ -35,9 +35,14 @@ class Output:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the hidden folder. It outlives the block only after a failure that left a cache in it."""
+        """Hold the hidden folder. It outlives the block only after a failure that left data in it."""
         self.check()
-        self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot write in {printable(self.path.parent)}: {error.strerror}. Give another output."
+            ) from None
         with (self._work / "lock").open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,7 +58,8 @@ class Output:
             try:
                 yield
             except BaseException:
-                shutil.rmtree(self._staging if self.cache.exists() else self._work, ignore_errors=True)
+                resumable = any(path.is_file() and path.stat().st_size for path in self.cache.rglob("*"))
+                shutil.rmtree(self._staging if resumable else self._work, ignore_errors=True)
                 raise
             shutil.rmtree(self._work, ignore_errors=True)
 

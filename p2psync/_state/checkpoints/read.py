@@ -33,9 +33,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path.")
     kind = names.format_of(path)
     if kind is None:
-        raise CheckpointError(
-            f"{printable(path)} is not a checkpoint. Give a folder, or one of {names.SUFFIXES}."
-        )
+        raise CheckpointError(f"{printable(path)} is not a checkpoint. Give a folder, or one of {names.SUFFIXES}.")
     weights, header = _read_weights(path)
     name = path.name if names.stays_inside(path.name) else f"model{kind.value[0]}"
     layout = Layout(
@@ -76,9 +74,7 @@ def _read_folder(root: Path) -> Checkpoint:
         if header:
             headers[path] = header
     if not any(map(names.format_of, contents)):
-        raise CheckpointError(
-            f"{printable(root)} holds no weights. Give a folder with one of {names.SUFFIXES}."
-        )
+        raise CheckpointError(f"{printable(root)} holds no weights. Give a folder with one of {names.SUFFIXES}.")
 
     skipped = [path for path in found if path not in contents]
     weights, shards = _merge(root, {path: contents.pop(path) for path in shard_paths})
@@ -114,9 +110,7 @@ def _find_shards(root: Path, paths: list[str]) -> list[str]:
     """The files with the folder's main weights. A pipeline of several models has none."""
     top = [path for path in paths if "/" not in path]
     preferred = [path for path in _PREFERRED if path in top][:1]
-    indexes = [
-        path for path in top if path.endswith(INDEX_SUFFIX) and names.format_of(path[: -len(INDEX_SUFFIX)])
-    ]
+    indexes = [path for path in top if path.endswith(INDEX_SUFFIX) and names.format_of(path[: -len(INDEX_SUFFIX)])]
     candidates = preferred or indexes or [path for path in top if names.format_of(path)]
     if len(candidates) != 1:
         return []

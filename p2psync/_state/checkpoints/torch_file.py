@@ -38,8 +38,7 @@ def read(path: Path) -> Any:
     except Exception as error:  # what a damaged pickle raises depends on where the damage is
         cause = printable(str(error).partition(". ")[0] or type(error).__name__)
         raise CheckpointError(
-            f"{printable(path)} is cut short, damaged or not a torch.save file ({cause}). "
-            "Download or save it again."
+            f"{printable(path)} is cut short, damaged or not a torch.save file ({cause}). Download or save it again."
         ) from None
 
 

@@ -22,16 +22,13 @@ def check_lossless(layout: Layout | None, wanted: Format | None) -> None:
     if wanted is None:
         if layout is None or not layout.folder:
             suffix = ".pt" if layout is None else printable(Path(layout.paths[0]).suffix)
-            raise CheckpointError(
-                f"the peer serves one state, not a folder. Give an output that ends in {suffix}."
-            )
+            raise CheckpointError(f"the peer serves one state, not a folder. Give an output that ends in {suffix}.")
         return
     if layout is None:
         return
     if lost := [path for path in layout.others if not path.endswith(INDEX_SUFFIX)]:
         raise CheckpointError(
-            f"the peer serves a folder, and one file would lose {names.listed(lost)}. "
-            "Give a folder as the output."
+            f"the peer serves a folder, and one file would lose {names.listed(lost)}. Give a folder as the output."
         )
     if wanted is Format.SAFETENSORS and not layout.fits_safetensors:
         raise _not_flat("it holds other values")
