@@ -13,6 +13,7 @@ from p2psync._errors import NotAuthorizedError, ProtocolError, SyncError, Unreac
 from p2psync._net import diagnosis
 from p2psync._net.connection import Connection, closed_on_error
 from p2psync._net.dialer import KeyRefusedError
+from p2psync._net.interfaces import host_id
 from p2psync._net.lane import LANE_FAULTS, explain_fault
 from p2psync._net.sockets import Handshake
 from p2psync._wire import handshake
@@ -51,6 +52,10 @@ class Caller:
         self.label = peer_name(ticket.public_key) if ticket.public_key else str(ticket.addresses[0])
         self._static = static
         self._key = ticket.key or own_key
+
+    @property
+    def may_dial_loopback(self) -> bool:
+        return self.ticket.host in (None, host_id())
 
     async def call(self, open_socket: OpenSocket, where: Address | str, path: str, call: Call) -> Connection:
         """`where` names the far end in errors. Raises a `SyncError`, `Mute`, or what `open_socket` raises."""

@@ -12,7 +12,7 @@ from p2psync._net import diagnosis
 from p2psync._net.caller import Call, Caller, Mute
 from p2psync._net.connection import DIRECT, Connection
 from p2psync._net.dialer import race
-from p2psync._net.interfaces import host_id, may_dial
+from p2psync._net.interfaces import may_dial
 from p2psync._net.sockets import connect
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES
@@ -26,7 +26,7 @@ class Direct:
         self._addresses = list(caller.ticket.addresses)
 
     async def open(self, call: Call) -> Connection:
-        same_host = self._caller.ticket.host in (None, host_id())
+        same_host = self._caller.may_dial_loopback
         addresses = [address for address in self._addresses if same_host or not address.is_loopback]
         if not addresses:
             raise UnreachableError(

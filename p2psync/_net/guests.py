@@ -7,6 +7,7 @@ import trio
 from p2psync._net.connection import Connection
 from p2psync._net.link import Link
 from p2psync._net.station import Station
+from p2psync._wire.ticket import format_ticket
 
 # Each holds a descriptor, as the lanes and the strangers do.
 MAX_LINKS = 256
@@ -51,10 +52,9 @@ class Guests:
             await self._changed.wait()
         return link
 
-    async def offered_ticket(self) -> str:
-        """Wait until a peer connects and hands over its ticket."""
-        while True:
-            for link in self._standing.values():
-                if link.hello.ticket:
-                    return link.hello.ticket
+    async def first_ticket(self) -> str:
+        """Wait until a peer connects. Returns the ticket that it hands over, or else one without a key."""
+        while not self._standing:
             await self._changed.wait()
+        link = next(iter(self._standing.values()))
+        return link.hello.ticket or format_ticket(link.ticket)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, UnreachableError
+from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
 from p2psync._net.caller import Call
 from p2psync._net.channel import Channel, Reply, unsupported
 from p2psync._net.connection import DETOURS, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
@@ -27,6 +27,7 @@ from p2psync._wire.ticket import Ticket
 LINK_CALL = Call(handshake.LINK, small_segments=True)
 # The other side has one timeout for each of its steps, and its account of a failure is worth waiting for.
 _TIMEOUTS_PER_REQUEST = 2
+_ELSEWHERE = bytes(8)  # the id of no host
 
 
 class Link:
@@ -40,7 +41,12 @@ class Link:
         self.hello = hello
         self.peer_key = channel.connection.session.peer_key
         self.is_detour = channel.connection.path in DETOURS
-        self.ticket = Ticket(hello.addresses, self.peer_key, host=hello.host)
+        # A grant goes to strangers, who must not use us to explore this host or its network.
+        self._trusted = self._dialled or channel.connection.session.key == station.keyring.swarm_key
+        host = hello.host if self._trusted else _ELSEWHERE
+        if routes is not None and routes.caller.ticket.host is not None:
+            host = routes.caller.ticket.host
+        self.ticket = Ticket(hello.addresses, self.peer_key, host=host)
         """Where the peer says that it can be dialled now."""
         self._routes = routes or Routes(station, self.ticket)
 
@@ -100,7 +106,12 @@ class Link:
     async def _call_back(self, request: Callback, reply: Reply) -> None:
         routes = self._routes.detours if request.relayed else [self._routes.direct]
         call = Call(handshake.CALLBACK, request.key, request.small_segments)
-        connection = await self._routes.first_of(routes, call)
+        try:
+            connection = await self._routes.first_of(routes, call)
+        except SyncError:
+            if self._trusted:
+                raise
+            raise UnreachableError("it reached this node at none of its addresses.") from None
         with closed_on_error(connection), _patience(self._station, self._channel):
             # Several of the addresses may have answered. This tells the peer which connection we keep.
             await _channel(connection).exchange(Ok(), Ok)

@@ -63,7 +63,8 @@ class Network:
     def ticket(self, key: bytes | None) -> Ticket:
         own_key = public_key(self.static)
         relays = tuple(relay.ticket_for(own_key) for relay in self._station.relays)
-        return Ticket(self.addresses, own_key, key, self.whereabouts.host, relays)
+        chose_loopback = any(r.host is None and any(a.is_loopback for a in r.addresses) for r in relays)
+        return Ticket(self.addresses, own_key, key, None if chose_loopback else self.whereabouts.host, relays)
 
     def note_outside_host(self, host: str) -> None:
         """Somebody has seen our connections come from this IP address. Any thread may call this."""

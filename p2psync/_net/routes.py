@@ -27,7 +27,8 @@ class Routes:
 
     def __init__(self, station: Station, ticket: Ticket, tunnel: OpenSocket | None = None) -> None:
         self.caller = station.caller(ticket)
-        self.relays = [station.relay_client(relay) for relay in ticket.relays]
+        # The ticket's word on who may dial loopback holds for its relays too.
+        self.relays = [station.relay_client(dataclasses.replace(r, host=ticket.host or r.host)) for r in ticket.relays]
         self.direct = Route(DIRECT, Direct(self.caller).open)
         self.detours = [Route(RELAYED, self._relayed)] if self.relays else []
         if tunnel is not None:

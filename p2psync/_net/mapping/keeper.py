@@ -25,6 +25,8 @@ _MIN_RENEW_S = 0.5
 # The longest that closing a node waits for the router.
 _REMOVAL_S = 3.0
 
+REMEDY = "Turn on UPnP or NAT-PMP in the router, or forward the port by hand. Behind carrier-grade NAT, use a relay."
+
 
 class MappingKeeper:
     def __init__(self, whereabouts: Whereabouts) -> None:
@@ -80,11 +82,8 @@ class MappingKeeper:
             else:
                 self.granted_by, self.problem = mapper, None
                 return lifetime
-        problem = (
-            f"{'; '.join(reasons)}. Turn on UPnP or NAT-PMP in the router, or forward the port by hand. "
-            "Behind carrier-grade NAT neither helps: use a relay."
-        )
+        problem = "; ".join(reasons) + "."
         if self.problem is None:
-            logger.warning("p2psync cannot map its port, and keeps trying. %s", problem)
+            logger.warning("p2psync cannot map its port, and keeps trying. %s %s", problem, REMEDY)
         self.problem = problem
         return LIFETIME_S

@@ -17,6 +17,7 @@ from p2psync._net.connection import Connection, closed_on_error
 from p2psync._net.dialer import KeyRefusedError
 from p2psync._net.direct import Direct
 from p2psync._net.redial import COMEBACK_S
+from p2psync._text import printable
 from p2psync._wire.address import Address
 from p2psync._wire.control import Accept, Control, Dial, Incoming, Observe, Observed, Probe, Probed, Register
 from p2psync._wire.handshake import RELAY
@@ -94,7 +95,8 @@ class RelayClient:
     async def probe(self, port: int, peer: bytes) -> str | None:
         """Have the relay dial our own outside host. None if that node answered, and otherwise what happened."""
         with contextlib.closing(await self.connect()) as connection:
-            return (await self._ask(Channel(connection, self.name), Probe(port, peer), Probed)).problem or None
+            probed = await self._ask(Channel(connection, self.name), Probe(port, peer), Probed)
+        return printable(probed.problem, 400) or None
 
     async def _join(self, request: Control, small_segments: bool) -> socket.socket:
         connection = await self.connect(small_segments=small_segments)

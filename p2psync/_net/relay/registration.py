@@ -42,7 +42,7 @@ class Registration:
 
     def _note(self, error: SyncError) -> None:
         if self.problem is None:
-            logger.warning("p2psync cannot register at a relay, and keeps trying. %s", error)
+            logger.warning("p2psync cannot register at a relay for now. %s", error)
         self.problem = error
         self.tried.set()
 

@@ -7,7 +7,6 @@ import contextlib
 import secrets
 import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import trio
@@ -19,6 +18,7 @@ from p2psync._net.connection import Connection
 from p2psync._net.dialer import KeyRefusedError
 from p2psync._net.direct import Direct
 from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, Listener, bind_with_identity
+from p2psync._net.relay.limits import Limits
 from p2psync._net.relay.pipe import forward
 from p2psync._net.rendezvous import Rendezvous
 from p2psync._net.throttle import Throttle
@@ -39,21 +39,6 @@ _PROBE_TIMEOUT_S = 3.0
 # Probes take turns, so the relay is no use as a port scanner.
 _PROBE_PAUSE_S = 0.1
 _MAX_PROBES = 8
-
-
-@dataclass(frozen=True)
-class Limits:
-    peers: int = 2000
-    """Registered nodes."""
-    connections: int = 1000
-    """Requests other than registration, forwarded connections above all. One node's callers get half."""
-    upload_limit: int | None = None
-    """Bytes a second, for all together."""
-
-    @property
-    def descriptors(self) -> int:
-        """A forwarded connection has two sockets. Strangers and the process itself need the rest."""
-        return self.peers + 2 * self.connections + 512
 
 
 class Relay:

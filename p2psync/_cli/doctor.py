@@ -1,0 +1,97 @@
+"""`p2psync doctor`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import textwrap
+import warnings
+from collections.abc import AsyncIterator
+
+import trio
+
+from p2psync._cli.console import checking_options
+from p2psync._errors import NotAuthorizedError
+from p2psync._net.checkup import Finding, examine
+from p2psync._net.lane import Lane
+from p2psync._net.network import Network
+from p2psync._options import NodeOptions, Settings
+from p2psync._portal import Portal
+from p2psync._wire.ticket import Ticket
+
+# For each connection attempt. It allows for two lost packets, and somebody is waiting for the report.
+_TIMEOUT_S = 4.0
+# Enough for the staging ring and its self-check.
+_PINNED_BYTES = 1 << 30
+_INDENT = 27
+
+
+def run(peer: Ticket | None, options: NodeOptions, *, as_json: bool) -> bool:
+    """Print the report. False if the peer cannot be reached, or if none of the relays works."""
+    logging.getLogger("p2psync").setLevel(logging.ERROR)  # the report says what the warnings would
+    with checking_options():
+        settings = Settings(**{**options, "stall_timeout": _TIMEOUT_S})
+    findings = [*check_network(settings, peer), *check_cuda()]
+    relays = [finding.status for finding in findings if finding.check == "relay"]
+    reached = any("round_trip_ms" in finding.facts for finding in findings)
+    ok = set(relays) != {"no"} and (peer is None or reached)
+    print(_as_json(findings, ok) if as_json else "\n".join(map(_as_text, findings)))
+    return ok
+
+
+def check_network(settings: Settings, peer: Ticket | None) -> list[Finding]:
+    async def hang_up(_: Lane) -> None:
+        """This node holds no state."""
+
+    @contextlib.asynccontextmanager
+    async def running() -> AsyncIterator[None]:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(network.run, network.listener(hang_up))
+            with contextlib.suppress(NotAuthorizedError):
+                await network.ready()
+            yield
+            nursery.cancel_scope.cancel()
+
+    with contextlib.closing(Network(settings)) as network, contextlib.closing(Portal(running)) as portal:
+        return portal.call(lambda _: examine(network, peer))
+
+
+def check_cuda() -> list[Finding]:
+    """Runs the self-check on each device."""
+    try:
+        import torch
+
+        from p2psync._staging.cuda import Gpus
+    except ImportError as error:
+        return [Finding("cuda", "not checked", f"It cannot be loaded: {error}.", "Only a relay runs without it.")]
+    if torch.version.hip or not torch.cuda.is_available():
+        remedy = "If this host has an NVIDIA GPU, check nvidia-smi and install a CUDA build of torch."
+        return [Finding("cuda", "not checked", f"torch {torch.__version__} sees no CUDA device.", remedy)]
+    findings = []
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        with contextlib.closing(Gpus(_PINNED_BYTES)) as gpus, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            gpu = gpus.get(device)
+        facts = {"device": str(device)}
+        if gpu is not None and gpu.has_kernel:
+            findings.append(Finding("cuda", "yes", f"Staging on {device} passed its self-check.", facts=facts))
+        else:
+            detail = " ".join(str(warning.message) for warning in caught)
+            remedy = "Transfers still work. Free some of the device's memory, or update the driver and torch."
+            findings.append(Finding("cuda", "no", detail, remedy, facts))
+    return findings
+
+
+def _as_text(finding: Finding) -> str:
+    lines = [finding.detail, *([f"Remedy: {finding.remedy}"] if finding.remedy else [])]
+    body = textwrap.indent("\n".join(lines), " " * _INDENT).lstrip()
+    return f"{finding.check:<14}{finding.status}".ljust(_INDENT) + body
+
+
+def _as_json(findings: list[Finding], ok: bool) -> str:
+    checks = [
+        {"check": f.check, "status": f.status, "detail": f.detail, "remedy": f.remedy, **f.facts} for f in findings
+    ]
+    return json.dumps({"version": 1, "ok": ok, "checks": checks})

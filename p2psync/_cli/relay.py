@@ -1,0 +1,50 @@
+"""`p2psync relay`. It never imports torch."""
+
+from __future__ import annotations
+
+import json
+import resource
+import signal
+from pathlib import Path
+
+import trio
+
+from p2psync._cli.console import UsageError, checking_options, tell
+from p2psync._net.relay.limits import Limits
+from p2psync._net.relay.server import Relay
+from p2psync._options import Settings
+from p2psync._wire.ticket import format_ticket
+
+
+def run(*, listen: str, announce: list[str] | None, identity: Path | None, limits: Limits, as_json: bool) -> None:
+    with checking_options():
+        settings = Settings(listen=listen, announce=announce, identity=identity)
+    assert settings.listen is not None
+    _allow_open_files(limits.descriptors)
+    relay = Relay(settings.listen, settings.announce, settings.identity, limits)
+    ticket, addresses = format_ticket(relay.ticket), [str(address) for address in relay.ticket.addresses]
+
+    async def serve() -> None:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            print(json.dumps({"ticket": ticket, "addresses": addresses}) if as_json else ticket, flush=True)
+            tell(f"Relaying at {', '.join(addresses)}. The ticket is a secret. Give it to nodes as relay= or --relay.")
+            if identity is None:
+                tell("The ticket ends with this process. With --identity FILE it survives a restart.")
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(relay.run)
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+
+    trio.run(serve)
+
+
+def _allow_open_files(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except (ValueError, OSError, OverflowError):
+            raise UsageError(
+                f"these limits need {needed:,} open files, which is more than this process may have. "
+                "Raise `ulimit -Hn`, or lower --max-peers or --max-connections."
+            ) from None
