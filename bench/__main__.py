@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench import long_link, loopback, memory, publish
+from bench import long_link, loopback, memory, publish, training
 from bench.results import Result, Settings, Unavailable
 from p2psync._cli.arguments import parse_size
 from p2psync._cli.console import UsageError
@@ -21,6 +21,9 @@ ROWS = {
     "lossy": long_link.lossy_link,
     "publish": publish.repeated_publish,
     "memory": memory.peak_memory,
+    "step": training.step_overhead,
+    "pause": training.joiner_pause,
+    "lora": training.lora_join,
 }
 
 
