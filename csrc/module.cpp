@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "codec/functions.h"
 #include "copy.h"
 #include "cuda/runtime.h"
 #include "kernel_source.h"  // written by setup.py
@@ -163,6 +164,12 @@ PyMethodDef functions[] = {
     {"open_device", translating_errors<open_device>, METH_VARARGS, nullptr},
     {"pin", translating_errors<pin>, METH_VARARGS, nullptr},
     {"pinned_bytes", translating_errors<pinned_bytes>, METH_VARARGS, nullptr},
+    {"decode_sparse", translating_errors<codec::decode_sparse>, METH_VARARGS, nullptr},
+    {"encode_sparse", translating_errors<codec::encode_sparse>, METH_VARARGS, nullptr},
+    {"is_vectorised", translating_errors<codec::is_vectorised>, METH_VARARGS, nullptr},
+    {"join_planes", translating_errors<codec::join_planes>, METH_VARARGS, nullptr},
+    {"split_planes", translating_errors<codec::split_planes>, METH_VARARGS, nullptr},
+    {"survey", translating_errors<codec::survey>, METH_VARARGS, nullptr},
     {},
 };
 

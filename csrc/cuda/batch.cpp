@@ -10,6 +10,9 @@ namespace {
 // The copy engine is a little faster than the kernel, but idles for microseconds between two copies.
 constexpr u64 kSmallestCopy = 1 << 20;
 
+// The bus splits transfers at boundaries of the host's address, so a large piece should start on one.
+constexpr u64 kBusAlignment = 4096;
+
 // What one block of threads moves: a few accesses a thread, so that reading the row costs little beside them.
 constexpr u64 kRowBytes = 32 << 10;
 
@@ -33,6 +36,8 @@ Batch::Batch(Backlog& backlog, Slot slot, Route route)
     const Piece wanted = backlog.peek(capacity - used);
     Piece piece = wanted;
     if (!route.direct) piece.packed = slot.data + used;
+    const u64 head = -reinterpret_cast<u64>(piece.packed) % kBusAlignment;
+    if (route.kernel && head > 0 && piece.length >= kSmallestCopy) piece.length = head;
 
     if (piece.rank == 0 && (piece.length >= kSmallestCopy || !route.kernel)) {
       copies_.push_back(piece);

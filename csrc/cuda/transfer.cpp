@@ -10,8 +10,7 @@ namespace p2psync::cuda {
 namespace {
 
 bool devices_can_reach(Window window, const PinnedBudget& budget) {
-  return reinterpret_cast<u64>(window.data) % sizeof(Vector) == 0 &&
-         budget.contains(window.data, window.size);
+  return reinterpret_cast<u64>(window.data) % kAlignment == 0 && budget.contains(window.data, window.size);
 }
 
 }  // namespace

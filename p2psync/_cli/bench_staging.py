@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from p2psync._errors import LimitExceededError, SyncError
 from p2psync._staging import ALIGNMENT, Stager, Streams
 from p2psync._text import format_bytes
 
-RUNS = 7
+RUNS = 9
 GPT2_WIDTH, GPT2_LAYERS, GPT2_VOCABULARY, GPT2_CONTEXT = 768, 12, 50257, 1024
 SMALL_TENSOR_ITEMS = 12_500  # 50 kB
 
@@ -133,10 +134,11 @@ def _measure(name: str, tensors: list[torch.Tensor], gpu: torch.device) -> Resul
 
 
 def _race(**methods: Callable[[], object]) -> dict[str, float]:
-    """Each method's median seconds after a warm-up. They take turns, so that all meet the same noise."""
+    """Each method's median seconds after a warm-up. They take shuffled turns, to meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in methods}
+    shuffler = random.Random(0)
     for _ in range(1 + RUNS):
-        for name, method in methods.items():
+        for name, method in shuffler.sample(list(methods.items()), len(methods)):
             torch.cuda.synchronize()
             start = time.perf_counter()
             result = method()

@@ -39,3 +39,45 @@ def pin(runtime: _Runtime, device: _Device, size: int, /) -> Buffer | None:
     """Pinned memory, or None if `size` exceeds what is left of the budget."""
 
 def pinned_bytes(runtime: _Runtime, /) -> int: ...
+
+# The codec; docs/codec.md gives the format. Sizes that do not fit each other, and malformed changes, raise ValueError.
+# `vectorised=False` forces the portable kernels. The functions that touch a whole chunk release the GIL once.
+
+def is_vectorised() -> bool:
+    """Whether there are vectorised kernels for this CPU."""
+
+def survey(
+    chunk: Buffer, base: Buffer | None, width: int, rotate: bool, vectorised: bool, /
+) -> tuple[float, tuple[float, ...]]:
+    """From a sample of chunk XOR base: the share of non-zero elements, and 8 planes' entropies in bits per byte."""
+
+def split_planes(
+    chunk: Buffer,
+    base: Buffer | None,
+    width: int,
+    rotate: bool,
+    mask: int,
+    packed: Buffer,
+    stored: Buffer,
+    vectorised: bool,
+    /,
+) -> None:
+    """Write the planes of chunk XOR base: those whose bits are set in `mask` to `packed`, the rest to `stored`."""
+
+def join_planes(
+    chunk: Buffer,
+    base: Buffer | None,
+    width: int,
+    rotate: bool,
+    mask: int,
+    packed: Buffer,
+    stored: Buffer,
+    vectorised: bool,
+    /,
+) -> None:
+    """The inverse of `split_planes`."""
+
+def encode_sparse(chunk: Buffer, base: Buffer, width: int, changes: Buffer, vectorised: bool, /) -> int | None:
+    """Write to `changes` and return the size, or None if they do not fit."""
+
+def decode_sparse(chunk: Buffer, base: Buffer | None, width: int, changes: Buffer, /) -> None: ...

@@ -9,7 +9,7 @@ import torch
 
 from p2psync._staging._native import ALIGNMENT
 
-# Torch makes a contiguous temporary on the device for a strided copy, and a second to resolve a conjugate.
+# Torch makes a contiguous temporary on the device for a strided copy.
 BOX_BYTES = 16 << 20
 
 # Torch cannot copy every dtype, and would normalise the bytes of a bool.
@@ -25,7 +25,7 @@ def gather(tensor: torch.Tensor, offset: int, window: memoryview) -> None:
     for box in _boxes(_raw(tensor), (at - offset) // tensor.itemsize, (end - offset) // tensor.itemsize):
         packed = window[at : at + box.nbytes]
         host = packed if _torch_can_wrap(packed) else memoryview(bytearray(len(packed)))
-        _shaped_like(box, host).copy_(box)
+        _apply_lazy_bits(tensor, _shaped_like(box, host).copy_(box))
         if host is not packed:
             packed[:] = host
         at += box.nbytes
@@ -36,16 +36,29 @@ def gather(tensor: torch.Tensor, offset: int, window: memoryview) -> None:
 @torch.inference_mode()
 def scatter(tensor: torch.Tensor, offset: int, buffer: memoryview) -> None:
     """Fill a tensor from the bytes at `offset`."""
+    lazy = tensor.is_conj() or tensor.is_neg()
     for box in _boxes(_raw(tensor), 0, tensor.numel()):
         packed = buffer[offset : offset + box.nbytes]
-        box.copy_(_shaped_like(box, packed if _torch_can_wrap(packed) else memoryview(bytearray(packed))))
+        host = packed if _torch_can_wrap(packed) and not lazy else memoryview(bytearray(packed))
+        box.copy_(_apply_lazy_bits(tensor, _shaped_like(box, host)))
         offset += box.nbytes
 
 
 def _raw(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_conj() or tensor.is_neg():
-        return tensor.detach()
-    return tensor.detach().view(_RAW_DTYPES.get(tensor.itemsize, tensor.dtype))
+    """The stored bits, without lazy conjugation or negation, which strided CUDA copies get wrong."""
+    raw = tensor.detach()
+    raw = raw.conj() if raw.is_conj() else raw
+    raw = torch._neg_view(raw) if raw.is_neg() else raw
+    return raw.view(_RAW_DTYPES.get(raw.itemsize, raw.dtype))
+
+
+def _apply_lazy_bits(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
+    """Turn the tensor's stored bits into its values, or back, in place."""
+    if tensor.is_conj():
+        host.view(tensor.dtype).conj_physical_()
+    if tensor.is_neg():
+        host.view(tensor.dtype).neg_()
+    return host
 
 
 def _boxes(tensor: torch.Tensor, first: int, last: int) -> Iterator[torch.Tensor]:

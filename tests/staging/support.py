@@ -25,9 +25,7 @@ def noise(*shape, dtype=torch.uint8, seed=0):
 
 def bytes_of(tensor):
     """The tensor's bytes in row-major order."""
-    tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.cpu().resolve_conj().resolve_neg()
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.dtype != torch.complex128:
         tensor = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
     return tensor.cpu().numpy().tobytes()

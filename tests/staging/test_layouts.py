@@ -126,12 +126,16 @@ def test_hundreds_of_small_tensors_overflow_a_small_rings_tables(path):
 def test_conjugate_and_negative_views_are_resolved(path):
     values = torch.complex(torch.arange(6000.0), torch.arange(6000.0) + 1).view(60, 100)
     views = [lambda t: t.conj(), lambda t: t.conj().t(), lambda t: t.conj().imag, torch._neg_view]
-    sources = [view(values.clone().to(path.device)) for view in views]
-    path.check_gather(sources)
+    stream = packed(view(values) for view in views)
+    sources = [view(values.to(path.device)) for view in views]
+    assert_same(support.gathered(path.stager, sources, pin_for=path.pin_for), stream)
 
-    targets = [view(torch.zeros_like(values).to(path.device)) for view in views]
-    support.scatter_bytes(path.stager, packed(sources), targets, pin_for=path.pin_for)
-    assert_same(packed(targets), packed(sources))
+    bases = [torch.zeros_like(values).to(path.device) for _ in views]
+    buffer = bytearray(stream)
+    targets = [view(base) for view, base in zip(views, bases, strict=True)]
+    path.stager.scatter(buffer, place(targets)[0], Streams.capture())
+    assert_same(packed(view(base.cpu()) for view, base in zip(views, bases, strict=True)), stream)
+    assert_same(buffer, stream)
 
 
 def test_gather_leaves_the_gaps_alone(path):
