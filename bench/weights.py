@@ -1,0 +1,67 @@
+"""Real weights with real optimizer state, for the rows whose figures depend on the data."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from safetensors.torch import load_file, save_file
+
+MODEL = "distilbert/distilgpt2"
+BF16_MODEL = "HuggingFaceTB/SmolLM2-135M"
+LEARNING_RATE = 5e-6
+STEPS = 4
+_TOKENS = 256
+_CACHE = Path.home() / ".cache" / "p2psync-bench" / f"{Path(MODEL).name}-{STEPS}x{_TOKENS}-{LEARNING_RATE}.safetensors"
+
+State = dict[str, torch.Tensor]
+
+
+def trained_state() -> State:
+    """Fp32 weights and both of AdamW's moments: 983 MB."""
+    return _trained("weights") | _trained("moments")
+
+
+def bf16_weights(*, before_last_step: bool = False) -> State:
+    return {name: tensor.bfloat16() for name, tensor in _trained("before" if before_last_step else "weights").items()}
+
+
+def released_bf16_weights() -> State:
+    """A model that its makers published in bf16."""
+    from huggingface_hub import hf_hub_download
+
+    return load_file(hf_hub_download(BF16_MODEL, "model.safetensors"))
+
+
+def _trained(part: str) -> State:
+    if not _CACHE.exists():
+        _CACHE.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_CACHE.parent) as folder:
+            save_file(_train(), Path(folder, _CACHE.name))
+            os.replace(Path(folder, _CACHE.name), _CACHE)
+    prefix = f"{part}/"
+    return {key.removeprefix(prefix): tensor for key, tensor in load_file(_CACHE).items() if key.startswith(prefix)}
+
+
+def _train() -> State:
+    """The weights before the last step and after it, and AdamW's moments. The text is from Python's reference."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    text = " ".join(topics["types"].split())
+    tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=STEPS * _TOKENS).input_ids
+    for batch in tokens.split(_TOKENS, dim=1):
+        state = {f"before/{name}": parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for name, parameter in model.named_parameters():
+        state[f"weights/{name}"] = parameter.detach()
+        state |= {f"moments/{name}.{key}": optimizer.state[parameter][key] for key in ("exp_avg", "exp_avg_sq")}
+    return state

@@ -1,0 +1,6 @@
+"""Lossless encodings of one chunk: byte planes, and deltas against an earlier version. See docs/codec.md."""
+
+from p2psync._codec.choice import Element
+from p2psync._codec.codec import Codec, CodecError
+
+__all__ = ["Codec", "CodecError", "Element"]

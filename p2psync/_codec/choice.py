@@ -1,0 +1,46 @@
+"""Decides from a sample how a chunk should be encoded."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from p2psync._staging import _native
+
+# A plane with more bits of entropy per byte saves under 3%, which is not worth the time on both sides.
+_WORTH_PACKING_BITS = 7.75
+# The base must beat the chunk alone by more than the sampling error.
+_BASE_MUST_SAVE_BITS = 0.25
+# With a greater share of the elements changed, planes are about as small and much faster.
+_SPARSE_UP_TO = 0.25
+
+
+class Element(NamedTuple):
+    """A hint about a chunk's elements. A wrong one costs size, never correctness."""
+
+    width: int  # in bytes; of one component, for complex numbers
+    floating: bool
+
+
+class Choice(NamedTuple):
+    width: int
+    rotate: bool
+    mask: int  # a bit for each plane that is worth packing
+    delta: bool
+    sparse: bool
+
+
+def choose(chunk: memoryview, element: Element, base: memoryview | None, vectorised: bool) -> Choice:
+    """Takes some microseconds, too few to release the GIL for."""
+    width = math.gcd(element.width, chunk.nbytes, 8)
+    rotate = element.floating and width > 1
+    _, entropies = _native.survey(chunk, None, width, rotate, vectorised)
+    delta = sparse = False
+    if base is not None:
+        changed, delta_entropies = _native.survey(chunk, base, width, rotate, vectorised)
+        if sum(delta_entropies) + _BASE_MUST_SAVE_BITS < sum(entropies):
+            entropies, delta, sparse = delta_entropies, True, changed <= _SPARSE_UP_TO
+    worth_packing = [bits < _WORTH_PACKING_BITS for bits in entropies[:width]]
+    if not element.floating and any(worth_packing):
+        worth_packing = [True] * width  # a counter's low byte looks like noise to a histogram, yet it repeats
+    return Choice(width, rotate, sum(worth << plane for plane, worth in enumerate(worth_packing)), delta, sparse)

@@ -1,0 +1,119 @@
+"""Writes and reads the encodings that docs/codec.md specifies."""
+
+from __future__ import annotations
+
+import enum
+import mmap
+import struct
+
+import zstandard
+
+from p2psync._codec.choice import Choice, Element, choose
+from p2psync._errors import ProtocolError
+from p2psync._staging import _native
+
+_PLANES_HEADER = struct.Struct("BBBB")  # method, width, rotate, mask
+_SPARSE_HEADER = struct.Struct("BB")  # method, width
+_MAX_SPARSE_WIDTH = 4
+
+# In effect Huffman coding plus long runs. Short matches in a plane of exponents are chance, and cost both time
+# and size. A window of one block lets each 128 KiB, and so each plane of a full chunk, have its own table.
+_TUNED = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17)
+
+
+class _Method(enum.IntEnum):
+    """An encoding's first byte. A change to the format takes a new number."""
+
+    PLANES = 1
+    XOR_PLANES = 2
+    SPARSE = 3
+
+
+class CodecError(ProtocolError):
+    """An encoded chunk is malformed, or is a delta and there is no base."""
+
+
+class Codec:
+    """Encodes and decodes chunks for one thread. `vectorised=False` forces the portable kernels."""
+
+    def __init__(self, *, vectorised: bool = True) -> None:
+        self._vectorised = vectorised
+        self._compressor = zstandard.ZstdCompressor(compression_params=_TUNED)
+        self._decompressor = zstandard.ZstdDecompressor()
+        self._memory = memoryview(b"")
+
+    def encode(self, chunk: memoryview, element: Element, base: memoryview | None = None) -> bytes | None:
+        """Self-describing bytes that are shorter than the chunk, or None if encoding does not pay.
+
+        `base`, of the same length, is used only if it helps. The GIL is released at most twice, unless the
+        sample misleads.
+        """
+        choice = choose(chunk, element, base, self._vectorised)
+        if base is not None and choice.sparse and (encoded := self._encode_sparse(chunk, base, choice)):
+            return encoded
+        return self._encode_planes(chunk, base if choice.delta else None, choice) if choice.mask else None
+
+    def decode(self, encoded: memoryview, out: memoryview, base: memoryview | None = None) -> None:
+        """Fill exactly `out`, in time and memory bounded by its length. `base` must not overlap it.
+
+        After a CodecError `out` is undefined. A wrong base or a flipped bit may decode without one: check the hash.
+        """
+        try:
+            if not 0 < encoded.nbytes < out.nbytes:
+                raise ValueError(f"it takes {encoded.nbytes} bytes for a chunk of {out.nbytes}")
+            match encoded[0]:
+                case _Method.PLANES:
+                    self._decode_planes(encoded, out, None)
+                case _Method.XOR_PLANES | _Method.SPARSE if base is None:
+                    raise ValueError("it is a delta, and there is no base")
+                case _Method.XOR_PLANES:
+                    self._decode_planes(encoded, out, base)
+                case _Method.SPARSE:
+                    _, width = _SPARSE_HEADER.unpack_from(encoded)
+                    _native.decode_sparse(out, base, width, encoded[_SPARSE_HEADER.size :])
+                case unknown:
+                    raise ValueError(f"its method, {unknown}, is unknown to this release")
+        except (ValueError, struct.error, zstandard.ZstdError) as error:
+            raise CodecError(f"the peer sent a chunk that cannot be decoded: {error}") from None
+
+    def _encode_sparse(self, chunk: memoryview, base: memoryview, choice: Choice) -> bytes | None:
+        width = min(choice.width, _MAX_SPARSE_WIDTH)
+        # Changes that fill half the chunk are not sparse, whatever the sample said.
+        changes = self._scratch(chunk.nbytes)[: chunk.nbytes // 2]
+        size = _native.encode_sparse(chunk, base, width, changes, self._vectorised)
+        return None if size is None else _SPARSE_HEADER.pack(_Method.SPARSE, width) + changes[:size]
+
+    def _encode_planes(self, chunk: memoryview, base: memoryview | None, choice: Choice) -> bytes | None:
+        width, rotate, mask = choice.width, choice.rotate, choice.mask
+        scratch = self._scratch(chunk.nbytes)
+        packed_size = _packed_size(chunk, width, mask)
+        packed, stored = scratch[:packed_size], scratch[packed_size:]
+        _native.split_planes(chunk, base, width, rotate, mask, packed, stored, self._vectorised)
+        frame = self._compressor.compress(packed)
+        if _PLANES_HEADER.size + len(frame) >= packed_size:
+            return None
+        header = _PLANES_HEADER.pack(_Method.PLANES if base is None else _Method.XOR_PLANES, width, rotate, mask)
+        # The one copy under the GIL. It takes a hundredth of the time that getting the GIL back can.
+        return b"".join((header, stored, frame))
+
+    def _decode_planes(self, encoded: memoryview, out: memoryview, base: memoryview | None) -> None:
+        _, width, rotate, mask = _PLANES_HEADER.unpack_from(encoded)
+        if width == 0 or rotate > 1 or not 0 < mask < 1 << width:
+            raise ValueError("its header is invalid")
+        packed_size = _packed_size(out, width, mask)
+        frame_start = _PLANES_HEADER.size + out.nbytes - packed_size
+        stored, frame = encoded[_PLANES_HEADER.size : frame_start], encoded[frame_start:]
+        # zstandard allocates whatever size a frame declares, and ignores `max_output_size` when it does.
+        if zstandard.frame_content_size(frame) != packed_size:
+            raise ValueError("its zstd frame does not declare the size of the packed planes")
+        packed = self._decompressor.decompress(frame, allow_extra_data=False)
+        _native.join_planes(out, base, width, bool(rotate), mask, packed, stored, self._vectorised)
+
+    def _scratch(self, size: int) -> memoryview:
+        if len(self._memory) < size:
+            self._memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))  # not cleared under the GIL
+        return self._memory[:size]
+
+
+def _packed_size(chunk: memoryview, width: int, mask: int) -> int:
+    return chunk.nbytes // width * mask.bit_count()
