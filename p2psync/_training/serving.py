@@ -14,7 +14,8 @@ from p2psync._errors import NoStateError, SyncError
 from p2psync._staging import Stager
 from p2psync._state import manifest
 from p2psync._state.catalog import Catalog
-from p2psync._state.snapshot import POLL_S, Gone, Snapshot
+from p2psync._state.served import Gone
+from p2psync._state.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
 from p2psync._training.state import Capture, Parts
@@ -55,7 +56,7 @@ class LiveRun:
         self._wanted: list[int | None] = []  # the step that each waiting server thread wants
         self._copying = False
         self._held_at_end = False  # nothing can have changed since the capture
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: dict[Snapshot, set[bytes]] = {}  # each with the peers that were given it
         self._current: Snapshot | None = None  # of the last capture
         manifest.draft(self._capture.published())  # so that the caller hears of a value that cannot travel
 
@@ -90,7 +91,7 @@ class LiveRun:
     def forget_snapshots(self) -> None:
         """The run has jumped, so newcomers must not share what was taken before."""
         with self._changed:
-            self._snapshots, self._current = [], None
+            self._snapshots, self._current = {}, None
 
     def _end_block(self) -> None:
         capture = None
@@ -147,14 +148,18 @@ class LiveRun:
         return self._phase or (self._why_no_capture if self._capture is None else "copying its state")
 
     def _existing(self, step: int | None, peer: bytes) -> Snapshot | None:
-        """The snapshot that the peer has begun, or else the current one, or else one that others are fetching."""
+        """The snapshot that the peer has begun, or else the current one, or else one that others are fetching.
+
+        A peer that comes back after finishing a snapshot wants a newer one.
+        """
         now = time.monotonic()
-        self._snapshots = list(filter(_is_alive, self._snapshots))
+        self._snapshots = {snapshot: peers for snapshot, peers in self._snapshots.items() if _is_alive(snapshot)}
         usable = [snapshot for snapshot in reversed(self._snapshots) if step in (None, snapshot.step)]
+        news = [snapshot for snapshot in usable if peer not in self._snapshots[snapshot]]
         choices = [
             *(snapshot for snapshot in usable if snapshot.is_leased_to(peer)),
             *(snapshot for snapshot in usable if snapshot is self._current),
-            *(snapshot for snapshot in usable if snapshot.demand(now) == 2 and now - snapshot.created < _SHARED_S),
+            *(snapshot for snapshot in news if snapshot.demand(now) == 2 and now - snapshot.created < _SHARED_S),
         ]
         return choices[0] if choices else None
 
@@ -163,8 +168,8 @@ class LiveRun:
         self._catalog.sweep()
         with self._changed:
             capture = self._capture
-            # Beside another snapshot it would be one buffer too many, since publishing evicts first.
-            if self._existing(None, peer) or self._snapshots or capture is None:
+            # A full catalog reuses the buffer of the snapshot that it evicts.
+            if self._existing(None, peer) or len(self._snapshots) >= self._catalog._keep or capture is None:
                 return
         try:
             _, bounds, placements = manifest.draft(capture.published())
@@ -180,6 +185,7 @@ class LiveRun:
                 while True:
                     if snapshot := self._existing(step, peer):
                         snapshot.lease(peer)
+                        self._snapshots[snapshot].add(peer)
                         return snapshot
                     if self._can_copy(step) and not self._copying:
                         break
@@ -218,7 +224,7 @@ class LiveRun:
             changed = capture.changed(thorough=not self._held_at_end)
             if changed is None:
                 with self._changed:
-                    self._snapshots.append(snapshot)
+                    self._snapshots[snapshot] = {peer}
                     self._current = snapshot
                 return snapshot
             snapshot.release(peer)

@@ -24,8 +24,7 @@ from p2psync._training.ranks import Ranks
 from p2psync._training.serving import LOADING, PAUSED, UPDATING, LiveRun
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
-from p2psync._transfer.donor import Donor
-from p2psync._transfer.fetch import Fetch
+from p2psync._transfer.fetch import CatchUp, Fetch
 
 
 class TrainingSync:
@@ -119,6 +118,7 @@ class TrainingSync:
         step: int | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
+        catch_up: CatchUp = False,
     ) -> Fetched:
         """Take over a peer's state and its step. An error or Ctrl-C during the transfer changes nothing.
 
@@ -127,12 +127,16 @@ class TrainingSync:
             step: Exactly this step.
             timeout: The most seconds to take in all. Default: as long as the peer makes progress.
             progress: As for `Node.fetch`.
+            catch_up: As for `Node.fetch`. Not with several ranks.
         """
         loading = Loading(self._parts)
         sharded = self._group is None and loading.is_sharded
         ranks = Ranks(dist.group.WORLD if sharded else self._group)
+        if catch_up and ranks.size > 1:
+            raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
+        tickets = strings("the ticket", ticket)
         with contextlib.ExitStack() as stack:
-            fetch = self._download(stack, loading, ranks, strings("the ticket", ticket), step, timeout, progress)
+            fetch = self._download(stack, loading, ranks, tickets, step, timeout, progress, catch_up)
             with deferring_interrupts(), self._run.block(LOADING):
                 with contextlib.ExitStack() as undo:
                     with ranks.together():
@@ -152,6 +156,7 @@ class TrainingSync:
         step: int | None,
         timeout: float | None,
         progress: ProgressOption,
+        catch_up: CatchUp,
     ) -> Fetch:
         """A fetch that lacks only its `commit`, at the same step on every rank. It stays open on the stack."""
         node, timeout, started = self._node, checked_timeout(timeout), time.monotonic()
@@ -166,7 +171,7 @@ class TrainingSync:
                 with ranks.together():
                     dialers = node._engine.dialers(tickets)
                     fetch = attempt.enter_context(
-                        node._downloaded(dialers, loading, self._name, step, time_left(), progress)
+                        node._downloaded(dialers, loading, self._name, step, time_left(), progress, catch_up)
                     )
                 stack.push(attempt.pop_all())
             return fetch
@@ -179,15 +184,14 @@ class TrainingSync:
 def _peek(node: Node, tickets: list[str], name: str, timeout: float | None) -> int:
     """The step of the one peer in `tickets`, at no cost to it."""
     engine = node._engine
-    (dialer,) = engine.dialers(tickets)
-    donor = Donor(dialer, name, engine._resources.stall_timeout, lambda: "0 B")
+    peers = engine.peers(engine.dialers(tickets), name)
 
     async def ask(_: object) -> int:
-        try:
-            with engine.operation(), trio.move_on_after(float("inf") if timeout is None else timeout), donor.failing():
-                return await donor.peek(None)
-        finally:
-            donor.close(done=False)
-        raise donor.failure or StalledError(f"the timeout ran out while asking peer {donor.label} for its step.")
+        with engine.operation(), trio.move_on_after(float("inf") if timeout is None else timeout):
+            try:
+                return (await peers.survey(None))[1]
+            finally:
+                peers.close(done=False)
+        raise StalledError(f"the timeout ran out while asking peer {peers.named[0].label} for its step.")
 
     return node._portal.call(ask)

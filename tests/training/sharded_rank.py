@@ -93,7 +93,7 @@ class Rank:
         """How many have run so far, on any thread."""
         return self.mesh.get_group()._get_sequence_number_for_group()
 
-    def load(self, tickets, refusing_rank=None, late_rank=None):
+    def load(self, tickets, refusing_rank=None, late_rank=None, **options):
         """Returns the bytes fetched, or the error."""
         self.run.extra["fussy"].refuses = dist.get_rank() == refusing_rank
         downloaded = self.node._downloaded
@@ -106,8 +106,8 @@ class Rank:
         late = dist.get_rank() == late_rank
         with mock.patch.object(self.node, "_downloaded", late_once) if late else contextlib.nullcontext():
             try:
-                return self.run.sync.load(tickets, timeout=60).report.total_bytes
-            except p2psync.SyncError as error:
+                return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes
+            except (p2psync.SyncError, ValueError) as error:
                 return error
 
 

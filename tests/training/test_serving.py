@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import p2psync
 from p2psync._state.snapshot import Snapshot
 from p2psync._training import serving
-from tests.support import assert_same, wait_until
+from tests.support import assert_same, once, wait_until
 from tests.training.runs import Box, Ema, Net, Phases, Run, assert_joins
 
 WIDE = functools.partial(Net, 512)
@@ -208,6 +208,28 @@ def test_an_old_snapshot_in_flight_is_not_shared(threads, monkeypatch, donor, jo
     assert joiner.fetch(donor.ticket).step == 3
     proxy.thaw()
     assert slow.result(30).step == 2
+
+
+def test_a_peer_that_has_finished_a_shared_snapshot_gets_a_newer_one(threads, donor, joiner, make_node, make_proxy):
+    old, proxy = Run(donor, 0, model=WIDE).train(2), make_proxy(donor, freeze_at=1 << 20)
+    slow = threads.submit(make_node().fetch, proxy.ticket)
+    wait_until(lambda: proxy.frozen)
+    old.train()
+    assert joiner.fetch(donor.ticket).step == 2
+    wait_until(lambda: joiner.fetch(donor.ticket).step == 3)  # the donor hears a moment later that it has finished
+    proxy.thaw()
+    slow.result(30)
+
+
+@pytest.mark.parametrize(("catch_up", "statistics_step"), [(True, 4), ("parameters", 2)])
+def test_a_joiner_on_a_slow_link_catches_up(make_node, joiner, catch_up, statistics_step):
+    old, new = Run(make_node(upload_limit=3e6), 0, model=WIDE).train(2), Run(joiner, 1, model=WIDE)
+    states = {2: old.state()}
+    move_on = once(lambda progress: progress.done_bytes, lambda: states.update({4: old.train(2).state()}))
+    got = new.sync.load(old.node.ticket, catch_up=catch_up, progress=move_on)
+    assert (new.sync.step, got.report.statistics_step) == (4, statistics_step)
+    states[4]["optimizer"]["state"] = states[statistics_step]["optimizer"]["state"]
+    assert_same(new.state(), states[4])
 
 
 def test_training_does_not_wait_for_hashing(threads, monkeypatch, donor, joiner):

@@ -94,6 +94,7 @@ def test_no_rank_changes_if_one_cannot(sides, make_node):
     assert "rank 1 could not load, so no rank has" in str(first) and "not today" in str(first)
     assert joiners.digest() == before
 
+    assert all("catch_up cannot be used" in str(error) for error in joiners.load(tickets, catch_up=True))
     errors = joiners.load([make_node().ticket, tickets[1]])
     assert [type(error) for error in errors] == [p2psync.NoStateError] * 2
     assert joiners.digest() == before
