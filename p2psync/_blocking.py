@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self, Unpack
 
 import torch
 
-from p2psync._engine import Engine, destination_for
+from p2psync._engine import Engine, Follower, destination_for
 from p2psync._net.dialer import Dialer
 from p2psync._node import AsyncNode, NodeBase, ProgressOption, progress_callback
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
@@ -18,7 +18,7 @@ from p2psync._portal import InCaller, Portal, deferring_interrupts
 from p2psync._report import Fetched, Progress
 from p2psync._staging import Streams
 from p2psync._state.delivery import Destination
-from p2psync._transfer.fetch import Fetch
+from p2psync._transfer.fetch import CatchUp, Fetch
 
 
 class Node(NodeBase):
@@ -87,6 +87,7 @@ class Node(NodeBase):
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
+        catch_up: CatchUp = False,
     ) -> Fetched:
         """Fetch exactly one verified version of a state.
 
@@ -103,13 +104,47 @@ class Node(NodeBase):
             timeout: The most seconds to take in all. Default: as long as data keeps coming.
             progress: `True` to show progress on standard error, or a function to call, in this thread,
                 with a `Progress` about ten times a second.
+            catch_up: `True`: if the peer has moved on by the end, continue by deltas while that gains on it.
+                `"parameters"`: the same, but keep the optimizer's statistics from the first version.
         """
         dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
         with (
-            self._downloaded(dialers, destination, name, step, timeout, progress) as fetch,
+            self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as fetch,
             deferring_interrupts(),
         ):
             return fetch.commit()
+
+    def follow(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+    ) -> Generator[Fetched, None, None]:
+        """The current version and then each newer one, as deltas. The arguments are those of `fetch`.
+
+        Each step of the iterator waits for a version, fetches it and applies it whole, so `into` never changes
+        during the body of the loop. Versions published meanwhile are skipped. `timeout` bounds each step.
+        """
+        follower = Follower(self._engine, ticket, name, into, device, include)
+
+        def versions() -> Generator[Fetched, None, None]:
+            try:
+                while True:
+                    with follower.next_fetch() as fetch:
+                        self._download(fetch, timeout, progress)
+                        with deferring_interrupts():
+                            fetched = follower.delivered(fetch.commit())
+                    yield fetched
+            finally:
+                if not self._engine.in_forked_child:
+                    self._portal.soon(follower.close)
+
+        return versions()
 
     @contextlib.contextmanager
     def _downloaded(
@@ -120,19 +155,22 @@ class Node(NodeBase):
         step: int | None,
         timeout: float | None,
         progress: ProgressOption,
+        catch_up: CatchUp = False,
     ) -> Iterator[Fetch]:
         """A fetch that lacks only its `commit`. Without that call, its chunks are kept for the next."""
-        timeout = checked_timeout(timeout)
-        with self._engine.new_fetch(dialers, destination, name, step) as fetch:
-            with progress_callback(progress) as callback:
-
-                async def download(in_caller: InCaller) -> None:
-                    async def notify(state: Progress) -> None:
-                        assert callback is not None
-                        await in_caller(functools.partial(callback, state))
-
-                    with self._engine.operation():
-                        await fetch.download(timeout, notify if callback else None)
-
-                self._portal.call(download)
+        with self._engine.new_fetch(dialers, destination, name, step, catch_up) as fetch:
+            self._download(fetch, timeout, progress)
             yield fetch
+
+    def _download(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> None:
+        with progress_callback(progress) as callback:
+
+            async def download(in_caller: InCaller) -> None:
+                async def notify(state: Progress) -> None:
+                    assert callback is not None
+                    await in_caller(functools.partial(callback, state))
+
+                with self._engine.operation():
+                    await fetch.download(checked_timeout(timeout), notify if callback else None)
+
+            self._portal.call(download)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +16,18 @@ from p2psync._errors import SyncError
 from p2psync._net.dialer import Dialer
 from p2psync._net.network import Network
 from p2psync._options import Settings, checked_name, checked_step, strings
+from p2psync._report import Fetched
 from p2psync._staging import Stager, Streams
 from p2psync._state.catalog import Catalog
 from p2psync._state.delivery import CPU, Destination, NewState
 from p2psync._state.disk_cache import DiskCache
 from p2psync._state.in_place import InPlace
+from p2psync._state.served import Seed
 from p2psync._state.store import Cache, MemoryCache
-from p2psync._transfer.fetch import Fetch, Resources
+from p2psync._transfer.fetch import CatchUp, Fetch
+from p2psync._transfer.follow import Subscription
+from p2psync._transfer.peers import Peers
+from p2psync._transfer.resources import Resources
 from p2psync._transfer.server import Server
 from p2psync._wire.ticket import format_ticket, parse_ticket
 
@@ -30,7 +37,7 @@ _IDLE_BUFFER_S = 30.0
 
 
 def destination_for(
-    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None
+    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None, earlier: object = None
 ) -> Destination:
     """What `fetch`'s options ask for."""
     patterns = None if include is None else strings("include", include)
@@ -41,10 +48,10 @@ def destination_for(
             raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
         return InPlace(into, patterns)
     if device is None:
-        return NewState(CPU, patterns)
+        return NewState(CPU, patterns, earlier)
     try:
         # This also turns "cuda" into the calling thread's current device.
-        return NewState(torch.empty(0, device=device).device, patterns)
+        return NewState(torch.empty(0, device=device).device, patterns, earlier)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
 
@@ -53,18 +60,33 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.stager = Stager(pinned_limit=settings.pinned_limit)
         self.catalog = Catalog(self.stager, settings.keep_versions)
-        self._cache: Cache = (
-            MemoryCache(self.stager, settings.cache_limit)
-            if settings.cache_dir is None
-            else DiskCache(settings.cache_dir, settings.cache_limit)
-        )
-        self._resources = Resources(self.stager, self._cache, settings.stall_timeout, settings.max_state_size)
+        self._cache_limit = settings.cache_limit
+        cache = self._open_cache(settings.cache_dir)
         self.network = Network(settings)
-        server = Server(self.catalog, self.network.keyring.may_read, settings.stall_timeout, settings.upload_limit)
-        self.listener = self.network.listener(server.serve)
+        seeds: dict[bytes, Seed] = {}
+        self._resources = Resources(
+            stager=self.stager,
+            cache=cache,
+            network=self.network,
+            seeds=seeds,
+            stall_timeout=settings.stall_timeout,
+            max_state_size=settings.max_state_size,
+            compression=settings.compression,
+            reseed=settings.reseed,
+        )
+        self.server = Server(self.catalog, self.network.keyring, seeds, settings)
+        self.listener = self.network.listener(self.server.serve)
         self._process = os.getpid()
         self._closed = False
         self._operations: set[trio.CancelScope] = set()
+
+    def _open_cache(self, directory: Path | None) -> Cache:
+        limit = self._cache_limit
+        return MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
+
+    def use_cache(self, cache_dir: Path | None) -> None:
+        """Later fetches assemble in this folder, or in memory."""
+        self._resources = dataclasses.replace(self._resources, cache=self._open_cache(cache_dir))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -75,6 +97,7 @@ class Engine:
                 nursery.start_soon(self.network.run, self.listener)
                 nursery.start_soon(self._keep_house)
                 try:
+                    await self.network.ready()
                     yield
                 except BaseException as error:  # the nursery would wrap it in a group
                     raised = error
@@ -87,7 +110,7 @@ class Engine:
             self.network.close()
             for name in self.catalog.names():
                 self.catalog.unpublish(name)
-            self._cache.clear()
+            self._resources.cache.clear()
             self.stager.close()
             if raised is not None:
                 raise raised
@@ -140,8 +163,60 @@ class Engine:
             raise ValueError("the list of tickets is empty. Give at least one")
         return [self.network.dialer(ticket) for ticket in tickets]
 
-    def new_fetch(self, dialers: Sequence[Dialer], destination: Destination, name: str, step: int | None) -> Fetch:
-        """Call it in the user's thread, whose CUDA streams the fetch will respect."""
+    def peers(self, dialers: Sequence[Dialer], name: str) -> Peers:
         self.check_usable()
+        return Peers(dialers, checked_name(name), self._resources.stall_timeout)
+
+    def new_fetch(
+        self,
+        dialers: Sequence[Dialer],
+        destination: Destination,
+        name: str,
+        step: int | None,
+        catch_up: CatchUp = False,
+    ) -> Fetch:
+        """Call it in the user's thread, whose CUDA streams the fetch will respect."""
+        if not (isinstance(catch_up, bool) or catch_up == "parameters"):
+            raise ValueError(f'catch_up must be False, True or "parameters", not {catch_up!r}')
+        if catch_up and step is not None:
+            raise ValueError("pass step= or catch_up=, not both: catching up moves on to later steps")
         step = None if step is None else checked_step(step)
-        return Fetch(self._resources, dialers, checked_name(name), step, destination, Streams.capture())
+        peers = self.peers(dialers, name)
+        return Fetch(self._resources, peers, destination, Streams.capture(), step=step, catch_up=catch_up)
+
+
+class Follower:
+    """Makes the fetches of one `follow`, which share their lanes and build on each other."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        ticket: str | Iterable[str],
+        name: str,
+        into: Any,
+        device: torch.device | str | int | None,
+        include: str | Iterable[str] | None,
+    ) -> None:
+        self._engine = engine
+        self._into, self._device = into, device
+        self._include = None if include is None else strings("include", include)
+        destination_for(into, device, self._include)  # so that bad options show at once
+        self._peers = engine.peers(engine.dialers(ticket), name)
+        self._subscription = Subscription(engine._resources.stall_timeout)
+        self._earlier: object = None
+
+    def next_fetch(self) -> Fetch:
+        """Call it in the user's thread."""
+        self._engine.check_usable()
+        destination = destination_for(self._into, self._device, self._include, self._earlier)
+        resources = self._engine._resources
+        return Fetch(resources, self._peers, destination, Streams.capture(), subscription=self._subscription)
+
+    def delivered(self, fetched: Fetched) -> Fetched:
+        self._subscription.delivered(fetched.step, fetched.version)
+        self._earlier = fetched.state
+        return fetched
+
+    def close(self) -> None:
+        """Call it in the trio thread."""
+        self._peers.close(done=True)

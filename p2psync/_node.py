@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Unpack
 
 import torch
 import trio
 
 from p2psync._display import show_progress
-from p2psync._engine import Engine, destination_for
+from p2psync._engine import Engine, Follower, destination_for
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
 from p2psync._report import Fetched, Progress
 from p2psync._staging import Streams
+from p2psync._transfer.fetch import CatchUp, Fetch
 from p2psync._wire.ticket import parse_ticket
 
 ProgressOption = bool | Callable[[Progress], object] | None
@@ -86,25 +87,58 @@ class AsyncNode(NodeBase):
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
+        catch_up: CatchUp = False,
     ) -> Fetched:
         """Fetch exactly one verified version of a state. See `Node.fetch` for the arguments.
 
         Cancellation leaves `into` untouched and keeps the chunks for the next fetch. It is deferred once
         the final copy has begun, so the call then returns as usual.
         """
-        engine, timeout = self._engine, checked_timeout(timeout)
-        with (
-            engine.new_fetch(engine.dialers(ticket), destination_for(into, device, include), name, step) as fetch,
-            progress_callback(progress) as callback,
-            engine.operation(),
-        ):
+        dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
+        return await self._run(self._engine.new_fetch(dialers, destination, name, step, catch_up), timeout, progress)
+
+    @contextlib.asynccontextmanager
+    async def follow(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+    ) -> AsyncIterator[AsyncIterator[Fetched]]:
+        """Gives an iterator of ever newer versions. See `Node.follow`. A cancelled step of it can be taken again."""
+        follower = Follower(self._engine, ticket, name, into, device, include)
+
+        async def next_version() -> Fetched:
+            return follower.delivered(await self._run(follower.next_fetch(), timeout, progress))
+
+        try:
+            yield _Repeat(next_version)
+        finally:
+            follower.close()
+
+    async def _run(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> Fetched:
+        with fetch, progress_callback(progress) as callback, self._engine.operation():
 
             async def notify(state: Progress) -> None:
                 assert callback is not None
                 callback(state)
 
-            await fetch.download(timeout, notify if callback else None)
+            await fetch.download(checked_timeout(timeout), notify if callback else None)
             return await trio.to_thread.run_sync(fetch.commit)
+
+
+class _Repeat(AsyncIterator[Fetched]):
+    """Unlike an async generator, it outlives an exception or a cancellation."""
+
+    def __init__(self, step: Callable[[], Awaitable[Fetched]]) -> None:
+        self._step = step
+
+    async def __anext__(self) -> Fetched:
+        return await self._step()
 
 
 @contextlib.asynccontextmanager

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import trio
 
-from p2psync._errors import SyncError
+from p2psync._errors import SyncError, ungrouped
 
 T = TypeVar("T")
 InCaller = Callable[[Callable[[], object]], Awaitable[None]]
@@ -55,7 +55,8 @@ class Portal:
 
         def run() -> None:
             try:
-                trio.run(main)
+                with ungrouped():
+                    trio.run(main)
             except BaseException as error:
                 if started.done():
                     raise
@@ -95,7 +96,7 @@ class Portal:
             else:
                 self._calls.start_soon(run)
 
-        self._soon(start)
+        self.soon(start)
         try:
             while not result.done() and self._thread.is_alive():
                 try:
@@ -104,20 +105,21 @@ class Portal:
                     continue
                 if job is not None:
                     job[0]()
-                    self._soon(job[1].set)
+                    self.soon(job[1].set)
         finally:
             while not result.done() and self._thread.is_alive():
-                self._soon(scope.cancel)
+                self.soon(scope.cancel)
                 with contextlib.suppress(queue.Empty, KeyboardInterrupt):
                     inbox.get(timeout=_SIGNAL_POLL_S)
         if not result.done() or result.cancelled():
             raise SyncError("this node is closed. Open a new one.")
         return result.result()
 
-    def _soon(self, function: Callable[[], object]) -> None:
+    def soon(self, function: Callable[[], object]) -> None:
+        """Have the loop call a function that cannot fail, without waiting for that. Safe in a finalizer."""
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function)
 
     def close(self) -> None:
-        self._soon(self._closing.set)
+        self.soon(self._closing.set)
         self._thread.join()

@@ -30,6 +30,9 @@ class Source:
     peer: str
     wire_bytes: int
     path: str
+    """The one that carried the most: `"direct"`, `"reversed"`, `"punched"`, `"relayed"` or `"tunnel"`."""
+    error: str | None = None
+    """Why it dropped out, if it did."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,10 @@ class Report:
     """The part of `total_bytes` that was already here and did not travel."""
     seconds: float
     sources: tuple[Source, ...]
+    step: int
+    """The step of the state."""
+    statistics_step: int
+    """The step of the optimizer's statistics. Only `catch_up="parameters"` can make it differ from `step`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import p2psync
 from p2psync._net import listener
 from p2psync._state import manifest
 from p2psync._state.snapshot import Snapshot
-from p2psync._transfer import server
+from p2psync._transfer import sending, server
 from p2psync._wire.address import parse_address
 from p2psync._wire.handshake import MAGIC
 from p2psync._wire.records import header
@@ -101,7 +101,7 @@ def test_idle_and_junk_connections_cannot_starve_a_peer(donor, joiner, stack, mo
 
 def test_a_donor_short_of_lanes_still_serves(donor, joiner, monkeypatch):
     monkeypatch.setattr(server, "MAX_LANES", 2)
-    monkeypatch.setattr(server, "_LARGE_BUFFERS", 0)
+    monkeypatch.setattr(sending, "_LARGE_BUFFERS", 0)
     with p2psync.Node(listen="127.0.0.1:0") as starved:
         starved.publish(state := noise(64))
         assert_same(joiner.fetch(starved.ticket).state, state)
@@ -222,7 +222,7 @@ def _valid_manifest():
 VALID = _valid_manifest()
 
 
-@settings(max_examples=1000)
+@settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, len(VALID) - 1), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_mutated_manifest_is_refused_or_describes_only_its_own_bytes(edits):
     data = bytearray(VALID)

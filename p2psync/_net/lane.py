@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import socket
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from p2psync._net.sockets import block_for_at_most, shut_down, tune
-from p2psync._net.throttle import Throttle
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
 from p2psync._wire.handshake import Session
@@ -61,7 +59,8 @@ class Lane:
         self.aborted = Stop()
         self.patience = float("inf")
         """A call that moves no byte for this many seconds raises `TimeoutError`."""
-        self.throttle: Throttle | None = None
+        self.pace: Callable[[int, Stop], int] | None = None
+        """Waits until some of so many bytes may be sent, and says how many."""
         self.received = 0
         block_for_at_most(sock, _TICK_S)
 
@@ -105,6 +104,15 @@ class Lane:
             self._write(buffer[:used])
             used = 0
         self._write(buffer[:used])
+
+    def send_with_bytes(self, message: Message, data: bytes, buffer: memoryview) -> None:
+        self.send_with_payload(message, lambda: nullcontext(memoryview(data)), range(len(data)), buffer)
+
+    def receive_bytes(self, size: int) -> memoryview:
+        """A whole payload, whose size the caller has checked."""
+        records = self.receive_payload(size, memoryview(bytearray(receive_buffer_size(size))))
+        self.decrypt(records, data := memoryview(bytearray(size)))
+        return data
 
     def receive(self) -> Message:
         sealed = memoryview(bytearray(self._read_length(MAX_MESSAGE + TAG_BYTES)))
@@ -153,10 +161,7 @@ class Lane:
 
     def _write(self, data: memoryview) -> None:
         while data:
-            allowed = len(data)
-            if self.throttle is not None:
-                allowed, delay = self.throttle.reserve(allowed, time.monotonic())
-                self.aborted.wait(delay)
+            allowed = len(data) if self.pace is None else self.pace(len(data), self.aborted)
             self._send_all(data[:allowed])
             data = data[allowed:]
 

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
+from collections.abc import Callable
+
+from p2psync._threads import Stop
 
 # Turns this short keep every lane moving, however many share the limit.
 _TURN_S = 0.01
@@ -23,3 +27,15 @@ class Throttle:
             start = max(self._free_at, now - _CREDIT_S)
             self._free_at = start + count / self._rate
         return count, max(0.0, start - now)
+
+    def pacer(self) -> Callable[[int, Stop], int]:
+        """For all the lanes of one peer. They book one turn at a time, so more lanes get a peer no more."""
+        queue = threading.Lock()
+
+        def pace(wanted: int, stop: Stop) -> int:
+            with queue:
+                count, delay = self.reserve(wanted, time.monotonic())
+                stop.wait(delay)
+            return count
+
+        return pace

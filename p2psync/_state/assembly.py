@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +25,18 @@ class WrongChunk(Exception):
     """A chunk does not match its hash."""
 
 
+class Base(NamedTuple):
+    """Bytes that were in a chunk's place in an earlier version. They may have changed since they were hashed."""
+
+    hash: bytes
+    load: Callable[[memoryview], None]
+
+
+def _copy_chunk(store: Store, chunk: int, out: memoryview) -> None:
+    if len(data := store.read(chunk)) == len(out):
+        out[:] = data
+
+
 class Assembly:
     """Threads may add different chunks at once."""
 
@@ -32,6 +46,8 @@ class Assembly:
         self.total_bytes = sum(selection.payload)
         self.done_bytes = 0
         self.fetched_bytes = 0
+        self.verified = bytearray(len(selection))
+        self.bases: dict[int, Base] = {}
         self._lock = threading.Lock()
         # Equal chunks, such as the zeros of a fresh optimizer, are fetched once.
         self._wanted: dict[bytes, list[int]] = {}
@@ -44,8 +60,12 @@ class Assembly:
             return [twins[0] for twins in self._wanted.values()]
 
     def adopt(self, store: Store, stop: Stop) -> None:
-        """Take what a store holds of this version, be it an earlier fetch's or this fetch's own."""
+        """Take what a store holds of this version, be it an earlier fetch's or this fetch's own.
+
+        If it has the same layout, its other chunks become bases, and it must stay open.
+        """
         bounds = self.selection.bounds
+        held = list(itertools.compress(itertools.count(), store.held))
 
         def take(chunk: int) -> None:
             chunk_hash = store.hashes[chunk]
@@ -55,42 +75,63 @@ class Assembly:
                 if fits and (not store.durable or digest(data) == chunk_hash):
                     self._settle(chunk_hash, data, kept=chunk if store is self.store else None)
 
-        for_each(list(itertools.compress(itertools.count(), store.held)), take, stop)
+        for_each(held, take, stop)
+        if store.bounds == bounds:
+            earlier = store.stale if store is self.store else {chunk: store.hashes[chunk] for chunk in held}
+            for chunk, chunk_hash in earlier.items():
+                self.bases[chunk] = Base(chunk_hash, functools.partial(_copy_chunk, store, chunk))
+
+    def adopt_earlier(self, earlier: Assembly, stop: Stop) -> None:
+        """Like `adopt`, for a complete assembly that may be of more chunks than this one. It must stay open."""
+        self.adopt(earlier.store, stop)
+        theirs, ours = earlier.selection, self.selection
+        if theirs.manifest.bounds == ours.manifest.bounds:
+            places = {number: chunk for chunk, number in enumerate(theirs.remote)}
+            for chunk, number in enumerate(ours.remote):
+                if (place := places.get(number)) is not None:
+                    self.bases[chunk] = Base(theirs.hashes[place], functools.partial(_copy_chunk, earlier.store, place))
 
     def adopt_tensors(
         self, tensors: Sequence[tuple[torch.Tensor, int]], stager: Stager, streams: Streams, stop: Stop
     ) -> None:
-        """Take the chunks that the receiver's own tensors already spell. Each comes with its blob's number."""
+        """Take the chunks that the receiver's own tensors already spell. Each comes with its blob's number.
+
+        What they spell instead becomes the base of the other chunks.
+        """
         bounds, hashes, offsets = self.selection.bounds, self.selection.hashes, self.selection.offsets
         own = sorted({offsets[blob]: tensor for tensor, blob in tensors if blob in offsets}.items())
         starts = [start for start, _ in own]
-        candidates = {
-            chunk
-            for start, tensor in own
-            for chunk in range(
-                bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, start + tensor.nbytes)
-            )
-            if hashes[chunk] in self._wanted
-        }
-        if not candidates:
-            return
-        gpu = next((tensor.device for _, tensor in own if tensor.is_cuda), None)
-        buffer = stager.allocate(min(_COMPARE_BYTES, self.selection.size), pin_for=gpu)
-        queue = sorted(candidates)
+        queue = sorted(
+            {
+                chunk
+                for start, tensor in own
+                for chunk in range(
+                    bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, start + tensor.nbytes)
+                )
+                if hashes[chunk] in self._wanted
+            }
+        )
+
+        def gather(start: int, out: memoryview) -> None:
+            first, end = max(0, bisect.bisect_right(starts, start) - 1), bisect.bisect_left(starts, start + len(out))
+            stager.gather([(tensor, at) for at, tensor in own[first:end]], out, streams, start=start)
+
+        def compare(start: int, chunk: int) -> None:
+            data = buffer[bounds[chunk] - start : bounds[chunk + 1] - start]
+            if (own_hash := digest(data)) == hashes[chunk]:
+                self._settle(own_hash, data)
+            else:
+                self.bases.setdefault(chunk, Base(own_hash, functools.partial(gather, bounds[chunk])))
+
+        if queue:
+            gpu = next((tensor.device for _, tensor in own if tensor.is_cuda), None)
+            buffer = stager.allocate(min(_COMPARE_BYTES, self.selection.size), pin_for=gpu)
         while queue:
             start = bounds[queue[0]]
             fitting = bisect.bisect_right(queue, start + len(buffer), key=lambda chunk: bounds[chunk + 1])
             batch, queue = queue[:fitting], queue[fitting:]
-            end = bounds[batch[-1] + 1]
-            inside = own[max(0, bisect.bisect_right(starts, start) - 1) : bisect.bisect_left(starts, end)]
-            stager.gather([(tensor, at) for at, tensor in inside], buffer[: end - start], streams, start=start)
-
-            def compare(chunk: int, start: int = start) -> None:
-                data = buffer[bounds[chunk] - start : bounds[chunk + 1] - start]
-                if digest(data) == hashes[chunk]:
-                    self._settle(hashes[chunk], data)
-
-            for_each(batch, compare, stop)
+            gather(start, buffer[: bounds[batch[-1] + 1] - start])
+            for_each(batch, functools.partial(compare, start), stop)
 
     def accept(self, chunks: range, window: memoryview) -> None:
         """Verify and keep chunks that were fetched into the store's `window`. Raises `WrongChunk`."""
@@ -112,6 +153,7 @@ class Assembly:
                 window = self.store.window(range(chunk, chunk + 1))
                 window[:] = data
                 self.store.keep(chunk, window)
+            self.verified[chunk] = 1
         payload = self.selection.payload
         with self._lock:
             self.done_bytes += sum(payload[chunk] for chunk in twins)

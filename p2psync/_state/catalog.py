@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -10,9 +11,13 @@ from typing import Protocol
 from p2psync._errors import NoStateError
 from p2psync._staging import Stager, Streams
 from p2psync._state import manifest
-from p2psync._state.snapshot import Gone, Snapshot
+from p2psync._state.served import Gone
+from p2psync._state.snapshot import Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop
+
+# A live state's snapshot is kept this long for further joiners, while the state stays at its step.
+_UNUSED_LIVE_S = 30.0
 
 
 class LiveState(Protocol):
@@ -50,7 +55,7 @@ class Catalog:
     def publish(self, name: str, state: object, step: int, streams: Streams) -> Snapshot:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
         head, bounds, placements = manifest.draft(state)
-        snapshot = Snapshot(step, head, bounds)
+        snapshot = Snapshot(step, head, bounds, [(offset, tensor.dtype) for tensor, offset in placements])
         gpu = next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
         with self._publishing:
             # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
@@ -90,9 +95,13 @@ class Catalog:
     def sweep(self) -> None:
         """Free the versions of live states that nobody is fetching. They can be taken again."""
         now = time.monotonic()
+
+        def is_spent(step: int, snapshot: Snapshot) -> bool:
+            outdated = snapshot.step != step and snapshot.version is not None  # unhashed, it is about to be leased
+            return not snapshot.demand(now) and (outdated or now - snapshot.created > _UNUSED_LIVE_S)
+
         for name, live in list(self._live.items()):
-            step = live.step
-            self._remove(name, lambda old: old.step != step and not old.demand(now))  # noqa: B023
+            self._remove(name, functools.partial(is_spent, live.step))
 
     def _remove(self, name: str, doomed: Callable[[Snapshot], bool]) -> None:
         with self._lock:
@@ -103,13 +112,14 @@ class Catalog:
         for snapshot in removed:
             snapshot.retire()
 
-    def peek(self, name: str, step: int | None) -> int:
-        """The step that `checkout` would give, at no cost."""
+    def peek(self, name: str, step: int | None) -> tuple[int, int]:
+        """The step that `checkout` would give, and a number that changes with each publication. It costs nothing."""
         live = self._live.get(name)
-        if live is not None and step in (None, live.step):
-            return live.step
+        if live is not None and step in (None, current := live.step):
+            return current, current
         with self._lock:
-            return self._pick(name, step).step
+            snapshot = self._pick(name, step)
+        return snapshot.step, snapshot.serial
 
     def checkout(
         self, name: str, step: int | None, peer: bytes, stop: Stop, waiting_for: Callable[[str], None]
@@ -141,3 +151,19 @@ class Catalog:
                 if snapshot.version == version:
                     return snapshot
         raise Gone
+
+    def find_base(self, name: str, chunk_hash: bytes) -> tuple[Snapshot, int] | None:
+        """A retained version that has a chunk with this hash, and that chunk's number."""
+        with self._lock:
+            versions = list(self._versions.get(name, []))
+        for snapshot in versions:
+            if (chunk := snapshot.numbers.get(chunk_hash)) is not None:
+                return snapshot, chunk
+        return None
+
+    def release(self, name: str, version: bytes, peer: bytes, *, keep: bool) -> None:
+        """The peer is through with this version, and so with every other of that name."""
+        with self._lock:
+            versions = list(self._versions.get(name, []))
+        for snapshot in versions:
+            snapshot.release(peer, keep=keep and snapshot.version == version)

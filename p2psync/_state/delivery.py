@@ -13,29 +13,31 @@ from p2psync._errors import LimitExceededError, ProtocolError, StateMismatchErro
 from p2psync._staging import Stager, Streams
 from p2psync._state import tree
 from p2psync._state.selection import Selection
-from p2psync._state.slots import Slot
+from p2psync._state.slots import Slot, signature
 from p2psync._text import printable
 
 CPU = torch.device("cpu")
 
 
 class Received:
-    """A selection's verified bytes."""
+    """Verified bytes. A blob is taken from the first of the selections that has it."""
 
-    def __init__(self, selection: Selection, data: memoryview, stager: Stager, streams: Streams) -> None:
-        self._selection = selection
-        self._data = data
+    def __init__(self, parts: Sequence[tuple[Selection, memoryview]], stager: Stager, streams: Streams) -> None:
+        self._parts = parts
+        self._blobs = parts[0][0].manifest.blobs
         self._stager = stager
         self.streams = streams
         self._built: dict[Slot, Any] = {}
 
     def bytes_of(self, blob: int) -> memoryview:
-        start = self._selection.offsets.get(blob, 0)
-        return self._data[start : start + self._selection.manifest.blobs[blob].nbytes]
+        for selection, data in self._parts:
+            if (start := selection.offsets.get(blob)) is not None:
+                return data[start : start + self._blobs[blob].nbytes]
+        return memoryview(b"")
 
     def _view(self, blob: int) -> torch.Tensor:
         """It has a storage of its own, so saving it saves no more than it."""
-        dtype, shape, _, nbytes = self._selection.manifest.blobs[blob]
+        dtype, shape, _, nbytes = self._blobs[blob]
         if not nbytes:
             return torch.empty(shape, dtype=dtype)
         flat = torch.frombuffer(self.bytes_of(blob), dtype=dtype)
@@ -58,9 +60,11 @@ class Received:
 
     def write(self, targets: Iterable[tuple[torch.Tensor, int]]) -> None:
         """Copy blobs into dense tensors."""
-        offsets = self._selection.offsets
-        placements = [(tensor, offsets[blob]) for tensor, blob in targets if blob in offsets]
-        self._stager.scatter(self._data, placements, self.streams)
+        left = list(targets)
+        for selection, data in self._parts:
+            offsets = selection.offsets
+            self._stager.scatter(data, [(t, offsets[blob]) for t, blob in left if blob in offsets], self.streams)
+            left = [(tensor, blob) for tensor, blob in left if blob not in offsets]
 
 
 @dataclass
@@ -113,14 +117,27 @@ def allocate(slot: Slot, device: torch.device, streams: Streams) -> torch.Tensor
 class NewState:
     """Delivers a state as new values on one device."""
 
-    def __init__(self, device: torch.device, include: Sequence[str] | None) -> None:
+    def __init__(self, device: torch.device, include: Sequence[str] | None, earlier: object = None) -> None:
+        """`earlier` is a state from an earlier fetch, whose tensors may spare the link some work."""
         self._device = device
+        self._earlier = earlier
         self._include = include
 
     def plan(self, skeleton: Any) -> Plan:
         wanted = select(skeleton, self._include)
         gpu = self._device if self._device.type == "cuda" else None
-        return Plan(blobs_in(wanted), functools.partial(self._prepare, wanted), gpu=gpu)
+        return Plan(blobs_in(wanted), functools.partial(self._prepare, wanted), self._own(wanted), gpu)
+
+    def _own(self, skeleton: Any) -> list[tuple[torch.Tensor, int]]:
+        if self._earlier is None:
+            return []
+        earlier = {path: leaf for path, leaf in tree.leaves(self._earlier) if isinstance(leaf, torch.Tensor)}
+        return [
+            (earlier[path], slot.blobs[0])
+            for path, slot in tree.leaves(skeleton)
+            if isinstance(slot, Slot) and slot.kind == "tensor"
+            if path in earlier and signature(earlier[path]) == slot.signature
+        ]
 
     def _prepare(self, skeleton: Any, received: Received) -> Callable[[], Any]:
         on_cpu = self._device == CPU

@@ -87,6 +87,7 @@ class DiskStore:
         self.fd = fd
         self.bounds = bounds
         self.hashes = hashes
+        self.stale: dict[int, bytes] = {}
         self._held_at = _PREAMBLE.size + len(hashes) * (4 + HASH_BYTES)
         self._data_at = _data_start(len(hashes))
         self.held = bytearray(os.pread(fd, len(hashes), self._held_at).ljust(len(hashes), b"\0"))
@@ -184,7 +185,9 @@ class DiskCache:
                 elif store is None and path.name.startswith(_key(header)) and _try_lock(found.fd):
                     store = found
                     on_failure.callback(found.close)
-                elif wanted.isdisjoint(itertools.compress(found.hashes, found.held)):
+                elif found.bounds != selection.bounds and wanted.isdisjoint(
+                    itertools.compress(found.hashes, found.held)
+                ):
                     found.close()
                 else:
                     others.append(found)  # open, so it stays readable even if it is evicted below

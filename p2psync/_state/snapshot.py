@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+
+import torch
 
 from p2psync._state import manifest
+from p2psync._state.served import Gone, Served
 from p2psync._threads import Stop, for_each
+
+__all__ = ["POLL_S", "Gone", "Snapshot"]
 
 # A receiver that has gone quiet may be redialling, or checking a large cache.
 _LEASE_S = 120.0
@@ -18,59 +23,29 @@ _ACTIVE_S = 10.0
 POLL_S = 0.05
 
 
-class Gone(Exception):
-    """The version was evicted or unpublished."""
-
-
-class Snapshot:
+class Snapshot(Served):
     """Any thread may use it."""
 
-    def __init__(self, step: int, head: bytes, bounds: list[int]) -> None:
+    def __init__(
+        self, step: int, head: bytes, bounds: list[int], dtypes: Sequence[tuple[int, torch.dtype]] = ()
+    ) -> None:
+        super().__init__(bounds, dtypes)
         self.step = step
-        self.bounds = bounds
+        self.serial = secrets.randbits(62)
         self.created = time.monotonic()
         self.manifest = b""
         self.version: bytes | None = None
+        self.numbers: dict[bytes, int] = {}
+        """A chunk's number by its hash, once it is sealed."""
         self._head = head
         self._hashes: dict[int, bytes] = {}
         self._hashing = threading.Lock()
-        self._changed = threading.Condition()
-        self._data: memoryview | None = None
-        self._retired = False
-        self._readers = 0
         self._leases: dict[bytes, float] = {}
+        self._bases: dict[bytes, float] = {}
 
     @property
     def hashed_chunks(self) -> int:
         return len(self._hashes)
-
-    def fill(self, data: memoryview) -> None:
-        with self._changed:
-            self._data = None if self._retired else data
-            self._changed.notify_all()
-
-    def retire(self) -> None:
-        """Free the memory. Readers hold it for milliseconds, and this waits for them."""
-        with self._changed:
-            self._retired, self._data = True, None
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._readers)
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[memoryview]:
-        """Borrow the bytes, for work that never waits. Raises `Gone`."""
-        with self._changed:
-            if self._data is None:
-                raise Gone
-            data = self._data[:]
-            self._readers += 1
-        try:
-            yield data
-        finally:
-            data.release()
-            with self._changed:
-                self._readers -= 1
-                self._changed.notify_all()
 
     def seal(self, stop: Stop) -> None:
         """Work out `manifest` and `version`. Blocks. If it is stopped, the next call goes on from there."""
@@ -85,6 +60,7 @@ class Snapshot:
                 for_each([chunk for chunk in chunks if chunk not in self._hashes], self._hash, stop)
                 self.manifest = manifest.finish(self._head, [self._hashes[chunk] for chunk in chunks])
                 self._head = b""
+                self.numbers = {chunk_hash: chunk for chunk, chunk_hash in self._hashes.items()}
                 self.version = manifest.digest(self.manifest)
         finally:
             self._hashing.release()
@@ -97,22 +73,33 @@ class Snapshot:
 
     def lease(self, peer: bytes) -> None:
         """Note that a peer is fetching this version, which makes it the last to be evicted."""
-        now = time.monotonic()
         with self._changed:
-            if peer not in self._leases:
-                self._leases = {other: at for other, at in self._leases.items() if now - at < _LEASE_S}
-            self._leases[peer] = now
+            _renew(self._leases, peer)
 
-    def release(self, peer: bytes) -> None:
+    def release(self, peer: bytes, *, keep: bool = False) -> None:
+        """`keep` means that the peer holds this version, and will want deltas against it."""
         with self._changed:
             self._leases.pop(peer, None)
+            if keep:
+                _renew(self._bases, peer)
+            else:
+                self._bases.pop(peer, None)
 
     def is_leased_to(self, peer: bytes) -> bool:
         with self._changed:
             return time.monotonic() - self._leases.get(peer, float("-inf")) < _LEASE_S
 
     def demand(self, now: float) -> int:
-        """2 while a peer is fetching it, 1 while one may come back for it, else 0."""
+        """2 while a peer is fetching it, 1 while one may come back for it or for deltas against it, else 0."""
         with self._changed:
             idle = now - max(self._leases.values(), default=float("-inf"))
-        return (idle < _LEASE_S) + (idle < _ACTIVE_S)
+            as_base = now - max(self._bases.values(), default=float("-inf"))
+        return (min(idle, as_base) < _LEASE_S) + (idle < _ACTIVE_S)
+
+
+def _renew(times: dict[bytes, float], peer: bytes) -> None:
+    now = time.monotonic()
+    if peer not in times:
+        for lapsed in [other for other, at in times.items() if now - at >= _LEASE_S]:
+            del times[lapsed]
+    times[peer] = now

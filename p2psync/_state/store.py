@@ -28,6 +28,8 @@ class Store(Protocol):
     hashes: Sequence[bytes]
     held: bytearray
     """Nonzero for each chunk that was verified when it was stored."""
+    stale: dict[int, bytes]
+    """The hash of what lies in a chunk's place, where that is left from an earlier version."""
     durable: bool
     """If so its chunks have been out of our sight, and `held` is only a hint."""
 
@@ -65,11 +67,14 @@ class MemoryStore:
         self.bounds: Sequence[int] = selection.bounds
         self.hashes: Sequence[bytes] = selection.hashes
         self.held = bytearray(len(selection))
+        self.stale: dict[int, bytes] = {}
         self._data = data
 
     def retarget(self, hashes: Sequence[bytes]) -> None:
         """Become the store of another version with the same layout, keeping the chunks that match."""
-        self.held = bytearray(h and a == b for h, a, b in zip(self.held, self.hashes, hashes, strict=True))
+        for chunk, (old, new) in enumerate(zip(self.hashes, hashes, strict=True)):
+            if self.held[chunk] and old != new:
+                self.held[chunk], self.stale[chunk] = 0, old
         self.hashes = hashes
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
@@ -77,6 +82,7 @@ class MemoryStore:
 
     def keep(self, chunk: int, data: memoryview) -> None:
         self.held[chunk] = 1
+        self.stale.pop(chunk, None)
 
     def read(self, chunk: int) -> memoryview:
         return self.window(range(chunk, chunk + 1))

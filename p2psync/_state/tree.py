@@ -170,7 +170,7 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(item, (*path, key))
 
 
-def _like(container: Any, items: list[tuple[Any, Any]]) -> Any:
+def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
     if type(container) in _SEQUENCES:
         return type(container)(item for _, item in items)
     rebuilt: Any = (type(container) if type(container) in _MAPPINGS else dict)(dict(items))
@@ -183,7 +183,7 @@ def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -
     """A copy of the containers, with each leaf replaced by what `change` makes of it."""
     if not is_container(tree):
         return change(path, tree)
-    return _like(tree, [(key, map_leaves(item, change, (*path, key))) for key, item in children(tree)])
+    return like(tree, [(key, map_leaves(item, change, (*path, key))) for key, item in children(tree)])
 
 
 NOTHING = object()
@@ -204,7 +204,7 @@ def prune(tree: Any, patterns: Sequence[str], path: Path = ()) -> Any:
         return NOTHING
     if type(tree) in _SEQUENCES:
         kept = [(key, None if item is NOTHING else item) for key, item in items]
-    return _like(tree, kept)
+    return like(tree, kept)
 
 
 def subtree(tree: Any, path: Path) -> Any:

@@ -22,7 +22,7 @@ from p2psync._errors import (
     ungrouped,
 )
 from p2psync._net.dialer import Dialer
-from p2psync._net.lane import LANE_FAULTS, Lane, explain_fault, receive_buffer_size
+from p2psync._net.lane import LANE_FAULTS, Lane, explain_fault
 from p2psync._state import manifest
 from p2psync._state.manifest import MAX_MANIFEST_BYTES, Manifest
 from p2psync._state.snapshot import Gone
@@ -73,12 +73,15 @@ class Donor:
         self._idle: list[Lane] = []
         self._open: set[Lane] = set()
         self._closed_bytes: Counter[str] = Counter()  # by path
+        self._aside: set[Lane] = set()
+        self._aside_bytes = 0
         self._fruitless = 0
         self._was_down = False
         self._fault: str | None = None
         self.name = name
         self.label = dialer.label
         self.step: int | None = None
+        self.serial = 0
         self.described: Described | None = None
         self.working: Working | None = None
         self.failure: SyncError | None = None
@@ -86,6 +89,10 @@ class Donor:
     @property
     def wire_bytes(self) -> int:
         return self._closed_bytes.total() + sum(lane.received for lane in self._open)
+
+    @property
+    def _heard(self) -> int:
+        return self.wire_bytes - self._aside_bytes - sum(lane.received for lane in self._aside)
 
     @property
     def path(self) -> str | None:
@@ -97,7 +104,7 @@ class Donor:
 
     @property
     def open_lanes(self) -> int:
-        return len(self._open)
+        return len(self._open) - len(self._aside)
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -108,24 +115,34 @@ class Donor:
             self.failure = naming(f"peer {self.label}", error.with_traceback(None))
 
     @contextlib.asynccontextmanager
-    async def lane(self) -> AsyncIterator[Lane]:
-        """An idle lane or a new one. It is closed if the block raises, and kept for the next block if not."""
-        lane = self._idle.pop() if self._idle else await self.dialer.dial()
+    async def lane(self, *, aside: bool = False) -> AsyncIterator[Lane]:
+        """An idle lane or a new one. It is kept for the next block unless it broke or was aborted.
+
+        What comes over a lane that is `aside` is no sign that the transfer moves.
+        """
+        lane = self._idle.pop() if self._idle and not aside else await self.dialer.dial()
         self._open.add(lane)
+        if aside:
+            self._aside.add(lane)
         self.label = peer_name(lane.peer_key)
         try:
             yield lane
-        except BaseException:
-            self.discard(lane)
+        except Exception:
+            lane.abort()
             raise
-        if lane in self._open:
-            self._idle.append(lane)
+        finally:
+            if aside or lane.aborted.is_set():
+                self._discard(lane)
+            else:
+                self._idle.append(lane)
 
-    def discard(self, lane: Lane) -> None:
-        if lane in self._open:
-            self._open.remove(lane)
-            self._closed_bytes[lane.path] += lane.received
-            lane.close()
+    def _discard(self, lane: Lane) -> None:
+        self._open.remove(lane)
+        self._closed_bytes[lane.path] += lane.received
+        if lane in self._aside:
+            self._aside.remove(lane)
+            self._aside_bytes += lane.received
+        lane.close()
 
     def note_fault(self, fault: Exception) -> None:
         self._fault = str(fault) if isinstance(fault, SyncError) else explain_fault(fault)
@@ -138,6 +155,7 @@ class Donor:
     async def peek(self, step: int | None) -> int:
         """Its step, at no cost to it."""
         offer, _, _ = await self._ask(Describe(self.name, step, peek=True))
+        self.serial = offer.serial
         return offer.step
 
     async def describe(self, step: int | None) -> Described:
@@ -189,10 +207,7 @@ class Donor:
                 f"the peer offers a manifest of {format_bytes(answer.size)}, and the limit is "
                 f"{format_bytes(MAX_MANIFEST_BYTES)}. Have it publish the state in parts, under several names."
             )
-        records = lane.receive_payload(answer.size, memoryview(bytearray(receive_buffer_size(answer.size))))
-        data = memoryview(bytearray(answer.size))
-        lane.decrypt(records, data)
-        return answer, data
+        return answer, lane.receive_bytes(answer.size)
 
     @contextlib.asynccontextmanager
     async def watched(self, phase: str, expecting: Callable[[], bool]) -> AsyncIterator[None]:
@@ -205,15 +220,15 @@ class Donor:
 
     async def _watch(self, phase: str, expecting: Callable[[], bool]) -> None:
         quiet = busy = broken = 0.0
-        heard, working = self.wire_bytes, self.working
+        heard, working = self._heard, self.working
         while True:
             before = trio.current_time()
             await trio.sleep(TICK_S)
             passed = min(trio.current_time() - before, 5 * TICK_S)  # our own suspension is not its silence
-            quiet = quiet + passed if heard == self.wire_bytes and expecting() else 0.0
+            quiet = quiet + passed if heard == self._heard and expecting() else 0.0
             busy = busy + passed if working is not None and working == self.working else 0.0
             broken = broken + passed if self._fruitless else 0.0
-            heard, working = self.wire_bytes, self.working
+            heard, working = self._heard, self.working
             peer, where = f"Peer {self.label} ({self.path})", f"while {phase}, at {self._position()}"
             if quiet >= self.stall_timeout:
                 last = f" ({self._fault.rstrip('.')})" if self._fault else ""
@@ -232,12 +247,25 @@ class Donor:
                 continue
             raise StalledError(problem)
 
-    def close(self, *, done: bool) -> None:
-        """`done` tells the peer that it need not keep this version for us."""
-        if done and self._idle and self.described is not None:
+    def release(self, *, keep: bool) -> None:
+        """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
+        if self._idle and self.described is not None:
             self._idle[-1].patience = 0
             with contextlib.suppress(*LANE_FAULTS):  # an idle lane's buffer is empty, so this cannot block
-                self._idle[-1].send(Done(self.name, self.described.offer.version))
+                self._idle[-1].send(Done(self.name, self.described.offer.version, keep))
+
+    def start_afresh(self) -> None:
+        """Forget its failure and its byte count, for the next fetch over the same lanes."""
+        self.failure = None
+        self._closed_bytes.clear()
+        self._aside_bytes = 0
+        for lane in self._open:
+            lane.received = 0
+
+    def close(self, *, done: bool) -> None:
+        """Unless we are `done`, the peer keeps its version for a while, in case we resume."""
+        if done:
+            self.release(keep=False)
         while self._idle:
-            self.discard(self._idle.pop())
+            self._discard(self._idle.pop())
         self.dialer.close()

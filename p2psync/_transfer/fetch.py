@@ -1,59 +1,35 @@
-"""One fetch: choose a version, collect what is missing of it, and hand it over."""
+"""One fetch: download a version, catch up if asked to, and hand the result over."""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
 
 import trio
 
-from p2psync._errors import (
-    LimitExceededError,
-    NoStateError,
-    StalledError,
-    SyncError,
-    UnreachableError,
-    combine,
-    ungrouped,
-)
-from p2psync._net.dialer import Dialer
-from p2psync._report import Fetched, Progress, Report, Source
-from p2psync._staging import Stager, Streams
-from p2psync._state.assembly import Assembly
+from p2psync._errors import StalledError, SyncError, ungrouped
+from p2psync._report import Fetched, Progress, Report
+from p2psync._staging import Streams
+from p2psync._state import statistics
 from p2psync._state.delivery import Destination, Plan, Received
 from p2psync._state.manifest import Manifest
-from p2psync._state.selection import Selection
-from p2psync._state.snapshot import Gone
-from p2psync._state.store import Cache
-from p2psync._text import format_bytes, printable
-from p2psync._threads import Stop, stoppable
-from p2psync._transfer.donor import TICK_S, Donor
+from p2psync._text import printable
+from p2psync._transfer.catch_up import Pursuit
+from p2psync._transfer.donor import TICK_S
+from p2psync._transfer.download import Download
+from p2psync._transfer.follow import Subscription
 from p2psync._transfer.meter import Meter
-from p2psync._transfer.supply import Board, Supply
+from p2psync._transfer.peers import Peers
+from p2psync._transfer.resources import Resources
 
-# Once one peer has told its step, the others get this long, so that a dead address costs no timeout.
-_STRAGGLER_S = 2.0
-# Each peer that supplies a fetch has to take a snapshot, and costs us several lanes.
-_MAX_SUPPLIERS = 8
-# How often a peer that dropped out is tried again while others carry on.
-_COMEBACK_S = 2.0
-# After losing this many versions in a row without getting any closer, a fetch never will.
-_FUTILE_EVICTIONS = 8
+logger = logging.getLogger("p2psync")
 
 Notify = Callable[[Progress], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a node lends to its fetches."""
-
-    stager: Stager
-    cache: Cache
-    stall_timeout: float
-    max_state_size: int | None
+CatchUp = bool | Literal["parameters"]
 
 
 class Fetch:
@@ -62,32 +38,39 @@ class Fetch:
     def __init__(
         self,
         resources: Resources,
-        dialers: Sequence[Dialer],
-        name: str,
-        step: int | None,
+        peers: Peers,
         destination: Destination,
         streams: Streams,
+        *,
+        step: int | None = None,
+        catch_up: CatchUp = False,
+        subscription: Subscription | None = None,
     ) -> None:
+        """With a `subscription` it waits for a version that is news, and leaves the peers' lanes open."""
         self._resources = resources
-        self._donors = [Donor(dialer, name, resources.stall_timeout, self._position) for dialer in dialers]
-        self._name = name
-        self._wanted_step = step
+        self._peers = peers
         self._destination = destination
         self._streams = streams
+        self._wanted_step = step
+        self._catch_up = catch_up
+        self._subscription = subscription
         self._started = time.monotonic()
-        self._phase = "connecting"
-        self._assembly: Assembly | None = None
-        self._plan: Plan | None = None
+        # The last complete version, the newest download that has finished, and the one that is running.
+        self._whole = self._newest = self._running = Download(resources, peers, self._plan_whole, streams)
+        self._phase: str | None = None
         self._commit: Callable[[], Any] | None = None
         self._delivered = False
-        self.step = 0
-        """The step of the version that is being fetched."""
+
+    @property
+    def step(self) -> int:
+        return self._newest.step
 
     def __enter__(self) -> Fetch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._shelve()
+        for download in (self._running, self._newest, self._whole):
+            download.close(delivered=self._delivered)
         self._commit = None  # a traceback may keep this object, and must not keep the state's memory
 
     async def download(self, timeout: float | None, notify: Notify | None) -> None:
@@ -98,14 +81,7 @@ class Fetch:
                 async with trio.open_nursery() as nursery:
                     if notify is not None:
                         nursery.start_soon(self._report, notify, finished)
-                    with trio.move_on_after(float("inf") if timeout is None else timeout) as deadline:
-                        await self._download()
-                    if deadline.cancelled_caught:
-                        peers = ", ".join(donor.label for donor in self._donors)
-                        raise StalledError(
-                            f"the timeout of {timeout:g} s ran out while {self._activity()}, at {self._position()} "
-                            f"from peer {peers}."
-                        )
+                    await self._download(math.inf if timeout is None else timeout)
                     resumable = False
                     finished.set()
         except StalledError as error:
@@ -114,183 +90,136 @@ class Fetch:
             resumable = False
             raise
         finally:
-            for donor in self._donors:
-                donor.close(done=not resumable)
+            if self._subscription is None:
+                self._peers.close(done=not resumable)
 
     def commit(self) -> Fetched:
         """Deliver the downloaded version. Blocks for the copy, and must not be interrupted."""
-        assert self._commit is not None and self._assembly is not None
-        state, assembly = self._commit(), self._assembly
+        assert self._commit is not None
+        state = self._commit()
         self._delivered = True
-        sources = tuple(
-            Source(peer=donor.label, wire_bytes=donor.wire_bytes, path=donor.path)
-            for donor in self._donors
-            if donor.path is not None
-        )
+        whole, sources = self._whole.complete, self._peers.sources()
         report = Report(
-            total_bytes=assembly.total_bytes,
+            total_bytes=whole.total_bytes,
             wire_bytes=sum(source.wire_bytes for source in sources),
-            reused_bytes=assembly.total_bytes - assembly.fetched_bytes,
+            reused_bytes=whole.total_bytes - whole.fetched_bytes,
             seconds=time.monotonic() - self._started,
             sources=sources,
+            step=self.step,
+            statistics_step=self._whole.step,
         )
-        return Fetched(state=state, step=self.step, version=assembly.selection.manifest.version.hex(), report=report)
+        version = self._newest.complete.selection.manifest.version.hex()
+        return Fetched(state=state, step=self.step, version=version, report=report)
 
-    async def _download(self) -> None:
-        chase = _Chase()
-        while True:
-            leader = await self._choose()
-            with leader.failing():
-                try:
-                    plan, assembly = await self._pin(leader)
-                    if await self._pull(leader, assembly):
-                        break
-                except Gone:
-                    held = self._assembly.done_bytes - self._assembly.fetched_bytes if self._assembly else 0
-                    if chase.is_futile(held, time.monotonic(), self._resources.stall_timeout):
-                        raise StalledError(
-                            f"the peer keeps replacing its state before it can be fetched, last at "
-                            f"{self._position()}. Raise its keep_versions, or have it publish less often."
-                        ) from None
-        self._phase = "applying"
-        received = Received(assembly.selection, assembly.store.contents(), self._resources.stager, self._streams)
-        self._commit = await trio.to_thread.run_sync(plan.prepare, received)
-
-    async def _choose(self) -> Donor:
-        """The peer with the highest step, and the first of those."""
-        self._phase = "connecting"
-        candidates = [donor for donor in self._donors if donor.failure is None]
-        if len(candidates) == 1:
-            return candidates[0]
-        steps: dict[Donor, int] = {}
-
-        async def peek(donor: Donor) -> None:
-            with donor.failing():
-                steps[donor] = await donor.peek(self._wanted_step)
-                scope = nursery.cancel_scope
-                scope.deadline = min(scope.deadline, trio.current_time() + _STRAGGLER_S)
-
-        async with trio.open_nursery() as nursery:
-            for donor in candidates:
-                nursery.start_soon(peek, donor)
-        if not steps:
-            raise combine([d.failure for d in self._donors if d.failure], "no peer could serve the state")
-        return max((donor for donor in candidates if donor in steps), key=steps.__getitem__)
-
-    async def _pin(self, leader: Donor) -> tuple[Plan, Assembly]:
-        """Settle on the leader's version, and gather what is here of it already."""
-        described = await leader.describe(self._wanted_step)
-        self.step = described.offer.step
-        if self._plan and self._assembly and self._assembly.selection.manifest.version == described.offer.version:
-            return self._plan, self._assembly
-        self._phase = "checking what is already here"
-        return await stoppable(functools.partial(self._assemble, described.manifest))
-
-    def _assemble(self, manifest: Manifest, stop: Stop) -> tuple[Plan, Assembly]:
-        stager, cache, limit = self._resources.stager, self._resources.cache, self._resources.max_state_size
-        plan = self._destination.plan(manifest.skeleton)
-        selection = Selection(manifest, plan.blobs)
-        if limit is not None and selection.size > limit:
-            raise LimitExceededError(
-                f"the peer offers {format_bytes(selection.size)}, and max_state_size is {format_bytes(limit)}. "
-                "Raise it, or fetch part of the state with include=."
+    async def _download(self, timeout: float) -> None:
+        deadline = trio.current_time() + timeout
+        with trio.move_on_at(deadline) as scope:
+            await self._first_version()
+        if scope.cancelled_caught:
+            raise StalledError(
+                f"the timeout of {timeout:g} s ran out while {self._activity()}, at {self._running.position()} "
+                f"from peer {', '.join(donor.label for donor in self._peers.named)}."
             )
-        self._shelve()
-        store, others = cache.open(self._name, selection, plan.gpu, stop)
+        if self._catch_up:
+            with trio.move_on_at(deadline) as scope:
+                objection = await self._pursue()
+            if objection := "the timeout ran out" if scope.cancelled_caught else objection:
+                logger.warning("cannot catch up, and stays at step %d: %s.", self.step, objection.rstrip("."))
+        self._phase = "applying"
+        self._commit = await trio.to_thread.run_sync(self._prepare)
+
+    async def _first_version(self) -> None:
+        if (subscription := self._subscription) is None:
+            return await self._whole.run(self._wanted_step)
+        while True:
+            self._phase = "waiting for a newer version"
+            await subscription.wait(self._peers)
+            self._phase, self._started = None, time.monotonic()
+            await self._whole.run(None)
+            self._peers.release(keep=True)
+            if subscription.is_news(self.step, self._whole.complete.selection.manifest.version):
+                return
+
+    async def _pursue(self) -> str | None:
+        """Fetch ever newer versions by deltas. If one fails, the last stands. Returns why it fell short."""
+        pursuit, started, received = Pursuit(), self._started, 0
+        while pursuit.is_worthwhile(seconds := time.monotonic() - started):
+            self._peers.release(keep=True)
+            try:
+                _, newest = await self._peers.survey(None)
+                if newest <= self.step:
+                    break
+                if objection := pursuit.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
+                    advice = "" if self._catch_up == "parameters" else '; catch_up="parameters" moves less'
+                    return objection + advice
+                started, received = time.monotonic(), self._peers.wire_bytes
+                await self._advance()
+            except SyncError as error:
+                return str(error)
+        return None
+
+    async def _advance(self) -> None:
+        old = {self._whole, self._newest}
+        self._running = newer = Download(self._resources, self._peers, self._plan_newer, self._streams, self._newest)
         try:
-            self._assembly = assembly = Assembly(selection, store)
-            for holder in (store, *others):
-                assembly.adopt(holder, stop)
+            await newer.run(None)
+            if newer.step > self.step:
+                self._newest = newer
+                if not self._keeps_statistics(newer.complete.selection.manifest):
+                    self._whole = newer
         finally:
-            cache.done_reading(others)
-        assembly.adopt_tensors(plan.own, stager, self._streams, stop)
-        self._plan = plan
-        return plan, assembly
+            self._running = self._newest
+            for outdated in {*old, newer} - {self._whole, self._newest}:
+                outdated.close(delivered=True)
 
-    def _shelve(self) -> None:
-        if self._assembly is not None:
-            self._resources.cache.close(self._name, self._assembly.store, delivered=self._delivered)
-        self._plan = self._assembly = None
+    def _keeps_statistics(self, newer: Manifest) -> bool:
+        whole = self._whole.complete.selection.manifest
+        return (
+            self._catch_up == "parameters"
+            and newer.blobs == whole.blobs
+            and statistics.can_graft(newer.skeleton, whole.skeleton)
+        )
 
-    async def _pull(self, leader: Donor, assembly: Assembly) -> bool:
-        """Fetch what is missing from every peer at the leader's step. False if they cannot finish it."""
-        self._phase = "downloading"
-        board = Board(assembly)
-        evicted = False
+    def _plan_whole(self, manifest: Manifest) -> Plan:
+        return self._destination.plan(manifest.skeleton)
 
-        async def supply(donor: Donor) -> None:
-            nonlocal evicted
-            described = leader.described if donor is leader else None
-            while True:
-                with donor.failing():
-                    try:
-                        described = described or await donor.describe(self.step)
-                        donor.failure = None
-                        await Supply(donor, described, board, lambda: self._has_stand_in(donor)).run()
-                    except (Gone, NoStateError):  # it has moved on, which is no failure
-                        evicted |= described is not None
-                if described is not None and not (board.schedule.missing and board.schedule.coverable):
-                    nursery.cancel_scope.cancel()
-                if not isinstance(donor.failure, UnreachableError | StalledError):
-                    return
-                described = None
-                await trio.sleep(_COMEBACK_S)
+    def _plan_newer(self, manifest: Manifest) -> Plan:
+        if not self._keeps_statistics(manifest):
+            return self._plan_whole(manifest)
+        older = self._whole.complete.selection.manifest.skeleton
+        plan = self._destination.plan(statistics.graft(manifest.skeleton, older))
+        kept = statistics.statistics_blobs(older)
+        return dataclasses.replace(plan, blobs=[blob for blob in plan.blobs if blob not in kept])
 
-        if board.schedule.missing:
-            others = [d for d in self._donors if d is not leader and d.step == self.step and not d.failure]
-            async with trio.open_nursery() as nursery:
-                for donor in (leader, *others)[:_MAX_SUPPLIERS]:
-                    nursery.start_soon(supply, donor)
-        if evicted and board.schedule.missing:
-            raise Gone
-        return not board.schedule.missing
-
-    def _has_stand_in(self, donor: Donor) -> bool:
-        return any(other is not donor and other.failure is None for other in self._donors)
+    def _prepare(self) -> Callable[[], Any]:
+        assemblies = [download.complete for download in dict.fromkeys((self._newest, self._whole))]
+        parts = [(assembly.selection, assembly.store.contents()) for assembly in assemblies]
+        return self._newest.plan.prepare(Received(parts, self._resources.stager, self._streams))
 
     def _activity(self) -> str:
-        if self._phase != "downloading":
-            for donor in self._donors:
+        phase = self._phase or self._running.phase
+        if phase == "connecting":
+            for donor in self._peers.named:
                 if (working := donor.working) is not None:
                     return f"waiting for peer {donor.label}, which is {printable(working.phase, 80)}"
-        return self._phase
-
-    def _position(self) -> str:
-        if self._assembly is None:
-            return "0 B"
-        return f"{format_bytes(self._assembly.done_bytes)} of {format_bytes(self._assembly.total_bytes)}"
+        return "catching up" if phase == "downloading" and self._running is not self._newest else phase
 
     async def _report(self, notify: Notify, finished: trio.Event) -> None:
-        meter, last = Meter(), False
+        wire, payload, last = Meter(), Meter(), False
         while not last:
-            last, assembly = finished.is_set(), self._assembly
+            last, assembly, now = finished.is_set(), self._running.assembly, time.monotonic()
             done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
-            rate = meter.rate(time.monotonic(), sum(donor.wire_bytes for donor in self._donors))
+            rate = wire.rate(now, self._peers.wire_bytes)
+            pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
             await notify(
                 Progress(
                     phase=self._activity(),
                     done_bytes=done,
                     total_bytes=total,
                     rate=rate,
-                    eta=(total - done) / rate if rate and self._phase in ("downloading", "applying") else None,
-                    peers=tuple(donor.label for donor in self._donors if donor.open_lanes),
+                    eta=(total - done) / pace if pace and self._running.phase == "downloading" else None,
+                    peers=tuple(donor.label for donor in self._peers.everyone if donor.open_lanes),
                 )
             )
             with trio.move_on_after(TICK_S):
                 await finished.wait()
-
-
-class _Chase:
-    """Tells a fetch that is gaining on a donor's ever newer versions from one that never will."""
-
-    def __init__(self) -> None:
-        self._best = -1
-        self._since = 0.0
-        self._losses = 0
-
-    def is_futile(self, held: int, now: float, patience: float) -> bool:
-        """A version was lost, of which this much had been kept from those before."""
-        if held > self._best:
-            self._best, self._since, self._losses = held, now, 0
-        self._losses += 1
-        return self._losses >= _FUTILE_EVICTIONS and now - self._since >= patience

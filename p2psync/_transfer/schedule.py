@@ -5,6 +5,8 @@ Sets of chunks are integers used as bit sets: fast at any size, and they never r
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +29,8 @@ _SILENT_S = 1.0
 _OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
 # How much of a lane's measured past counts after each request.
 _MEMORY = 0.75
+# Chunks that this many peers hold are all equally common.
+_RARITIES = 4
 
 
 def bits(chunks: Iterable[int]) -> int:
@@ -37,6 +41,11 @@ def bits(chunks: Iterable[int]) -> int:
     return int.from_bytes(flags, "little")
 
 
+def share_of(chunks: Iterable[int], rank: int, members: int) -> int:
+    """Which of these chunks, given by their numbers at the donor, this member of a swarm fetches from it."""
+    return bits(place for place, number in enumerate(chunks) if number % members == rank)
+
+
 def _lowest(chunks: int) -> int:
     return (chunks & -chunks).bit_length() - 1
 
@@ -44,9 +53,11 @@ def _lowest(chunks: int) -> int:
 class Holder:
     """A peer, and its own number for each chunk that it holds."""
 
-    def __init__(self, remote: Mapping[int, int]) -> None:
+    def __init__(self, remote: Mapping[int, int], chunks: int | None = None) -> None:
         self.remote = remote
-        self.chunks = bits(remote)
+        self.chunks = bits(remote) if chunks is None else chunks
+        self.share = -1
+        """The chunks to ask of it first, because other receivers see to the rest."""
 
 
 @dataclass(eq=False)
@@ -69,6 +80,8 @@ class Flow:
     heard_at: float
     heard: int = 0
     pending: deque[Request] = field(default_factory=deque)
+    owed: int = 0
+    """The chunks of the pending requests. None is in two of them."""
     claimed: int = 0
     head_since: float = 0.0
     """When the first pending request came to the front."""
@@ -101,26 +114,44 @@ class Flow:
 
 
 class Schedule:
-    def __init__(self, bounds: Sequence[int], missing: Iterable[int]) -> None:
+    def __init__(self, bounds: Sequence[int], missing: Iterable[int], start: int = 0) -> None:
+        """Among equals, chunks are asked for in order from `start`, and round."""
         self._bounds = bounds
+        self._start = start
         self.missing = bits(missing)
         self._holders: list[Holder] = []
         self._flows: list[Flow] = []
         self._asked = 0
-        self._held = self._held_twice = 0
+        self._held = [0] * _RARITIES
 
     @property
     def coverable(self) -> bool:
         """Whether the holders between them have every missing chunk."""
-        return not self.missing & ~self._held
+        return not self.missing & ~self._held[0]
 
     def add_holder(self, holder: Holder) -> None:
         self._holders.append(holder)
-        self._held, self._held_twice = _tally(other.chunks for other in self._holders)
+        self._count_holders()
 
     def remove_holder(self, holder: Holder) -> None:
         self._holders.remove(holder)
-        self._held, self._held_twice = _tally(other.chunks for other in self._holders)
+        self._count_holders()
+
+    def update_holder(self, holder: Holder, chunks: int) -> None:
+        holder.chunks = chunks
+        self._count_holders()
+
+    def _count_holders(self) -> None:
+        """Entry `n` of `_held` is the chunks that more than `n` peers hold."""
+        self._held = held = [0] * _RARITIES
+        for holder in self._holders:
+            for level in range(_RARITIES - 1, 0, -1):
+                held[level] |= held[level - 1] & holder.chunks
+            held[0] |= holder.chunks
+
+    @property
+    def holders(self) -> int:
+        return len(self._holders)
 
     def open_flow(self, holder: Holder, round_trip: float, now: float) -> Flow:
         self._flows.append(Flow(holder, round_trip, now))
@@ -132,46 +163,49 @@ class Schedule:
         self._recount()
 
     def _recount(self) -> None:
-        self._asked = _tally(request.mask for flow in self._flows for request in flow.pending)[0]
+        self._asked = functools.reduce(operator.or_, (flow.owed for flow in self._flows), 0)
 
-    def top_up(self, flow: Flow, now: float) -> list[Request]:
+    def top_up(self, flow: Flow, now: float, *, singly: bool = False) -> list[Request]:
         """The requests that this lane should send now, to keep twice its bandwidth-delay product under way."""
         window = 2 * flow.rate * (flow.round_trip + _SLACK_S)
         requests = []
         while len(flow.pending) < _MIN_PIPELINE or (flow.backlog < window and len(flow.pending) < _MAX_PIPELINE):
             useful = self.missing & flow.holder.chunks
-            unasked = useful & ~self._asked
-            # What only this peer holds goes first: the others can bring the rest.
-            choice = unasked & ~self._held_twice or unasked or (0 if flow.pending else self._overdue(flow, now))
-            if not choice & useful:
+            choice = self._rarest(useful & ~self._asked)
+            choice = choice & flow.holder.share or choice or (0 if flow.pending else self._overdue(flow, useful, now))
+            if not choice:
                 break
-            request = self._cut(flow, choice & useful)
+            request = self._cut(flow, choice, 0 if singly else MAX_RECORD)
             if not flow.pending:
                 flow.head_since = now
             flow.pending.append(request)
+            flow.owed |= request.mask
             self._asked |= request.mask
             requests.append(request)
         return requests
 
-    def _overdue(self, idle: Flow, now: float) -> int:
+    def _rarest(self, chunks: int) -> int:
+        """Few peers can bring these, while the rest can come from others, and are less likely to be lost."""
+        return next((rare for common in self._held[1:] if (rare := chunks & ~common)), chunks)
+
+    def _overdue(self, idle: Flow, useful: int, now: float) -> int:
         """Chunks that are asked for already, but that this idle lane would bring much sooner."""
         late = timely = 0
-        for other in self._flows:
-            if not other.pending:
-                continue
-            owed = _tally(request.mask for request in other.pending)[0]
-            own_time = other.pending[-1].size / idle.rate + idle.round_trip if idle.rate else float("inf")
+        rivals = [other for other in self._flows if other.owed & useful] if useful else []
+        rate = idle.rate or max(flow.rate for flow in self._flows) if rivals else 0.0  # untried, it may be the best
+        for other in rivals:
+            own_time = other.pending[-1].size / rate + idle.round_trip if rate else float("inf")
             if other.is_silent(now) or other.time_to_finish(now) > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S:
-                late |= owed
+                late |= other.owed
             else:
-                timely |= owed
-        return late & ~timely
+                timely |= other.owed
+        return useful & late & ~timely
 
-    def _cut(self, flow: Flow, choice: int) -> Request:
+    def _cut(self, flow: Flow, choice: int, most: int) -> Request:
         """The first run of these chunks that is also consecutive at the holder, as far as suits the lane."""
-        limit = min(MAX_RECORD, flow.rate * _REQUEST_S, _BUFFER_BYTES / len(self._flows))
+        limit = min(most, flow.rate * _REQUEST_S, _BUFFER_BYTES / len(self._flows))
         bounds, remote = self._bounds, flow.holder.remote
-        first = _lowest(choice)
+        first = _lowest(choice >> self._start << self._start or choice)
         end, following = first + 1, choice >> first + 1
         while following & 1 and remote[end] == remote[end - 1] + 1 and bounds[end + 1] - bounds[first] <= limit:
             end, following = end + 1, following >> 1
@@ -185,22 +219,15 @@ class Schedule:
         flow.claimed = mask
         return True
 
-    def answered(self, flow: Flow, now: float) -> None:
-        """The lane's next answer is dealt with: verified and stored if it was claimed, else dropped."""
+    def answered(self, flow: Flow, now: float, *, stored: bool) -> None:
+        """The lane's next answer is dealt with."""
         request = flow.pending.popleft()
         flow.recent_bytes = flow.recent_bytes * _MEMORY + request.size
         flow.recent_seconds = flow.recent_seconds * _MEMORY + max(now - flow.head_since, 1e-6)
         flow.head_since = now
-        self.missing &= ~flow.claimed
-        if not flow.claimed:
-            self._recount()
+        flow.owed &= ~request.mask
         flow.claimed = 0
-
-
-def _tally(sets: Iterable[int]) -> tuple[int, int]:
-    """The members of at least one of the sets, and of at least two."""
-    once = twice = 0
-    for members in sets:
-        twice |= once & members
-        once |= members
-    return once, twice
+        if stored:
+            self.missing &= ~request.mask
+        else:
+            self._recount()

@@ -1,202 +1,137 @@
-"""Answering a receiver's requests from the catalog."""
+"""Admitting lanes and answering their requests."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
+import dataclasses
 import functools
-import mmap
-import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 
-import trio
-
-from p2psync._errors import NoStateError, SyncError, ungrouped
-from p2psync._net.lane import Lane, send_buffer_size
+from p2psync._net.keyring import Keyring
+from p2psync._net.lane import Lane
 from p2psync._net.throttle import Throttle
+from p2psync._options import Settings
 from p2psync._state.catalog import Catalog
-from p2psync._state.snapshot import Gone, Snapshot
-from p2psync._text import printable
-from p2psync._threads import Stop, stoppable
+from p2psync._state.served import Gone, Seed, Served
+from p2psync._threads import Stop
+from p2psync._transfer.lane_count import MAX_WITHOUT_BBR
+from p2psync._transfer.offering import offer
+from p2psync._transfer.sending import SMALL_RECORD, Sender, record_buffer
+from p2psync._transfer.tracker import Tracker
 from p2psync._wire import messages
-from p2psync._wire.messages import Data, Describe, Done, Failure, Message, Offer, Read, Working
+from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Read
 from p2psync._wire.records import MAX_RECORD
 
-# Each lane has a thread. The second half is kept for peers that have no lane yet.
+# Each lane has a thread. The second half is kept for peers that have fewer than two.
 MAX_LANES = 256
-# Lanes borrow a buffer for full-sized records, and use a small one of their own when none is left. So memory
-# has a bound (64 + 32 MiB), and receivers that are slow cannot hold up the rest.
-_LARGE_BUFFERS = 16
-_SMALL_RECORD = 112 << 10
 # A receiver redials at no loss, so an unused lane need not be kept for long.
 _IDLE_S = 120.0
-# Also how soon a donor notices that the receiver it is hashing for has gone.
-_HEARTBEAT_S = 0.2
+# A peer that has asked for chunks this recently counts when lanes are shared out.
+_ACTIVE_S = 5.0
 
 
-def _buffer(record: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, send_buffer_size(record), flags=mmap.MAP_PRIVATE))
-
-
-class _Buffers:
-    def __init__(self) -> None:
-        self._available = threading.Semaphore(_LARGE_BUFFERS)
-        self._free: list[memoryview] = []
-
-    @contextlib.contextmanager
-    def borrow(self, fallback: memoryview) -> Iterator[memoryview]:
-        if not self._available.acquire(blocking=False):
-            yield fallback
-            return
-        try:
-            buffer = self._free.pop()  # the last one used, which is still in the CPU's cache
-        except IndexError:
-            buffer = _buffer(MAX_RECORD)
-        try:
-            yield buffer
-        finally:
-            self._free.append(buffer)
-            self._available.release()
-
-    def trim(self) -> None:
-        self._free.clear()
+@dataclasses.dataclass
+class _Receiver:
+    pace: Callable[[int, Stop], int] | None
+    lanes: int = 0
+    read_at: float = float("-inf")
 
 
 class Server:
-    def __init__(
-        self,
-        catalog: Catalog,
-        may_read: Callable[[bytes, str], bool],
-        stall_timeout: float,
-        upload_limit: float | None,
-    ) -> None:
-        """`may_read` says whether a key opens a name. It is asked for every request, so access can end."""
+    def __init__(self, catalog: Catalog, keyring: Keyring, seeds: dict[bytes, Seed], settings: Settings) -> None:
+        """`seeds` has what running fetches serve, each under its grant."""
         self._catalog = catalog
-        self._may_read = may_read
-        self._stall_timeout = stall_timeout
-        self._throttle = None if upload_limit is None else Throttle(upload_limit)
-        self._buffers = _Buffers()
-        self._lanes: collections.Counter[bytes] = collections.Counter()
+        self._keyring = keyring
+        self._seeds = seeds
+        self._settings = settings
+        self._throttle = None if settings.upload_limit is None else Throttle(settings.upload_limit)
+        self._sender = Sender()
+        self._tracker = Tracker()
+        self._receivers: dict[bytes, _Receiver] = {}
 
     async def serve(self, lane: Lane) -> None:
         """Answer requests until the lane breaks, which raises."""
-        if self._lanes.total() >= (MAX_LANES // 2 if self._lanes[lane.peer_key] else MAX_LANES):
+        receiver = self._receivers.get(lane.peer_key) or _Receiver(self._throttle.pacer() if self._throttle else None)
+        if sum(other.lanes for other in self._receivers.values()) >= MAX_LANES // (1 if receiver.lanes < 2 else 2):
             lane.patience = 0
             lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
             return
-        lane.throttle = self._throttle
-        own_buffer = _buffer(_SMALL_RECORD)
-        self._lanes[lane.peer_key] += 1
+        buffer = record_buffer(SMALL_RECORD)
+        lane.pace, lane.patience = receiver.pace, max(_IDLE_S, self._settings.stall_timeout)
+        may_read = functools.partial(self._keyring.may_read, lane.key)
+        self._receivers[lane.peer_key] = receiver
+        receiver.lanes += 1
         try:
             while True:
-                request = await lane.run(functools.partial(self._serve_reads, lane, own_buffer))
-                await self._describe(lane, request, own_buffer)
+                request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
+                answer, payload = await offer(lane, request, self._catalog, may_read)
+                if isinstance(answer, Offer) and self._settings.compression == "on":
+                    answer = dataclasses.replace(answer, encode=True)
+                await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
         finally:
-            self._lanes -= collections.Counter([lane.peer_key])
-            if not self._lanes:
-                self._buffers.trim()
+            receiver.lanes -= 1
+            if not receiver.lanes:
+                del self._receivers[lane.peer_key]
+            if not self._receivers:
+                self._sender.trim()
 
-    def _serve_reads(self, lane: Lane, own_buffer: memoryview) -> Describe:
+    def _answer_at_once(self, lane: Lane, receiver: _Receiver, buffer: memoryview) -> Describe:
         """The worker thread. Returns the first request that may have to wait, which is trio's business."""
         while True:
-            lane.patience = max(_IDLE_S, self._stall_timeout)
-            request = lane.receive()
-            if isinstance(request, Describe):
-                return request
-            if not isinstance(request, Read | Done):
-                lane.send(Failure(messages.UNSUPPORTED, "this release does not know that request"))
-                continue
             try:
-                if not self._may_read(lane.key, request.name):
-                    raise Gone
-                snapshot = self._catalog.find(request.name, request.version)
+                match lane.receive():
+                    case Describe() as request:
+                        return request
+                    case Read() as request:
+                        receiver.read_at = time.monotonic()
+                        self._read(lane, request, buffer)
+                    case Gossip() as request:
+                        self._gossip(lane, request, buffer)
+                    case Done(name, version, keep):
+                        if self._keyring.may_read(lane.key, name):
+                            self._catalog.release(name, version, lane.peer_key, keep=keep)
+                            self._tracker.leave(lane.key, version, lane.peer_key)
+                    case _:
+                        lane.send(Failure(messages.UNSUPPORTED, "this release does not know that request"))
             except Gone:
-                if isinstance(request, Read):
-                    lane.send(Failure(messages.GONE))
-                continue
-            if isinstance(request, Done):
-                snapshot.release(lane.peer_key)
-            else:
-                self._send_chunks(lane, snapshot, request, own_buffer)
+                lane.send(Failure(messages.GONE))
 
-    def _send_chunks(self, lane: Lane, snapshot: Snapshot, request: Read, own_buffer: memoryview) -> None:
-        if not 0 <= request.first < request.first + request.count < len(snapshot.bounds):
-            lane.send(Failure(messages.INVALID, "there are no such chunks"))
-            return
-        snapshot.lease(lane.peer_key)
-        span = range(snapshot.bounds[request.first], snapshot.bounds[request.first + request.count])
-        try:
-            with self._buffers.borrow(own_buffer) as buffer:
-                lane.send_with_payload(Data(len(span)), snapshot.reading, span, buffer)
-        except Gone:  # too late to say so on this lane; the receiver's next one will be told
-            raise ConnectionAbortedError from None
-
-    async def _describe(self, lane: Lane, request: Describe, own_buffer: memoryview) -> None:
-        work = _Preparation(self._catalog, request, lane.peer_key)
-        answer: Message
-        manifest = memoryview(b"")
-        try:
-            if not self._may_read(lane.key, request.name):
-                raise NoStateError(f"nothing is published under the name '{printable(request.name, 80)}'")
-            if request.peek:
-                answer = Offer(self._catalog.peek(request.name, request.step))
-            else:
-                snapshot = await self._with_heartbeats(lane, work)
-                assert snapshot.version is not None
-                manifest = memoryview(snapshot.manifest)
-                answer = Offer(snapshot.step, snapshot.version, len(manifest), lane.bbr)
-        except Gone:
-            answer = Failure(messages.GONE)
-        except SyncError as error:
-            names = [name for name in self._catalog.names() if self._may_read(lane.key, name)]
-            hint = f". It has: {', '.join(map(repr, names[:8]))}" if names and request.name not in names else ""
-            answer = Failure(messages.NO_STATE, f"{str(error).rstrip('.')}{hint}."[:1000])
-        lent = contextlib.nullcontext(manifest)
-        await lane.run(lambda: lane.send_with_payload(answer, lambda: lent, range(len(manifest)), own_buffer))
-
-    async def _with_heartbeats(self, lane: Lane, work: _Preparation) -> Snapshot:
-        ready = trio.Event()
-
-        async def beat() -> None:
-            while True:
-                with trio.move_on_after(_HEARTBEAT_S):
-                    return await ready.wait()
-                await lane.run(lambda: lane.send(work.status()))
-
-        outcome: Snapshot | Exception
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(beat)
-                try:
-                    outcome = await stoppable(work.run)
-                except (
-                    Gone,
-                    SyncError,
-                ) as error:  # raising here would cancel a heartbeat, and the lane with it
-                    outcome = error
-                ready.set()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-
-class _Preparation:
-    """Getting a version ready to be offered."""
-
-    def __init__(self, catalog: Catalog, request: Describe, peer: bytes) -> None:
-        self._checkout = functools.partial(catalog.checkout, request.name, request.step, peer)
-        self._phase = "copying its state"
-        self._snapshot: Snapshot | None = None
-
-    def run(self, stop: Stop) -> Snapshot:
-        self._snapshot = snapshot = self._checkout(stop, self._waiting_for)
-        self._phase = "copying its state"
-        snapshot.seal(stop)
+    def _source(self, lane: Lane, request: Read | Gossip) -> Served:
+        """Access is checked for every request, so that it can end."""
+        if (seed := self._seeds.get(lane.key)) is not None and seed.version == request.version:
+            return seed
+        if not self._keyring.may_read(lane.key, request.name):
+            raise Gone
+        snapshot = self._catalog.find(request.name, request.version)
+        if isinstance(request, Read):
+            snapshot.lease(lane.peer_key)
         return snapshot
 
-    def _waiting_for(self, phase: str) -> None:
-        self._phase = phase
+    def _read(self, lane: Lane, request: Read, buffer: memoryview) -> None:
+        source = self._source(lane, request)
+        span = source.span(request.first, request.count)
+        if span is None or len(span) > MAX_RECORD:
+            return lane.send(Failure(messages.INVALID, "there are no such chunks, or too many"))
+        if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
+            return self._sender.send_raw(lane, source, span, Data(len(span), lanes=self._fair_lanes()), buffer)
+        base = None
+        if not isinstance(source, Seed) and (found := self._catalog.find_base(request.name, request.base)):
+            snapshot, chunk = found
+            base = snapshot, range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])
+        self._sender.send_encoded(lane, source, span, base, self._fair_lanes(), buffer)
 
-    def status(self) -> Working:
-        hashed = self._snapshot.hashed_chunks if self._snapshot else 0
-        return Working("hashing its state" if hashed else self._phase, hashed)
+    def _fair_lanes(self) -> int:
+        """TCP shares a link by connection, so peers get equal shares of it by having equally many."""
+        now = time.monotonic()
+        active = sum(now - receiver.read_at < _ACTIVE_S for receiver in list(self._receivers.values()))
+        return 0 if active <= 1 else max(1, MAX_WITHOUT_BBR // active)
+
+    def _gossip(self, lane: Lane, request: Gossip, buffer: memoryview) -> None:
+        source = self._source(lane, request)
+        if isinstance(source, Seed):
+            bitmap = source.bitmap()
+            lane.send_with_bytes(Holdings(len(bitmap)), bitmap, buffer)
+        elif self._settings.reseed:
+            lane.send(self._tracker.gossip(lane.key, request.version, lane.peer_key, request.ticket, time.monotonic()))
+        else:
+            lane.send(Holdings())

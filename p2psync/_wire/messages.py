@@ -39,6 +39,10 @@ class Offer:
     size: int = 0
     bbr: bool = False
     """Whether the donor's end of this connection runs BBR. If not, only more lanes outrun loss."""
+    encode: bool = False
+    """The donor wants encoded chunks asked for, however fast the link."""
+    serial: int = 0
+    """In the answer to a peek: it changes with every publication, even at the same step."""
 
 
 @dataclass(frozen=True)
@@ -49,21 +53,53 @@ class Read:
     version: bytes
     first: int
     count: int
+    encoded: bool = False
+    """The one chunk may come encoded."""
+    base: bytes = b""
+    """The hash of bytes that the receiver has, and that the chunk may be encoded against."""
 
 
 @dataclass(frozen=True)
 class Data:
-    """Followed by the chunks of a `Read`, as a payload of `size` bytes."""
+    """Followed by the chunks of a `Read`, as a payload of `size` bytes. If that is short, they are encoded."""
 
     size: int
+    cost: int = 0
+    """The microseconds that encoding took."""
+    lanes: int = 0
+    """The receiver's fair share of lanes, if the donor has to share them out."""
 
 
 @dataclass(frozen=True)
 class Done:
-    """The receiver needs this version no more. It has no answer."""
+    """The receiver is through with this version. It has no answer."""
 
     name: str
     version: bytes
+    keep: bool = False
+    """It will soon want a later one, as deltas against this."""
+
+
+@dataclass(frozen=True)
+class Gossip:
+    """Asks for `Holdings`."""
+
+    name: str
+    version: bytes
+    ticket: str = ""
+    """Lets other receivers of this version, under the same key, fetch it from the sender."""
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """A donor names other receivers. A receiver follows it with a bit for each chunk, as a payload of `size` bytes."""
+
+    size: int = 0
+    tickets: str = ""
+    """Separated by spaces."""
+    rank: int = 0
+    members: int = 1
+    """The asker is number `rank` of this many receivers, which split the work of fetching from the donor."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +121,7 @@ BUSY = "busy"
 UNSUPPORTED = "unsupported"
 INVALID = "invalid"
 
-Message = Describe | Working | Offer | Read | Data | Done | Failure | Unknown
+Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Failure | Unknown
 
 _KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Message)}
 
