@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.timeout(900)  # each test compiles the extension
+
 ROOT = Path(__file__).parents[1]
-ENV = {
-    name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")
-}
+ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
 
 
 def run(*command, cwd):

@@ -3,9 +3,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.cli.conftest import ROOT
 
 
+@pytest.mark.timeout(900)  # it trains a model, perhaps after downloading it
 def test_the_demo_resumes_and_ends_bit_identical():
     command = [sys.executable, ROOT / "examples/demo.py", "distilbert/distilgpt2"]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
