@@ -126,7 +126,8 @@ def lora_join(settings: Settings) -> Iterator[Result]:
         optimizer = torch.optim.AdamW(model.parameters())
         return model, optimizer, TrainingSync(node, model=model, optimizer=optimizer)
 
-    with Node(listen="127.0.0.1:0") as donor, Node(listen=None) as joiner:
+    # Compression could hide bytes that should not have travelled.
+    with Node(listen="127.0.0.1:0", compression="off") as donor, Node(listen=None, compression="off") as joiner:
         model, optimizer, sync = start(donor)
         model(torch.randn(4, WIDTH)).square().mean().backward()
         with sync.updating():
