@@ -45,14 +45,27 @@ async def in_thread(work: Callable[[], T], *, interrupt: Callable[[], object]) -
         interrupt()
         return trio.lowlevel.Abort.FAILED
 
+    # An error's traceback reaches the worker's frames. If they held the error too, that cycle would keep
+    # gigabytes of buffers until the next garbage collection. So it is passed in a list, and taken out.
+    errors: list[BaseException] = []
+
+    def run() -> T | None:
+        try:
+            return work()
+        except BaseException as error:
+            errors.append(error)
+            return None
+
     trio.lowlevel.start_thread_soon(
-        work, lambda result: token.run_sync_soon(trio.lowlevel.reschedule, task, result), "p2psync worker"
+        run, lambda result: token.run_sync_soon(trio.lowlevel.reschedule, task, result), "p2psync worker"
     )
-    try:
-        return cast(T, await trio.lowlevel.wait_task_rescheduled(abort))
-    finally:
-        if cancellations:
-            cancellations[0]()
+    value = await trio.lowlevel.wait_task_rescheduled(abort)
+    if cancellations:
+        errors.clear()
+        cancellations.pop()()
+    if errors:
+        raise errors.pop()
+    return cast(T, value)
 
 
 async def stoppable(work: Callable[[Stop], T]) -> T:

@@ -1,6 +1,7 @@
 """The two kinds of node, their options and their life cycle."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -8,8 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -213,6 +216,25 @@ def test_a_closed_node_leaves_no_descriptors_and_its_states_stay_valid():
     state = exchange()
     wait_until(lambda: psutil.Process().num_fds() <= before, seconds=5)
     assert_same(state, noise(16))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_fetch_frees_its_memory_without_the_garbage_collector(donor, joiner, stack, monkeypatch, in_place):
+    donor.publish(noise(40))
+    stager, buffers = joiner._engine.stager, []
+    allocate = stager.allocate
+
+    def watched(size, **options):
+        owner = np.frombuffer(allocate(size, **options), np.uint8)
+        buffers.append(weakref.ref(owner))
+        return memoryview(owner)
+
+    monkeypatch.setattr(stager, "allocate", watched)
+    gc.disable()
+    stack.callback(gc.enable)
+    joiner.fetch(donor.ticket, into=torch.zeros(40 * MIB, dtype=torch.uint8) if in_place else None)
+    assert buffers
+    wait_until(lambda: all(buffer() is None for buffer in buffers), seconds=5)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")

@@ -18,7 +18,7 @@ from p2psync._state.store import Store
 from p2psync._threads import Stop, for_each
 
 # The receiver's own tensors are compared with the manifest this much at a time.
-_COMPARE_BYTES = 64 << 20
+_COMPARE_BYTES = 32 << 20
 
 
 class WrongChunk(Exception):

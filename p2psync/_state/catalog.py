@@ -46,7 +46,7 @@ class Catalog:
 
     def __init__(self, stager: Stager, keep_versions: int) -> None:
         self._stager = stager
-        self._keep = keep_versions
+        self.keep_versions = keep_versions
         self._lock = threading.Lock()
         self._publishing = threading.Lock()
         self._versions: dict[str, list[Snapshot]] = {}
@@ -63,7 +63,7 @@ class Catalog:
             with self._lock:
                 versions = self._versions.setdefault(name, [])
                 victims = []
-                while len(versions) >= self._keep:
+                while len(versions) >= self.keep_versions:
                     now = time.monotonic()
                     victims.append(versions.pop(choose_victim([old.demand(now) for old in versions])))
                 versions.append(snapshot)

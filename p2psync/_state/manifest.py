@@ -44,27 +44,27 @@ def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[tuple[int, int]], list[int]]:
-    """Each tensor's number and offset in stream order, and the chunks' bounds from 0 to the stream's end.
+def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list[int]]:
+    """The tensors' numbers in stream order, each one's offset, and the chunks' bounds from 0 to the stream's end.
 
     Small tensors share chunks only with their like. That keeps a frozen layer's biases apart from what
     training changes, so that their chunks stay the same from version to version.
     """
-    groups: dict[object, list[tuple[int, int]]] = defaultdict(list)
+    sizes = [padded(tensor.nbytes) for tensor in tensors]
+    groups: dict[object, list[int]] = defaultdict(list)
     for number, tensor in enumerate(tensors):
-        size = padded(tensor.nbytes)
-        large = size >= LARGE_TENSOR_BYTES
-        groups[number if large else (tensor.dtype, type(tensor), tensor.requires_grad)].append((number, size))
-    offsets, bounds, end = [], [0], 0
+        large = sizes[number] >= LARGE_TENSOR_BYTES
+        groups[number if large else (tensor.dtype, type(tensor), tensor.requires_grad)].append(number)
+    offsets, bounds, end = [0] * len(tensors), [0], 0
     for group in groups.values():
-        for number, size in group:
-            if end > bounds[-1] and end + size - bounds[-1] > CHUNK_BYTES:
+        for number in group:
+            if end + sizes[number] - bounds[-1] > CHUNK_BYTES and end > bounds[-1]:
                 bounds.append(end)
-            offsets.append((number, end))
-            end += size
+            offsets[number] = end
+            end += sizes[number]
         if end > bounds[-1]:
             bounds += [*range(bounds[-1] + CHUNK_BYTES, end, CHUNK_BYTES), end]
-    return offsets, bounds
+    return list(itertools.chain(*groups.values())), offsets, bounds
 
 
 def draft(state: object) -> tuple[bytes, list[int], list[tuple[torch.Tensor, int]]]:
@@ -75,11 +75,11 @@ def draft(state: object) -> tuple[bytes, list[int], list[tuple[torch.Tensor, int
             f"the state has {len(tensors):,} tensors, and the limit is {MAX_TENSORS:,}. "
             "Stack small ones, or publish it in parts under several names."
         )
-    offsets, bounds = lay_out(tensors)
+    order, offsets, bounds = lay_out(tensors)
     fields = {
         "format": FORMAT,
         "tree": nodes,
-        "blobs": [(DTYPE_NAMES[tensors[n].dtype], tuple(tensors[n].shape), at) for n, at in sorted(offsets)],
+        "blobs": [(DTYPE_NAMES[t.dtype], t.shape, at) for t, at in zip(tensors, offsets, strict=True)],
         "sizes": np.diff(bounds).astype(">u4").tobytes(),
         "hashes": None,
     }
@@ -89,7 +89,7 @@ def draft(state: object) -> tuple[bytes, list[int], list[tuple[torch.Tensor, int
             f"the state's names and Python values take {format_bytes(size)}, and the limit is "
             f"{format_bytes(MAX_MANIFEST_BYTES)}. Store long lists as tensors or numpy arrays."
         )
-    return head, bounds, [(tensors[number], offset) for number, offset in offsets]
+    return head, bounds, [(tensors[number], offsets[number]) for number in order]
 
 
 def finish(head: bytes, hashes: Sequence[bytes]) -> bytes:

@@ -58,8 +58,12 @@ class BlobTable:
         self._numbers: dict[object, int] = {}
 
     def add(self, tensor: torch.Tensor) -> int:
-        number = self._numbers.setdefault(memory_key(tensor), len(self.tensors))
-        if number == len(self.tensors):
+        new = len(self.tensors)
+        number = self._numbers.setdefault(tensor.data_ptr(), new)
+        if number != new:  # few tensors share an address, and only those are worth a closer look
+            self._numbers.setdefault(("view", memory_key(self.tensors[number])), number)
+            number = self._numbers.setdefault(("view", memory_key(tensor)), new)
+        if number == new:
             self.tensors.append(tensor)
         return number
 
@@ -108,15 +112,15 @@ def signature(value: torch.Tensor | np.ndarray[Any, Any]) -> tuple[str, object, 
 
 
 def _encode_tensor(tensor: torch.Tensor, blobs: BlobTable) -> object:
-    flags = _PARAMETER * isinstance(tensor, Parameter) | _REQUIRES_GRAD * tensor.requires_grad
+    flags = _PARAMETER * (type(tensor) is Parameter) | _REQUIRES_GRAD * tensor.requires_grad
+    if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized):
+        return ("tensor", blobs.add(tensor), flags)
     if tensor.is_meta:
         raise Unsupported("it is on the meta device and has no data. Load or initialise it first.")
     if tensor.is_nested or (tensor.layout != torch.strided and tensor.layout not in _PARTS):
         raise Unsupported("nested and mkldnn tensors cannot travel. Convert it to dense tensors.")
     if tensor.is_quantized:
         return _encode_quantized(tensor, blobs)
-    if tensor.layout == torch.strided:
-        return ("tensor", blobs.add(tensor), flags)
     parts = tuple(blobs.add(getattr(tensor.detach(), part)()) for part in _PARTS[tensor.layout])
     coalesced = tensor.is_sparse and tensor.is_coalesced()
     return ("sparse", signature(tensor)[0], tuple(tensor.shape), parts, coalesced, flags)

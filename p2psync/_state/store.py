@@ -90,6 +90,10 @@ class MemoryStore:
     def contents(self) -> memoryview:
         return self._data
 
+    def release(self) -> None:
+        """Let go of the memory now, whatever may still refer to this object."""
+        self._data = memoryview(b"")
+
 
 def _memory_limits() -> Iterator[int]:
     yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -132,7 +136,7 @@ class MemoryCache:
     def close(self, name: str, store: Store, *, delivered: bool) -> None:
         assert isinstance(store, MemoryStore)
         if delivered or not any(store.held):
-            return
+            return store.release()
         with self._lock:
             self._unfinished.pop(name, None)
             self._unfinished[name] = store

@@ -97,10 +97,11 @@ def _encode(value: Any, blobs: BlobTable | None, depth: int) -> object:
         node = [_SEQUENCES[kind]]
     else:
         raise Unsupported(_refusal(value))
+    keyed = kind in _MAPPINGS
     for key, item in children(value):
         try:
-            if kind in _MAPPINGS:
-                node.append(_encode(key, None, depth + 1))
+            if keyed:
+                node.append(key if type(key) is str else _encode(key, None, depth + 1))
             node.append(_encode(item, blobs, depth + 1))
         except Unsupported as error:
             error.path.append("<tensor>" if isinstance(key, torch.Tensor) else key)

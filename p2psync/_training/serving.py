@@ -169,7 +169,7 @@ class LiveRun:
         with self._changed:
             capture = self._capture
             # A full catalog reuses the buffer of the snapshot that it evicts.
-            if self._existing(None, peer) or len(self._snapshots) >= self._catalog._keep or capture is None:
+            if self._existing(None, peer) or len(self._snapshots) >= self._catalog.keep_versions or capture is None:
                 return
         try:
             _, bounds, placements = manifest.draft(capture.published())

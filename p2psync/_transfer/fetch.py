@@ -60,6 +60,8 @@ class Fetch:
         self._phase: str | None = None
         self._commit: Callable[[], Any] | None = None
         self._delivered = False
+        self.tolerance = 0
+        """The steps of lag that are not worth a round of catching up."""
 
     @property
     def step(self) -> int:
@@ -147,7 +149,7 @@ class Fetch:
             self._peers.release(keep=True)
             try:
                 _, newest = await self._peers.survey(None)
-                if newest <= self.step:
+                if newest <= self.step + self.tolerance:
                     break
                 if objection := pursuit.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
                     advice = "" if self._catch_up == "parameters" else '; catch_up="parameters" moves less'
