@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure
+from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure, tell_warnings
 from p2psync._errors import SyncError
 from p2psync._state.checkpoints import CheckpointError
 
@@ -12,6 +12,7 @@ from p2psync._state.checkpoints import CheckpointError
 def main() -> None:
     """Run the command. An expected failure is one message; only a bug shows a traceback."""
     interrupt_on_signals()
+    tell_warnings()
     try:
         from p2psync._cli.app import app
 

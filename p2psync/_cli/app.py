@@ -1,14 +1,17 @@
 """Every subcommand and option. Nothing here may import torch before it is needed: that takes seconds."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from p2psync._cli.arguments import TICKET_VARIABLE, parse_size, read_tickets
+from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read_each, read_tickets
 from p2psync._cli.console import UsageError
+from p2psync._net.relay.limits import Limits
+from p2psync._options import NodeOptions
 from p2psync._state.checkpoints.output import Output
+from p2psync._wire.ticket import parse_ticket
 
 app = typer.Typer(
     help="Stream PyTorch checkpoints between peers: exact, encrypted, resumable and fast.",
@@ -26,50 +29,68 @@ Announce = Annotated[
         help="An address at which peers reach this machine, such as a forwarded port. May be repeated.",
     ),
 ]
+Listen = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Where to listen. Default: a free port on every interface.")
+]
+Identity = Annotated[
+    Path | None, Option(metavar="FILE", help="Keep the keys in this file, so that the ticket survives a restart.")
+]
+UploadLimit = Annotated[str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")]
+Relays = Annotated[
+    list[str] | None,
+    Option("--relay", metavar="TICKET", help="From `p2psync relay`, or a file that holds it. May be repeated."),
+]
+PortMapping = Annotated[bool, Option("--port-mapping", help="Ask the router to forward the port while this runs.")]
+Compression = Annotated[
+    Literal["auto", "on", "off"], Option(help="With auto, only while the link is slower than the codec.")
+]
+NoReseed = Annotated[bool, Option("--no-reseed", help="Take no part in receivers feeding each other.")]
+
+_ANY_PORT = ":0"
+
+
+def _reached_by(listen: str | None, announce: list[str] | None, relay: list[str] | None, mapping: bool) -> NodeOptions:
+    return {"listen": listen or _ANY_PORT, "announce": announce, "relay": read_each(relay), "port_mapping": mapping}
 
 
 @app.command()
 def serve(
     path: Annotated[
         Path,
-        Argument(
-            metavar="PATH", help="A .safetensors, .pt, .pth, .bin or .ckpt file, or a Hugging Face folder."
-        ),
+        Argument(metavar="PATH", help="A .safetensors, .pt, .pth, .bin or .ckpt file, or a Hugging Face folder."),
     ],
-    listen: Annotated[
-        str | None,
-        Option(metavar="HOST:PORT", help="Where to listen. Default: a free port on every interface."),
+    to: Annotated[
+        list[str] | None,
+        Option(metavar="TICKET", help="Dial the `p2psync fetch --listen` that printed this. May be repeated."),
     ] = None,
+    listen: Listen = None,
     announce: Announce = None,
-    identity: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            help="Keep the keys in this file, so that the ticket survives a restart.",
-        ),
-    ] = None,
-    upload_limit: Annotated[
-        str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")
-    ] = None,
+    relay: Relays = None,
+    port_mapping: PortMapping = False,
+    identity: Identity = None,
+    upload_limit: UploadLimit = None,
+    compression: Compression = "auto",
+    no_reseed: NoReseed = False,
     as_json: Json = False,
 ) -> None:
     """Serve a checkpoint until stopped.
 
     Prints a ticket for `p2psync fetch`. Anyone who has the ticket can fetch the checkpoint.
     """
-    rate = None if upload_limit is None else parse_size(upload_limit.removesuffix("/s"), "--upload-limit")
+    options = _reached_by(listen, announce, relay, port_mapping)
+    options.update({"identity": identity, "upload_limit": parse_rate(upload_limit)})
+    options.update({"compression": compression, "reseed": not no_reseed})
+    receivers = read_each(to)
     from p2psync._cli.serve import run
 
-    run(path, listen=listen, announce=announce, identity=identity, upload_limit=rate, as_json=as_json)
+    run(path, options, receivers=receivers, as_json=as_json)
 
 
 @app.command()
 def fetch(
     output: Annotated[
         Path,
-        Option(
-            "--output", "-o", metavar="PATH", help="A file, in the format that its suffix names, or a folder."
-        ),
+        Option("--output", "-o", metavar="PATH", help="A file, in the format that its suffix names, or a folder."),
     ],
     ticket: Annotated[
         list[str] | None,
@@ -90,18 +111,84 @@ def fetch(
         ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Where to listen. With no TICKET, print one and wait for `serve --to`."),
+    ] = None,
+    announce: Announce = None,
+    relay: Relays = None,
+    port_mapping: PortMapping = False,
+    identity: Identity = None,
+    compression: Compression = "auto",
+    no_reseed: NoReseed = False,
     as_json: Json = False,
 ) -> None:
     """Fetch a checkpoint from a peer.
 
     The output appears only when it is whole and verified. After a failure, the same command resumes.
     """
-    tickets = read_tickets(ticket or [])
+    listens = bool(listen or announce or relay or port_mapping)
+    tickets = read_tickets(ticket or []) if ticket or not listens else []
+    options = _reached_by(listen, announce, relay, port_mapping)
+    options.update({"identity": identity, "compression": compression, "reseed": not no_reseed})
+    # A peer behind a relay may be able to dial us. Otherwise a port that nobody asked for has no use.
+    if not (listens or any(parse_ticket(text).relays for text in tickets)):
+        options["listen"] = None
     place = Output(output, replace=force)
     with place.claimed():
         from p2psync._cli.fetch import run
 
-        run(tickets, place, name=name, cache_dir=cache_dir or place.cache, as_json=as_json)
+        run(tickets, place, options, name=name, cache_dir=cache_dir or place.cache, as_json=as_json)
+
+
+@app.command()
+def relay(
+    listen: Listen = None,
+    announce: Announce = None,
+    identity: Identity = None,
+    max_peers: Annotated[int, Option(metavar="N", min=1, help="How many nodes may register.")] = Limits.peers,
+    max_connections: Annotated[
+        int, Option(metavar="N", min=1, help="How many connections to forward at once.")
+    ] = Limits.connections,
+    upload_limit: UploadLimit = None,
+    as_json: Json = False,
+) -> None:
+    """Connect peers that cannot reach each other, until stopped.
+
+    Prints a ticket for --relay. The relay cannot read what it forwards.
+    """
+    limits = Limits(max_peers, max_connections, parse_rate(upload_limit))
+    from p2psync._cli.relay import run
+
+    run(listen=listen or _ANY_PORT, announce=announce, identity=identity, limits=limits, as_json=as_json)
+
+
+@app.command()
+def doctor(
+    peer: Annotated[
+        list[str] | None,
+        Argument(metavar="TICKET", help="Also try each path to this peer, which may be HOST:PORT."),
+    ] = None,
+    listen: Listen = None,
+    announce: Announce = None,
+    relay: Relays = None,
+    port_mapping: PortMapping = False,
+    as_json: Json = False,
+) -> None:
+    """Check the network and CUDA, and say what to do about each problem.
+
+    It contacts only the peer and the relays that it is given. With --relay it can see this host from outside.
+    """
+    given = read_tickets(peer) if peer else []
+    relays = [text for text in given if parse_ticket(text).is_relay]
+    peers = [parse_ticket(text) for text in given if text not in relays]
+    if len(peers) > 1:
+        raise UsageError("the doctor checks one peer at a time.")
+    options = _reached_by(listen, announce, [*relays, *(relay or [])], port_mapping)
+    from p2psync._cli.doctor import run
+
+    if not run(peers[0] if peers else None, options, as_json=as_json):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -124,9 +211,7 @@ def bench(
     announce: Announce = None,
     device: Annotated[
         str | None,
-        Option(
-            "--device", metavar="DEVICE", help="Measure copies to and from this GPU instead, such as cuda."
-        ),
+        Option("--device", metavar="DEVICE", help="Measure copies to and from this GPU instead, such as cuda."),
     ] = None,
     as_json: Json = False,
 ) -> None:

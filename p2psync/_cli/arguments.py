@@ -34,6 +34,15 @@ def parse_size(text: str, option: str) -> int:
     raise UsageError(f"{option} takes a number of bytes, such as 500MB or 2GB, not '{printable(text)}'.")
 
 
+def parse_rate(text: str | None) -> int | None:
+    return None if text is None else parse_size(text.removesuffix("/s"), "--upload-limit")
+
+
+def read_each(words: Sequence[str] | None) -> list[str]:
+    """The tickets of an option that may be repeated."""
+    return [ticket for word in words or () for ticket in read_tickets([word])]
+
+
 def read_tickets(words: Sequence[str]) -> list[str]:
     """The peers that the arguments name: outright, in a file, on standard input or in the environment."""
     if not words:

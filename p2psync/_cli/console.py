@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import re
 import signal
 import sys
@@ -51,6 +52,16 @@ def tell(message: str) -> None:
         print(f"p2psync: {_TICKET.sub('<ticket>', message)}", file=sys.stderr, flush=True)
 
 
+def tell_warnings() -> None:
+    """Show the library's warnings as one message each, so that a saved log still gives up its ticket."""
+
+    class Teller(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            tell("warning: " + " ".join(self.format(record).removeprefix("p2psync ").split()))
+
+    logging.getLogger("p2psync").addHandler(Teller(logging.WARNING))
+
+
 def report_failure(error: BaseException) -> None:
     tell(" ".join([_describe(error), *getattr(error, "__notes__", [])]))
 
@@ -62,8 +73,6 @@ def _describe(error: BaseException) -> str:
         return "error: out of memory. Free some, or use a machine with more."
     if isinstance(error, OSError) and error.strerror:
         where = f"{printable(error.filename)}: " if error.filename else ""
-        remedy = (
-            " Free some space, or use another disk." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        )
+        remedy = " Free some space, or use another disk." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         return f"error: {where}{error.strerror.rstrip('.')}.{remedy}"
     return f"error: {error}"

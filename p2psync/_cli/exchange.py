@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from p2psync import Fetched, Node, NoStateError
 from p2psync._state.checkpoints.layout import Checkpoint, Layout
+from p2psync._wire.ticket import parse_ticket
 
 DEFAULT = "default"
 LAYOUT = "p2psync.layout"
@@ -24,13 +25,23 @@ def publish(node: Node, checkpoint: Checkpoint) -> None:
         node.publish(checkpoint.others, name=_name_of_others(layout))
 
 
-def fetch_layout(tickets: list[str]) -> tuple[Layout | None, str | None]:
+def offer_to(node: Node, receiver: str) -> None:
+    """Connect to a receiver that waits, and hand it this node's ticket."""
+    node._portal.call(lambda _: node._engine.network.connect(parse_ticket(receiver), offer_ticket=True))
+
+
+def wait_for_offer(node: Node) -> str:
+    """The ticket of the first donor to connect."""
+    return node._portal.call(lambda _: node._engine.network.guests.first_ticket())
+
+
+def fetch_layout(node: Node, tickets: list[str]) -> tuple[Layout | None, str | None]:
     """The layout and its version, or two `None`s from a peer that is not `p2psync serve`."""
-    with Node(listen=None) as node:
-        try:
-            got = node.fetch(tickets, name=LAYOUT)
-        except NoStateError:
-            return None, None
+    node._engine.use_cache(None)
+    try:
+        got = node.fetch(tickets, name=LAYOUT)
+    except NoStateError:
+        return None, None
     return Layout.from_state(got.state), got.version
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from p2psync import Fetched, Node, Progress
 from p2psync._cli import exchange
 from p2psync._cli.console import checking_options, tell
+from p2psync._cli.serve import print_ticket
 from p2psync._display import show_progress
-from p2psync._options import checked_name
+from p2psync._options import NodeOptions, checked_name
 from p2psync._state.checkpoints import names
 from p2psync._state.checkpoints.layout import Checkpoint
 from p2psync._state.checkpoints.output import Output
@@ -20,11 +21,21 @@ from p2psync._state.checkpoints.write import check_lossless, write_checkpoint
 from p2psync._text import format_bytes, printable
 
 
-def run(tickets: list[str], output: Output, *, name: str, cache_dir: Path, as_json: bool) -> None:
+def run(tickets: list[str], output: Output, options: NodeOptions, *, name: str, cache_dir: Path, as_json: bool) -> None:
+    """With no tickets, wait for a donor to connect."""
     with checking_options():
         checked_name(name)
+        node = Node(**options)
+    with node:
+        if not tickets:
+            print_ticket(node, as_json=as_json)
+            tell(f"Waiting at {', '.join(node.addresses)}. On the other machine, run: p2psync serve PATH --to TICKET")
+            tickets = [exchange.wait_for_offer(node)]
+        _save(_Download(node, tickets, cache_dir), name, output, as_json=as_json)
+
+
+def _save(download: _Download, name: str, output: Output, *, as_json: bool) -> None:
     began = time.monotonic()
-    download = _Download(tickets, cache_dir)
     try:
         with show_progress() as show:
             checkpoint = download.checkpoint(name, output, show)
@@ -42,7 +53,8 @@ def run(tickets: list[str], output: Output, *, name: str, cache_dir: Path, as_js
 class _Download:
     """The several states of one checkpoint, shown as one transfer."""
 
-    def __init__(self, tickets: list[str], cache_dir: Path) -> None:
+    def __init__(self, node: Node, tickets: list[str], cache_dir: Path) -> None:
+        self._node = node
         self._tickets = tickets
         self._cache_dir = cache_dir
         self.parts: list[Fetched] = []
@@ -54,7 +66,7 @@ class _Download:
             check_lossless(None, output.format)
             return Checkpoint(None, self._fetch(name, show).state, {})
 
-        layout, version = exchange.fetch_layout(self._tickets)
+        layout, version = exchange.fetch_layout(self._node, self._tickets)
         while True:
             check_lossless(layout, output.format)
             output.check(layout.paths if layout else None)
@@ -64,7 +76,7 @@ class _Download:
                 return checkpoint
             # A donor that restarted meanwhile may serve other files, and parts of two would not fit.
             pinned = version
-            layout, version = exchange.fetch_layout(self._tickets)
+            layout, version = exchange.fetch_layout(self._node, self._tickets)
             if version == pinned:
                 return checkpoint
 
@@ -78,8 +90,8 @@ class _Download:
 
         # In one cache, the weights could evict the optimizer state that came before them.
         cache_dir = self._cache_dir / name if name == exchange.OTHERS else self._cache_dir
-        with Node(listen=None, cache_dir=cache_dir) as node:
-            self.parts.append(node.fetch(self._tickets, name=name, progress=update))
+        self._node._engine.use_cache(cache_dir.expanduser().absolute())
+        self.parts.append(self._node.fetch(self._tickets, name=name, progress=update))
         return self.parts[-1]
 
 
@@ -90,8 +102,9 @@ def _report(path: Path, parts: list[Fetched], skipped: list[str], seconds: float
     if skipped:
         tell(f"Left out, as neither weights nor plain data: {names.listed(skipped)}")
     saved = f", of which {format_bytes(reused)} did not need to travel" if reused else ""
-    tell(f"Wrote {printable(path)}: {format_bytes(total)} in {seconds:.1f} s{saved}.")
+    route = max((source for part in parts for source in part.report.sources), key=lambda s: s.wire_bytes).path
+    tell(f"Wrote {printable(path)}: {format_bytes(total)} in {seconds:.1f} s{saved}. The path was {route}.")
     if as_json:
         identity = {"output": str(path), "step": parts[-1].step, "version": parts[-1].version}
         cost = {"total_bytes": total, "wire_bytes": wire, "reused_bytes": reused, "seconds": seconds}
-        print(json.dumps({**identity, **cost, "skipped": skipped}))
+        print(json.dumps({**identity, **cost, "path": route, "skipped": skipped}))

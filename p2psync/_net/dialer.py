@@ -12,7 +12,7 @@ from p2psync._net.connection import C
 from p2psync._net.lane import Lane
 
 # The head start that each attempt has on the next, as in Happy Eyeballs (RFC 8305).
-_STAGGER_S = 0.25
+STAGGER_S = 0.25
 
 
 class Dialer(Protocol):
@@ -42,7 +42,7 @@ class KeyRefusedError(NotAuthorizedError):
 async def race(
     attempts: Sequence[Callable[[], Awaitable[C]]],
     *,
-    stagger: float = _STAGGER_S,
+    stagger: float = STAGGER_S,
     heading: str = "no address of the peer worked",
 ) -> C:
     """The first to open. Each attempt starts when the one before has failed or had its head start."""

@@ -23,6 +23,10 @@ from p2psync._wire.ticket import Ticket
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 60.0
 # A shortcut gets twice the time that it took when it was found, and at least this, before others join the race.
 _MIN_HEAD_START_S = 1.5
+# Some paths pass a handshake and then no data. A lane that falls silent before this much suggests one.
+_PROVEN_BYTES = 256 << 10
+# The detours then go first for this long, and for twice as long each time that it happens again.
+_FIRST_DOUBT_S = 3.0
 
 _NOT_INTRODUCED = "reversed and punched: not tried, as they have to be arranged over another path."
 _NO_RELAY = (
@@ -51,6 +55,8 @@ class PathDialer:
         self._shortcut_lost = trio.Event()
         self._spare: Connection | None = None
         self._search: trio.CancelScope | None = None
+        self._doubt = _FIRST_DOUBT_S
+        self._doubted_until = float("-inf")
 
     async def dial(self) -> Lane:
         if self._spare is not None:
@@ -67,8 +73,12 @@ class PathDialer:
     def note_silence(self, lane: Lane) -> None:
         # A path-MTU black hole looks just like this. Small segments cure it, and cost 1% if it was something else.
         self._call = Call(small_segments=True)
-        if lane.path not in DETOURS:
-            self._lose_shortcut()
+        if lane.path in DETOURS:
+            return
+        self._lose_shortcut()
+        if lane.received < _PROVEN_BYTES and not self._in_doubt():
+            self._doubted_until = trio.current_time() + self._doubt
+            self._doubt = min(2 * self._doubt, _LONGEST_PAUSE_S)
 
     def close(self) -> None:
         if self._search is not None:
@@ -76,6 +86,9 @@ class PathDialer:
             self._search = None
         self._lose_shortcut()
         self.introduced.close()
+
+    def _in_doubt(self) -> bool:
+        return trio.current_time() < self._doubted_until
 
     async def _open(self) -> Connection:
         if (shortcut := self._shortcut) is None:
@@ -98,9 +111,11 @@ class PathDialer:
             routes.append(self.introduced.reversed)
             if link.is_detour:
                 detours.append(self.introduced.relayed_back)
-        routes += [Route(detour.path, functools.partial(self._take_detour, detour)) for detour in detours]
+        detours = [Route(detour.path, functools.partial(self._take_detour, detour)) for detour in detours]
         try:
-            return await self.routes.first_of(routes, self._call)
+            if detours and self._in_doubt():
+                return await self.routes.first_of([*detours, *routes], self._call, stagger=_FIRST_DOUBT_S)
+            return await self.routes.first_of([*routes, *detours], self._call)
         except UnreachableError as error:
             if self.routes.caller.ticket.public_key is None or link:
                 raise
@@ -130,6 +145,7 @@ class PathDialer:
             while self._shortcut is not None:
                 await self._shortcut_lost.wait()
                 pause = _FIRST_PAUSE_S
+            await trio.sleep_until(self._doubted_until)
             began = trio.current_time()
             try:
                 connection = await route.open(self._call)

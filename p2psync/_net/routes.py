@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from p2psync._errors import SyncError, UnreachableError
 from p2psync._net.caller import Call, OpenSocket
 from p2psync._net.connection import DIRECT, RELAYED, TUNNEL, Connection
-from p2psync._net.dialer import race
+from p2psync._net.dialer import STAGGER_S, race
 from p2psync._net.direct import Direct
 from p2psync._net.relay.client import RelayClient
 from p2psync._net.station import Station
@@ -34,7 +34,7 @@ class Routes:
         if tunnel is not None:
             self.detours.append(Route(TUNNEL, functools.partial(self._tunnelled, tunnel)))
 
-    async def first_of(self, routes: Sequence[Route], call: Call) -> Connection:
+    async def first_of(self, routes: Sequence[Route], call: Call, *, stagger: float = STAGGER_S) -> Connection:
         """Race them. If all fail, the error has a reason under the name of each."""
 
         async def attempt(route: Route) -> Connection:
@@ -44,7 +44,7 @@ class Routes:
                 raise type(error)(f"{route.path}: {error}" if len(routes) > 1 else str(error)) from None
 
         attempts = [functools.partial(attempt, route) for route in routes]
-        return await race(attempts, heading=f"no path to peer {self.caller.label} worked")
+        return await race(attempts, stagger=stagger, heading=f"no path to peer {self.caller.label} worked")
 
     async def _relayed(self, call: Call) -> Connection:
         attempts = [functools.partial(self._through, relay, call) for relay in self.relays]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.staging.fixtures import fake_driver  # noqa: F401
+
 ROOT = Path(__file__).parents[2]
 
 

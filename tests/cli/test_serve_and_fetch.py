@@ -1,4 +1,3 @@
-import contextlib
 import filecmp
 import json
 import os
@@ -202,18 +201,19 @@ def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
         layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
         exchange.publish(donor, Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
 
-    @contextlib.contextmanager
-    def node_after_which_the_donor_changes(**options):
-        with Node(**options) as node:
-            yield node
-        monkeypatch.undo()
-        publish(2)
+    def fetch_and_let_the_donor_change(node, tickets, *, name, **options):
+        got = real_fetch(node, tickets, name=name, **options)
+        if name == exchange.OTHERS:
+            monkeypatch.undo()
+            publish(2)
+        return got
 
     publish(1)
-    monkeypatch.setattr(fetch, "Node", node_after_which_the_donor_changes)
+    real_fetch = Node.fetch
+    monkeypatch.setattr(Node, "fetch", fetch_and_let_the_donor_change)
     output = Output(tmp_path / "out", replace=False)
     with output.claimed():
-        fetch.run([donor.ticket], output, name="default", cache_dir=output.cache, as_json=False)
+        fetch.run([donor.ticket], output, {"listen": None}, name="default", cache_dir=output.cache, as_json=False)
     assert torch.load(output.path / "model.bin") == torch.load(output.path / "optimizer.pt") == 2
 
 

@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import pytest
 
-from netlab import Lab, why_unavailable
+from netlab import GLOBAL_LOOKING_NET, Lab, why_unavailable
+from tests.lab.sites import Internet, require
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +19,14 @@ def lab_is_available():
 def lab(lab_is_available):
     with Lab() as lab:
         yield lab
+
+
+@pytest.fixture
+def internet(lab_is_available):
+    with Lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:
+        yield Internet(lab, stack)
+
+
+@pytest.fixture
+def miniupnpd(lab_is_available):
+    require("miniupnpd")

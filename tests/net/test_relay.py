@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import NotAuthorizedError, UnreachableError
 from p2psync._net.caller import Caller
-from p2psync._net.relay import client, pipe
+from p2psync._net.relay import client, pipe, server
 from p2psync._net.relay.client import RelayClient
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import format_ticket, parse_ticket
@@ -157,6 +157,16 @@ def test_one_donors_callers_leave_room_for_the_others(make_relay, make_node, joi
         trio.run(fill)
     other.publish({"step": 3})
     assert joiner.fetch(other.ticket).state == {"step": 3}
+
+
+def test_a_caller_that_asks_for_nothing_holds_few_connections(relay, hidden, make_node, stack, monkeypatch):
+    monkeypatch.setattr(server, "MAX_UNDECIDED", 2)
+    caller = client_for(parse_ticket(hidden.ticket).relays[0])
+    *_, last = (stack.enter_context(trio.run(caller.connect).sock) for _ in range(3))
+    last.settimeout(5)
+    assert last.recv(1) == b""
+    make_node(listen=None, relay=relay.ticket)
+    assert len(relay.relay._peers) == 2
 
 
 def test_the_upload_limit_holds_for_all_lanes_together(make_relay, make_node, joiner):

@@ -39,6 +39,19 @@ _PROBE_TIMEOUT_S = 3.0
 # Probes take turns, so the relay is no use as a port scanner.
 _PROBE_PAUSE_S = 0.1
 _MAX_PROBES = 8
+# Connections made with one key that have yet to say what they want. That takes an honest one a round trip.
+MAX_UNDECIDED = 128
+
+
+@contextlib.contextmanager
+def _counted(counter: collections.Counter[bytes], key: bytes) -> Iterator[None]:
+    counter[key] += 1
+    try:
+        yield
+    finally:
+        counter[key] -= 1
+        if not counter[key]:
+            del counter[key]
 
 
 class Relay:
@@ -54,6 +67,7 @@ class Relay:
         self._tokens: dict[bytes, bytes] = {}  # the node that a token's selector names
         self._calls = Rendezvous()
         self._busy: collections.Counter[bytes] = collections.Counter()  # requests in hand, by the node they concern
+        self._undecided: collections.Counter[bytes] = collections.Counter()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
         where = Whereabouts(sock, announce)
         self.ticket = Ticket(where.addresses, public_key(self._static), self._secret, where.host, is_relay=True)
@@ -71,7 +85,10 @@ class Relay:
 
     async def _serve(self, connection: Connection) -> None:
         channel = Channel(connection, f"peer {peer_name(connection.session.peer_key)}")
-        with trio.move_on_after(HANDSHAKE_TIMEOUT_S) as waiting:
+        key = connection.session.key
+        if self._undecided[key] >= MAX_UNDECIDED:
+            return
+        with _counted(self._undecided, key), trio.move_on_after(HANDSHAKE_TIMEOUT_S) as waiting:
             request, reply = await channel.question()
         if waiting.cancelled_caught:
             return
@@ -111,16 +128,11 @@ class Relay:
             case _:
                 raise unsupported()
 
-    @contextlib.contextmanager
-    def _slot(self, peer: bytes) -> Iterator[None]:
+    def _slot(self, peer: bytes) -> contextlib.AbstractContextManager[None]:
         most = self._limits.connections
         if self._busy.total() >= most or self._busy[peer] >= max(most // 2, 1):
             raise LimitExceededError("it carries all the connections that it may. Raise its --max-connections.")
-        self._busy[peer] += 1
-        try:
-            yield
-        finally:
-            self._busy -= collections.Counter([peer])
+        return _counted(self._busy, peer)
 
     async def _register(self, channel: Channel, reply: Reply, origin: Address) -> None:
         peer = channel.connection.session.peer_key

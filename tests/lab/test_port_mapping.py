@@ -1,0 +1,74 @@
+"""Port mapping, against miniupnpd on the site's router."""
+
+import sys
+
+import pytest
+
+from netlab.router import start_miniupnpd
+from p2psync._net.mapping import keeper
+from p2psync._net.mapping.pcp import NatPmp, Pcp
+from p2psync._net.mapping.upnp import Upnp
+from tests.support import wait_until
+
+pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("miniupnpd")]
+
+
+def forwards(site):
+    return site.routers[0].run("nft", "list", "chain", "inet", "filter", "prerouting_miniupnpd").count("dnat")
+
+
+def restart_router(site):
+    (router,) = site.routers
+    (daemon,) = [process for process in router.processes if "miniupnpd" in process.args and router.ns in process.args]
+    daemon.kill()
+    daemon.wait()
+    router.nft("flush chain inet filter prerouting_miniupnpd")
+    start_miniupnpd(router, site.lab.dir)
+
+
+@pytest.mark.parametrize("protocol", [Pcp, NatPmp, Upnp])
+def test_a_mapping_admits_a_joiner_is_renewed_and_goes_with_the_node(internet, monkeypatch, protocol):
+    monkeypatch.setattr(keeper, "PROTOCOLS", [protocol])
+    monkeypatch.setattr(keeper, "RENEW_S", 0.5)
+    home = internet.site("cone", upnp=True)
+    donor = internet.donor(home, 1, port_mapping=True)
+    assert internet.path_of(internet.node(internet.site("symmetric")).fetch(donor.ticket)) == "direct"
+    assert forwards(home) == 1
+
+    restart_router(home)
+    wait_until(lambda: forwards(home) == 1, 10)
+    donor.close()
+    assert forwards(home) == 0
+
+
+@pytest.mark.parametrize("protocol", [Pcp, NatPmp, Upnp])
+def test_another_outside_port_is_taken_if_ours_is_mapped_already(internet, monkeypatch, protocol):
+    monkeypatch.setattr(keeper, "PROTOCOLS", [protocol])
+    home = internet.site("cone", upnp=True)
+    with home.entered():
+        neighbour = NatPmp(7001)
+        neighbour._outside_port = 7000
+        assert neighbour.request(600)[0].port == 7000
+    donor = internet.donor(home, 1, listen=":7000", port_mapping=True)
+    assert internet.path_of(internet.node(internet.site()).fetch(donor.ticket)) == "direct"
+
+
+def test_the_router_is_left_alone_by_default(internet):
+    home = internet.site("cone", upnp=True)
+    assert not any(home.public_ip in address for address in internet.node(home).addresses)
+    assert forwards(home) == 0
+
+
+def test_behind_carrier_grade_nat_the_node_starts_and_says_why_it_has_no_mapping(internet, caplog):
+    home = internet.site("cone", "symmetric", upnp=True)
+    node = internet.node(home, port_mapping=True)
+    wait_until(lambda: "cannot map" in caplog.text)
+    assert all(word in caplog.text for word in ("PCP", "NAT-PMP", "UPnP", "carrier-grade"))
+    assert [address.rpartition(":")[0] for address in node.addresses] == ["127.0.0.1", home.ip]
+
+
+def test_a_program_that_never_closes_its_node_leaves_no_mapping(internet):
+    home = internet.site("cone", upnp=True)
+    program = "import p2psync; print(p2psync.Node(listen=':7000', port_mapping=True).addresses)"
+    assert f"{home.public_ip}:7000" in home.run(sys.executable, "-c", program)
+    assert forwards(home) == 0
