@@ -54,6 +54,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
     last_report: Report | None = None
     _last_load: Load | None = None
+    _catches_up = False
     _endpoint: Endpoint | None = None
     _sharing: Sharing | None = None
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
@@ -130,7 +131,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
             pass  # get_current_state takes the lock itself, and cannot be stopped while it waits
         metadata, tensors, *_ = self.get_current_state()
         with patience.holding(self.lock_averaged_tensors, AVERAGING):
-            yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors, None)
+            yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors)
 
     def _expectation(self) -> Expectation:
         custom = type(self).get_current_state is not DecentralizedAverager.get_current_state

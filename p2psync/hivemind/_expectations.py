@@ -68,7 +68,8 @@ class TrainingState(LikeOurs):
         self.parameters = [parameter for group in averager.optimizer.param_groups for parameter in group["params"]]
         named = [(f"parameter {n}", p) for n, p in zip(averager.parameter_names, self.parameters, strict=True)]
         named += [(f"extra tensor {number}", tensor) for number, tensor in enumerate(averager.extra_tensors)]
-        self.first_statistic = len(named)
+        self.model_count = len(named)
+        """The parameters and extra tensors, which come first."""
         named += [(f"optimizer {path}", value) for path, value in self.entries if isinstance(value, torch.Tensor)]
         super().__init__(averager.serializer, named, custom=custom)
         self._epoch = averager.local_epoch
@@ -77,6 +78,12 @@ class TrainingState(LikeOurs):
     @property
     def layout(self) -> list[str]:
         return [path for path, _ in self.entries]
+
+    @property
+    def statistics(self) -> range:
+        """The tensors of the optimizer's "state", which sorts after its "param_groups"."""
+        count = sum(isinstance(value, torch.Tensor) and path.startswith("state.") for path, value in self.entries)
+        return range(len(self.tensors) - count, len(self.tensors))
 
     def optimizer_metadata(self) -> list[dict[str, Any]]:
         """In hivemind's format: each value as it is, and each tensor by its number among the optimizer's."""
@@ -104,8 +111,11 @@ class TrainingState(LikeOurs):
         self._check_epoch(metadata)
         self._check_optimizer(metadata)
 
+    def epoch_in(self, metadata: Any) -> int:
+        return int(metadata["epoch"])
+
     def likely_equal(self) -> list[Write]:
-        return [(tensor, index) for index, tensor in enumerate(self.tensors[: self.first_statistic])]
+        return [(tensor, index) for index, tensor in enumerate(self.tensors[: self.model_count])]
 
     def _check_epoch(self, metadata: Any) -> None:
         """This comes first, so that a newcomer with the wrong model is no error to the peers that lead the run."""

@@ -18,6 +18,7 @@ from p2psync._display import LOG_INTERVAL_S, describe
 from p2psync._errors import LimitExceededError, NoStateError, StateMismatchError, SyncError, naming
 from p2psync._report import Progress, Report
 from p2psync._text import format_bytes
+from p2psync._transfer.fetch import CatchUp
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind._daemon import UnknownProtocol
@@ -34,6 +35,8 @@ _INTRODUCTIONS = 32
 _STRAGGLER_S = 1.0
 # Each donor of a fetch pauses to copy its state, and peers seldom hold the same bits after averaging.
 _DONORS_PER_FETCH = 3
+# A peer that is one epoch behind may still join in. Any download may also just straddle the end of an epoch.
+_TOLERATED_LAG = 1
 
 Loaded = tuple[Arrival, Report]
 
@@ -94,7 +97,12 @@ class Load:
 
     def finish(self, report: Report) -> Report:
         """The report as the user sees it, once the state is applied."""
-        sources = tuple(dataclasses.replace(s, peer=self._names.get(s.peer, s.peer)) for s in report.sources)
+        sources = tuple(
+            dataclasses.replace(
+                source, peer=self._renamed(source.peer), error=source.error and self._renamed(source.error)
+            )
+            for source in report.sources
+        )
         report = dataclasses.replace(report, sources=sources, seconds=time.monotonic() - self._began)
         logger.info(
             "Finished downloading state in %.3fs from %s: %s, of which %s travelled, at %s/s",
@@ -104,6 +112,13 @@ class Load:
             format_bytes(report.total_bytes - report.reused_bytes),
             format_bytes(report.wire_bytes / report.seconds),
         )
+        if report.statistics_step != report.step:
+            logger.warning(
+                "The download outlasted an epoch, so it caught up on the parameters alone: they are from epoch %d, "
+                "and the optimizer statistics from epoch %d. Optimizer(catch_up=False) turns this off",
+                report.step,
+                report.statistics_step,
+            )
         return report
 
     def check_wanted(self) -> None:
@@ -170,9 +185,12 @@ class Load:
         self._announce(*tickets)
         dialers = [endpoint.dialer(peer, self._protocol, ticket) for peer, ticket in tickets.items()]
         destination = Unwrapping(self._expectation, endpoint.engine.stager, on_misfit=misfits.__next__)
+        catch_up: CatchUp = "parameters" if self._averager._catches_up else False
         try:
-            with endpoint._downloaded(dialers, destination, state_name(self._protocol), None, None, self._watch) as got:
-                fetched = got.commit()
+            with endpoint.engine.new_fetch(dialers, destination, state_name(self._protocol), None, catch_up) as fetch:
+                fetch.tolerance = _TOLERATED_LAG
+                endpoint._download(fetch, None, self._watch)
+                fetched = fetch.commit()
                 return fetched.state, fetched.report
         except SyncError as error:
             # One error stands for all of these donors, and may be a mismatch although only some are.
@@ -207,7 +225,7 @@ class Load:
 
     def _watch(self, progress: Progress) -> None:
         self.most_bytes = max(self.most_bytes, progress.done_bytes)
-        if progress.rate or progress.phase not in ("connecting", "downloading"):
+        if progress.rate or progress.phase not in ("connecting", "downloading", "catching up"):
             self._alive_at = time.monotonic()
         self._tick(progress)
 

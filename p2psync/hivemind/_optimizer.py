@@ -26,17 +26,24 @@ class Optimizer(_Stock):
     """hivemind's optimizer, whose state travels by p2psync.
 
     Args:
-        node_options: The options of `p2psync.Node`, as a dict. All other arguments are hivemind's.
+        node_options: The options of `p2psync.Node`, as a dict.
+        catch_up: If a download outlasts an epoch, go on to the newest parameters by deltas, and keep the
+            optimizer statistics of the epoch that was downloaded. Without it such a peer never joins.
+
+    All other arguments are hivemind's.
     """
 
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
 
-    def __init__(self, *, node_options: NodeOptions | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, node_options: NodeOptions | None = None, catch_up: bool = True, **kwargs: Any) -> None:
+        if not isinstance(catch_up, bool):
+            raise TypeError(f"catch_up must be True or False, not {catch_up!r}")
         # hivemind replaces client_mode=True by the DHT's mode, but the user has asked not to be reached.
         self._wants_client_mode = bool(kwargs.get("client_mode"))
         self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)
         self._pause = _FIRST_PAUSE_S
         super().__init__(**kwargs)
+        self.state_averager._catches_up = catch_up
 
     @property
     def last_report(self) -> Report | None:
@@ -104,6 +111,9 @@ class Optimizer(_Stock):
         if self.local_epoch == self.tracker.global_epoch - 1:  # within hivemind's tolerance
             logger.log(self.status_loglevel, "Catching up with collaboration step %d", self.tracker.global_epoch)
             self.state_averager.local_epoch = self.tracker.global_epoch
+        if self.last_report is not None:
+            # The tracker was paused meanwhile, and its stale epoch would call for another download at once.
+            self._should_check_synchronization_on_update = False
         self.tracker.report_local_progress(local_epoch=self.local_epoch, samples_accumulated=0)
         if self.grad_averager is not None:
             self.grad_averager.reset_accumulated_grads_()

@@ -21,13 +21,21 @@ Write = tuple[torch.Tensor, int]
 """A tensor of ours, and the index of the peer's tensor that belongs in it."""
 
 
-def wrap(metadata: bytes, tensors: Iterable[torch.Tensor], layout: list[str] | None) -> dict[str, Any]:
-    """What a donor publishes. `layout` names the entries of the optimizer's state, if there is one."""
+def wrap(
+    metadata: bytes, tensors: Iterable[torch.Tensor], layout: list[str] | None = None, statistics: range = range(0)
+) -> dict[str, Any]:
+    """What a donor publishes.
+
+    `layout` names the optimizer's entries. The tensors at `statistics` are set apart in the shape of an
+    optimizer's state_dict, by which catching up knows them.
+    """
+    plain = [t.detach().as_subclass(torch.Tensor).requires_grad_(t.requires_grad) for t in tensors]
     return {
         "format": FORMAT,
         "metadata": metadata.decode("latin-1"),  # text stays in the manifest, to be checked before data moves
         "layout": layout,
-        "tensors": [t.detach().as_subclass(torch.Tensor).requires_grad_(t.requires_grad) for t in tensors],
+        "tensors": [None if index in statistics else tensor for index, tensor in enumerate(plain)],
+        "optimizer": {"param_groups": None, "state": {i: t for i, t in enumerate(plain) if i in statistics}},
     }
 
 
@@ -64,6 +72,10 @@ class Expectation:
         own = [tuple(tensor.shape) for tensor in self.tensors]
         is_prefix = len(specs) < len(own) and [shape for _, shape in specs] == own[: len(specs)]
         return False if is_prefix and not self._custom else None
+
+    def epoch_in(self, metadata: Any) -> int:
+        """Of metadata that has been checked."""
+        return 0
 
     def likely_equal(self) -> list[Write]:
         """Our tensors that may hold the peer's bytes already, as frozen layers do."""
@@ -129,12 +141,10 @@ def _unwrap(skeleton: Any) -> tuple[bytes, list[str] | None, list[Any]]:
     try:
         if skeleton["format"] != FORMAT:
             raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
-        layout, slots = skeleton["layout"], skeleton["tensors"]
-        if (
-            type(slots) is list
-            and all(isinstance(slot, Slot) and slot.kind == "tensor" for slot in slots)
-            and (layout is None or (type(layout) is list and all(type(name) is str for name in layout)))
-        ):
+        layout, statistics = skeleton["layout"], skeleton["optimizer"]["state"]
+        slots = [statistics.get(index, slot) for index, slot in enumerate(skeleton["tensors"])]
+        dense = all(isinstance(slot, Slot) and slot.kind == "tensor" for slot in slots)
+        if dense and (layout is None or (type(layout) is list and all(type(name) is str for name in layout))):
             return skeleton["metadata"].encode("latin-1"), layout, slots
     except (LookupError, TypeError, AttributeError, UnicodeError):
         pass

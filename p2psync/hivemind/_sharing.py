@@ -14,7 +14,8 @@ from blake3 import blake3
 
 from p2psync._errors import NoStateError, SyncError
 from p2psync._staging import Streams
-from p2psync._state.snapshot import POLL_S, Gone, Snapshot
+from p2psync._state.served import Gone
+from p2psync._state.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
 from p2psync.hivemind._endpoint import Endpoint
@@ -99,7 +100,8 @@ class Sharing:
         patience = Patience(stop.check, waiting_for)
         with patience.holding(self._copying, "copying its state for another peer"):
             for old in self._snapshots:
-                old.release(peer)
+                if old.is_leased_to(peer):  # it is through with that one, but may want deltas against it
+                    old.release(peer, keep=True)
             snapshot = self._shareable() or self._copy(patience)
             snapshot.lease(peer)
         return snapshot if step in (None, snapshot.step) else None

@@ -73,7 +73,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         keys = [
             *((name, TensorRole.PARAMETER) for name in self.parameter_names),
             *((number, TensorRole.UNSPECIFIED) for number in range(len(self.extra_tensors))),
-            *((number, TensorRole.OPTIMIZER) for number in range(len(tensors) - state.first_statistic)),
+            *((number, TensorRole.OPTIMIZER) for number in range(len(tensors) - state.model_count)),
         ]
         infos = [
             CompressionInfo.from_tensor(t, key=key, role=role) for t, (key, role) in zip(tensors, keys, strict=True)
@@ -134,7 +134,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
                     self._metadata(state, group_bits),
                     [t.detach() for t in state.tensors],
                 )
-                yield self._true_epoch(), wrap(self.serializer.dumps(metadata), tensors, state.layout)
+                yield self._true_epoch(), wrap(self.serializer.dumps(metadata), tensors, state.layout, state.statistics)
 
     def _true_epoch(self) -> int:
         return self.step_executor.epoch(lambda: int(self.local_epoch))

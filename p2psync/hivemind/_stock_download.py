@@ -72,12 +72,15 @@ class StockDownload:
                 tensors.append(self._read_tensor(first.tensor_part, messages))
         self._check_complete()
         source = Source(peer=str(self._peer), wire_bytes=self._received, path="tunnel")
+        epoch = self._expectation.epoch_in(metadata)
         report = Report(
             total_bytes=sum(tensor.nbytes for tensor in tensors),
             wire_bytes=self._received,
             reused_bytes=0,
             seconds=time.monotonic() - began,
             sources=(source,),
+            step=epoch,
+            statistics_step=epoch,
         )
         return Arrival(metadata, tensors, self._endpoint.engine.stager, Streams.capture()), report
 
