@@ -15,6 +15,8 @@ $(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet "$(TORCH)"
 	$(PYTHON) -m pip install --quiet --editable ".[test,lint,bench]"
+	@# It pins a hivemind from before 1.1.12, so it cannot be in an extra.
+	$(PYTHON) -m pip install --quiet --no-deps lightning-hivemind==0.1.0
 	touch $@
 
 demo: setup
