@@ -36,6 +36,15 @@ def released_bf16_weights() -> State:
     return load_file(hf_hub_download(BF16_MODEL, "model.safetensors"))
 
 
+def leading(state: State, size: int) -> State:
+    """The state's first tensors, as many as fit the size."""
+    chosen = {}
+    for name, tensor in state.items():
+        if tensor.nbytes <= size:
+            chosen[name], size = tensor, size - tensor.nbytes
+    return chosen
+
+
 def _trained(part: str) -> State:
     if not _CACHE.exists():
         _CACHE.parent.mkdir(parents=True, exist_ok=True)
