@@ -108,18 +108,25 @@ class Engine:
         finally:
             self._closed = True
             self.network.close()
-            for name in self.catalog.names():
-                self.catalog.unpublish(name)
-            self._resources.cache.clear()
-            self.stager.close()
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._free_all)
             if raised is not None:
                 raise raised
 
     async def _keep_house(self) -> None:
         while True:
             await trio.sleep(_HOUSEKEEPING_S)
-            self.catalog.sweep()
-            self.stager.trim(_IDLE_BUFFER_S)
+            await trio.to_thread.run_sync(self._free_unused)  # freeing pinned memory waits for the GPU
+
+    def _free_unused(self) -> None:
+        self.catalog.sweep()
+        self.stager.trim(_IDLE_BUFFER_S)
+
+    def _free_all(self) -> None:
+        for name in self.catalog.names():
+            self.catalog.unpublish(name)
+        self._resources.cache.clear()
+        self.stager.close()
 
     @property
     def in_forked_child(self) -> bool:
