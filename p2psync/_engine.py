@@ -158,7 +158,9 @@ class Engine:
     def publish(self, state: object, step: int, name: str, streams: Streams) -> None:
         """Blocks for the copy."""
         self.check_usable()
-        self.catalog.publish(checked_name(name), state, checked_step(step), streams)
+        if self.catalog.is_live(checked_name(name)):
+            raise ValueError(f"a TrainingSync serves the name {name!r}. Publish under another, or unpublish it first")
+        self.catalog.publish(name, state, checked_step(step), streams)
 
     def unpublish(self, name: str) -> None:
         self.check_usable()

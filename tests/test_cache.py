@@ -169,6 +169,17 @@ def test_a_full_disk_is_named_before_the_transfer(donor, make_node, small_disk):
     assert not entries(small_disk) and not target.any()
 
 
+def test_many_versions_do_not_take_many_descriptors(donor, make_node, tmp_path, monkeypatch):
+    joiner, lenders = make_node(listen=None, cache_dir=tmp_path), []
+    cache = joiner._engine._resources.cache
+    open_ = cache.open
+    monkeypatch.setattr(cache, "open", lambda *a: (lenders.append(len((found := open_(*a))[1])), found)[1])
+    for seed in range(12):
+        donor.publish(noise(1 / 16, seed))
+        joiner.fetch(donor.ticket)
+    assert len(entries(tmp_path)) == 12 and max(lenders) == 4
+
+
 def test_old_entries_give_way_on_a_full_disk(donor, make_node, small_disk):
     joiner = make_node(listen=None, cache_dir=small_disk)
     for seed in range(3):

@@ -42,7 +42,7 @@ def test_cache_limit_bounds_what_a_failed_fetch_keeps(donor, make_node, make_pro
 def test_a_silent_peer_is_named_with_the_phase_and_the_bytes_done(donor, make_node, make_proxy):
     donor.publish(noise(24))
     peer = make_node(listen=None).fetch(donor.ticket).report.sources[0].peer
-    message = rf"no data for 1 s while downloading, at \d+\.\d MB of 25.2 MB. Peer {peer} \(direct\).*fetch again"
+    message = rf"(?s)no data for 1 s while downloading, at \d+\.\d MB of 25.2 MB. Peer {peer} \(direct\).*fetch again"
     with pytest.raises(p2psync.StalledError, match=message):
         make_node(listen=None, stall_timeout=1).fetch(make_proxy(donor, freeze_at=20 * MIB).ticket)
 
@@ -155,7 +155,44 @@ def test_eviction_spares_what_is_being_fetched(demands, victim):
     assert choose_victim(demands) == victim
 
 
-def test_a_fetch_fails_over_to_the_next_donor(make_node, joiner):
+def test_a_look_at_a_small_part_does_not_cost_a_failed_fetch_its_chunks(donor, make_node, make_proxy):
+    donor.publish({"large": noise(24), "small": torch.ones(3)})
+    joiner = make_node(listen=None, stall_timeout=1)
+    with pytest.raises(p2psync.StalledError):
+        joiner.fetch(make_proxy(donor, freeze_at=20 * MIB).ticket)
+    joiner.fetch(donor.ticket, include="small")
+    assert joiner.fetch(donor.ticket).report.reused_bytes >= MIB
+
+
+def test_a_blip_does_not_send_a_fetch_to_an_older_step(make_node, joiner, tmp_path):
+    newest, older = make_node(upload_limit=8 * MIB, identity=tmp_path / "id"), make_node()
+    newest.publish(state := noise(24), step=2)
+    older.publish("stale", step=1)
+
+    def restart():
+        newest.close()
+        time.sleep(1)
+        make_node(identity=tmp_path / "id").publish(state, step=2)
+
+    assert joiner.fetch([older.ticket, newest.ticket], progress=once(lambda p: p.done_bytes, restart)).step == 2
+
+
+def test_a_donor_that_comes_back_at_another_step_can_take_over(make_node, tmp_path):
+    with make_node(identity=tmp_path / "id") as absent:
+        tickets = [absent.ticket, (slow := make_node(upload_limit=MIB)).ticket]
+    slow.publish(noise(24), step=1)
+
+    def swap():
+        make_node(identity=tmp_path / "id").publish("newer", step=2)
+        time.sleep(4)  # long enough to be tried again
+        slow.close()
+
+    joiner = make_node(listen=None, stall_timeout=1)
+    assert joiner.fetch(tickets, progress=once(lambda p: p.total_bytes, swap)).state == "newer"
+
+
+def test_a_fetch_fails_over_to_the_next_donor(make_node):
+    joiner = make_node(listen=None, stall_timeout=1)
     newest, older = make_node(upload_limit=8 * MIB), make_node()
     newest.publish({"same": noise(24), "step": 2}, step=2)
     older.publish(state := {"same": noise(24), "step": 1}, step=1)

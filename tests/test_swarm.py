@@ -122,6 +122,13 @@ def test_an_upload_limit_is_shared_equally_whatever_the_lanes(make_node, monkeyp
     assert rates[greedy] < 2 * rates[modest]
 
 
+def test_a_full_donor_is_waited_for_beyond_the_stall_timeout(donor, make_node, monkeypatch):
+    donor.publish("at last")
+    monkeypatch.setattr("p2psync._transfer.server.MAX_LANES", 0)
+    threading.Timer(5, monkeypatch.undo).start()
+    assert make_node(listen=None, stall_timeout=1).fetch(donor.ticket).state == "at last"
+
+
 def test_many_receivers_share_a_bounded_number_of_threads(make_node, monkeypatch):
     monkeypatch.setattr("p2psync._transfer.server.MAX_LANES", 8)
     donor = make_node(upload_limit=64 * MIB)

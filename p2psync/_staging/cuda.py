@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
@@ -47,8 +48,10 @@ class Gpus:
         index = torch.cuda.current_device() if device.index is None else device.index
         with self._lock:
             if index not in self._opened:
-                self._opened[index] = self._open_or_warn(torch.device("cuda", index))
-            return self._opened[index]
+                # A GPU that is too full for the self-check may have room the next time.
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    self._opened[index] = self._open_or_warn(torch.device("cuda", index))
+            return self._opened.get(index)
 
     def pin(self, gpu: Gpu, size: int) -> memoryview | None:
         """Pinned memory, or None if the budget or the driver has too little."""
@@ -74,6 +77,8 @@ class Gpus:
                 if self_check.round_trip_matches(gpu.handle, device, strided=gpu.has_kernel):
                     return gpu
             reason = "its self-check gave other bytes than torch's copy"
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:  # from the driver, or from torch's side of the self-check
             reason = str(error)
         self._warn_once(

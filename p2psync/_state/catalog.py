@@ -88,6 +88,9 @@ class Catalog:
             self._live.pop(name, None)
         self._remove(name, lambda _: True)
 
+    def is_live(self, name: str) -> bool:
+        return name in self._live
+
     def names(self) -> list[str]:
         with self._lock:
             return sorted({*self._versions, *self._live})
@@ -115,7 +118,8 @@ class Catalog:
     def peek(self, name: str, step: int | None) -> tuple[int, int]:
         """The step that `checkout` would give, and a number that changes with each publication. It costs nothing."""
         live = self._live.get(name)
-        if live is not None and step in (None, current := live.step):
+        if live is not None and (step is None or step >= live.step):  # it may be about to reach that step
+            current = live.step if step is None else step
             return current, current
         with self._lock:
             snapshot = self._pick(name, step)
@@ -127,7 +131,9 @@ class Catalog:
         """The current version, or the one at `step`, leased to the peer. Blocks while a live state is copied."""
         live = self._live.get(name)
         if live is not None and (snapshot := live.checkout(step, peer, stop, waiting_for)):
-            return snapshot
+            if self._live.get(name) is live:
+                return snapshot
+            self._remove(name, lambda other: other is snapshot)  # it was unpublished while the peer waited
         with self._lock:
             snapshot = self._pick(name, step)
             snapshot.lease(peer)

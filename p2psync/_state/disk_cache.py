@@ -42,6 +42,8 @@ _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{8}\.chunks")
 _DATA_ALIGNMENT = 1 << 16
 # Without `cache_limit` the cache holds this much, or two versions of the state being fetched if that is more.
 DEFAULT_LIMIT = 16 << 30
+# A cache may hold thousands of small versions. Only recent ones are likely to help, and each takes a descriptor.
+_MAX_EXAMINED, _MAX_LENDERS = 64, 4
 # Lets a private map be larger than memory. Python names the flag from 3.13.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
@@ -150,8 +152,10 @@ class DiskStore:
             return memoryview(mmap.mmap(self.fd, self.bounds[-1], flags=flags, offset=self._data_at))
 
     def close(self) -> None:
-        fcntl.flock(self.fd, fcntl.LOCK_UN)  # maps and forked children share the lock, and would keep it
-        os.close(self.fd)
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # maps and forked children share the lock, and would keep it
+            os.close(fd)
 
 
 class DiskCache:
@@ -177,24 +181,29 @@ class DiskCache:
         self._make_directory()
         with _explained(self._directory, needed), self._locked(stop), contextlib.ExitStack() as on_failure:
             header, wanted = _header(selection.bounds, selection.hashes), set(selection.hashes)
+            key = _key(header)
             store: DiskStore | None = None
-            others: list[Store] = []
-            for path in self._files():
+            others: list[DiskStore] = []
+            files = self._files()
+            # The version's own file first, and then the most recently used.
+            files.sort(key=lambda path: path.name.startswith(key))
+            for path in reversed(files[-_MAX_EXAMINED:]):
+                if len(others) == _MAX_LENDERS:
+                    break
                 if (found := DiskStore.load(path)) is None:
                     path.unlink()
-                elif store is None and path.name.startswith(_key(header)) and _try_lock(found.fd):
+                    continue
+                on_failure.callback(found.close)
+                held = itertools.compress(found.hashes, found.held)
+                if store is None and path.name.startswith(key) and _try_lock(found.fd):
                     store = found
-                    on_failure.callback(found.close)
-                elif found.bounds != selection.bounds and wanted.isdisjoint(
-                    itertools.compress(found.hashes, found.held)
-                ):
-                    found.close()
+                elif found.bounds == selection.bounds or not wanted.isdisjoint(held):
+                    others.insert(0, found)
                 else:
-                    others.append(found)  # open, so it stays readable even if it is evicted below
-                    on_failure.callback(found.close)
-            self._make_room(needed, limit, store)
+                    found.close()
+            self._make_room(needed, limit, store, others)
             if store is None:
-                path = self._directory / f"{_key(header)}-{secrets.token_hex(4)}.chunks"
+                path = self._directory / f"{key}-{secrets.token_hex(4)}.chunks"
                 fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
                 store = DiskStore(path, fd, selection.bounds, selection.hashes)
                 on_failure.callback(store.close)
@@ -204,7 +213,7 @@ class DiskCache:
             store.reserve()
             os.utime(store.path)
             on_failure.pop_all()
-            return store, others
+            return store, list(others)
 
     @contextlib.contextmanager
     def _locked(self, stop: Stop) -> Iterator[None]:
@@ -222,8 +231,11 @@ class DiskCache:
         paths = [path for path in self._directory.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(paths, key=lambda path: path.stat().st_mtime)
 
-    def _make_room(self, needed: int, limit: int, store: DiskStore | None) -> None:
-        """Evict other files until this one fits both the limit and the disk."""
+    def _make_room(self, needed: int, limit: int, store: DiskStore | None, lenders: list[DiskStore]) -> None:
+        """Evict other files until this one fits both the limit and the disk.
+
+        An evicted lender stays readable, being open, unless the disk cannot spare its space until then.
+        """
         sizes = {path: path.stat().st_size for path in self._files() if store is None or path != store.path}
         used = sum(sizes.values())
         growth = needed - (os.fstat(store.fd).st_blocks * 512 if store else 0)
@@ -239,6 +251,11 @@ class DiskCache:
                 if _try_lock(file.fileno()):
                     path.unlink()
                     used -= size
+                    lender = next((lender for lender in lenders if lender.path == path), None)
+                    if lender is not None and free < growth:
+                        lenders.remove(lender)
+                        lender.close()
+                    free += size
         if self._limit is not None and used + needed > limit:
             raise LimitExceededError(
                 f"running fetches hold {format_bytes(used)} of the cache in {self._directory}, which leaves no "

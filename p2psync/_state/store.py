@@ -68,6 +68,8 @@ class MemoryStore:
         self.hashes: Sequence[bytes] = selection.hashes
         self.held = bytearray(len(selection))
         self.stale: dict[int, bytes] = {}
+        self.owed_to: str | None = None
+        """The name under which it goes back to the cache after lending its chunks."""
         self._data = data
 
     def retarget(self, hashes: Sequence[bytes]) -> None:
@@ -125,13 +127,20 @@ class MemoryCache:
         if old is not None and old.bounds == selection.bounds:
             old.retarget(selection.hashes)
             return old, []
-        if old is not None and set(old.hashes).isdisjoint(selection.hashes):
+        if old is not None and old.bounds[-1] > 2 * selection.size:
+            old.owed_to = name  # a look at a small part must not cost a large download its progress
+        elif old is not None and set(old.hashes).isdisjoint(selection.hashes):
             old = None
         store = MemoryStore(selection, self._stager.allocate(selection.size, pin_for=gpu))
         return store, [old] if old else []
 
     def done_reading(self, stores: list[Store]) -> None:
-        stores.clear()
+        while stores:
+            store = stores.pop()
+            assert isinstance(store, MemoryStore)
+            if (name := store.owed_to) is not None:
+                store.owed_to = None
+                self.close(name, store, delivered=False)
 
     def close(self, name: str, store: Store, *, delivered: bool) -> None:
         assert isinstance(store, MemoryStore)

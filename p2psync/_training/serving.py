@@ -56,7 +56,8 @@ class LiveRun:
         self._wanted: list[int | None] = []  # the step that each waiting server thread wants
         self._copying = False
         self._held_at_end = False  # nothing can have changed since the capture
-        self._snapshots: dict[Snapshot, set[bytes]] = {}  # each with the peers that were given it
+        self._snapshots: list[Snapshot] = []
+        self._given: dict[bytes, float] = {}  # for each peer, when the last snapshot that it got was taken
         self._current: Snapshot | None = None  # of the last capture
         manifest.draft(self._capture.published())  # so that the caller hears of a value that cannot travel
 
@@ -91,7 +92,7 @@ class LiveRun:
     def forget_snapshots(self) -> None:
         """The run has jumped, so newcomers must not share what was taken before."""
         with self._changed:
-            self._snapshots, self._current = {}, None
+            self._snapshots, self._current = [], None
 
     def _end_block(self) -> None:
         capture = None
@@ -153,13 +154,16 @@ class LiveRun:
         A peer that comes back after finishing a snapshot wants a newer one.
         """
         now = time.monotonic()
-        self._snapshots = {snapshot: peers for snapshot, peers in self._snapshots.items() if _is_alive(snapshot)}
+        self._snapshots = [snapshot for snapshot in self._snapshots if _is_alive(snapshot)]
         usable = [snapshot for snapshot in reversed(self._snapshots) if step in (None, snapshot.step)]
-        news = [snapshot for snapshot in usable if peer not in self._snapshots[snapshot]]
+        last_given = self._given.get(peer, float("-inf"))
+        news = [snapshot for snapshot in usable if snapshot.created > last_given and snapshot.demand(now) == 2]
+        # With every retained version in flight, one more would evict somebody's, so an old one must do.
+        crowded = sum(snapshot.demand(now) == 2 for snapshot in self._snapshots) >= self._catalog.keep_versions
         choices = [
             *(snapshot for snapshot in usable if snapshot.is_leased_to(peer)),
             *(snapshot for snapshot in usable if snapshot is self._current),
-            *(snapshot for snapshot in news if snapshot.demand(now) == 2 and now - snapshot.created < _SHARED_S),
+            *(snapshot for snapshot in news if crowded or now - snapshot.created < _SHARED_S),
         ]
         return choices[0] if choices else None
 
@@ -185,7 +189,7 @@ class LiveRun:
                 while True:
                     if snapshot := self._existing(step, peer):
                         snapshot.lease(peer)
-                        self._snapshots[snapshot].add(peer)
+                        self._given[peer] = snapshot.created
                         return snapshot
                     if self._can_copy(step) and not self._copying:
                         break
@@ -224,7 +228,10 @@ class LiveRun:
             changed = capture.changed(thorough=not self._held_at_end)
             if changed is None:
                 with self._changed:
-                    self._snapshots[snapshot] = {peer}
+                    self._snapshots.append(snapshot)
+                    oldest = self._snapshots[0].created
+                    self._given = {other: at for other, at in self._given.items() if at >= oldest}
+                    self._given[peer] = snapshot.created
                     self._current = snapshot
                 return snapshot
             snapshot.release(peer)

@@ -78,6 +78,9 @@ class Donor:
         self._fruitless = 0
         self._was_down = False
         self._fault: str | None = None
+        self._full = False
+        self.is_dispensable: Callable[[], bool] = lambda: False
+        """Whether the fetch can do as well without it, should it be down or busy."""
         self.name = name
         self.label = dialer.label
         self.step: int | None = None
@@ -147,10 +150,11 @@ class Donor:
     def note_fault(self, fault: Exception) -> None:
         self._fault = str(fault) if isinstance(fault, SyncError) else explain_fault(fault)
         self._was_down |= isinstance(fault, UnreachableError)
-        self._fruitless += not isinstance(fault, SyncError)
+        self._full |= isinstance(fault, Busy)
+        self._fruitless += not isinstance(fault, SyncError | Busy)
 
     def note_progress(self) -> None:
-        self._fruitless, self._was_down, self._fault = 0, False, None
+        self._fruitless, self._was_down, self._full, self._fault = 0, False, False, None
 
     async def peek(self, step: int | None) -> int:
         """Its step, at no cost to it."""
@@ -226,18 +230,17 @@ class Donor:
             await trio.sleep(TICK_S)
             passed = min(trio.current_time() - before, 5 * TICK_S)  # our own suspension is not its silence
             quiet = quiet + passed if heard == self._heard and expecting() else 0.0
-            busy = busy + passed if working is not None and working == self.working else 0.0
+            stuck = self._full or (working and self.working and working.done == self.working.done)
+            busy = busy + passed if stuck else 0.0
             broken = broken + passed if self._fruitless else 0.0
             heard, working = self._heard, self.working
             peer, where = f"Peer {self.label} ({self.path})", f"while {phase}, at {self._position()}"
             if quiet >= self.stall_timeout:
                 last = f" ({self._fault.rstrip('.')})" if self._fault else ""
                 problem = f"no data for {self.stall_timeout:g} s {where}. {peer} stopped answering{last}."
-            elif working is not None and busy >= BUSY_TIMEOUTS * self.stall_timeout:
-                problem = (
-                    f"no progress for {busy:.0f} s {where}. {peer} answers, but is stuck: "
-                    f"it is still {printable(working.phase, 80)}."
-                )
+            elif busy >= self.stall_timeout * (1 if self.is_dispensable() else BUSY_TIMEOUTS):
+                doing = printable(working.phase, 80) if working else "serving all the peers that it can"
+                problem = f"no progress for {busy:.0f} s {where}. {peer} answers, but is stuck: it is still {doing}."
             elif broken >= self.stall_timeout and self._fruitless >= _FRUITLESS_LANES:
                 problem = (
                     f"nothing intact for {broken:.0f} s {where}. {peer} was dialled {self._fruitless} times, "

@@ -26,7 +26,9 @@ class Peers:
         """Other receivers. They may bring chunks, but never a manifest."""
 
     def _donor(self, dialer: Dialer) -> Donor:
-        return Donor(dialer, self.name, self._stall_timeout, lambda: self.position())
+        donor = Donor(dialer, self.name, self._stall_timeout, lambda: self.position())
+        donor.is_dispensable = lambda: donor in self.introduced or self._has_stand_in(donor)
+        return donor
 
     def introduce(self, dialer: Dialer) -> Donor:
         self.introduced.append(self._donor(dialer))
@@ -47,8 +49,12 @@ class Peers:
             if d.path is not None
         )
 
-    def has_stand_in(self, donor: Donor) -> bool:
-        return any(other is not donor and other.failure is None for other in self.named)
+    def _has_stand_in(self, donor: Donor) -> bool:
+        """Whether another peer is sound and at least as far on, so that this one need not be waited for."""
+        return donor.step is not None and any(
+            other is not donor and other.failure is None and other.step is not None and other.step >= donor.step
+            for other in self.named
+        )
 
     def failure(self) -> SyncError:
         return combine([donor.failure for donor in self.named if donor.failure], "no peer could serve the state")

@@ -81,10 +81,9 @@ class Pull:
                         described.offer,
                         described.round_trip,
                         self._resources.compression,
-                        lambda: self._peers.has_stand_in(donor),
                     ).run()
                 except (Gone, NoStateError):  # that is no failure: it may have a newer version
-                    moved_on = True
+                    moved_on, donor.failure = True, None
                     self._evicted |= described is not None
             if described is not None:
                 self._supplier_left()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 
 import trio
 
@@ -34,9 +33,7 @@ class Supply:
         offer: Offer,
         round_trip: float,
         compression: str,
-        can_give_up: Callable[[], bool],
     ) -> None:
-        """`can_give_up` says whether a peer that cannot be redialled has a stand-in, and need not be waited for."""
         self._donor = donor
         self._holder = holder
         self._board = board
@@ -44,7 +41,6 @@ class Supply:
         self._round_trip = round_trip
         self._count = LaneCount(time.monotonic(), round_trip, bbr=offer.bbr)
         self._choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, round_trip)
-        self._can_give_up = can_give_up
         self._fair_lanes = 0
         self._pumps: list[Pump] = []
         self._silent: set[Pump] = set()
@@ -116,7 +112,7 @@ class Supply:
             if not self._board.schedule.missing:
                 everything.cancel()
         except (*LANE_FAULTS, UnreachableError, NotAuthorizedError) as fault:
-            final = isinstance(fault, NotAuthorizedError) or (isinstance(fault, SyncError) and self._can_give_up())
+            final = isinstance(fault, NotAuthorizedError) or (isinstance(fault, SyncError) and donor.is_dispensable())
             if final and not donor.open_lanes:
                 raise
             donor.note_fault(fault)

@@ -103,7 +103,7 @@ class Swarm:
         async def supply(lane: Lane) -> None:
             offer = Offer(0, selection.manifest.version, bbr=lane.bbr)
             compression = self._resources.compression
-            await Supply(neighbour, holder, board, offer, lane.round_trip, compression, lambda: True).run()
+            await Supply(neighbour, holder, board, offer, lane.round_trip, compression).run()
             nursery.cancel_scope.cancel()
 
         def hear(_: Holdings, bitmap: memoryview, lane: Lane) -> None:

@@ -79,6 +79,18 @@ def test_the_self_check_notices_wrong_bytes(fake_driver, stager):
     assert "self-check" in warning
 
 
+def test_a_gpu_too_full_for_the_self_check_is_tried_again(fake_driver, stager, monkeypatch):
+    def out_of_memory(*_, **__):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("p2psync._staging.self_check.round_trip_matches", out_of_memory)
+        assert warnings_from_two_round_trips(stager) == []
+        assert stager._gpus._opened == {}
+    assert warnings_from_two_round_trips(stager) == []
+    assert stager._gpus._opened[0] is not None
+
+
 def test_the_ring_shrinks_to_what_the_driver_will_pin(fake_driver, stager):
     fake_driver.limit_pinning(1 << 20)
     (warning,) = warnings_from_two_round_trips(stager)
