@@ -53,7 +53,7 @@ class Pair:
 
     def __init__(self, donor: Remote) -> None:
         self._donor = donor
-        self.joiner = Joiner(donor.call("ticket"))
+        self.joiner = Joiner(donor.call("ticket"), "auto")
 
     def speed(self, *, fresh: bool, busy: bool = False) -> float:
         """Without `fresh`, the version is the one that the call before this fetched."""
@@ -77,14 +77,16 @@ def _pair(size: int, tensor_bytes: int = LARGE_TENSOR_BYTES) -> Iterator[Pair]:
 
 def against_plain_tcp(settings: Settings) -> Iterator[Result]:
     with _pair(settings.size) as pair:
-        fresh, hashed, plain = medians(
+        fresh, hashed, cold, plain = medians(
             settings.runs,
             lambda: pair.speed(fresh=True),
             lambda: pair.speed(fresh=False),
+            lambda: fetch_speed(pair.joiner, cold=True),
             lambda: plain_speed(pair.joiner, settings.size),
         )
     yield Result("fetch, hashed", hashed, "plain TCP", plain, "MB/s", at_least=0.33)
     yield Result("fetch, fresh", fresh, "plain TCP", plain, "MB/s", at_least=0.33)
+    yield Result("hashed, new node", cold, "plain TCP", plain, "MB/s")
 
 
 def against_hivemind(settings: Settings) -> Iterator[Result]:

@@ -50,10 +50,10 @@ def medians(runs: int, *measures: Callable[[], float]) -> list[float]:
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
-def fetch_speed(joiner: Joiner) -> float:
-    """MB/s of a fetch that moved every byte."""
-    timed = joiner.fetch()
-    if timed.report.reused_bytes or timed.report.wire_bytes < timed.report.total_bytes:
+def fetch_speed(joiner: Joiner, *, cold: bool = False) -> float:
+    """MB/s of a fetch that moved every chunk."""
+    timed = joiner.fetch(cold=cold)
+    if timed.report.reused_bytes:
         raise AssertionError(f"the fetch did not move the whole state: {timed.report}")
     return timed.rate / MB
 
