@@ -14,6 +14,7 @@ import trio
 from p2psync._cli.console import checking_options
 from p2psync._errors import NotAuthorizedError
 from p2psync._net.checkup import Finding, examine
+from p2psync._net.connection import DIRECT, PUNCHED, RELAYED, REVERSED
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
 from p2psync._options import NodeOptions, Settings
@@ -25,16 +26,18 @@ _TIMEOUT_S = 4.0
 # Enough for the staging ring and its self-check.
 _PINNED_BYTES = 1 << 30
 _INDENT = 27
+_PATHS = (DIRECT, REVERSED, PUNCHED, RELAYED)
 
 
 def run(peer: Ticket | None, options: NodeOptions, *, as_json: bool) -> bool:
     """Print the report. False if the peer cannot be reached, or if none of the relays works."""
     logging.getLogger("p2psync").setLevel(logging.ERROR)  # the report says what the warnings would
+    options = {**options, "stall_timeout": _TIMEOUT_S}
     with checking_options():
-        settings = Settings(**{**options, "stall_timeout": _TIMEOUT_S})
+        settings = Settings(**options)
     findings = [*check_network(settings, peer), *check_cuda()]
     relays = [finding.status for finding in findings if finding.check == "relay"]
-    reached = any("round_trip_ms" in finding.facts for finding in findings)
+    reached = any(finding.check in _PATHS and finding.status == "yes" for finding in findings)
     ok = set(relays) != {"no"} and (peer is None or reached)
     print(_as_json(findings, ok) if as_json else "\n".join(map(_as_text, findings)))
     return ok
@@ -54,7 +57,7 @@ def check_network(settings: Settings, peer: Ticket | None) -> list[Finding]:
             nursery.cancel_scope.cancel()
 
     with contextlib.closing(Network(settings)) as network, contextlib.closing(Portal(running)) as portal:
-        return portal.call(lambda _: examine(network, peer))
+        return portal.call(lambda _: examine(network, peer, has_key=settings.key is not None))
 
 
 def check_cuda() -> list[Finding]:

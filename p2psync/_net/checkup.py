@@ -45,13 +45,14 @@ class Finding:
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-async def examine(network: Network, peer: Ticket | None) -> list[Finding]:
-    """`network` is running. Only its relays, and what `peer` names, are contacted."""
+async def examine(network: Network, peer: Ticket | None, *, has_key: bool) -> list[Finding]:
+    """`network` is running. Only its relays and what `peer` names are contacted. `has_key`: the user gave one."""
     relays = [registration.relay for registration in network.registrations]
     observers = relays + (network.dialer(peer).routes.relays if peer else [])
     seen = await _observe(observers)
-    checks = [functools.partial(_reachability, network, peer, relays, seen), functools.partial(_paths, network, peer)]
-    reachability, paths = await _all(checks)
+    reachability, paths = await _all(
+        [lambda: _reachability(network, peer, relays, seen), lambda: _paths(network, peer, has_key)]
+    )
     return [
         _addresses(network),
         *_registrations(network),
@@ -199,16 +200,16 @@ async def _probe(relays: Sequence[RelayClient], address: Address, outside: str, 
     return Finding("reachable", "not checked", str(failure), "Try again, or with another relay.", facts)
 
 
-async def _paths(network: Network, peer: Ticket | None) -> list[Finding]:
+async def _paths(network: Network, peer: Ticket | None, has_key: bool) -> list[Finding]:
     if peer is None:
         return [Finding("paths", "not checked", "No peer was given.", "Pass a ticket or HOST:PORT.")]
     with contextlib.closing(network.dialer(peer)) as dialer:
         # One ticket for each address and each relay, so that none hides behind another that works.
-        checks = []
+        checks, keyless = [], not (has_key or peer.public_key)
         for address in peer.addresses:
             if dialer.routes.caller.may_dial_loopback or not address.is_loopback:
                 routes = network.dialer(dataclasses.replace(peer, addresses=(address,))).routes
-                checks.append(functools.partial(_path, routes.direct, str(address)))
+                checks.append(functools.partial(_path, routes.direct, str(address), keyless=keyless))
         for relay in peer.relays:
             routes = network.dialer(dataclasses.replace(peer, relays=(relay,))).routes
             checks.append(functools.partial(_path, routes.detours[0], routes.relays[0].name))
@@ -235,13 +236,15 @@ _PATH_REMEDIES = {
 }
 
 
-async def _path(route: Route, via: str | None) -> Finding:
+async def _path(route: Route, via: str | None, *, keyless: bool = False) -> Finding:
     path = route.path
     facts: dict[str, Any] = {"via": via} if via else {}
     try:
         with contextlib.closing(await route.open(Call())) as connection:
             milliseconds = round(connection.round_trip * 1000, 1)
     except NotAuthorizedError as error:
+        if keyless:
+            return Finding(path, "yes", f"A p2psync node answers at {via}. Fetching needs its key.", facts=facts)
         return Finding(path, "no", f"A p2psync node answers, but: {error}", "Use the node's current ticket.", facts)
     except SyncError as error:
         return Finding(path, "no", str(error), _PATH_REMEDIES[path], facts)

@@ -9,7 +9,7 @@ from p2psync._net.link import Link
 from p2psync._net.station import Station
 from p2psync._wire.ticket import format_ticket
 
-# Each holds a descriptor, as the lanes and the strangers do.
+# Each holds a descriptor, as the lanes and the strangers do. The second half is not for holders of grants.
 MAX_LINKS = 256
 
 
@@ -21,7 +21,8 @@ class Guests:
         self._changed = trio.Event()
 
     async def serve(self, connection: Connection) -> None:
-        if self._count >= MAX_LINKS:
+        in_swarm = connection.session.key == self._station.keyring.swarm_key
+        if self._count >= (MAX_LINKS if in_swarm else MAX_LINKS // 2):
             return
         self._count += 1
         try:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import socket
 from collections.abc import Callable, Iterator
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
+from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
 from p2psync._net.caller import Call
 from p2psync._net.channel import Channel, Reply, unsupported
 from p2psync._net.connection import DETOURS, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
@@ -27,17 +28,22 @@ from p2psync._wire.ticket import Ticket
 LINK_CALL = Call(handshake.LINK, small_segments=True)
 # The other side has one timeout for each of its steps, and its account of a failure is worth waiting for.
 _TIMEOUTS_PER_REQUEST = 2
+# As many lanes as a fetch starts with. Further requests wait their turn.
+_ERRANDS_PER_STRANGER = 4
 _ELSEWHERE = bytes(8)  # the id of no host
 
 
 class Link:
-    """Once it is open, either side may ask for a lane."""
+    """The receiver asks and the donor answers. Either of them may have opened it."""
 
-    def __init__(self, station: Station, channel: Channel, hello: Hello, routes: Routes | None) -> None:
-        """`routes` are those by which we dialled the peer. None if it dialled us."""
+    def __init__(
+        self, station: Station, channel: Channel, hello: Hello, routes: Routes | None, *, obliging: bool
+    ) -> None:
+        """`routes` are those by which we dialled the peer. None if it dialled us. `obliging` lets it ask for lanes."""
         self._station = station
         self._channel = channel
         self._dialled = routes is not None
+        self._obliging = obliging
         self.hello = hello
         self.peer_key = channel.connection.session.peer_key
         self.is_detour = channel.connection.path in DETOURS
@@ -48,6 +54,7 @@ class Link:
             host = routes.caller.ticket.host
         self.ticket = Ticket(hello.addresses, self.peer_key, host=host)
         """Where the peer says that it can be dialled now."""
+        self._turns = trio.CapacityLimiter(math.inf if self._trusted else _ERRANDS_PER_STRANGER)
         self._routes = routes or Routes(station, self.ticket)
 
     @classmethod
@@ -57,7 +64,7 @@ class Link:
         channel = _channel(connection)
         with closed_on_error(connection), _patience(station, channel):
             hello = await channel.exchange(Hello(station.whereabouts.guesses, host_id(), standing, ticket), Hello)
-        return cls(station, channel, hello, routes)
+        return cls(station, channel, hello, routes, obliging=standing)
 
     @classmethod
     async def accept(cls, station: Station, connection: Connection) -> Link:
@@ -67,7 +74,7 @@ class Link:
         if not isinstance(hello, Hello):
             raise unsupported()
         reply(Hello(station.whereabouts.guesses, host_id()))
-        return cls(station, channel, hello, None)
+        return cls(station, channel, hello, None, obliging=True)
 
     @property
     def closed(self) -> bool:
@@ -77,8 +84,23 @@ class Link:
         self._channel.close()
 
     async def run(self) -> None:
-        """Answer the peer until the link ends."""
-        await self._channel.run(self._answer, keepalive=self._station.keepalive if self._dialled else None)
+        """Answer the peer until the link ends, or the grant that opened it."""
+        answer = self._answer if self._obliging else None
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                if not self._trusted:
+                    nursery.start_soon(self._end_with_grant)
+                await self._channel.run(answer, keepalive=self._station.keepalive if self._dialled else None)
+                nursery.cancel_scope.cancel()
+
+    @property
+    def _revoked(self) -> bool:
+        return not (self._trusted or self._station.keyring.honours(self._channel.connection.session.key))
+
+    async def _end_with_grant(self) -> None:
+        while not self._revoked:
+            await trio.sleep(self._station.keepalive)
+        self.close()
 
     async def callback(self, *, relayed: bool, small_segments: bool) -> socket.socket:
         """Have the peer dial us."""
@@ -93,9 +115,9 @@ class Link:
             return await hole.first(targets_among(theirs.addresses), small_segments=small_segments)
 
     async def _answer(self, question: Control, reply: Reply) -> None:
-        if not (self._dialled or self._station.keyring.honours(self._channel.connection.session.key)):
+        if self._revoked:
             raise NotAuthorizedError("the key has been revoked.")
-        async with self._station.errands:
+        async with self._turns, self._station.errands if self._trusted else self._station.strangers_errands:
             if isinstance(question, Callback):
                 await self._call_back(question, reply)
             elif isinstance(question, Punch):

@@ -55,6 +55,7 @@ class PathDialer:
         self._shortcut_lost = trio.Event()
         self._spare: Connection | None = None
         self._search: trio.CancelScope | None = None
+        self._was_linked = False
         self._doubt = _FIRST_DOUBT_S
         self._doubted_until = float("-inf")
 
@@ -66,6 +67,11 @@ class PathDialer:
             return (await self._open()).lane()
         except KeyRefusedError as error:
             raise NotAuthorizedError(str(error)) from None
+        except NotAuthorizedError as error:
+            # Private addresses repeat from site to site, so another node at one says nothing about the peer.
+            if self.routes.detours or self._was_linked:
+                raise UnreachableError(str(error)) from None
+            raise
 
     def has_better_than(self, lane: Lane) -> bool:
         return self._shortcut is not None and lane.path in DETOURS
@@ -108,6 +114,7 @@ class PathDialer:
     async def _open_any(self) -> Connection:
         routes, detours = [self.routes.direct], list(self.routes.detours)
         if link := self.introduced.standing_link:
+            self._was_linked = True
             routes.append(self.introduced.reversed)
             if link.is_detour:
                 detours.append(self.introduced.relayed_back)

@@ -20,6 +20,7 @@ from p2psync._wire.address import Address
 # Covers the first retransmission of a SYN, a second in. After that a fresh port has better odds.
 _WINDOW_S = 2.0
 # A router that answers an early SYN with a reset lets a later one through, once its own host has dialled.
+# The pause doubles, so that a peer cannot use us to flood a port of its choosing.
 _RETRY_S = 0.02
 # Without an observation, the guess that the NAT keeps the port is still worth trying.
 _OBSERVE_S = 3.0
@@ -74,10 +75,12 @@ class Hole:
                     nursery.start_soon(dial, target)
 
     async def _dial(self, target: Address, small_segments: bool) -> socket.socket:
+        pause = _RETRY_S
         while True:
             with contextlib.suppress(OSError):
                 return await connect(target, small_segments=small_segments, source_port=self.port)
-            await trio.sleep(_RETRY_S)
+            await trio.sleep(pause)
+            pause *= 2
 
 
 def targets_among(addresses: Sequence[Address]) -> list[Address]:

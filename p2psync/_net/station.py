@@ -25,7 +25,9 @@ logger = logging.getLogger("p2psync")
 _KEEPALIVES_PER_STALL = 6
 _MIN_KEEPALIVE_S = 0.5
 # Connections being made at the request of other peers. Each takes a few descriptors.
-_MAX_ERRANDS = 64
+_MAX_ERRANDS = 32
+# Holders of grants have their own allowance, so that they cannot keep the swarm waiting.
+_MAX_STRANGERS_ERRANDS = 12
 
 
 class Station:
@@ -39,6 +41,7 @@ class Station:
         self.keepalive = min(max(settings.stall_timeout / _KEEPALIVES_PER_STALL, _MIN_KEEPALIVE_S), KEEPALIVE_S)
         self.callbacks = Rendezvous()
         self.errands = trio.CapacityLimiter(_MAX_ERRANDS)
+        self.strangers_errands = trio.CapacityLimiter(_MAX_STRANGERS_ERRANDS)
         self.relays = [self.relay_client(ticket) for ticket in settings.relays]
         self._running: tuple[trio.Nursery, Listener] | None = None
 

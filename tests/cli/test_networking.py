@@ -12,6 +12,7 @@ import torch
 
 from p2psync._cli import doctor
 from p2psync._options import Settings
+from p2psync._wire.ticket import parse_ticket
 from tests.net.support import path_of
 
 LOOPBACK = ("--listen", "127.0.0.1:0")
@@ -64,6 +65,12 @@ def test_the_doctor_names_the_service_at_an_address_and_fails(cli):
         threading.Thread(target=greet, daemon=True).start()
         done = cli.run("doctor", f"127.0.0.1:{server.getsockname()[1]}", *LOOPBACK, code=1)
     assert "is an SSH server" in done.stdout and "Remedy: " in done.stdout
+
+
+@pytest.mark.parametrize(("key", "status"), [(None, "yes"), ("ab" * 32, "no")])
+def test_a_node_that_wants_a_key_counts_as_reached_unless_one_was_given(donor, key, status):
+    findings = doctor.check_network(Settings(listen=None, key=key), parse_ticket(donor.addresses[0]))
+    assert [found.status for found in findings if found.check == "direct"] == [status]
 
 
 @pytest.mark.parametrize("allowed", [True, False])

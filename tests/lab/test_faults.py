@@ -37,7 +37,7 @@ class Pair:
         return transfer
 
 
-@pytest.mark.parametrize("path", ["direct", "reversed", "punched", "relayed"])
+@pytest.mark.parametrize("path", ["direct", "punched", "relayed"])
 def test_routers_may_forget_their_mappings(internet, path):
     pair = Pair(internet, path)
     transfer = pair.under_way()
@@ -54,13 +54,12 @@ def test_a_donor_is_reached_just_after_its_idle_connection_expired(internet, pat
     assert internet.path_of(pair.joiner.fetch(pair.donor.ticket)) == path
 
 
-@pytest.mark.parametrize("path", ["reversed", "relayed"])
-def test_a_blackout_may_outlast_the_donors_standing_connection(internet, path):
-    pair = Pair(internet, path)
+def test_a_blackout_may_outlast_the_donors_registration(internet):
+    pair = Pair(internet, "relayed")
     transfer = pair.under_way()
     with pair.home.blackhole():
         time.sleep(5)
-    assert internet.path_of(transfer.result()) == path
+    assert internet.path_of(transfer.result()) == "relayed"
 
 
 @pytest.mark.parametrize("path", ["reversed", "punched"])

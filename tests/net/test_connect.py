@@ -100,7 +100,8 @@ def test_the_receiver_may_be_the_one_with_the_relay(outbound, hidden):
     assert path_of(got) == "relayed"
 
 
-def test_a_grant_sends_the_donor_to_no_loopback_port_and_ends_when_revoked(donor, receiver):
+def test_a_grant_sends_the_donor_to_no_loopback_port_and_ends_when_revoked(make_node, receiver):
+    donor = make_node(stall_timeout=6)
     grant = donor._engine.network.keyring.grant("default")
     network = receiver._engine.network
 
@@ -118,5 +119,24 @@ def test_a_grant_sends_the_donor_to_no_loopback_port_and_ends_when_revoked(donor
     with pytest.raises(UnreachableError, match="at none of its addresses"):
         call_back(link)
     donor._engine.network.keyring.revoke(grant)
-    with pytest.raises(UnreachableError, match="revoked"):
+    with pytest.raises(UnreachableError, match="revoked|was lost"):
         call_back(link)
+    wait_until(lambda: link.closed)
+
+
+def test_a_receiver_dials_nothing_for_the_donor_that_it_has_linked_to(donor, receiver, monkeypatch):
+    network, accepted, accept = receiver._engine.network, [], Link.accept
+
+    async def note(station, connection):
+        accepted.append(await accept(station, connection))
+        return accepted[0]
+
+    async def open_link(_):
+        routes = network.dialer(parse_ticket(donor.ticket)).routes
+        network._station.spawn((await Link.open(network._station, await routes.direct.open(LINK_CALL), routes)).run)
+
+    monkeypatch.setattr(Link, "accept", note)
+    receiver._portal.call(open_link)
+    wait_until(lambda: accepted)
+    with pytest.raises(UnreachableError, match="does not take that request"):
+        donor._portal.call(lambda _: accepted[0].callback(relayed=False, small_segments=False))

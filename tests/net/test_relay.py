@@ -76,7 +76,7 @@ def test_a_token_does_not_register_or_probe(make_node, hidden, caplog):
 def test_a_token_reaches_only_its_own_donor(make_node, relay, hidden, joiner):
     other = make_node(listen=None, relay=relay.ticket, key=hidden.key)
     other.publish({})
-    with pytest.raises(NotAuthorizedError, match="but not peer"):
+    with pytest.raises(UnreachableError, match="but not peer"):
         joiner.fetch(rewrite(other.ticket, relays=parse_ticket(hidden.ticket).relays))
 
 
@@ -104,12 +104,14 @@ def test_relays_and_nodes_are_not_mistaken_for_each_other(make_node, relay, dono
 
 
 def test_a_fetch_outlives_a_restart_of_the_relay(make_relay, make_node, joiner, tmp_path):
+    stranger = parse_ticket(make_node().ticket)  # as when two sites use the same private address
     relay = make_relay(identity=tmp_path / "relay")
     donor = make_node(listen=None, relay=relay.ticket, upload_limit=8 * MIB)
     donor.publish(state := noise(12))
-    transfer = Transfer(joiner, donor.ticket)
+    transfer = Transfer(joiner, rewrite(donor.ticket, addresses=stranger.addresses))
     transfer.reach(MIB)
     relay.close()
+    time.sleep(0.7)
     assert make_relay(identity=tmp_path / "relay").ticket == relay.ticket
     assert_same(transfer.result().state, state)
 
