@@ -135,6 +135,8 @@ def fetch(
     if not (listens or any(parse_ticket(text).relays for text in tickets)):
         options["listen"] = None
     place = Output(output, replace=force)
+    if cache_dir is not None and cache_dir.expanduser().resolve().is_relative_to(place.path):
+        raise UsageError("--cache-dir is inside the output, which appears only at the end. Put it elsewhere.")
     with place.claimed():
         from p2psync._cli.fetch import run
 

@@ -147,8 +147,8 @@ class MemoryCache:
         if delivered or not any(store.held):
             return store.release()
         with self._lock:
-            self._unfinished.pop(name, None)
-            self._unfinished[name] = store
+            other = self._unfinished.pop(name, store)
+            self._unfinished[name] = max(store, other, key=lambda kept: kept.held.count(1))
             while self._too_much():
                 del self._unfinished[next(iter(self._unfinished))]
 

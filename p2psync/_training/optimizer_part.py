@@ -132,7 +132,8 @@ class OptimizerPart(Part):
             parameters.update(zip(theirs.pop("params"), group["params"], strict=True))
             theirs.pop("param_names", None)  # they may have a wrapper's prefix
             group.update(theirs)
-        if "fused" in self.subject.defaults:  # torch sets this only when it builds one, and GradScaler goes by it
+        # Torch's own optimizers set this only when they are built, and GradScaler goes by it.
+        if "fused" in self.subject.defaults and type(self.subject).step.__module__.startswith("torch.optim."):
             vars(self.subject)["_step_supports_amp_scaling"] = any(g["fused"] for g in self.subject.param_groups)
         self.subject.state.clear()
         self.subject.state.update({parameters.get(key, key): value for key, value in state["state"].items()})

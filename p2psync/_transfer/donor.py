@@ -37,6 +37,7 @@ REDIAL_PAUSE_S = 0.2
 BUSY_TIMEOUTS = 20
 # A link that breaks this often without one verified chunk in between is not merely slow.
 _FRUITLESS_LANES = 16
+_REFUSAL_BYTES = 256
 
 
 class Busy(OSError):
@@ -94,6 +95,11 @@ class Donor:
         return self._closed_bytes.total() + sum(lane.received for lane in self._open)
 
     @property
+    def _served(self) -> bool:
+        """Whether a lane has brought more than the few bytes of a refusal."""
+        return any(lane.received > _REFUSAL_BYTES for lane in self._open - self._aside)
+
+    @property
     def _heard(self) -> int:
         return self.wire_bytes - self._aside_bytes - sum(lane.received for lane in self._aside)
 
@@ -115,6 +121,7 @@ class Donor:
         try:
             yield
         except SyncError as error:
+            self.working = None
             self.failure = naming(f"peer {self.label}", error.with_traceback(None))
 
     @contextlib.asynccontextmanager
@@ -185,14 +192,13 @@ class Donor:
                     if isinstance(fault, TimeoutError):
                         self.dialer.note_silence(lane)
                     self.note_fault(fault)
+                    self.working = None
                     await trio.sleep(REDIAL_PAUSE_S)
                 except NoStateError:
                     if not (self._was_down and self.described and request.step is None):
                         raise
                     self.note_fault(OSError("it is back, but has not published the state again"))
                     await trio.sleep(REDIAL_PAUSE_S)
-                finally:
-                    self.working = None
         if request.step not in (None, offer.step):
             raise ProtocolError(f"the peer offered step {offer.step} when asked for step {request.step}.")
         self.note_progress()
@@ -230,7 +236,9 @@ class Donor:
             await trio.sleep(TICK_S)
             passed = min(trio.current_time() - before, 5 * TICK_S)  # our own suspension is not its silence
             quiet = quiet + passed if heard == self._heard and expecting() else 0.0
-            stuck = self._full or (working and self.working and working.done == self.working.done)
+            stuck = (self._full and not self._served) or (
+                working and self.working and working.done == self.working.done
+            )
             busy = busy + passed if stuck else 0.0
             broken = broken + passed if self._fruitless else 0.0
             heard, working = self._heard, self.working

@@ -94,6 +94,7 @@ def test_a_cut_ticket_is_called_cut_before_torch_is_imported(cli, tmp_path):
     ("args", "message"),
     [
         (["fetch", "-o", "x.pt"], "no ticket was given"),
+        (["fetch", TICKET, "-o", "out", "--cache-dir", "out/cache"], "inside the output"),
         (["serve", "x.pt", "--upload-limit", "fast"], "--upload-limit takes"),
         (["bench", "--size", "1GB", "--checkpoint", "x.pt"], "not both"),
         (["bench", TICKET, "--size", "1GB"], "to the sender"),

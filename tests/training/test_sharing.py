@@ -51,6 +51,12 @@ def test_a_busy_donor_gives_way_to_an_idle_one_at_its_step(make_node):
     assert "still paused" in got.report.sources[0].error
 
 
+def test_a_timeout_says_what_the_donor_was_doing(donor, joiner):
+    sync = p2psync.TrainingSync(donor, model=torch.nn.Linear(4, 4))
+    with sync.paused(), pytest.raises(p2psync.StalledError, match="which is paused"):
+        joiner.fetch(donor.ticket, timeout=3)
+
+
 def test_a_fused_optimizer_that_joins_an_unfused_one_works_with_a_scaler(donor, joiner):
     def make(node, **options):
         model, scaler = torch.nn.Linear(4, 4), torch.amp.GradScaler("cpu")
