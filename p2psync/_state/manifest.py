@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +69,19 @@ def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list
     return list(itertools.chain(*groups.values())), offsets, bounds
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making a few objects for each tensor sets off collections that find nothing, and double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def draft(state: object) -> tuple[bytes, list[int], list[tuple[torch.Tensor, int]]]:
     """A state's manifest up to its hashes, its chunks' bounds, and its tensors with their offsets."""
     nodes, tensors = tree.encode(state)
@@ -105,6 +120,7 @@ class Manifest:
     hashes: list[bytes]
 
 
+@_collector_paused()
 def parse(data: bytes | memoryview) -> Manifest:
     """Read a peer's manifest. Every size and offset is checked here, before anything is allocated for it."""
     try:
