@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 def choose(chunk: memoryview, element: Element, base: memoryview | None, vectorised: bool) -> Choice:
-    """Takes some microseconds, too few to release the GIL for."""
+    """Takes tens of microseconds, too few to release the GIL for."""
     width = math.gcd(element.width, chunk.nbytes, 8)
     rotate = element.floating and width > 1
     _, entropies = _native.survey(chunk, None, width, rotate, vectorised)

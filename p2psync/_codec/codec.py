@@ -93,7 +93,7 @@ class Codec:
         if _PLANES_HEADER.size + len(frame) >= packed_size:
             return None
         header = _PLANES_HEADER.pack(_Method.PLANES if base is None else _Method.XOR_PLANES, width, rotate, mask)
-        # The one copy under the GIL. It takes a hundredth of the time that getting the GIL back can.
+        # The one copy under the GIL. It takes tens of microseconds, and getting the GIL back can take 5 ms.
         return b"".join((header, stored, frame))
 
     def _decode_planes(self, encoded: memoryview, out: memoryview, base: memoryview | None) -> None:
