@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench import long_link, loopback, memory, publish, training
+from bench import compression, dropin, long_link, loopback, memory, nat, publish, swarm, training
 from bench.results import Result, Settings, Unavailable
 from p2psync._cli.arguments import parse_size
 from p2psync._cli.console import UsageError
@@ -21,9 +21,25 @@ ROWS = {
     "lossy": long_link.lossy_link,
     "publish": publish.repeated_publish,
     "memory": memory.peak_memory,
+    "nat": nat.matrix,
+    "startup": nat.first_byte,
+    "relayed": nat.relay_throughput,
+    "idle": nat.idle_peers,
     "step": training.step_overhead,
     "pause": training.joiner_pause,
     "lora": training.lora_join,
+    "hm-load": dropin.loopback,
+    "hm-memory": dropin.memory,
+    "hm-link": dropin.clean_link,
+    "hm-lossy": dropin.lossy_link,
+    "hm-moving": dropin.moving_run,
+    "donors": swarm.three_donors,
+    "joiners": swarm.eight_joiners,
+    "sizes": compression.sizes,
+    "delta": compression.one_step,
+    "zipnn": compression.against_zipnn,
+    "auto-fast": compression.auto_on_loopback,
+    "auto-slow": compression.auto_on_a_slow_link,
 }
 
 

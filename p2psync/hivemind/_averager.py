@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from hivemind.utils import MPFuture
 from p2psync._errors import SyncError
 from p2psync._options import NodeOptions, Settings
 from p2psync._report import Report
+from p2psync._staging import Streams
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._endpoint import Endpoint, acquire_endpoint, release_endpoint
 from p2psync.hivemind._introduction import PROTOCOL
@@ -75,8 +77,12 @@ class DecentralizedAverager(stock.DecentralizedAverager):
     def shutdown(self) -> None:
         # The garbage collector may call this on one of the node's own threads, which closing waits for.
         leaving = threading.Thread(target=self._leave_network, name="p2psync shutdown", daemon=True)
-        leaving.start()
-        leaving.join(self.shutdown_timeout)
+        try:
+            leaving.start()
+        except RuntimeError:  # the interpreter is exiting
+            self._leave_network()
+        else:
+            leaving.join(self.shutdown_timeout)
         super().shutdown()
 
     @property
@@ -95,7 +101,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
         Args:
             wait: If False, return a future at once. Cancelling it ends the download and keeps what has arrived.
-            timeout: Raise `TimeoutError` after this many seconds in which nothing has arrived.
+            timeout: With `wait`, raise `TimeoutError` after this many seconds in which nothing has arrived.
         """
         return self._load(wait, timeout, self._expectation, lambda arrival, _: (arrival.metadata, arrival.tensors))
 
@@ -148,7 +154,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         if endpoint is None:
             raise SyncError("this averager is not running. Start it with start=True or run_in_background().")
         endpoint.engine.check_usable()
-        future = None if wait else MPFuture()
+        future, streams = None if wait else MPFuture(), Streams.capture()
 
         def is_wanted() -> bool:
             return self._endpoint is endpoint and not (future is not None and future.cancelled())
@@ -161,7 +167,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
                 with patience.holding(self._loading, "waiting for another load"):
                     self._last_load, self.last_report = load, None
                     if loaded := load.run():
-                        result = deliver(loaded[0], patience)
+                        result = deliver(dataclasses.replace(loaded[0], streams=streams), patience)
                         self.last_report = load.finish(loaded[1])
                         return result
             return None

@@ -39,7 +39,10 @@ class Endpoint(Node):
     def __init__(self, dht: DHT, options: NodeOptions) -> None:
         self.dht, self.options = dht, options
         self.daemon = Daemon(dht)
-        visible = (introduction.ip_in(str(multiaddr)) for multiaddr in dht.get_visible_maddrs())
+        try:
+            visible = [introduction.ip_in(str(multiaddr)) for multiaddr in dht.get_visible_maddrs()]
+        except ValueError:  # the daemon does not listen
+            visible = []
         own_ips = [address and address.ip for address in visible]
         if own_ips and all(ip and ip.is_loopback for ip in own_ips):  # be no more exposed than the DHT is
             options = {"listen": "127.0.0.1:0", **options}

@@ -72,7 +72,7 @@ class TrainingState(LikeOurs):
         """The parameters and extra tensors, which come first."""
         named += [(f"optimizer {path}", value) for path, value in self.entries if isinstance(value, torch.Tensor)]
         super().__init__(averager.serializer, named, custom=custom)
-        self._epoch = averager.local_epoch
+        self._epoch, self._least_epoch = averager.local_epoch, averager._least_epoch
         self.gpu = next((t.device for t in (*self.tensors, *averager.main_parameters) if t.is_cuda), None)
 
     @property
@@ -120,13 +120,15 @@ class TrainingState(LikeOurs):
     def _check_epoch(self, metadata: Any) -> None:
         """This comes first, so that a newcomer with the wrong model is no error to the peers that lead the run."""
         epoch = metadata.get("epoch") if isinstance(metadata, dict) else None
-        if type(epoch) is not int or not 0 <= epoch <= self._epoch + MAX_EPOCHS_AHEAD:
+        if type(epoch) is not int or not 0 <= epoch <= max(self._epoch, self._least_epoch) + MAX_EPOCHS_AHEAD:
             raise StateMismatchError(
                 f"the peer reports epoch {printable(epoch, 40)}, which is not plausible beside this peer's "
                 f"{self._epoch}. If it is true, set local_epoch close to it before loading."
             )
         if epoch < self._epoch:
             raise NoStateError(f"the peer is at epoch {epoch}, behind this peer's {self._epoch}.")
+        if epoch < self._least_epoch:
+            raise NoStateError(f"the peer is at epoch {epoch}, and has yet to catch up with the run itself.")
 
     def _check_optimizer(self, metadata: dict[str, Any]) -> None:
         theirs = metadata.get("optimizer_metadata")

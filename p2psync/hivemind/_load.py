@@ -15,7 +15,7 @@ import trio
 from hivemind.p2p import PeerID
 
 from p2psync._display import LOG_INTERVAL_S, describe
-from p2psync._errors import LimitExceededError, NoStateError, StateMismatchError, SyncError, naming
+from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError, naming
 from p2psync._report import Progress, Report
 from p2psync._text import format_bytes
 from p2psync._transfer.fetch import CatchUp
@@ -37,6 +37,8 @@ _STRAGGLER_S = 1.0
 _DONORS_PER_FETCH = 3
 # A peer that is one epoch behind may still join in. Any download may also just straddle the end of an epoch.
 _TOLERATED_LAG = 1
+# A donor that says it is busy is believed for this many stall timeouts: by default two of hivemind's longest rounds.
+_BUSY_STALLS = 4
 
 Loaded = tuple[Arrival, Report]
 
@@ -54,7 +56,7 @@ class Load:
         timeout: float | None,
         is_wanted: Callable[[], bool],
     ) -> None:
-        """`timeout` bounds the time without a sign of life from a donor."""
+        """`timeout` bounds the time in which no data arrives."""
         self._averager = averager
         self._endpoint = endpoint
         self._expectation = expectation
@@ -65,6 +67,7 @@ class Load:
         self._log_at = self._began + LOG_INTERVAL_S
         self._names: dict[str, str] = {}  # p2psync's names for the peers, and hivemind's
         self._doing = "looking for donors in the DHT"
+        self._phase, self._phase_began = "", self._began
         self.failures: list[SyncError] = []
         self.most_bytes = 0
         """The furthest that any transfer got."""
@@ -85,8 +88,9 @@ class Load:
             logger.info("No other peer shares its state under %s", self._averager.prefix)
             return None
         message = f"No donor could serve the state of {self._averager.prefix}:{self._reasons()}"
-        if all(isinstance(failure, StateMismatchError | LimitExceededError) for failure in self.failures):
-            raise type(self.failures[0])(message)
+        offers = [f for f in self.failures if not isinstance(f, NoStateError)]  # a peer that is behind is no donor
+        if offers and all(isinstance(failure, StateMismatchError | LimitExceededError) for failure in offers):
+            raise type(offers[0])(message)
         logger.error("%s", message)
         return None
 
@@ -180,11 +184,11 @@ class Load:
         return tickets, stock, [peer for peer in peers if peer not in answers]
 
     def _fetch(self, tickets: dict[PeerID, Ticket]) -> Loaded | None:
-        endpoint, misfits = self._endpoint, itertools.count()
+        endpoint, refusals = self._endpoint, itertools.count()
         self._names |= {peer_name(ticket.public_key or b""): str(peer) for peer, ticket in tickets.items()}
         self._announce(*tickets)
         dialers = [endpoint.dialer(peer, self._protocol, ticket) for peer, ticket in tickets.items()]
-        destination = Unwrapping(self._expectation, endpoint.engine.stager, on_misfit=misfits.__next__)
+        destination = Unwrapping(self._expectation, endpoint.engine.stager, on_refusal=refusals.__next__)
         catch_up: CatchUp = "parameters" if self._averager._catches_up else False
         try:
             with endpoint.engine.new_fetch(dialers, destination, state_name(self._protocol), None, catch_up) as fetch:
@@ -194,7 +198,7 @@ class Load:
                 return fetched.state, fetched.report
         except SyncError as error:
             # One error stands for all of these donors, and may be a mismatch although only some are.
-            partly = isinstance(error, StateMismatchError) and next(misfits) < len(tickets)
+            partly = isinstance(error, StateMismatchError) and next(refusals) < len(tickets)
             self._note_failure((SyncError if partly else type(error))(self._renamed(str(error))))
             return None
 
@@ -225,8 +229,14 @@ class Load:
 
     def _watch(self, progress: Progress) -> None:
         self.most_bytes = max(self.most_bytes, progress.done_bytes)
-        if progress.rate or progress.phase not in ("connecting", "downloading", "catching up"):
-            self._alive_at = time.monotonic()
+        now = time.monotonic()
+        if progress.phase != self._phase:
+            self._phase, self._phase_began = progress.phase, now
+        if progress.phase.startswith("waiting for peer"):
+            if now - self._phase_began > (limit := _BUSY_STALLS * self._endpoint.settings.stall_timeout):
+                raise StalledError(f"gave up after {limit:g} s of {progress.phase}.")
+        elif progress.rate or progress.phase not in ("connecting", "downloading", "catching up"):
+            self._alive_at = now
         self._tick(progress)
 
     def _tick(self, progress: Progress | None = None) -> None:

@@ -33,6 +33,7 @@ class Optimizer(_Stock):
     All other arguments are hivemind's.
     """
 
+    scheduled_grads: Any
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
 
     def __init__(self, *, node_options: NodeOptions | None = None, catch_up: bool = True, **kwargs: Any) -> None:
@@ -73,6 +74,7 @@ class Optimizer(_Stock):
         self.state_averager.step(wait_for_delayed_updates=True)
 
         with self.tracker.pause_updates():
+            self.state_averager._least_epoch = self.tracker.global_epoch - 1
             self._load_persistently(self.state_averager, timeout)
             if self.grad_averager is not None and uses_loaded_state(self.grad_averager):
                 self._load_persistently(self.grad_averager, timeout)

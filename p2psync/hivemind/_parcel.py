@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from p2psync._errors import ProtocolError, StateMismatchError
+from p2psync._errors import NoStateError, ProtocolError, StateMismatchError
 from p2psync._staging import Stager, Streams
 from p2psync._state.delivery import Plan, Received, blobs_in
 from p2psync._state.slots import Slot
@@ -104,24 +104,25 @@ class Arrival:
                 data = source.detach().to(target.dtype).contiguous().view(-1).view(torch.uint8)
                 self.stager.scatter(data.numpy().data, [(target, 0)], self.streams)
         if self.received is not None:
+            self.received.streams = self.streams
             self.received.write(as_they_are)
 
 
 class Unwrapping:
     """The destination of a fetch: it holds each donor's manifest against an expectation, and gives an `Arrival`."""
 
-    def __init__(self, expectation: Expectation, stager: Stager, on_misfit: Callable[[], object]) -> None:
+    def __init__(self, expectation: Expectation, stager: Stager, on_refusal: Callable[[], object]) -> None:
         self._expectation = expectation
         self._stager = stager
-        self._on_misfit = on_misfit
+        self._on_refusal = on_refusal
 
     def plan(self, skeleton: Any) -> Plan:
         data, layout, slots = _unwrap(skeleton)
         metadata = self._expectation.read_metadata(data)
         try:
             self._expectation.check(metadata, layout, [(slot.dtype, slot.shape) for slot in slots])
-        except StateMismatchError:
-            self._on_misfit()
+        except (StateMismatchError, NoStateError):
+            self._on_refusal()
             raise
         own = [(tensor, slots[index]) for tensor, index in self._expectation.likely_equal()]
 

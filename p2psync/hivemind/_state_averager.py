@@ -41,6 +41,8 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         last_report: What the latest `load_state_from_peers` cost, or None if it loaded nothing.
     """
 
+    _least_epoch = 0  # an optimizer sets it, so that one newcomer does not load from another
+
     def __init__(self, *, start: bool, **kwargs: Any) -> None:
         super().__init__(start=False, **kwargs)
         require(self, "lock_optimizer", "step_executor")
@@ -88,7 +90,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
 
         Args:
             wait: If False, return a future at once. The state is applied in the background.
-            timeout: Raise `TimeoutError` after this many seconds in which nothing has arrived.
+            timeout: With `wait`, raise `TimeoutError` after this many seconds in which nothing has arrived.
         """
         return self._load(wait, timeout, self._training_state, self._apply)
 
@@ -146,7 +148,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         """Into ordinary memory, since these go on to hivemind's forked child, where pinned memory is not mapped."""
         offsets = list(itertools.accumulate((padded(tensor.nbytes) for tensor in tensors), initial=0))
         placements = list(zip(tensors, offsets, strict=False))
-        flat = torch.empty(offsets[-1], dtype=torch.uint8)
+        flat = torch.empty(offsets[-1], dtype=torch.uint8, device="cpu")
         with contextlib.ExitStack() as stack:
             endpoint = self._endpoint
             stager = endpoint.engine.stager if endpoint else stack.enter_context(contextlib.closing(Stager()))
@@ -163,8 +165,13 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
             state = self._training_state()
             # With wait=False, training may have moved on since the first check.
             state.check(arrival.metadata, None, [(tensor.dtype, tuple(tensor.shape)) for tensor in arrival.tensors])
+            scheduled = self._advance_to(arrival.metadata["epoch"])
             arrival.write([*zip(state.tensors, itertools.count()), *self._mirrors(state)])
-            self._advance_to(arrival.metadata["epoch"], state, arrival.metadata["optimizer_metadata"])
+            entries = zip(arrival.metadata["optimizer_metadata"], state.entries, strict=True)
+            values = [theirs.get("value", ours) for theirs, (_, ours) in entries]  # our tensors, and its other values
+            self.optimizer.load_state_dict(nested_pack(values, state.state_dict))
+            for group, settings in zip(self.optimizer.param_groups, scheduled, strict=True):
+                group.update(settings)
 
     def _mirrors(self, state: TrainingState) -> Iterator[tuple[torch.Tensor, int]]:
         """The copies that hivemind keeps of the state's tensors, each with the index of its original."""
@@ -176,20 +183,16 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
                 if id(local) in indices:  # if not, the next averaging round refreshes it
                     yield averaged, indices[id(local)]
 
-    def _advance_to(self, epoch: int, state: TrainingState, entries: list[dict[str, Any]]) -> None:
-        """Take over the epoch, and the optimizer's entries that are not tensors.
+    def _advance_to(self, epoch: int) -> list[dict[str, Any]]:
+        """Take over the epoch. Returns what the scheduler then set in each parameter group.
 
-        The scheduler goes first, from this peer's own rates. Most schedulers multiply the current rate, and
-        would apply the decay a second time to the donor's.
+        It starts from this peer's own rates. Most schedulers multiply the current rate, and would apply the
+        decay a second time to the donor's.
         """
         before = [dict(group) for group in self.optimizer.param_groups]
         self.local_epoch = epoch
         self._update_scheduler()
-        scheduled = [
+        return [
             {key: value for key, value in group.items() if value is not old.get(key)}
             for group, old in zip(self.optimizer.param_groups, before, strict=True)
         ]
-        values = [theirs.get("value", ours) for theirs, (_, ours) in zip(entries, state.entries, strict=True)]
-        self.optimizer.load_state_dict(nested_pack(values, state.state_dict))
-        for group, settings in zip(self.optimizer.param_groups, scheduled, strict=True):
-            group.update(settings)

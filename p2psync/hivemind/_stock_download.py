@@ -57,7 +57,8 @@ class StockDownload:
 
     def run(self) -> tuple[Arrival, Report]:
         began = time.monotonic()
-        metadata, tensors = None, []
+        metadata = None
+        tensors: list[torch.Tensor] = []
         with self._call("rpc_download_state", averaging_pb2.DownloadRequest()) as sock:
             logger.warning(
                 "Peer %s runs stock hivemind, so the slow path is in use: it cannot resume, and the state may be "

@@ -7,6 +7,7 @@ import torch
 
 from p2psync import LimitExceededError, StateMismatchError
 from tests.dropin.peer import digest, power_sgd
+from tests.support import wait_until
 
 SHAPES = [(8, 4), (4,)]
 MISFITS = {
@@ -134,3 +135,19 @@ def test_parameters_that_the_joiner_already_holds_do_not_travel(peers, run):
     joiner.await_donors(1)
     joiner.load()
     assert joiner.report().wire_bytes < 0.01 * joiner.report().total_bytes
+
+
+def test_another_newcomer_does_not_hide_a_mismatch_with_the_run(peers, run):
+    leader, newcomer, joiner = peers
+    leader.build("optimizer", run, shapes=[(3,)], target_batch_size=2)
+    leader.step(4)
+    newcomer.build("state", f"{run}_state_averager")
+    joiner.build("optimizer", run)
+    joiner.await_donors(2)
+    wait_until(lambda: joiner.run(global_epoch) >= 2)
+    with pytest.raises(StateMismatchError, match="has yet to catch up with the run"):
+        joiner.load()
+
+
+def global_epoch(peer):
+    return peer.subject.tracker.global_epoch

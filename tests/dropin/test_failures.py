@@ -190,7 +190,9 @@ def test_a_donor_that_keeps_stepping_serves_whole_steps_with_their_true_epoch(pe
 
 def hold_averaging_lock(peer, seconds):
     peer.averager.lock_averaged_tensors.acquire()
-    threading.Timer(seconds, peer.averager.lock_averaged_tensors.release).start()
+    timer = threading.Timer(seconds, peer.averager.lock_averaged_tensors.release)
+    timer.daemon = True
+    timer.start()
 
 
 def test_a_donor_inside_a_long_averaging_round_says_so_and_is_waited_for(peers, run):
@@ -202,6 +204,19 @@ def test_a_donor_inside_a_long_averaging_round_says_so_and_is_waited_for(peers, 
     joiner.load()
     assert joiner.state() == donor.state()
     assert "which is waiting for an averaging round to end" in joiner.log("INFO")
+
+
+def test_a_donor_whose_round_never_ends_is_given_up(peers, run):
+    stuck, healthy, joiner = peers
+    for seed, peer in enumerate(peers):
+        peer.build("plain", run, seed=seed, node_options={"stall_timeout": 1})
+    stuck.set(state_sharing_priority=1)
+    joiner.await_donors(2)
+    joiner.await_donors(1, priority=1)
+    stuck.run(hold_averaging_lock, 3600)
+    with pytest.raises(TimeoutError):
+        joiner.load(timeout=1.5)
+    assert joiner.load()[1] == healthy.tensors()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])

@@ -16,7 +16,7 @@ def test_a_client_behind_nat_loads_wherever_hivemind_connects(lab, make_peer, ru
     cloud, home = lab.host("cloud", **site), lab.host("home", nat=["symmetric"])
     address = f"/ip4/{cloud.public_ip}/tcp/4001"
     donor = make_peer(host=cloud, announce_maddrs=[address])
-    joiner = make_peer([f"{address}/p2p/{donor.id()}"], host=home, client_mode=True)
+    joiner = make_peer([f"{address}/p2p/{donor.id()}"], host=home, client_mode=True, no_listen=True, host_maddrs=None)
     donor.build("state", run, shapes=SHAPES)
     donor.step(2)
     joiner.build("state", run, shapes=SHAPES, seed=1)
