@@ -6,13 +6,13 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 
+from bench.lab import bytes_sent, new_lab
 from bench.results import MB, Result, Settings, Unavailable, medians
 from bench.weights import State, bf16_weights, leading, released_bf16_weights, trained_state
-from netlab import Host, Lab, Link, why_unavailable
+from netlab import Link
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest
@@ -25,18 +25,6 @@ CHUNK = 1 << 20
 SPEED_SIZE = 200 * MB
 
 
-def _lab() -> Lab:
-    if reason := why_unavailable():
-        raise Unavailable(reason)
-    return Lab()
-
-
-def _sent(host: Host) -> int:
-    with host.entered():
-        lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
-    return next(int(line.split()[9]) for line in lines if line.strip().startswith("wan:"))
-
-
 def _require_same(got: object, sent: object) -> None:
     if got != sent:
         raise AssertionError("the data changed on the way")
@@ -44,7 +32,7 @@ def _require_same(got: object, sent: object) -> None:
 
 def _last_fetch(*versions: State) -> tuple[int, int]:
     """Fetch each version over the one before. For the last: bytes on the donor's interface, and raw bytes needed."""
-    with _lab() as lab, contextlib.ExitStack() as stack:
+    with new_lab() as lab, contextlib.ExitStack() as stack:
         with (host := lab.host("donor")).entered():
             donor = stack.enter_context(Node(compression="on"))
         with lab.host("joiner").entered():
@@ -52,9 +40,9 @@ def _last_fetch(*versions: State) -> tuple[int, int]:
         target = {name: torch.zeros_like(tensor) for name, tensor in versions[0].items()}
         for step, state in enumerate(versions):
             donor.publish(state, step=step)
-            before = _sent(host)
+            before = bytes_sent(host)
             report = joiner.fetch(donor.ticket, into=target).report
-            sent = _sent(host) - before
+            sent = bytes_sent(host) - before
             _require_same(digest(target), digest(state))
     return sent, report.total_bytes - report.reused_bytes
 
@@ -183,7 +171,7 @@ def auto_on_loopback(settings: Settings) -> Iterator[Result]:
 
 
 def auto_on_a_slow_link(settings: Settings) -> Iterator[Result]:
-    with _lab() as lab, contextlib.ExitStack() as stack:
+    with new_lab() as lab, contextlib.ExitStack() as stack:
         with lab.host("donor", link=SLOW_LINK, congestion="cubic").entered():
             donors = stack.enter_context(Remote(Donors, bf16_weights, settings.size, "0.0.0.0:0"))
         with lab.host("joiner", congestion="cubic").entered():

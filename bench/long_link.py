@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from bench.results import Result, Settings, Unavailable, fetch_speed, medians, plain_speed
-from netlab import Lab, Link, why_unavailable
+from bench.lab import new_lab
+from bench.results import Result, Settings, fetch_speed, medians, plain_speed
+from netlab import Link
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 
@@ -23,10 +24,8 @@ class RemoteJoiner(Joiner):
 
 
 def lossy_link(settings: Settings) -> Iterator[Result]:
-    if reason := why_unavailable():
-        raise Unavailable(reason)
     size = min(settings.size, MAX_SIZE)
-    with Lab() as lab, contextlib.ExitStack() as stack:
+    with new_lab() as lab, contextlib.ExitStack() as stack:
         with lab.host("donor", link=LINK, congestion="cubic").entered():
             donor = stack.enter_context(Remote(Donor, size, "0.0.0.0:0"))
         with lab.host("joiner", congestion="cubic").entered():

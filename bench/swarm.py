@@ -11,22 +11,16 @@ import numpy as np
 import torch
 
 import p2psync
-from bench.compression import _sent as bytes_sent
-from bench.results import MB, Result, Settings, Unavailable, medians
+from bench.lab import bytes_sent, new_lab
+from bench.results import MB, Result, Settings, medians
 from bench.weights import leading, trained_state
-from netlab import Lab, Link, why_unavailable
+from netlab import Lab, Link
 
 DELAY_MS = 10
 DONOR_MBIT = (50, 100, 200)
 JOINERS = 8
 # Slow enough that two cores can emulate nine such links, and run nine nodes, without being the limit.
 SWARM_MBIT = 40
-
-
-def _lab() -> Lab:
-    if reason := why_unavailable():
-        raise Unavailable(reason)
-    return Lab()
 
 
 class Site:
@@ -46,7 +40,7 @@ def _checked(got: p2psync.Fetched, state: dict[str, torch.Tensor]) -> p2psync.Re
 
 def three_donors(settings: Settings) -> Iterator[Result]:
     state = leading(trained_state(), min(settings.size, 500 * MB))
-    with _lab() as lab, contextlib.ExitStack() as stack:
+    with new_lab() as lab, contextlib.ExitStack() as stack:
         donors = [Site(stack, lab, f"donor{mbit}", mbit).node for mbit in DONOR_MBIT]
         joiner = Site(stack, lab, "joiner", 0).node
         for donor in donors:
@@ -63,7 +57,7 @@ def three_donors(settings: Settings) -> Iterator[Result]:
 def eight_joiners(settings: Settings) -> Iterator[Result]:
     state = leading(trained_state(), min(settings.size, 120 * MB))
     size = sum(tensor.nbytes for tensor in state.values())
-    with _lab() as lab, contextlib.ExitStack() as stack, ThreadPoolExecutor(JOINERS) as pool:
+    with new_lab() as lab, contextlib.ExitStack() as stack, ThreadPoolExecutor(JOINERS) as pool:
         donor = Site(stack, lab, "donor", SWARM_MBIT)
         joiners = [Site(stack, lab, f"joiner{number}", SWARM_MBIT).node for number in range(JOINERS)]
         donor.node.publish(state)
