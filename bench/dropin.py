@@ -28,8 +28,8 @@ from p2psync._cli.bench.states import digest, random_state
 
 STOCK, DIRECT, TUNNEL = "stock", "direct", "tunnel"
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
-# Under loss stock hivemind moves less than 1 MB/s.
-MAX_SIZES = {0: 500 * MB, 0.001: 60 * MB}
+# Under loss stock hivemind moves about 1 MB/s. Any smaller, and our handshakes would take most of the time.
+MAX_SIZES = {0: 500 * MB, 0.001: 200 * MB}
 DISCOVERY_S = 60
 MEMORY_SAMPLE_S = 0.01
 
