@@ -2,7 +2,7 @@
 
     python examples/hivemind_two_peers.py [MODEL]
 
-It needs `p2psync[hivemind]` and `transformers`, and downloads the model from Hugging Face. All else stays on
+It needs `hivemind` and `transformers`, and downloads the model from Hugging Face. All else stays on
 this machine. The only line that is not plain hivemind is the import of `Optimizer`.
 """
 

@@ -37,7 +37,7 @@ def check_hivemind() -> None:
         if error.name != "hivemind":
             raise
         raise ModuleNotFoundError(
-            "p2psync.hivemind needs hivemind. Run: pip install 'p2psync[hivemind]'", name="hivemind"
+            "p2psync.hivemind needs hivemind. Run: pip install hivemind", name="hivemind"
         ) from None
     for owner, names in _HOOKS.items():
         for name in names:
