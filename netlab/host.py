@@ -34,9 +34,7 @@ class Host(Namespace):
         self.delayline.shape(link)
 
     @contextlib.contextmanager
-    def blackhole(
-        self, *, above_bytes: int = 0, direction: Literal["up", "down", "both"] = "both"
-    ) -> Iterator[None]:
+    def blackhole(self, *, above_bytes: int = 0, direction: Literal["up", "down", "both"] = "both") -> Iterator[None]:
         """Silently drop the site's packets: all, or only big ones (a path-MTU black hole)."""
         sides = {"up": ["iifname"], "down": ["oifname"], "both": ["iifname", "oifname"]}[direction]
         if above_bytes:  # otherwise the rule would see offloaded 64 KiB bundles, not packets

@@ -110,9 +110,7 @@ class Lab:
             bits = 24 if depth else 32
             if depth:
                 above.iproute(f"link add lan type veth peer name wan netns {box.ns}")
-            above.iproute(
-                f"addr add {gateway}/{bits} dev {dev}", f"link set {dev} up", f"route add {ip} dev {dev}"
-            )
+            above.iproute(f"addr add {gateway}/{bits} dev {dev}", f"link set {dev} up", f"route add {ip} dev {dev}")
             congctl = f"congctl {congestion}" if congestion and box is node else ""
             box.iproute(
                 f"addr add {ip}/{bits} dev wan",

@@ -35,6 +35,8 @@ class Pull:
         # Receivers that begin at different places have something to trade. The caller's RNG is not ours to use.
         listens = self._trades and resources.network.addresses
         self._board = Board(assembly, random.SystemRandom().randrange(len(self._selection)) if listens else 0)
+        if listens:
+            self._board.crowd = None
         self._scope = trio.CancelScope()
         self._evicted = False
 

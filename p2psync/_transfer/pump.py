@@ -25,6 +25,8 @@ class Board:
     def __init__(self, assembly: Assembly, start: int) -> None:
         self.assembly = assembly
         self.schedule = Schedule(assembly.selection.bounds, assembly.missing(), start)
+        self.crowd: int | None = 1
+        """How many receivers share the donor. None while that may be many, and nothing has told yet."""
         self.changed = threading.Condition()
         """Guards the schedule and the codec choices. Idle lanes wait on it."""
 

@@ -39,6 +39,7 @@ class Supply:
         self._board = board
         self._template = Read(donor.name, offer.version, 0, 0)
         self._round_trip = round_trip
+        self._bbr = offer.bbr
         self._count = LaneCount(time.monotonic(), round_trip, bbr=offer.bbr)
         self._choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, round_trip)
         self._fair_lanes = 0
@@ -68,14 +69,19 @@ class Supply:
 
     def _target(self) -> int:
         """With many suppliers, each needs fewer lanes for them to fill our link together."""
-        target = self._count.target
-        return max(1, min(target, 2 * target // self._board.schedule.holders, self._fair_lanes or target))
+        target, crowd = self._count.target, self._board.crowd
+        if crowd is None:  # what several lanes asked for now, the other receivers might be asking for too
+            return 1
+        suppliers = max(crowd, self._board.schedule.holders)
+        return max(1, min(target, 2 * target // suppliers, self._fair_lanes or target))
 
     async def _manage(self, nursery: trio.Nursery) -> None:
         rescue_at = 0.0
         while True:
             now = time.monotonic()
-            self._count.observe(now, self._donor.wire_bytes)
+            # In a crowd, more BBR lanes would gain only what they take from the other receivers.
+            if self._board.crowd == 1 or not self._bbr:
+                self._count.observe(now, self._donor.wire_bytes)
             self._mark_silent_lanes(now)
             target = self._target()
             sound = [pump for pump in self._pumps if pump not in self._silent and not pump.retiring]
@@ -141,4 +147,5 @@ class Supply:
 
     def _took(self, answer: Data) -> None:
         self._fair_lanes = max(0, answer.lanes)
+        self._board.crowd = self._board.crowd or 1
         self._donor.note_progress()

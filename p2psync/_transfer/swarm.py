@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import trio
 
-from p2psync._errors import ProtocolError, SyncError, ungrouped
+from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
 from p2psync._net.interfaces import host_id
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._state.served import Gone, Seed
@@ -44,14 +44,17 @@ class Swarm:
         self._left = left
         self._selection = board.assembly.selection
         self._known: set[bytes | None] = set()
-        self._neighbours = 0
+        self._neighbours = self._introductions = 0
 
     async def run(self, donor: Donor, holder: Holder) -> None:
         """Serve our chunks, and fetch from whom the donor introduces, until cancelled."""
-        split = (0, 1)
+        split, answers = (0, 1), 0
 
         def hear(holdings: Holdings, _: memoryview, __: Lane) -> None:
-            nonlocal split
+            nonlocal split, answers
+            answers += 1
+            if answers > 1:  # the first answer misses those who began at the same moment
+                self._board.crowd = min(max(1, holdings.members), NEIGHBOURS)
             if split != (holdings.rank, holdings.members) and 0 <= holdings.rank < holdings.members:
                 split = (holdings.rank, holdings.members)
                 holder.share = share_of(self._selection.remote, *split)
@@ -83,7 +86,7 @@ class Swarm:
             seed.retire()  # its bytes are about to become the caller's
 
     def _newcomer(self, text: str) -> Ticket | None:
-        if self._neighbours >= NEIGHBOURS or len(self._known) >= _MAX_INTRODUCTIONS:
+        if self._neighbours >= NEIGHBOURS or self._introductions >= _MAX_INTRODUCTIONS:
             return None
         try:
             ticket = parse_ticket(text)
@@ -92,6 +95,7 @@ class Swarm:
         if ticket.key is None or ticket.is_relay or ticket.key in self._known:
             return None
         self._known.add(ticket.key)
+        self._introductions += 1
         return dataclasses.replace(ticket, host=ticket.host or _NO_HOST)
 
     async def _trade(self, ticket: Ticket) -> None:
@@ -128,6 +132,8 @@ class Swarm:
             self._neighbours -= 1
         if supplying:
             self._left()
+        if isinstance(neighbour.failure, UnreachableError) and neighbour.path is not None:
+            self._known.discard(ticket.key)  # it could be reached before, so it may be introduced again
 
     async def _gossip(
         self, peer: Donor, own_ticket: str, interval: float, hear: Callable[[Holdings, memoryview, Lane], None]
