@@ -53,7 +53,7 @@ def test_a_file_arrives_byte_for_byte_and_nothing_else_remains(cli, weights, tmp
     assert filecmp.cmp(weights, tmp_path / "new/out.safetensors", shallow=False)
     result = json.loads(done.stdout)
     assert list(result) == [
-        *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "skipped")
+        *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "path", "skipped")
     ]
     assert result["wire_bytes"] > result["total_bytes"] == 40_000_028
 
