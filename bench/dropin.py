@@ -21,15 +21,17 @@ from typing import Any
 import psutil
 import torch
 
+from bench.lab import new_lab
 from bench.results import MB, Result, Settings, Unavailable, medians
-from netlab import Host, Lab, Link, why_unavailable
+from bench.weights import leading, trained_state
+from netlab import Host, Link
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
+from p2psync._cli.bench.states import digest
 
 STOCK, DIRECT, TUNNEL = "stock", "direct", "tunnel"
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
 # Under loss stock hivemind moves about 1 MB/s. Any smaller, and our handshakes would take most of the time.
-MAX_SIZES = {0: 500 * MB, 0.001: 200 * MB}
+MAX_SIZES = {0: 1000 * MB, 0.001: 200 * MB}
 DISCOVERY_S = 60
 MEMORY_SAMPLE_S = 0.01
 
@@ -38,6 +40,12 @@ HOME_LINK = Link(up_mbit=100, down_mbit=100, delay_ms=10)
 BATCH_S = 0.25
 # A joiner gets the time of this many full downloads.
 DOWNLOADS_ALLOWED = 5
+
+
+def _blocks(size: int) -> dict[str, torch.Tensor]:
+    """With both moments, all of them are 510 MB."""
+    blocks = {name: tensor for name, tensor in trained_state().items() if ".h." in name and "exp_avg" not in name}
+    return leading(blocks, size // 3)
 
 
 class Peer:
@@ -57,12 +65,12 @@ class Peer:
         return psutil.Process().pid
 
     def build(self, run: str, variant: str, size: int, is_donor: bool) -> str:
-        """Parameters and Adam's two moments, of `size` bytes in all. Returns their digest."""
+        """distilgpt2's blocks and Adam's two moments, of at most `size` bytes in all. Returns their digest."""
         import hivemind
 
         import p2psync.hivemind
 
-        parameters = [torch.nn.Parameter(tensor) for tensor in random_state(size // 3).values()]
+        parameters = [torch.nn.Parameter(tensor.clone()) for tensor in _blocks(size).values()]
         adam = torch.optim.Adam(parameters)
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
@@ -200,11 +208,12 @@ class Pair:
 
     def __init__(self, donor: Remote, joiner: Remote, size: int) -> None:
         self._donor, self._joiner, self._size = donor, joiner, size
+        self._bytes = 3 * sum(tensor.nbytes for tensor in _blocks(size).values())
         self._served: dict[str, tuple[str, str]] = {}
 
     def speed(self, variant: str) -> float:
         with self._joining(variant) as run:
-            return float(self._size / self._joiner.call("load", run, variant) / MB)
+            return float(self._bytes / self._joiner.call("load", run, variant) / MB)
 
     def extra_memory(self, variant: str) -> float:
         """Over the joiner's whole process tree, since stock hivemind downloads in a child. Shared pages count once."""
@@ -271,9 +280,7 @@ def memory(settings: Settings) -> Iterator[Result]:
 
 def long_link(settings: Settings, *, loss: float, at_least: float) -> Iterator[Result]:
     """One load of each, since the link sets the pace and stock hivemind takes minutes."""
-    if reason := why_unavailable():
-        raise Unavailable(reason)
-    with Lab() as lab:
+    with new_lab() as lab:
         link = dataclasses.replace(LINK, loss=loss)
         hosts = lab.host("donor", link=link, congestion="cubic"), lab.host("joiner", congestion="cubic")
         with _pair(min(settings.size, MAX_SIZES[loss]), hosts) as pair:
@@ -287,7 +294,7 @@ lossy_link = functools.partial(long_link, loss=0.001, at_least=15)
 
 
 def _join(variant: str, weights: str) -> tuple[bool, float]:
-    with Lab() as lab:
+    with new_lab() as lab:
         hosts = lab.host("donor", link=HOME_LINK), lab.host("joiner")
         with (
             _start(Trainer, hosts[0], [], weights) as donor,
@@ -300,8 +307,6 @@ def _join(variant: str, weights: str) -> tuple[bool, float]:
 
 def moving_run(_: Settings) -> Iterator[Result]:
     """A peer joins a run whose epoch is a third of the time that a full download takes."""
-    if reason := why_unavailable():
-        raise Unavailable(reason)
     from huggingface_hub import snapshot_download
 
     weights = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])  # the lab is offline

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from bench.results import Unavailable
-from netlab import Host, Lab, why_unavailable
+from netlab import DOCUMENTATION_NET, Host, Lab, why_unavailable
 
 
-def new_lab() -> Lab:
+def new_lab(public_net: str = DOCUMENTATION_NET) -> Lab:
     if reason := why_unavailable():
         raise Unavailable(reason)
-    return Lab()
+    return Lab(public_net)
 
 
 def bytes_sent(host: Host) -> int:

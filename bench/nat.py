@@ -17,8 +17,9 @@ import psutil
 import trio
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from bench.lab import new_lab
 from bench.results import MB, Result, Settings, Unavailable, medians
-from netlab import GLOBAL_LOOKING_NET, Lab, Link, why_unavailable
+from netlab import GLOBAL_LOOKING_NET, Lab, Link
 from netlab.__main__ import KINDS
 from p2psync import Node, SyncError
 from p2psync._cli.bench.states import digest, random_state
@@ -136,9 +137,7 @@ def _relay(prefix: list[str], listen: str) -> Iterator[tuple[str, int]]:
 
 @contextlib.contextmanager
 def _lab() -> Iterator[tuple[Lab, str, contextlib.ExitStack]]:
-    if reason := why_unavailable():
-        raise Unavailable(reason)
-    with Lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:
+    with new_lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:
         ticket, _ = stack.enter_context(_relay(lab.host("relay", link=LINK, congestion="cubic").argv(), ":7100"))
         yield lab, ticket, stack
 

@@ -44,6 +44,9 @@ class Remote:
         """Return what the method returns. Raise what it, or building the object, raised."""
         try:
             self._pipe.send((method, args))
+            while not self._pipe.poll(1):
+                if self._process.poll() is not None:  # its own children may keep the pipe open
+                    raise EOFError
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise ChildProcessError(
