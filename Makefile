@@ -17,6 +17,9 @@ $(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	$(PYTHON) -m pip install --quiet --editable ".[test,lint,bench]"
 	@# It pins a hivemind from before 1.1.12, so it cannot be in an extra.
 	$(PYTHON) -m pip install --quiet --no-deps lightning-hivemind==0.1.0
+	@# It needs an older protobuf than hivemind does, so only the processes that use it put this folder on their path.
+	$(PYTHON) -m pip install --quiet --upgrade --target $(VENV)/torchft --no-deps torchft==0.2.0
+	$(PYTHON) -m pip install --quiet --upgrade --target $(VENV)/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
 	touch $@
 
 demo: setup

@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench import compression, dropin, long_link, loopback, memory, nat, publish, swarm, training
+from bench import averaging, compression, dropin, long_link, loopback, memory, nat, publish, swarm, training
 from bench.results import Result, Settings, Unavailable
 from p2psync._cli.arguments import parse_size
 from p2psync._cli.console import UsageError
@@ -33,6 +33,10 @@ ROWS = {
     "hm-link": dropin.clean_link,
     "hm-lossy": dropin.lossy_link,
     "hm-moving": dropin.moving_run,
+    "avg-loopback": averaging.loopback,
+    "avg-link": averaging.clean_link,
+    "avg-lossy": averaging.lossy_link,
+    "avg-train": averaging.fine_tune,
     "donors": swarm.three_donors,
     "joiners": swarm.eight_joiners,
     "sizes": compression.sizes,
@@ -60,14 +64,14 @@ def main() -> int:
         parser.error(str(error))
 
     records, not_measured = [], {}
-    print(f"{'row':<10}{'measured':<40}{'baseline':<36}{'ratio':>7}  target")
+    print(f"{'row':<13}{'measured':<40}{'baseline':<36}{'ratio':>7}  target")
     for row in args.rows or ROWS:
         try:
             for result in ROWS[row](settings):
-                print(f"{row:<10}{_line(result)}", flush=True)
+                print(f"{row:<13}{_line(result)}", flush=True)
                 records.append({"row": row, **dataclasses.asdict(result), "met": result.met})
         except Unavailable as reason:
-            print(f"{row:<10}NOT MEASURED: {reason}", flush=True)
+            print(f"{row:<13}NOT MEASURED: {reason}", flush=True)
             not_measured[row] = str(reason)
     if args.json:
         document = {**dataclasses.asdict(settings), "results": records, "not_measured": not_measured}
@@ -75,9 +79,13 @@ def main() -> int:
     return int(any(record["met"] is False for record in records))
 
 
+def _number(value: float) -> str:
+    return f"{value:>7,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
 def _line(result: Result) -> str:
-    measured = f"{result.what:<24}{result.value:>7,.0f} {result.unit}"
-    baseline = f"{result.against:<20}{result.baseline:>7,.0f} {result.unit}"
+    measured = f"{result.what:<24}{_number(result.value)} {result.unit}"
+    baseline = f"{result.against:<20}{_number(result.baseline)} {result.unit}"
     line = f"{measured:<40}{baseline:<36}{result.ratio:>6.2f}x"
     if result.met is None:
         return line

@@ -8,9 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import logging
-import multiprocessing
 import secrets
 import threading
 import time
@@ -21,21 +19,20 @@ from typing import Any
 import psutil
 import torch
 
+from bench.hivemind_peer import DISCOVERY_S, STOCK, HivemindPeer, encoder_weights, start_peer
 from bench.lab import new_lab
-from bench.results import MB, Result, Settings, Unavailable, medians
+from bench.results import MB, Result, Settings, medians
 from bench.weights import leading, trained_state
 from netlab import Host, Link
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest
 
-STOCK, DIRECT, TUNNEL = "stock", "direct", "tunnel"
+DIRECT, TUNNEL = "direct", "tunnel"
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
 # Under loss stock hivemind moves about 1 MB/s. Any smaller, and our handshakes would take most of the time.
 MAX_SIZES = {0: 1000 * MB, 0.001: 200 * MB}
-DISCOVERY_S = 60
 MEMORY_SAMPLE_S = 0.01
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HOME_LINK = Link(up_mbit=100, down_mbit=100, delay_ms=10)
 BATCH_S = 0.25
 # A joiner gets the time of this many full downloads.
@@ -48,22 +45,7 @@ def _blocks(size: int) -> dict[str, torch.Tensor]:
     return leading(blocks, size // 3)
 
 
-class Peer:
-    def __init__(self, ip: str, initial_peers: list[str]) -> None:
-        multiprocessing.set_start_method("fork", force=True)  # hivemind works with no other
-        import hivemind
-
-        logging.getLogger("hivemind").setLevel(logging.WARNING)
-        # By default hivemind asks the local router to open a port.
-        self._dht = hivemind.DHT(initial_peers, host_maddrs=[f"/ip4/{ip}/tcp/0"], nat_port_map=False, start=True)
-        self._optimizers: dict[str, Any] = {}
-
-    def addresses(self) -> list[str]:
-        return [str(address) for address in self._dht.get_visible_maddrs()]
-
-    def pid(self) -> int:
-        return psutil.Process().pid
-
+class Peer(HivemindPeer):
     def build(self, run: str, variant: str, size: int, is_donor: bool) -> str:
         """distilgpt2's blocks and Adam's two moments, of at most `size` bytes in all. Returns their digest."""
         import hivemind
@@ -77,17 +59,17 @@ class Peer:
         adam.step()
         node_options: Any = {"listen": None} if variant == TUNNEL else {}
         ours = functools.partial(p2psync.hivemind.Optimizer, node_options=node_options)
-        self._optimizers[run] = (hivemind.Optimizer if variant == STOCK else ours)(
-            dht=self._dht, run_id=run, optimizer=adam, target_batch_size=1, batch_size_per_step=1
+        self.built[run] = (hivemind.Optimizer if variant == STOCK else ours)(
+            dht=self.dht, run_id=run, optimizer=adam, target_batch_size=1, batch_size_per_step=1
         )
         if not is_donor:
-            self._optimizers[run].state_averager.allow_state_sharing = False
-            self._optimizers[run].grad_averager.allow_state_sharing = False
+            self.built[run].state_averager.allow_state_sharing = False
+            self.built[run].grad_averager.allow_state_sharing = False
             self._await_donor(f"{run}_state_averager")
         return self.digest(run)
 
     def load(self, run: str, variant: str) -> float:
-        optimizer = self._optimizers[run]
+        optimizer = self.built[run]
         began = time.perf_counter()
         optimizer.load_state_from_peers()
         seconds = time.perf_counter() - began
@@ -99,26 +81,21 @@ class Peer:
         return seconds
 
     def digest(self, run: str) -> str:
-        adam = self._optimizers[run].opt
+        adam = self.built[run].opt
         return digest([(p, sorted(adam.state[p].items())) for p in adam.param_groups[0]["params"]])
 
     def forget(self, run: str, variant: str) -> None:
-        optimizer = self._optimizers[run]
+        optimizer = self.built[run]
         for parameter, state in optimizer.opt.state.items():
             for tensor in (parameter, *state.values()):
                 tensor.detach().zero_()
         if variant != STOCK:
             optimizer.state_averager._endpoint.engine.stager.trim()
 
-    def close(self) -> None:
-        with ThreadPoolExecutor() as pool:  # each can take seconds
-            list(pool.map(lambda optimizer: optimizer.shutdown(), self._optimizers.values()))
-        self._dht.shutdown()
-
     def _await_donor(self, prefix: str) -> None:
-        deadline, own = time.monotonic() + DISCOVERY_S, self._dht.peer_id.to_bytes()
+        deadline, own = time.monotonic() + DISCOVERY_S, self.dht.peer_id.to_bytes()
         while time.monotonic() < deadline:
-            found = self._dht.get(f"{prefix}.all_averagers", latest=True)
+            found = self.dht.get(f"{prefix}.all_averagers", latest=True)
             if found and any(key != own and record.value is not None for key, record in found.value.items()):
                 return
             time.sleep(0.1)
@@ -137,7 +114,6 @@ class Trainer(Peer, logging.Handler):
         self._model.embeddings.requires_grad_(False)
         self._stop = threading.Event()
         self._stop_on_averaging = False
-        self._loop: threading.Thread | None = None
         log = logging.getLogger("hivemind")
         log.setLevel(logging.INFO)
         log.handlers = [self]
@@ -147,11 +123,10 @@ class Trainer(Peer, logging.Handler):
             self._stop.set()
 
     def lead(self, variant: str) -> None:
-        """Train in the background until `close`."""
+        """Train in the background."""
         self._prepare(variant)
-        self._loop = threading.Thread(target=self._train, args=(float("inf"),))
-        self._loop.start()
-        while self._optimizers["run"].local_epoch < 2:
+        threading.Thread(target=self._train, args=(float("inf"),)).start()
+        while self.built["run"].local_epoch < 2:
             time.sleep(BATCH_S)
 
     def join(self, variant: str) -> tuple[bool, float]:
@@ -162,12 +137,6 @@ class Trainer(Peer, logging.Handler):
         self._train(began + DOWNLOADS_ALLOWED * download_s)
         return self._stop.is_set(), time.monotonic() - began
 
-    def close(self) -> None:
-        self._stop.set()
-        if self._loop is not None:
-            self._loop.join()
-        Peer.close(self)
-
     def _prepare(self, variant: str) -> float:
         """Returns the seconds that the link needs for the parameters and both moments."""
         import hivemind
@@ -176,8 +145,8 @@ class Trainer(Peer, logging.Handler):
 
         parameters = list(self._model.encoder.parameters())
         download_s = 3 * 8 * sum(parameter.nbytes for parameter in parameters) / (HOME_LINK.up_mbit * 1e6)
-        self._optimizers["run"] = (hivemind.Optimizer if variant == STOCK else p2psync.hivemind.Optimizer)(
-            dht=self._dht,
+        self.built["run"] = (hivemind.Optimizer if variant == STOCK else p2psync.hivemind.Optimizer)(
+            dht=self.dht,
             run_id=variant,
             params=parameters,
             optimizer=functools.partial(torch.optim.AdamW, lr=5e-6),
@@ -193,7 +162,7 @@ class Trainer(Peer, logging.Handler):
         return float(download_s)
 
     def _train(self, deadline: float) -> None:
-        optimizer = self._optimizers["run"]
+        optimizer = self.built["run"]
         while not self._stop.is_set() and (began := time.monotonic()) < deadline:
             tokens = torch.randint(1000, 30_000, (1, 16))
             predicted = self._model(tokens).last_hidden_state[:, :-1] @ self._model.get_input_embeddings().weight.T
@@ -218,7 +187,7 @@ class Pair:
     def extra_memory(self, variant: str) -> float:
         """Over the joiner's whole process tree, since stock hivemind downloads in a child. Shared pages count once."""
         with self._joining(variant) as run, ThreadPoolExecutor(1) as pool:
-            root = psutil.Process(self._joiner.call("pid"))
+            root = psutil.Process(self._joiner.pid)
             tree = [root, *root.children(recursive=True)]
             before = peak = _proportional_size(tree)
             load = pool.submit(self._joiner.call, "load", run, variant)
@@ -249,16 +218,9 @@ def _proportional_size(processes: list[psutil.Process]) -> int:
     return total
 
 
-def _start(kind: type[Peer], host: Host | None, *args: Any) -> Remote:
-    if importlib.util.find_spec("hivemind") is None:
-        raise Unavailable("hivemind is not installed: pip install '.[bench]'")
-    with host.entered() if host else contextlib.nullcontext():
-        return Remote(kind, host.ip if host else "127.0.0.1", *args)
-
-
 @contextlib.contextmanager
 def _pair(size: int, hosts: tuple[Host, Host] | tuple[None, None] = (None, None)) -> Iterator[Pair]:
-    with _start(Peer, hosts[0], []) as donor, _start(Peer, hosts[1], donor.call("addresses")) as joiner:
+    with start_peer(Peer, hosts[0], []) as donor, start_peer(Peer, hosts[1], donor.call("addresses")) as joiner:
         yield Pair(donor, joiner, size)
 
 
@@ -297,8 +259,8 @@ def _join(variant: str, weights: str) -> tuple[bool, float]:
     with new_lab() as lab:
         hosts = lab.host("donor", link=HOME_LINK), lab.host("joiner")
         with (
-            _start(Trainer, hosts[0], [], weights) as donor,
-            _start(Trainer, hosts[1], donor.call("addresses"), weights) as joiner,
+            start_peer(Trainer, hosts[0], [], weights) as donor,
+            start_peer(Trainer, hosts[1], donor.call("addresses"), weights) as joiner,
         ):
             donor.call("lead", variant)
             joined, seconds = joiner.call("join", variant)
@@ -307,9 +269,7 @@ def _join(variant: str, weights: str) -> tuple[bool, float]:
 
 def moving_run(_: Settings) -> Iterator[Result]:
     """A peer joins a run whose epoch is a third of the time that a full download takes."""
-    from huggingface_hub import snapshot_download
-
-    weights = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])  # the lab is offline
+    weights = encoder_weights()
     (joined, ours), (stock_joined, stock) = (_join(variant, weights) for variant in (DIRECT, STOCK))
     against = "stock hivemind" if stock_joined else "stock, never in"
     yield Result("first gradients averaged", ours if joined else float("inf"), against, stock, "s", at_most=1)

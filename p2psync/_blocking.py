@@ -108,11 +108,7 @@ class Node(NodeBase):
                 `"parameters"`: the same, but keep the optimizer's statistics from the first version.
         """
         dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
-        with (
-            self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as fetch,
-            deferring_interrupts(),
-        ):
-            return fetch.commit()
+        return self._fetch(dialers, destination, name, step, timeout, progress, catch_up)
 
     def follow(
         self,
@@ -145,6 +141,22 @@ class Node(NodeBase):
                     self._portal.soon(follower.close)
 
         return versions()
+
+    def _fetch(
+        self,
+        dialers: Sequence[Dialer],
+        destination: Destination,
+        name: str,
+        step: int | None,
+        timeout: float | None,
+        progress: ProgressOption,
+        catch_up: CatchUp = False,
+    ) -> Fetched:
+        with (
+            self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as fetch,
+            deferring_interrupts(),
+        ):
+            return fetch.commit()
 
     @contextlib.contextmanager
     def _downloaded(

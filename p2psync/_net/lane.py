@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,11 @@ _READ_AHEAD = 4096
 LANE_FAULTS = (OSError, EOFError, Garbled)
 
 
+def scratch(size: int) -> memoryview:
+    """A buffer of which only the part that is used becomes resident."""
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+
 def send_buffer_size(record: int) -> int:
     """The buffer that `Lane.send_with_payload` needs in order to send records of this length."""
     return MAX_MESSAGE + record + 2 * OVERHEAD
@@ -45,7 +51,10 @@ def explain_fault(fault: BaseException) -> str:
 
 
 class Lane:
-    """Takes any connected stream socket. Every method but `run`, `abort` and `close` blocks."""
+    """Takes any connected stream socket. Every method but `run`, `abort` and `close` blocks.
+
+    One thread may send while another receives.
+    """
 
     def __init__(self, sock: socket.socket, session: Session, *, path: str, round_trip: float) -> None:
         self._sock = sock
@@ -105,7 +114,7 @@ class Lane:
             used = 0
         self._write(buffer[:used])
 
-    def send_with_bytes(self, message: Message, data: bytes, buffer: memoryview) -> None:
+    def send_with_bytes(self, message: Message, data: bytes | memoryview, buffer: memoryview) -> None:
         self.send_with_payload(message, lambda: nullcontext(memoryview(data)), range(len(data)), buffer)
 
     def receive_bytes(self, size: int) -> memoryview:

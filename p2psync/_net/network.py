@@ -47,6 +47,7 @@ class Network:
         self.keyring = Keyring(settings.key or identity.swarm_key)
         self.whereabouts = Whereabouts(self._socket, settings.announce)
         self._station = station = Station(settings, self.static, self.keyring, self.whereabouts)
+        self.spawn = station.spawn
         self.guests = Guests(station)
         self.registrations = [
             Registration(relay, functools.partial(station.admit, host=relay.name, path=RELAYED), station.keepalive)

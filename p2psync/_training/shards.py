@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,26 @@ def _name(placement: Any) -> str:
     return f"{type(placement).__name__.lstrip('_')}({', '.join(str(f) for f in fields if f is not None)})"
 
 
+def placements_named(names: Iterable[str]) -> list[Any]:
+    """None stands for one of a kind that cannot be rebuilt."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    def build(name: str) -> Any:
+        match re.findall(r"[A-Za-z]+|-?[0-9]{1,9}", name):
+            case ["Replicate"]:
+                return Replicate()
+            case ["Partial", "sum" | "avg" | "product" | "min" | "max" as operation]:
+                return Partial(operation)
+            case ["Shard", dim] if not dim.isalpha():
+                return Shard(int(dim))
+            case ["StridedShard", dim, factor] if not (dim.isalpha() or factor.isalpha()):
+                return _StridedShard(int(dim), split_factor=int(factor))
+        return None
+
+    return [build(name) for name in names]
+
+
 def describe(layout: Layout | None) -> str:
     if layout is None:
         return "not sharded"
@@ -60,10 +82,10 @@ def placements_beside(model: Any, layout: Layout) -> list[Any] | None:
     own = layout_of(model)
     if own is None or (own.mesh, own.coordinate) != (layout.mesh, layout.coordinate):
         return None
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
-    known = {_name(p): p for p in (*model.placements, Replicate(), Partial(), *map(Shard, range(len(layout.shape))))}
-    return [known[name] for name in layout.placements] if known.keys() >= set(layout.placements) else None
+    known = {_name(placement): placement for placement in model.placements}
+    built = zip(layout.placements, placements_named(layout.placements), strict=True)
+    placements = [known.get(name, placement) for name, placement in built]
+    return None if None in placements else placements
 
 
 def wrap(shard: torch.Tensor, model: Any, layout: Layout) -> torch.Tensor:

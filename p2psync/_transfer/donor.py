@@ -260,10 +260,15 @@ class Donor:
 
     def release(self, *, keep: bool) -> None:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
-        if self._idle and self.described is not None:
-            self._idle[-1].patience = 0
-            with contextlib.suppress(*LANE_FAULTS):  # an idle lane's buffer is empty, so this cannot block
-                self._idle[-1].send(Done(self.name, self.described.offer.version, keep))
+        if self.described is not None:
+            self.tell(Done(self.name, self.described.offer.version, keep))
+
+    def tell(self, message: Done) -> None:
+        """If a lane is idle. Its buffer is then empty, so this cannot block."""
+        if self._idle:
+            self._idle[-1].patience, self._idle[-1].pace = 0, None
+            with contextlib.suppress(*LANE_FAULTS):
+                self._idle[-1].send(message)
 
     def start_afresh(self) -> None:
         """Forget its failure and its byte count, for the next fetch over the same lanes."""

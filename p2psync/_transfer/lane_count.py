@@ -15,8 +15,10 @@ _RETRY_S = 30.0
 class LaneCount:
     """Doubles the lanes for as long as goodput grows, and takes back a doubling that does not pay."""
 
-    def __init__(self, now: float, round_trip: float, *, bbr: bool) -> None:
-        self.target = START
+    def __init__(self, now: float, round_trip: float, *, bbr: bool, start: int = START) -> None:
+        self.target = start
+        self.round_trip = round_trip
+        self.bbr = bbr
         self._most = MAX_WITH_BBR if bbr else MAX_WITHOUT_BBR
         # A new lane needs this long for its handshake and slow start, and a measurement as long again.
         self._period = max(1.0, 15 * round_trip)

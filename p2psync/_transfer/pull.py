@@ -13,9 +13,9 @@ from p2psync._transfer import swarm
 from p2psync._transfer.donor import Described, Donor
 from p2psync._transfer.peers import Peers
 from p2psync._transfer.pump import Board
+from p2psync._transfer.receiving import receive_chunks
 from p2psync._transfer.resources import Resources
-from p2psync._transfer.schedule import Holder
-from p2psync._transfer.supply import Supply
+from p2psync._transfer.schedule import Holder, Schedule
 
 # Each peer that supplies a fetch has to take a snapshot, and costs us several lanes.
 _MAX_SUPPLIERS = 8
@@ -30,13 +30,13 @@ class Pull:
         self._peers = peers
         self._leader = leader
         self._step = step
+        self._assembly = assembly
         self._selection = assembly.selection
         self._trades = resources.reseed and len(assembly.missing()) >= swarm.MIN_CHUNKS
         # Receivers that begin at different places have something to trade. The caller's RNG is not ours to use.
         listens = self._trades and resources.network.addresses
-        self._board = Board(assembly, random.SystemRandom().randrange(len(self._selection)) if listens else 0)
-        if listens:
-            self._board.crowd = None
+        start = random.SystemRandom().randrange(len(self._selection)) if listens else 0
+        self._board = Board(Schedule(self._selection.bounds, assembly.missing(), start), None if listens else 1)
         self._scope = trio.CancelScope()
         self._evicted = False
 
@@ -55,7 +55,9 @@ class Pull:
                     for donor in others[: _MAX_SUPPLIERS - 1]:
                         nursery.start_soon(self._supply, donor, None, None)
                     if self._trades:
-                        trading = swarm.Swarm(self._resources, self._peers, self._board, self._supplier_left)
+                        trading = swarm.Swarm(
+                            self._resources, self._peers, self._board, self._assembly, self._supplier_left
+                        )
                         nursery.start_soon(trading.run, leader, holder)
         if self._evicted and schedule.missing:
             raise Gone
@@ -76,14 +78,15 @@ class Pull:
                 try:
                     described = described or await donor.describe(self._step)
                     donor.failure = None
-                    await Supply(
+                    await receive_chunks(
                         donor,
                         holder or self._holder(described),
                         self._board,
+                        self._assembly,
                         described.offer,
                         described.round_trip,
                         self._resources.compression,
-                    ).run()
+                    )
                 except (Gone, NoStateError):  # that is no failure: it may have a newer version
                     moved_on, donor.failure = True, None
                     self._evicted |= described is not None

@@ -20,7 +20,7 @@ _BUFFER_BYTES = 32 << 20
 # The next request must already be there when the donor finishes one.
 _MIN_PIPELINE = 2
 # So few requests always fit the socket's buffer, so writing them never waits for a donor that is writing too.
-_MAX_PIPELINE = 64
+MAX_PIPELINE = 64
 # Added to the round trip, for the scheduling delays at both ends.
 _SLACK_S = 0.05
 # A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting.
@@ -166,10 +166,9 @@ class Schedule:
         self._asked = functools.reduce(operator.or_, (flow.owed for flow in self._flows), 0)
 
     def top_up(self, flow: Flow, now: float, *, singly: bool = False) -> list[Request]:
-        """The requests that this lane should send now, to keep twice its bandwidth-delay product under way."""
-        window = 2 * flow.rate * (flow.round_trip + _SLACK_S)
+        """The requests that this lane should send now."""
         requests = []
-        while len(flow.pending) < _MIN_PIPELINE or (flow.backlog < window and len(flow.pending) < _MAX_PIPELINE):
+        while len(flow.pending) < MAX_PIPELINE and self._has_room(flow):
             useful = self.missing & flow.holder.chunks
             choice = self._rarest(useful & ~self._asked)
             choice = choice & flow.holder.share or choice or (0 if flow.pending else self._overdue(flow, useful, now))
@@ -183,6 +182,10 @@ class Schedule:
             self._asked |= request.mask
             requests.append(request)
         return requests
+
+    def _has_room(self, flow: Flow) -> bool:
+        """A lane keeps twice its bandwidth-delay product under way."""
+        return len(flow.pending) < _MIN_PIPELINE or flow.backlog < 2 * flow.rate * (flow.round_trip + _SLACK_S)
 
     def _rarest(self, chunks: int) -> int:
         """Few peers can bring these, while the rest can come from others, and are less likely to be lost."""

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from p2psync._codec import Codec
-from p2psync._net.lane import Lane, send_buffer_size
+from p2psync._net.lane import Lane, scratch, send_buffer_size
 from p2psync._state.served import Gone, Served
 from p2psync._wire.messages import Data
 from p2psync._wire.records import MAX_RECORD
@@ -28,7 +27,7 @@ _ENCODED_CHUNKS = 48
 
 
 def record_buffer(record: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, send_buffer_size(record), flags=mmap.MAP_PRIVATE))
+    return scratch(send_buffer_size(record))
 
 
 class _Pool(Generic[T]):

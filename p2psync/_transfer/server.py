@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
@@ -48,10 +48,16 @@ class Server:
         self._sender = Sender()
         self._tracker = Tracker()
         self._receivers: dict[bytes, _Receiver] = {}
+        self.delegates: dict[bytes, Callable[[Lane], Awaitable[None]]] = {}
+        """Lanes under these keys are admitted like any other, and then served by somebody else."""
+
+    def pacer(self) -> Callable[[int, Stop], int] | None:
+        """One peer's share of `upload_limit`."""
+        return self._throttle.pacer() if self._throttle else None
 
     async def serve(self, lane: Lane) -> None:
         """Answer requests until the lane breaks, which raises."""
-        receiver = self._receivers.get(lane.peer_key) or _Receiver(self._throttle.pacer() if self._throttle else None)
+        receiver = self._receivers.get(lane.peer_key) or _Receiver(self.pacer())
         if sum(other.lanes for other in self._receivers.values()) >= MAX_LANES // (1 if receiver.lanes < 2 else 2):
             lane.patience = 0
             lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
@@ -62,6 +68,8 @@ class Server:
         self._receivers[lane.peer_key] = receiver
         receiver.lanes += 1
         try:
+            if delegate := self.delegates.get(lane.key):
+                return await delegate(lane)
             while True:
                 request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
                 answer, payload = await offer(lane, request, self._catalog, may_read)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
 from p2psync._net.lane import LANE_FAULTS, Lane
-from p2psync._threads import in_thread
-from p2psync._transfer.codec_choice import CodecChoice
 from p2psync._transfer.donor import REDIAL_PAUSE_S, TICK_S, Donor
 from p2psync._transfer.lane_count import LaneCount
 from p2psync._transfer.pump import Board, Pump
-from p2psync._transfer.schedule import Holder
-from p2psync._wire.messages import Data, Offer, Read
+from p2psync._transfer.schedule import Flow, Holder
+from p2psync._wire.messages import Data
 
 # While a peer is silent a fresh lane is tried this often, because TCP's own retries back off to minutes.
 _RESCUE_S = 1.0
@@ -24,36 +23,29 @@ _SPARE_LANES = 16
 _CHUNKS_PER_LANE = 2
 
 
+MakePump = Callable[[Lane, Flow, Board, Callable[[Data], None]], Pump]
+"""The pump tells its last argument of each answer that was sound."""
+
+
 class Supply:
-    def __init__(
-        self,
-        donor: Donor,
-        holder: Holder,
-        board: Board,
-        offer: Offer,
-        round_trip: float,
-        compression: str,
-    ) -> None:
+    def __init__(self, donor: Donor, holder: Holder, board: Board, count: LaneCount, make_pump: MakePump) -> None:
         self._donor = donor
         self._holder = holder
         self._board = board
-        self._template = Read(donor.name, offer.version, 0, 0)
-        self._round_trip = round_trip
-        self._bbr = offer.bbr
-        self._count = LaneCount(time.monotonic(), round_trip, bbr=offer.bbr)
-        self._choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, round_trip)
+        self._count = count
+        self._make_pump = make_pump
         self._fair_lanes = 0
         self._pumps: list[Pump] = []
         self._silent: set[Pump] = set()
         self._workers = 0
 
-    async def run(self) -> None:
-        """Returns when nothing is missing any more, whoever brought it."""
+    async def run(self, phase: str) -> None:
+        """Returns when nothing is missing any more, whoever brought it. `phase` is for errors."""
         schedule = self._board.schedule
         with self._board.changed:
             schedule.add_holder(self._holder)
         try:
-            async with self._donor.watched("downloading", self._expecting):
+            async with self._donor.watched(phase, self._expecting):
                 with ungrouped():
                     async with trio.open_nursery() as nursery:
                         await self._manage(nursery)
@@ -80,7 +72,7 @@ class Supply:
         while True:
             now = time.monotonic()
             # In a crowd, more BBR lanes would gain only what they take from the other receivers.
-            if self._board.crowd == 1 or not self._bbr:
+            if self._board.crowd == 1 or not self._count.bbr:
                 self._count.observe(now, self._donor.wire_bytes)
             self._mark_silent_lanes(now)
             target = self._target()
@@ -92,7 +84,7 @@ class Supply:
             wanted = min(target, -(-self._useful() // _CHUNKS_PER_LANE))
             starts = wanted - len(best) - (self._workers - len(self._pumps))
             if sound or starts > 0:
-                rescue_at = now + _RESCUE_S + 5 * self._round_trip
+                rescue_at = now + _RESCUE_S + 5 * self._count.round_trip
             elif wanted and now >= rescue_at:
                 rescue_at, starts = now + _RESCUE_S, 1
             for _ in range(min(starts, target + _SPARE_LANES - self._workers)):
@@ -132,9 +124,9 @@ class Supply:
         lane.patience = self._donor.stall_timeout + 1  # by then the fetch has given up, or has other lanes
         with board.changed:
             flow = board.schedule.open_flow(self._holder, lane.round_trip, time.monotonic())
-        self._pumps.append(pump := Pump(lane, flow, board, self._choice, self._template, self._took))
+        self._pumps.append(pump := self._make_pump(lane, flow, board, self._took))
         try:
-            await in_thread(pump.run, interrupt=pump.interrupt)
+            await pump.work()
         finally:
             self._pumps.remove(pump)
             with board.changed:

@@ -13,13 +13,14 @@ import trio
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
 from p2psync._net.interfaces import host_id
 from p2psync._net.lane import LANE_FAULTS, Lane
+from p2psync._state.assembly import Assembly
 from p2psync._state.served import Gone, Seed
 from p2psync._transfer.donor import Donor, reject
 from p2psync._transfer.peers import Peers
 from p2psync._transfer.pump import Board
+from p2psync._transfer.receiving import receive_chunks
 from p2psync._transfer.resources import Resources
 from p2psync._transfer.schedule import Holder, share_of
-from p2psync._transfer.supply import Supply
 from p2psync._transfer.tracker import MAX_TICKET, NEIGHBOURS
 from p2psync._wire.messages import Gossip, Holdings, Offer
 from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
@@ -36,13 +37,16 @@ _NO_HOST = bytes(8)
 
 
 class Swarm:
-    def __init__(self, resources: Resources, peers: Peers, board: Board, left: Callable[[], None]) -> None:
+    def __init__(
+        self, resources: Resources, peers: Peers, board: Board, assembly: Assembly, left: Callable[[], None]
+    ) -> None:
         """`left` is called when a neighbour stops supplying, be it because nothing is missing."""
         self._resources = resources
         self._peers = peers
         self._board = board
         self._left = left
-        self._selection = board.assembly.selection
+        self._assembly = assembly
+        self._selection = assembly.selection
         self._known: set[bytes | None] = set()
         self._neighbours = self._introductions = 0
 
@@ -75,7 +79,7 @@ class Swarm:
         """Gives a ticket that opens this version's verified chunks and nothing else, until the block ends."""
         network, seeds = self._resources.network, self._resources.seeds
         grant = network.keyring.grant("")  # nothing can be published under that name
-        seeds[grant] = seed = Seed(self._board.assembly)
+        seeds[grant] = seed = Seed(self._assembly)
         try:
             ticket = network.ticket(grant)
             text = format_ticket(dataclasses.replace(ticket, host=host_id()))
@@ -107,7 +111,7 @@ class Swarm:
         async def supply(lane: Lane) -> None:
             offer = Offer(0, selection.manifest.version, bbr=lane.bbr)
             compression = self._resources.compression
-            await Supply(neighbour, holder, board, offer, lane.round_trip, compression).run()
+            await receive_chunks(neighbour, holder, board, self._assembly, offer, lane.round_trip, compression)
             nursery.cancel_scope.cancel()
 
         def hear(_: Holdings, bitmap: memoryview, lane: Lane) -> None:

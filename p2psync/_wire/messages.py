@@ -103,6 +103,18 @@ class Holdings:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A member's values for one chunk of an averaging round, as a payload of `size` bytes. Asks for `Data`."""
+
+    round: bytes
+    layout: bytes
+    """A digest of how the member has cut its tensors into chunks."""
+    chunk: int
+    weight: float
+    size: int
+
+
+@dataclass(frozen=True)
 class Failure:
     """Answers a request that cannot be met."""
 
@@ -121,7 +133,7 @@ BUSY = "busy"
 UNSUPPORTED = "unsupported"
 INVALID = "invalid"
 
-Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Failure | Unknown
+Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Share | Failure | Unknown
 
 _KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Message)}
 

@@ -1,4 +1,4 @@
-"""hivemind's optimizer and averagers, with p2psync carrying `load_state_from_peers`."""
+"""hivemind's optimizer and averagers, with p2psync carrying their state and their averaging rounds."""
 
 from p2psync.hivemind._compatibility import check_hivemind
 

@@ -6,12 +6,13 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
 from typing import Any
 
+import torch
 from hivemind.averaging import averager as stock
-from hivemind.utils import MPFuture
+from hivemind.utils import MPFuture, get_dht_time
 
 from p2psync._errors import SyncError
 from p2psync._options import NodeOptions, Settings
@@ -23,6 +24,7 @@ from p2psync.hivemind._introduction import PROTOCOL
 from p2psync.hivemind._load import Abandoned, Load
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._parcel import Arrival, Expectation, wrap
+from p2psync.hivemind._rounds import Rounds, suits_lanes
 from p2psync.hivemind._sharing import Patience, Sharing
 
 AVERAGING = "waiting for an averaging round to end"
@@ -45,7 +47,7 @@ def resolve_options(options: NodeOptions | None, *, client_mode: bool = False) -
 
 # hivemind names its RPCs after the class, so only a class of the stock name can talk to stock peers.
 class DecentralizedAverager(stock.DecentralizedAverager):
-    """hivemind's averager, whose state travels by p2psync.
+    """hivemind's averager, whose state and averaging rounds travel by p2psync.
 
     Args:
         node_options: The options of `p2psync.Node`, as a dict. All other arguments are hivemind's.
@@ -59,6 +61,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
     _catches_up = False
     _endpoint: Endpoint | None = None
     _sharing: Sharing | None = None
+    _rounds: Rounds | None = None
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
 
     def __init__(self, *args: Any, node_options: NodeOptions | None = None, **kwargs: Any) -> None:
@@ -105,8 +108,24 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         """
         return self._load(wait, timeout, self._expectation, lambda arrival, _: (arrival.metadata, arrival.tensors))
 
+    async def _step(self, **kwargs: Any) -> None:
+        with self._rounds.stepping(self) if self._rounds else contextlib.nullcontext():
+            await super()._step(**kwargs)
+
+    async def _run_allreduce_inplace_(
+        self, tensors: Sequence[torch.Tensor], group_info: Any, group_id: bytes | None = None, **kwargs: Any
+    ) -> None:
+        if self._rounds is None or not suits_lanes(tensors, group_info, kwargs):
+            await super()._run_allreduce_inplace_(tensors, group_info, group_id, **kwargs)
+            return
+        group_id = group_info.group_id if group_id is None else group_id
+        self._running_groups[group_id].set_result(None)  # or hivemind would warn that it did not finish
+        await self._rounds.order(tensors, group_id, group_info.peer_ids, self._averaging_alpha, **kwargs)
+        self.last_updated = get_dht_time()
+        self._state_updated.set()
+
     def _join_network(self, options: NodeOptions) -> None:
-        require(self, "_averaged_tensors", "lock_averaged_tensors")
+        require(self, "_averaged_tensors", "_averaging_alpha", "_running_groups", "lock_averaged_tensors")
         options = resolve_options(options, client_mode=self.client_mode)
         options.setdefault("stall_timeout", max(Settings().stall_timeout, self.next_chunk_timeout or 0))
         self._loading = threading.Lock()
@@ -114,16 +133,20 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         try:
             if not self.client_mode:
                 self._sharing = Sharing(self, self._endpoint, self._get_handle_name(self.prefix, PROTOCOL))
+            if not self.is_alive():  # a child that is running already knows nothing of lanes
+                self._rounds = Rounds(self, self._endpoint)
         except BaseException:
             self._leave_network()
             raise
 
     def _leave_network(self) -> None:
-        endpoint, sharing = self._endpoint, self._sharing
+        endpoint, sharing, rounds = self._endpoint, self._sharing, self._rounds
         if endpoint is not None and os.getpid() == self._parent_pid:
-            self._endpoint = self._sharing = None
+            self._endpoint = self._sharing = self._rounds = None
             if sharing is not None:
                 sharing.close()
+            if rounds is not None:
+                rounds.close(self.shutdown_timeout / 2)
             release_endpoint(endpoint)
 
     @property

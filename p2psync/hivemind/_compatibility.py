@@ -11,9 +11,12 @@ _HOOKS = {
     "hivemind.dht.dht:DHT": ("_get_p2p_daemon_listen_maddr",),
     "hivemind.averaging.averager:DecentralizedAverager": (
         "_get_handle_name",
+        "_run_allreduce_inplace_",
+        "_step",
         "rpc_download_state",
         "rpc_join_group",
     ),
+    "hivemind.averaging.matchmaking:Matchmaking": ("look_for_group",),
     "hivemind.optim.state_averager:TrainingStateAverager": (
         "_apply_averaging_results_",
         "_do",

@@ -47,7 +47,7 @@ class Endpoint(Node):
         if own_ips and all(ip and ip.is_loopback for ip in own_ips):  # be no more exposed than the DHT is
             options = {"listen": "127.0.0.1:0", **options}
         self.settings = Settings(**options)
-        self._grants: dict[str, Callable[[], bytes | None]] = {}
+        self._grants: dict[str, Callable[[PeerID], bytes | None]] = {}
         self._handler_path = Path(tempfile.mkdtemp(prefix="p2psync-", dir=self.daemon.path.parent), "streams")
         self.users = 0
         try:
@@ -84,7 +84,7 @@ class Endpoint(Node):
 
         return self._portal.call(main)
 
-    def answer(self, protocol: str, grant: Callable[[], bytes | None]) -> None:
+    def answer(self, protocol: str, grant: Callable[[PeerID], bytes | None]) -> None:
         """Give each peer that asks under this protocol a ticket with the key that `grant` then returns."""
         self.run(lambda: self.daemon.add_handler(protocol, self._handler_path))
         self._grants[protocol] = grant
@@ -166,7 +166,7 @@ class Endpoint(Node):
 
     def _ticket_for(self, stream: Stream) -> Ticket | None:
         grant = self._grants.get(stream.protocol)
-        key = grant() if grant else None
+        key = grant(stream.peer) if grant else None
         return None if key is None else self.engine.network.ticket(key)
 
 

@@ -1,4 +1,4 @@
-"""Gradient averagers: most have no state worth loading, and the others load it through p2psync."""
+"""Gradient averagers: all average over lanes, and the few that have a state worth loading load it through p2psync."""
 
 from __future__ import annotations
 
@@ -27,12 +27,18 @@ class _Adopted(DecentralizedAverager):
         return LikeOurs(self.serializer, [(f"PowerSGD matrix {n}", tensor) for n, tensor in enumerate(tensors)])
 
 
-def adopt(averager: Any, options: NodeOptions) -> None:
-    """Put p2psync under a running averager's own `load_state_from_peers`.
+def build_adopted(factory: Any, options: NodeOptions, /, **kwargs: Any) -> Any:
+    """A running averager from the user's factory, with p2psync under its own methods.
 
-    The user's factory has built it, and may be any callable, so its class can only be changed afterwards.
+    The factory may be any callable, so the class can only be changed afterwards: before the fork, if it heeds `start`.
     """
+    averager = (factory or GradientAverager)(**kwargs | {"start": False})
     if not isinstance(averager, DecentralizedAverager):
         kind = type(averager)
         averager.__class__ = type(kind.__name__, (kind, _Adopted), {"__module__": kind.__module__})
-        averager._join_network(options)
+        averager._node_options = options
+        if averager.is_alive():
+            averager._join_network(options)
+    if not averager.is_alive():
+        averager.run_in_background(await_ready=True)
+    return averager

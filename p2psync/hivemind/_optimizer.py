@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ from hivemind.optim import optimizer as stock
 from p2psync._options import NodeOptions
 from p2psync._report import Report
 from p2psync.hivemind._averager import DecentralizedAverager, resolve_options
-from p2psync.hivemind._gradients import adopt, uses_loaded_state
+from p2psync.hivemind._gradients import build_adopted, uses_loaded_state
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._state_averager import TrainingStateAverager
 
@@ -23,7 +24,7 @@ _Stock: Any = stock.Optimizer
 
 
 class Optimizer(_Stock):
-    """hivemind's optimizer, whose state travels by p2psync.
+    """hivemind's optimizer, whose state and averaging rounds travel by p2psync.
 
     Args:
         node_options: The options of `p2psync.Node`, as a dict.
@@ -148,9 +149,8 @@ class Optimizer(_Stock):
             raise
 
     def _make_gradient_averager(self, factory: Any, **kwargs: Any) -> Any:
-        averager = super()._make_gradient_averager(factory, **kwargs)
-        if uses_loaded_state(averager):
-            adopt(averager, getattr(self.state_averager, "_node_options", self._node_options))
+        options = getattr(self.state_averager, "_node_options", self._node_options)
+        averager = super()._make_gradient_averager(functools.partial(build_adopted, factory, options), **kwargs)
         if self._wants_client_mode or not uses_loaded_state(averager):
             averager.allow_state_sharing = False  # else stock peers would download the gradients
         return averager

@@ -64,7 +64,7 @@ class Sharing:
         self._granting = threading.Lock()
         self._key: bytes | None = None
         self._closed = False
-        endpoint.answer(protocol, self._grant)
+        endpoint.answer(protocol, lambda _: self._grant())
 
     def revoke(self) -> None:
         """Shut out every peer that was introduced so far, in mid-transfer too, and free the snapshots."""

@@ -1,0 +1,138 @@
+"""An averager's all-reduce rounds: ordered by its child process, and run on the node in the trainer's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from hivemind.averaging.partition import AllreduceException, TensorPartContainer
+from hivemind.p2p import PeerID
+
+from p2psync._averaging.chunks import DTYPES, Exact, Part, Round, cut
+from p2psync._averaging.member import Member
+from p2psync._averaging.reducer import Reducer
+from p2psync._errors import SyncError
+from p2psync._text import format_bytes
+from p2psync.hivemind._agreement import VERSION, LaneGroup, Negotiator, is_exact
+from p2psync.hivemind._endpoint import Endpoint
+from p2psync.hivemind._errand import Errands
+from p2psync.hivemind._log import logger
+from p2psync.hivemind._lossy import Lossy
+from p2psync.hivemind._peer_dialer import PeerDialer
+
+# What hivemind passes to an all-reduce. Anything more is a subclass's, and means something only to hivemind's own.
+_OPTIONS = {"weight", "peer_fractions", "tensor_infos", "compression", "part_size_bytes"}
+_TIMEOUTS = {"sender_timeout", "reducer_timeout"}
+
+
+def suits_lanes(tensors: Sequence[torch.Tensor], group: object, options: dict[str, Any]) -> bool:
+    """The answer is the same for every member."""
+    return (
+        isinstance(group, LaneGroup)
+        and group.group_size > 1
+        and options.keys() == _OPTIONS | _TIMEOUTS
+        and all(tensor.dtype in DTYPES for tensor in tensors)
+    )
+
+
+class Rounds:
+    """Make it before the averager forks."""
+
+    def __init__(self, averager: Any, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._prefix, self._me = averager.prefix, averager.peer_id
+        self._protocol = averager._get_handle_name(averager.prefix, f"p2psync-averaging/{VERSION}")
+        self._listens = not averager.client_mode
+        self._steps = multiprocessing.RawValue("i")
+        self._paths: set[str] = set()
+        # Through `data`, so that writing to them is no more visible to autograd than when the child does it.
+        shared = {id(tensor): tensor.data for tensor in averager._averaged_tensors if tensor.is_cpu}
+        options = (averager.allreduce_kwargs["compression"], averager.tensor_infos)
+        self._originals = averager._averaged_tensors  # so that their ids stay theirs
+        self._shared = shared.keys()
+        self._errands = Errands(shared | {id(option): option for option in options if option is not None})
+        engine = endpoint.engine
+        self._member = Member(
+            engine.network,
+            engine.server,
+            engine.stager,
+            Reducer(lambda: self._steps.value > 0, averager.allreduce_kwargs["reducer_timeout"]),
+            lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
+            endpoint.settings.stall_timeout,
+        )
+        if self._listens:
+            endpoint.answer(self._protocol, lambda peer: self._member.grant(peer.to_bytes()))
+        self._errands.serve(self._run)
+
+    def close(self, patience: float) -> None:
+        self._errands.close()
+        with contextlib.suppress(SyncError):  # the interpreter is exiting, and has closed the node
+            self._endpoint.run(functools.partial(self._member.close, patience))
+        if self._listens:
+            self._endpoint.stop_answering(self._protocol)
+
+    @contextlib.contextmanager
+    def stepping(self, averager: Any) -> Iterator[None]:
+        """In the child, around each step: members that are triggered sooner are then asked to wait."""
+        if not isinstance(averager._matchmaking.look_for_group, Negotiator):
+            averager._matchmaking.look_for_group = Negotiator(averager)
+        self._steps.value += 1
+        try:
+            yield
+        finally:
+            self._steps.value -= 1
+
+    async def order(
+        self, tensors: Sequence[torch.Tensor], round_id: bytes, peers: Sequence[PeerID], alpha: float, **options: Any
+    ) -> None:
+        """In the child. Tensors that are not in shared memory from before the fork, as PowerSGD's, go by value."""
+        copied = [index for index, tensor in enumerate(tensors) if id(tensor) not in self._shared]
+        members = [peer.to_bytes() for peer in peers]
+        results, error = await self._errands.call(list(tensors), copied, round_id, members, alpha, options)
+        if error is not None:
+            raise AllreduceException(error)
+        for index, result in zip(copied, results, strict=True):
+            tensors[index].detach().copy_(result)
+
+    def _run(
+        self,
+        tensors: list[torch.Tensor],
+        copied: list[int],
+        round_id: bytes,
+        members: list[bytes],
+        alpha: float,
+        options: dict[str, Any],
+    ) -> list[torch.Tensor]:
+        began, compression = time.monotonic(), options["compression"]
+        partition = TensorPartContainer(
+            tensors, options["peer_fractions"], compression, options["part_size_bytes"], options["tensor_infos"]
+        )  # it empties its lists when it is collected
+        spans = [cut(Part(*part) for part in span) for span in partition._input_parts_by_peer]
+        round_ = Round(
+            id=round_id,
+            me=self._me.to_bytes(),
+            spans=dict(zip(members, spans, strict=True)),
+            weight=float(options["weight"]),
+            alpha=alpha,
+            coding=Exact() if is_exact(compression) else Lossy(compression),
+            **{name: options[name] for name in _TIMEOUTS},
+        )
+        outcome = self._endpoint.run(functools.partial(self._member.average, round_), self._errands.check)
+        for member, what in outcome.failures:
+            logger.warning("Averaging %s: peer %s %s", self._prefix, PeerID(member), what)
+        paths = set(outcome.paths.values())
+        (logger.debug if paths <= self._paths else logger.info)(
+            "Averaged %s of %s with %d peers over lanes in %.3fs (%s)",
+            format_bytes(sum(tensor.nbytes for tensor in tensors)),
+            self._prefix,
+            len(members),
+            time.monotonic() - began,
+            ", ".join(sorted(paths)) or "as the only reducer",
+        )
+        self._paths |= paths
+        return [tensors[index] for index in copied]

@@ -1,0 +1,95 @@
+"""A checkpoint transport for torchft: `Manager(checkpoint_transport=Transport())`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar, Unpack
+
+try:
+    from torchft.checkpointing.transport import CheckpointTransport
+except ModuleNotFoundError as error:
+    if error.name != "torchft":
+        raise
+    raise ModuleNotFoundError("p2psync.torchft needs torchft. Run: pip install torchft", name="torchft") from None
+
+from p2psync._blocking import Node
+from p2psync._errors import NoStateError, StalledError
+from p2psync._options import NodeOptions, Settings
+from p2psync._report import Report
+from p2psync._training import replica
+from p2psync._wire.ticket import format_ticket
+
+__all__ = ["Transport"]
+
+T = TypeVar("T")
+
+_NAME = "p2psync.torchft"
+# Both sides act on the same quorum, so the receiver often asks before the sender has published.
+_ASK_AGAIN_S = 0.1
+
+
+class Transport(CheckpointTransport[T]):
+    """Recovers replicas encrypted, verified and resumably, without pickle.
+
+    Args:
+        state_dict: Returns the tensors to receive into, as for torchft's `PGTransport`. Default: new CPU tensors.
+        **options: The options of `p2psync.Node`. With a `key` or `P2PSYNC_KEY`, the same on every replica, the
+            metadata holds no secret. Without one it holds a grant, which opens the checkpoints and nothing else.
+
+    Attributes:
+        last_report: What the latest `recv_checkpoint` cost.
+    """
+
+    last_report: Report | None = None
+
+    def __init__(self, *, state_dict: Callable[[], object] | None = None, **options: Unpack[NodeOptions]) -> None:
+        if not (state_dict is None or callable(state_dict)):
+            raise TypeError("state_dict must be a function that returns the state, as Manager's is")
+        options.setdefault("keep_versions", 1)
+        options.setdefault("reseed", False)  # it would serve chunks after disallow_checkpoint
+        has_key = Settings(**options).key is not None
+        self._state_dict = state_dict
+        self._node = Node(**options)
+        self._network = self._node._engine.network
+        self._grant = None if has_key else self._network.keyring.grant(_NAME)
+
+    def metadata(self) -> str:
+        """This replica's addresses and public key. It passes through torchft's coordinator in the clear."""
+        return format_ticket(self._network.ticket(self._grant))
+
+    def send_checkpoint(self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta) -> None:
+        """Copy the state, and serve it until `disallow_checkpoint`. It waits for no peer."""
+        self._node.publish(replica.wrap(state_dict), step=step, name=_NAME)
+
+    def disallow_checkpoint(self) -> None:
+        """Stop serving, and free the copy. A receiver that is cut off keeps what it has for its next attempt."""
+        self._node.unpublish(_NAME)
+
+    def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
+        """Fetch exactly this step, waiting for it if need be. On any error the tensors of `state_dict` are untouched.
+
+        After `timeout` it raises `p2psync.StalledError`, and the next call resumes.
+        """
+        deadline = time.monotonic() + timeout.total_seconds()
+        destination = replica.Recovery(self._state_dict() if self._state_dict else None)
+        while True:
+            dialers, left = self._node._engine.dialers(metadata), max(0.0, deadline - time.monotonic())
+            try:
+                fetched = self._node._fetch(dialers, destination, _NAME, step, left, progress=False)
+            except NoStateError as error:
+                if deadline - time.monotonic() < _ASK_AGAIN_S:
+                    raise StalledError(
+                        f"the timeout of {timeout.total_seconds():g} s ran out while waiting for replica {src_rank} to "
+                        f"send step {step}: {error}"
+                    ) from None
+                time.sleep(_ASK_AGAIN_S)
+            else:
+                self.last_report = fetched.report
+                state: T = fetched.state
+                return state
+
+    def shutdown(self, wait: bool = True) -> None:
+        """End running transfers and close the port. That takes milliseconds, so it always waits."""
+        self._node.close()
