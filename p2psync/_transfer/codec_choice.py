@@ -10,8 +10,10 @@ _BIG_GAIN = 0.25
 _MIN_PERIOD_S, _MIN_ANSWERS = 0.03, 4
 # The codec's cost changes with the load on both machines, so it is measured again this often.
 _REMEASURE_S = 10.0
-# When raw chunks were tried and the link proved slow, they are not tried for this many times as long.
-_DWELL = 20
+# Raw chunks are judged over this many periods. In one, a few page faults can make a fast link look slow.
+_RAW_PERIODS = 5
+# When raw chunks have lost, they are not tried again for a period, and then this many times longer at each loss.
+_BACKOFF = 4
 
 
 class CodecChoice:
@@ -23,6 +25,7 @@ class CodecChoice:
         self._period = max(_MIN_PERIOD_S, 2 * round_trip)
         self._cost = 0.0  # seconds a byte
         self._encoded_goodput = 0.0
+        self._dwell = self._period
         self._raw_since = self._encode_until = float("-inf")
         self._restart(None)
 
@@ -43,7 +46,7 @@ class CodecChoice:
         self._wire += wire
         self._spent += seconds
         elapsed = now - self._since
-        if elapsed < self._period or self._answers < _MIN_ANSWERS:
+        if elapsed < self._period * (1 if encoded else _RAW_PERIODS) or self._answers < _MIN_ANSWERS:
             return
         if encoded:
             self._cost, self._encoded_goodput = self._spent / self._raw, self._raw / elapsed
@@ -51,7 +54,8 @@ class CodecChoice:
             if bottleneck and now >= self._encode_until:
                 self.encode, self._raw_since = False, now
         elif (link := self._wire / elapsed) < self._encoded_goodput or link * self._cost < _AFFORDABLE_CORES:
-            self.encode, self._encode_until = True, now + min(_DWELL * (now - self._raw_since), _REMEASURE_S)
+            self.encode, self._encode_until = True, now + self._dwell
+            self._dwell = min(_BACKOFF * self._dwell, _REMEASURE_S)
         elif now - self._raw_since > _REMEASURE_S:
             self.encode = True
         self._restart(now if encoded == self.encode else None)
