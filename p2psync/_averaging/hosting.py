@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -56,15 +57,9 @@ class Hosting:
         """The senders that some of the means lack, and why."""
         self.judging = trio.Lock()
         """Held while a sender is being excluded, and so until `left_out` tells of it."""
-        token = trio.lowlevel.current_trio_token()
-        self.reduction = Reduction(
-            self.chunks,
-            self.senders,
-            round_.weight,
-            round_.alpha,
-            allocate,
-            lambda: token.run_sync_soon(self.complete.set),
-        )
+        # No reference to self: a cycle would keep the means' memory from the next round.
+        announce = functools.partial(trio.lowlevel.current_trio_token().run_sync_soon, self.complete.set)
+        self.reduction = Reduction(self.chunks, self.senders, round_.weight, round_.alpha, allocate, announce)
 
     async def watch(self, activity: Callable[[bytes], tuple[int, int]], stall_timeout: float) -> None:
         """`activity` gives a member's running total of bytes, and its open lanes."""
