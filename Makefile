@@ -4,7 +4,7 @@ PYTHON ?= $(VENV)/bin/python
 # The release that CI tests. Override it for another, or for a build that suits your GPU driver.
 TORCH ?= torch==2.13.0
 
-.PHONY: test setup demo lint bench
+.PHONY: test setup demo lint bench bench-targets soak fuzz
 
 test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 3 --dist worksteal
@@ -32,6 +32,15 @@ lint: setup
 	$(VENV)/bin/lint-imports
 
 bench: setup
+	$(PYTHON) -m bench.scoreboard
+
+bench-targets: setup
 	$(PYTHON) -m bench
+
+soak: setup
+	OMP_NUM_THREADS=1 $(PYTHON) -m tests.soak
+
+fuzz: setup
+	OMP_NUM_THREADS=1 $(PYTHON) -m tests.fuzz -max_total_time=300
 
 include gpu.mk

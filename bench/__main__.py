@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench import averaging, compression, dropin, long_link, loopback, memory, nat, publish, swarm, training
+from bench import averaging, compression, dropin, long_link, loopback, memory, nat, publish, scale, swarm, training
 from bench.results import Result, Settings, Unavailable
 from p2psync._cli.arguments import parse_size
 from p2psync._cli.console import UsageError
@@ -21,6 +21,8 @@ ROWS = {
     "lossy": long_link.lossy_link,
     "publish": publish.repeated_publish,
     "memory": memory.peak_memory,
+    "scale": scale.ten_times,
+    "cpu": scale.cpu_by_stage,
     "nat": nat.matrix,
     "startup": nat.first_byte,
     "relayed": nat.relay_throughput,

@@ -158,6 +158,7 @@ class Trainer(HivemindPeer):
             averaging_timeout=300,
             delay_state_averaging=False,
             averager_opts={"target_group_size": 2},
+            tracker_opts={"default_refresh_period": 1, "max_refresh_period": 1},
             verbose=True,
         )
         self._rounds = 0
@@ -172,6 +173,7 @@ class Trainer(HivemindPeer):
     def train(self) -> list[float]:
         """The loss on one fixed batch, before the first epoch and after each."""
         optimizer, losses = self._optimizer, []
+        optimizer.tracker.report_local_progress(0, 0)
         while optimizer.tracker.global_progress.num_peers < 2:
             time.sleep(0.1)
         while True:

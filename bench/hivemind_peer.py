@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import logging
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,14 @@ def start_peer(kind: type[HivemindPeer], host: Host | None, *args: Any) -> Itera
     try:
         with peer:
             yield peer
-    finally:  # it is killed, and so is the process that would have freed its shared tensors
-        for leftover in Path("/dev/shm").glob(f"torch_{peer.pid}_*"):
+    finally:
+        remove_shared_tensors([peer.pid])
+
+
+def remove_shared_tensors(pids: Iterable[int]) -> None:
+    """Of processes that were killed along with the one that would have done this."""
+    for pid in pids:
+        for leftover in Path("/dev/shm").glob(f"torch_{pid}_*"):
             leftover.unlink(missing_ok=True)
 
 

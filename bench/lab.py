@@ -14,8 +14,17 @@ def new_lab(public_net: str = DOCUMENTATION_NET) -> Lab:
     return Lab(public_net)
 
 
-def bytes_sent(host: Host) -> int:
-    """On the host's interface, headers and retransmissions included."""
+def bytes_sent(host: Host, interface: str = "wan") -> int:
+    """Headers and retransmissions included."""
+    return _counters(host, interface)[8]
+
+
+def bytes_received(host: Host, interface: str = "wan") -> int:
+    return _counters(host, interface)[0]
+
+
+def _counters(host: Host, interface: str) -> list[int]:
     with host.entered():
         lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
-    return next(int(line.split()[9]) for line in lines if line.strip().startswith("wan:"))
+    rows = (line.strip().partition(":") for line in lines)
+    return next([int(word) for word in words.split()] for name, _, words in rows if name == interface)

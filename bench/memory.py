@@ -24,8 +24,8 @@ class Peer:
     def __init__(self, size: int, listen: str | None) -> None:
         self._state = random_state(size)
         self._step()  # torch starts its threads on first use, and they are not ours to count
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        self._before = _status_mb("VmRSS")
+        reset_peak()
+        self._before = status_mb("VmRSS")
         self._node = Node(listen=listen, keep_versions=KEEP_VERSIONS)
 
     def publish(self) -> tuple[str, str]:
@@ -42,15 +42,19 @@ class Peer:
         self._copy = [tensor.clone() for tensor in self._state.values()]
 
     def extra_mb(self) -> float:
-        return _status_mb("VmHWM") - self._before
+        return status_mb("VmHWM") - self._before
 
     def _step(self) -> None:
         for tensor in self._state.values():
             tensor.mul_(1.01)
 
 
-def _status_mb(field: str) -> float:
-    [kib] = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+def reset_peak(pid: int | str = "self") -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def status_mb(field: str, pid: int | str = "self") -> float:
+    [kib] = re.findall(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(kib) * 1024 / MB
 
 

@@ -25,6 +25,14 @@ def trained_state() -> State:
     return _trained("weights") | _trained("moments")
 
 
+def sample_of_trained_state(size: int) -> State:
+    """Weights, each with both of its moments, the blocks first and as many as fit the size."""
+    state = trained_state()
+    names = sorted((name for name in state if "exp_avg" not in name), key=lambda name: ".h." not in name)
+    weights = leading({name: state[name] for name in names}, size // 3)
+    return {name + key: state[name + key].clone() for name in weights for key in ("", ".exp_avg", ".exp_avg_sq")}
+
+
 def bf16_weights(*, before_last_step: bool = False) -> State:
     return {name: tensor.bfloat16() for name, tensor in _trained("before" if before_last_step else "weights").items()}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -40,8 +41,18 @@ class Host(Namespace):
         if above_bytes:  # otherwise the rule would see offloaded 64 KiB bundles, not packets
             for host in self.lab.hosts.values():
                 (host.routers or [host])[-1].iproute("link set wan gso_max_segs 1")
+        with self._filtered("".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in sides)):
+            yield
+
+    def reset_connections(self, seconds: float = 0.2) -> None:
+        """Answer the site's TCP packets with resets for a moment, which ends the connections that are in use."""
+        reject = "tcp flags & (syn | rst) == 0 reject with tcp reset;"
+        with self._filtered("".join(f'{side} "{self.port}" {reject}' for side in ("iifname", "oifname"))):
+            time.sleep(seconds)
+
+    @contextlib.contextmanager
+    def _filtered(self, rules: str) -> Iterator[None]:
         table = f"inet fault_{secrets.token_hex(4)}"
-        rules = "".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in sides)
         chain = f"chain hole {{ type filter hook forward priority 0; {rules} }}"
         self.lab.internet.nft(f"table {table} {{\n{chain}\n}}")
         try:

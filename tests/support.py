@@ -91,7 +91,7 @@ class Proxy:
         self.connections = 0
         self.recorded = bytearray()
         self._cuts = sorted(cut_at)
-        self._flips = (flip_up_at, flip_at)
+        self._flips = (list(flip_up_at), list(flip_at))
         self._trickle = trickle
         self._lock = threading.Lock()
         self._sockets = []
@@ -117,6 +117,11 @@ class Proxy:
 
     def thaw(self):
         self.freeze_at = None
+
+    def flip(self, direction, distances):
+        """Change the bytes that are this far ahead."""
+        with self._lock:
+            self._flips[direction].extend(self.forwarded[direction] + distance for distance in distances)
 
     def cut(self):
         while self._sockets:

@@ -54,7 +54,7 @@ class Upnp:
         try:
             import miniupnpc
         except ImportError:
-            raise MappingError("it needs another package: pip install 'p2psync[upnp]'") from None
+            raise MappingError("it needs another package: pip install miniupnpc") from None
         try:
             if self._router is None:
                 router = miniupnpc.UPnP()

@@ -1,0 +1,1 @@
+"""p2psync beside its rivals, on real state and on every kind of link. See docs/benchmarks.md."""

@@ -1,0 +1,117 @@
+"""`python -m bench.scoreboard [LINK...]`: measure, print a table, and write JSON and a chart."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.lab import new_lab
+from bench.results import MB, Unavailable
+from bench.scoreboard import report
+from bench.scoreboard.attempt import Attempt, Course
+from bench.scoreboard.contenders import CONTENDERS, Contender, P2psyncHashed
+from bench.torchft_env import torchft_path
+from bench.weights import State, sample_of_trained_state
+from netlab import Link
+
+FORMAT = 1
+# A contender gets this multiple of the time that the link needs for the raw bytes, and a little to get going.
+_TIME_ALLOWED, _START_S = 1.1, 2.0
+_TRIAL_S = 3.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    title: str
+    size: int
+    link: Link | None = None
+    congestion: str | None = None
+    cut: bool = False
+
+
+def _scenarios() -> Iterator[tuple[str, Scenario]]:
+    yield "loopback", Scenario("Loopback", 1000 * MB)
+    for mbit, loss, size in ((1000, 0, 1000), (200, 0, 400), (200, 0.001, 400), (200, 0.01, 400)):
+        for congestion, label in (("cubic", "cubic"), ("bbr", "BBR")):
+            title = f"{mbit:,} Mbit/s, {100 * loss:g}% loss, {label}"
+            yield (
+                f"{mbit}-{100 * loss:g}-{congestion}",
+                Scenario(title, size * MB, Link(mbit, mbit, 50, loss), congestion),
+            )
+    yield "cut", Scenario("200 Mbit/s, cubic, cut at 90%", 100 * MB, Link(200, 200, 50), "cubic", cut=True)
+
+
+SCENARIOS = dict(_scenarios())
+
+
+def run(scenario: Scenario, state: State, runs: int) -> dict[str, Any]:
+    with new_lab() as lab:
+        donor = lab.host("donor", link=scenario.link, congestion=scenario.congestion)
+        joiner = lab.host("joiner", congestion=scenario.congestion) if scenario.link else donor
+        course = Course(donor, joiner, state, scenario.link.up_mbit * 1e6 / 8 if scenario.link else 0)
+        limit = _START_S + _TIME_ALLOWED * course.size / course.rate if course.rate and not scenario.cut else math.inf
+        kinds = [*CONTENDERS] if scenario.link else [CONTENDERS[0], P2psyncHashed, *CONTENDERS[1:]]
+        settings = {kind: _best_setting(course, kind) for kind in kinds}
+        uncut = {k: course.attempt(k, settings[k], limit).received_bytes if scenario.cut else None for k in kinds}
+        attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
+        for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
+            for kind in kinds:
+                attempts[kind].append(course.attempt(kind, settings[kind], limit, uncut[kind]))
+    contenders = [
+        {
+            "name": kind.name,
+            "encrypts": kind.encrypts,
+            "verifies": kind.verifies,
+            "setting": settings[kind],
+            "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind]],
+        }
+        for kind in kinds
+    ]
+    return {"title": scenario.title, "bytes": course.size, "link_rate": course.rate, "contenders": contenders}
+
+
+def _best_setting(course: Course, kind: type[Contender]) -> Any:
+    if len(kind.settings) == 1:
+        return kind.settings[0]
+    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S).seconds)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.scoreboard", description=__doc__)
+    parser.add_argument("links", nargs="*", metavar="LINK", help=f"any of {', '.join(SCENARIOS)}; default: all")
+    parser.add_argument("--runs", type=int, default=2, help="default: %(default)s")
+    parser.add_argument("--scale", type=float, default=1, help="a factor for the sizes of the states")
+    parser.add_argument("--out", type=Path, default=Path("build"), help="the folder to write to; default: %(default)s")
+    args = parser.parse_args()
+    if unknown := [link for link in args.links if link not in SCENARIOS]:
+        parser.error(f"no such link: {', '.join(unknown)}. There are: {', '.join(SCENARIOS)}.")
+    if args.runs < 1 or not args.scale >= 0.01:
+        parser.error("--runs must be at least 1, and --scale at least 0.01")
+    if torchft_path() is None:
+        parser.error("torchft is not installed. Run: make setup")
+    torch.set_num_threads(1)  # a fork must find no team of threads
+    args.out.mkdir(parents=True, exist_ok=True)
+    results: list[dict[str, Any]] = []
+    print(report.HEADER, flush=True)
+    try:
+        for scenario in (SCENARIOS[link] for link in args.links or SCENARIOS):
+            results.append(run(scenario, sample_of_trained_state(int(scenario.size * args.scale)), args.runs))
+            print(report.rows(results[-1]), flush=True)
+            (args.out / "scoreboard.json").write_text(json.dumps({"format": FORMAT, "links": results}, indent=1) + "\n")
+    except Unavailable as reason:
+        parser.error(str(reason))
+    report.draw(results, args.out / "scoreboard.svg")
+    print(f"\nWrote scoreboard.json and scoreboard.svg to {args.out}.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,205 @@
+"""Each way to move a state, at its best. A contender is made twice: in the donor's process, and in the joiner's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.hivemind_peer import HivemindPeer
+from bench.torchft_env import torchft_path
+from bench.weights import State
+from p2psync import Node
+
+_FOREVER = timedelta(hours=1)
+
+
+@dataclasses.dataclass
+class Contender:
+    state: State
+    """The joiner looks only at its shapes."""
+    ip: str
+    interface: str
+
+    name = ""
+    encrypts = verifies = False
+    """To verify is to check the whole result against hashes made at the source."""
+    settings = (None,)
+    """The best of these is found for each link."""
+
+    def load(self) -> None:
+        """On both sides, before memory is watched: import what it needs."""
+
+    def serve(self, setting: Any) -> Any:
+        """In the donor. What it returns is given to `join`."""
+        raise NotImplementedError
+
+    def renew(self) -> None:
+        """In the donor, after a warm-up: the state has changed since."""
+
+    def join(self, offer: Any, setting: Any) -> None:
+        """In the joiner: all that is not timed."""
+        self.offer = offer
+
+    def fetch(self) -> list[torch.Tensor]:
+        """In the joiner. If it raises, or returns too little, it is called again."""
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.state.values())
+
+    def flat(self) -> torch.Tensor:
+        return torch.cat([tensor.flatten() for tensor in self.state.values()]).view(torch.uint8)
+
+
+class P2psync(Contender):
+    name = "p2psync"
+    encrypts = verifies = True
+
+    def serve(self, setting: Any) -> str:
+        self._node = Node(listen=f"{self.ip}:0", keep_versions=1)
+        self._node.publish(self.state)
+        return self._node.ticket
+
+    def renew(self) -> None:
+        self._node.publish(self.state)
+
+    def join(self, offer: Any, setting: Any) -> None:
+        self.offer, self._node = offer, Node(listen=f"{self.ip}:0")
+
+    def fetch(self) -> list[torch.Tensor]:
+        return list(self._node.fetch(self.offer).state.values())
+
+
+class P2psyncHashed(P2psync):
+    name = "p2psync, second joiner"
+
+    def renew(self) -> None:
+        pass
+
+
+class PlainTcp(Contender):
+    """One stream, from one flat buffer into memory that is already paged in."""
+
+    name = "plain TCP"
+
+    def serve(self, setting: Any) -> tuple[str, int]:
+        listener, data = socket.create_server((self.ip, 0)), self.flat().numpy()
+
+        def send() -> None:
+            while True:
+                with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                    connection.sendall(data)
+
+        threading.Thread(target=send, daemon=True).start()
+        return listener.getsockname()
+
+    def join(self, offer: Any, setting: Any) -> None:
+        self.offer, self._memory = offer, np.ones(self.size, np.uint8)
+
+    def fetch(self) -> list[torch.Tensor]:
+        with socket.create_connection(self.offer) as connection:
+            count = connection.recv_into(self._memory, self.size, socket.MSG_WAITALL)
+        return [torch.from_numpy(self._memory[:count])]
+
+
+class Gloo(Contender):
+    """One broadcast of one flat buffer, into memory that is already paged in, in a group that is already formed."""
+
+    name = "gloo"
+
+    def _groups(self, store: Any, rank: int) -> Any:
+        os.environ["GLOO_SOCKET_IFNAME"] = self.interface
+        for number in itertools.count():
+            prefixed = torch.distributed.PrefixStore(str(number), store)
+            yield torch.distributed.ProcessGroupGloo(prefixed, rank, 2, _FOREVER)
+
+    def serve(self, setting: Any) -> tuple[str, int]:
+        store = torch.distributed.TCPStore(self.ip, 0, is_master=True, wait_for_workers=False, timeout=_FOREVER)
+        data = self.flat()
+
+        def send() -> None:
+            for group in self._groups(store, 0):
+                with contextlib.suppress(RuntimeError):
+                    while True:  # it sends nothing until the receiver has called too
+                        group.broadcast([data]).wait()
+
+        threading.Thread(target=send, daemon=True).start()
+        return self.ip, store.port
+
+    def join(self, offer: Any, setting: Any) -> None:
+        self._new_groups = self._groups(torch.distributed.TCPStore(*offer, timeout=_FOREVER), 1)
+        self._group, self._memory = next(self._new_groups), torch.ones(self.size, dtype=torch.uint8)
+
+    def fetch(self) -> list[torch.Tensor]:
+        try:
+            self._group.broadcast([self._memory]).wait()
+        except RuntimeError:
+            self._group = next(self._new_groups)
+            raise
+        return [self._memory]
+
+
+class Torchft(Contender):
+    name = "torchft HTTP"
+    settings = (0, 4, 16, 32)  # its num_chunks, each of which has a connection
+
+    def load(self) -> None:
+        sys.path[:0] = torchft_path() or []
+        os.environ["no_proxy"] = "*"
+        from torchft.checkpointing import HTTPTransport
+
+        self._transport = functools.partial(HTTPTransport, _FOREVER)
+
+    def serve(self, setting: Any) -> str:
+        self._sender = self._transport(setting)
+        self._sender.send_checkpoint([1], 1, self.state, _FOREVER)
+        return str(self._sender.metadata().replace(socket.gethostname(), self.ip, 1))
+
+    def join(self, offer: Any, setting: Any) -> None:
+        self.offer, self._receiver = offer, self._transport(setting)
+
+    def fetch(self) -> list[torch.Tensor]:
+        return list(self._receiver.recv_checkpoint(0, self.offer, 1, _FOREVER).values())
+
+
+class Hivemind(Contender):
+    name = "stock hivemind"
+    encrypts = True
+
+    def load(self) -> None:
+        import hivemind
+
+        self._kind = hivemind.DecentralizedAverager
+
+    def _averager(self, tensors: list[torch.Tensor], peers: list[str]) -> Any:
+        self._peer = HivemindPeer(self.ip, peers)
+        return self._kind(tensors, self._peer.dht, prefix="bench", allow_state_sharing=not peers, start=True)
+
+    def serve(self, setting: Any) -> list[str]:
+        self._donor = self._averager(list(self.state.values()), [])
+        return self._peer.addresses()
+
+    def join(self, offer: Any, setting: Any) -> None:
+        self._joiner = self._averager([torch.zeros(1)], offer)
+        while not self._peer.dht.get("bench.all_averagers", latest=True):
+            time.sleep(0.1)
+
+    def fetch(self) -> list[torch.Tensor]:
+        _metadata, tensors = self._joiner.load_state_from_peers() or (None, [])
+        return list(tensors)
+
+
+CONTENDERS = (P2psync, PlainTcp, Torchft, Gloo, Hivemind)

@@ -1,0 +1,297 @@
+"""Every parser that we wrote, with valid input to start from and the only errors that it may raise."""
+
+import contextlib
+import functools
+import json
+import random
+import socket
+import struct
+import tempfile
+import warnings
+from collections import OrderedDict
+from io import BytesIO
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from p2psync import SyncError
+from p2psync._codec import Codec, Element
+from p2psync._identity import load_identity
+from p2psync._net.lane import LANE_FAULTS, Lane
+from p2psync._net.mapping import MappingError, pcp
+from p2psync._packing import pack, unpack_map
+from p2psync._staging import Stager, Streams
+from p2psync._state import disk_cache, manifest
+from p2psync._state.assembly import Assembly
+from p2psync._state.checkpoints import safetensors_file
+from p2psync._state.checkpoints.layout import Layout
+from p2psync._state.delivery import CPU, NewState, Received
+from p2psync._state.in_place import InPlace
+from p2psync._state.selection import Selection
+from p2psync._threads import Stop
+from p2psync._wire import control, handshake, messages, ticket
+from p2psync._wire.address import Address
+from p2psync._wire.noise import CipherState, Garbled
+from p2psync._wire.records import RecordCipher, frame
+
+warnings.simplefilter("ignore")
+
+KEY = bytes(range(32))
+STATIC = X25519PrivateKey.from_private_bytes(KEY)
+HERE = Address("203.0.113.7", 7000)
+FOLDER = tempfile.TemporaryDirectory(prefix="p2psync-fuzz-")
+
+
+class Target(NamedTuple):
+    parse: object
+    seeds: list
+    errors: tuple
+
+
+TARGETS = {}
+
+
+def target(*seeds, errors=(SyncError,)):
+    def register(parse):
+        TARGETS[parse.__name__] = Target(parse, list(seeds), errors)
+        return parse
+
+    return register
+
+
+TICKET = ticket.Ticket(
+    (HERE, Address("::1", 1)), KEY, KEY, bytes(8), (ticket.Ticket((Address("r.test", 2),), KEY, KEY),)
+)
+
+
+@target(ticket.format_ticket(TICKET).encode(), b"[2001:db8::1]:7000", b"'gpu1.test:7000'")
+def ticket_text(data):
+    parsed = ticket.parse_ticket(data.decode(errors="surrogateescape"))
+    assert all(str(address).isprintable() for address in parsed.addresses)
+
+
+@target(pack(ticket._to_fields(TICKET)))
+def ticket_fields(data):
+    """Behind a valid checksum."""
+    data = len(data).to_bytes(2, "big") + data
+    parsed = ticket.parse_ticket(ticket.PREFIX + ticket._to_base32(data + ticket._checksum(data)))
+    assert ticket.parse_ticket(ticket.format_ticket(parsed)) == parsed
+
+
+def _play(script, data):
+    reply = None
+    with contextlib.suppress(StopIteration):
+        while True:
+            step = script.send(reply)
+            reply = b""
+            if isinstance(step, int):
+                reply, data = data[:step], data[step:]
+                if len(reply) < step:
+                    raise EOFError
+    raise AssertionError("a stranger got through the handshake")
+
+
+HANDSHAKE_ERRORS = (SyncError, EOFError, Garbled, handshake.Foreign, handshake.Refused, handshake.WrongRole)
+
+
+@target(handshake.greeting() + frame(KEY + bytes(16)) + frame(bytes(96)), errors=HANDSHAKE_ERRORS)
+def handshakes(data):
+    with contextlib.suppress(*HANDSHAKE_ERRORS):
+        _play(handshake.initiate(STATIC, KEY, None), data)
+    _play(handshake.respond(STATIC, lambda _: KEY), data)
+
+
+@target(pack({"versions": [1], "features": ["a"], "requires": [], "role": "link"}), errors=HANDSHAKE_ERRORS)
+def greetings(data):
+    _play(handshake.respond(STATIC, lambda _: KEY), handshake.MAGIC + frame(data))
+
+
+def _sealed(*records):
+    cipher, out = RecordCipher(CipherState(KEY)), memoryview(bytearray(1000))
+    return b"".join(bytes(out[: cipher.seal(record, out)]) for record in records)
+
+
+@target(_sealed(messages.encode(messages.Data(5)), b"hello"), errors=(SyncError, *LANE_FAULTS))
+def records(data):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        session = handshake.Session(*(RecordCipher(CipherState(KEY)) for _ in range(2)), KEY, frozenset(), KEY)
+        lane = Lane(ours, session, path="direct", round_trip=0)
+        assert lane.receive() == messages.Data(5) and lane.receive_bytes(5) == b"hello"
+
+
+@target(
+    *map(
+        messages.encode,
+        [
+            messages.Describe("a", 1),
+            messages.Offer(1, KEY, 5),
+            messages.Read("a", KEY, 1, 2, True, KEY),
+            messages.Holdings(1, "a b", 1, 2),
+            messages.Share(KEY, KEY, 1, 0.5, 9),
+            messages.Failure("gone", "text"),
+        ],
+    )
+)
+def lane_messages(data):
+    messages.decode(data)
+
+
+@target(
+    *(
+        control.encode(control.Envelope(message, 1, False))
+        for message in [
+            control.Hello((HERE,), bytes(8), True, "t"),
+            control.Observed(HERE),
+            control.Incoming(KEY),
+            control.Probe(1, KEY),
+            control.Punch((HERE, HERE)),
+            control.Callback(KEY),
+        ]
+    )
+)
+def relay_messages(data):
+    control.decode(data)
+
+
+def _manifest_of(state):
+    head, bounds, _ = manifest.draft(state)
+    return manifest.finish(head, [bytes([chunk]) * 32 for chunk in range(len(bounds) - 1)])
+
+
+_eye = torch.eye(3)
+
+
+@target(
+    *map(
+        _manifest_of,
+        [
+            OrderedDict(w=torch.nn.Parameter(torch.ones(2, 3)), tied=[_eye, _eye], empty=torch.ones(0, 2)),
+            {(1, 2): {frozenset({1}), 2**70}, 1j: torch.Size([1]), torch.float32: torch.device("cpu"), "w": _eye},
+            [np.zeros(3, [("a", ">f4", 2), ("b", "U2")]), np.float32(1), np.zeros(2, "M8[s]"), bytes(5000)],
+            [torch.zeros(3, 3).to_sparse(), torch.zeros(4, 4).to_sparse_csr(), torch.zeros(4, 4).to_sparse_bsr(2)],
+            [
+                torch.quantize_per_tensor(_eye, 0.1, 0, torch.qint8),
+                torch.quantize_per_channel(_eye, torch.ones(3), torch.zeros(3).long(), 0, torch.quint8),
+            ],
+        ],
+    )
+)
+def manifests(data):
+    """All the way to values, from zeros and from noise."""
+    parsed = manifest.parse(data)
+    with contextlib.suppress(SyncError):
+        InPlace({"w": torch.ones(2, 3)}).plan(parsed.skeleton)
+    plan = NewState(CPU, None).plan(parsed.skeleton)
+    selection = Selection(parsed, plan.blobs)
+    if selection.size <= 1 << 16:
+        for contents in (bytes(selection.size), random.Random(0).randbytes(selection.size)):
+            plan.prepare(Received([(selection, memoryview(bytearray(contents)))], _stager(), Streams.capture()))()
+
+
+_stager = functools.cache(Stager)
+_weights = torch.randn(1024, generator=torch.Generator().manual_seed(0))
+BASE = memoryview(_weights.numpy().tobytes())
+
+
+def _encoded(values, base=None):
+    return Codec().encode(memoryview(values.numpy().tobytes()), Element(4, True), base)
+
+
+@target(
+    _encoded(_weights.bfloat16().float()),
+    _encoded(_weights * 1.00001, BASE),
+    _encoded(torch.where(_weights > 2, 0, _weights), BASE),
+)
+def codecs(data):
+    """Input and output are allocations of their own, so that a sanitizer sees a step beyond either."""
+    for vectorised in (True, False):
+        with contextlib.suppress(SyncError) if vectorised else contextlib.nullcontext():
+            encoded, out = np.frombuffer(data, np.uint8).copy(), np.empty(len(BASE), np.uint8)
+            Codec(vectorised=vectorised).decode(encoded.data, out.data, BASE)
+
+
+_chunk = bytes(range(64))
+_cached = Selection(manifest.parse(manifest.finish(manifest.draft(torch.ones(16))[0], [manifest.digest(_chunk)])), [0])
+
+
+@target(disk_cache._header(_cached.bounds, _cached.hashes) + b"\1")
+def cache_files(data):
+    """Under the name that vouches for its header, and with the right chunk behind it."""
+    cache, folder = disk_cache.DiskCache(Path(FOLDER.name), None), Path(FOLDER.name, "chunks-v1")
+    for old in folder.iterdir():
+        old.unlink()
+    header = data[: 24 + 36 * int.from_bytes(data[16:24], "big")]
+    (folder / f"{disk_cache._key(header)}-00000000.chunks").write_bytes(data.ljust(1 << 16, b"\0") + _chunk)
+    store, lenders = cache.open("", _cached, None, Stop())
+    try:
+        assembly = Assembly(_cached, store)
+        for holder in (store, *lenders):
+            assembly.adopt(holder, Stop())
+        assert assembly.missing() or store.read(0) == _chunk
+    finally:
+        cache.done_reading([store, *lenders])
+
+
+@target(json.dumps({"p2psync-identity": 1, "node_key": KEY.hex(), "swarm_key": KEY.hex(), "port": 7000}).encode())
+def identity_files(data):
+    (path := Path(FOLDER.name, "identity")).touch(0o600)
+    path.write_bytes(data)
+    load_identity(path)
+
+
+def _as_lists(value):
+    if isinstance(value, dict):
+        return {key: _as_lists(item) for key, item in value.items()}
+    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+
+
+@target(
+    pack(Layout(folder=True, shards={"a/b.safetensors": ["w"]}, others=["c.json"], headers={"a": b"{}"}).to_state())
+)
+def checkpoint_layouts(data):
+    try:
+        fields = _as_lists(unpack_map(data))
+    except ValueError:
+        return
+    for path in Layout.from_state(fields).paths:
+        assert Path("/out", path).resolve().is_relative_to("/out")
+
+
+@target(b'{"__metadata__":{"a":"b"},"w":{"dtype":"F32","shape":[3,3],"data_offsets":[0,36]}}')
+def safetensors_headers(data):
+    safetensors_file.metadata(data)
+    safetensors_file.write(BytesIO(), {"w": _eye}, data)
+
+
+class _Router:
+    """Stands in for the UDP socket, so that nothing is sent."""
+
+    def __init__(self, answers):
+        self.recv = lambda size: answers.pop(0)[:size] if answers else b""
+        self.getsockname = lambda: ("192.168.1.2", 1)
+        self.connect = self.settimeout = self.send = lambda _: None
+
+
+@target(
+    struct.pack(">BBxBII12x12sBxxxHH16s", 2, 0x81, 0, 60, 1, bytes(12), 6, 7000, 7001, pcp._mapped(HERE.host)),
+    struct.pack(">BBHI4s", 0, 0x80, 0, 1, socket.inet_aton(HERE.host))
+    + struct.pack(">BBHIHHI", 0, 0x82, 0, 1, 1, 2, 60),
+    errors=(MappingError,),
+)
+def port_mapping_replies(data):
+    client, answers = (pcp.Pcp(7000), [data]) if data[:1] == b"\2" else (pcp.NatPmp(7000), [data[:12], data[12:]])
+    client._nonce = bytes(12)
+    router = _Router(answers)
+    with (
+        mock.patch.object(pcp, "default_gateway", lambda: "192.168.1.1"),
+        mock.patch.object(socket, "socket", lambda *_: contextlib.nullcontext(router)),
+    ):
+        address, lifetime = client.request(60)
+    assert address.ip is not None and lifetime >= 0

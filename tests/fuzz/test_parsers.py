@@ -1,0 +1,26 @@
+"""A seeded slice of the fuzzing. `make fuzz` runs more."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fuzz.targets import TARGETS
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_fuzzer_starts_from_input_that_is_accepted(name):
+    parse, seeds, errors = TARGETS[name]
+    for seed in seeds:
+        # Nobody without the key gets to the end of a handshake, and noise is no sparse tensor's indices.
+        with contextlib.suppress(*errors if name in ("handshakes", "greetings", "manifests") else ()):
+            assert parse(seed) is None
+
+
+def test_no_input_crashes_a_parser_or_exhausts_memory():
+    pytest.importorskip("atheris")
+    command = [sys.executable, "-m", "tests.fuzz", "-runs=30000"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0 and "Done 30000 runs" in result.stderr, result.stdout[-5000:] + result.stderr[-2000:]

@@ -1,0 +1,1 @@
+from tests.lab.conftest import lab, lab_is_available  # noqa: F401

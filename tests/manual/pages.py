@@ -1,0 +1,17 @@
+"""The manual's pages and their code blocks."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    """Each line's machine and words."""
+    lines = (line.partition("$ ") for line in block.splitlines())
+    return [(machine or "local", command.partition("#")[0].split()) for machine, _, command in lines]
