@@ -173,9 +173,6 @@ class Trainer(HivemindPeer):
     def train(self) -> list[float]:
         """The loss on one fixed batch, before the first epoch and after each."""
         optimizer, losses = self._optimizer, []
-        optimizer.tracker.report_local_progress(0, 0)
-        while optimizer.tracker.global_progress.num_peers < 2:
-            time.sleep(0.1)
         while True:
             if len(losses) <= optimizer.local_epoch:
                 with torch.no_grad():

@@ -45,7 +45,7 @@ def load_identity(path: Path) -> Identity | None:
             parse_key(fields["swarm_key"]),
             int(fields["port"]) & 0xFFFF,
         )
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise SyncError(
             f"{path} is not a p2psync identity file, or is damaged. It was left as it is. "
             "Name another file, or delete it to get new keys and a new ticket."

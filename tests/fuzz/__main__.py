@@ -63,7 +63,11 @@ def places(value):
 
 def mutate(data, most, seed):
     """Changing bytes seldom leaves valid msgpack or JSON, so most mutations change one of their values instead."""
-    rng, body = random.Random(seed), data[1:]
+    rng = random.Random(seed)
+    if rng.random() < 0.25:  # or the corpus would leave the small parsers to starve
+        number = rng.randrange(len(NAMES))
+        data = bytes([number]) + rng.choice(TARGETS[NAMES[number]].seeds)
+    body = data[1:]
     with contextlib.suppress(Exception):
         is_json = body.startswith(b"{")
         value = json.loads(body) if is_json else msgpack.unpackb(body, unicode_errors="surrogatepass")

@@ -13,5 +13,5 @@ def blocks(page, language):
 
 def commands(block):
     """Each line's machine and words."""
-    lines = (line.partition("$ ") for line in block.splitlines())
+    lines = (line.partition("$ ") for line in block.splitlines() if line)
     return [(machine or "local", command.partition("#")[0].split()) for machine, _, command in lines]

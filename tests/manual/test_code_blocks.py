@@ -71,7 +71,7 @@ def uses_the_command(page):
     return any(words[0] == "p2psync" for block in blocks(page, "console") for _, words in commands(block))
 
 
-@pytest.mark.parametrize("page", filter(uses_the_command, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(uses_the_command, PAGES)], ids=lambda page: page.name)
 def test_commands_run(lab, tmp_path, page):
     terminals = Terminals(lab, tmp_path)
     for block in blocks(page, "console"):
