@@ -42,5 +42,6 @@ soak: setup
 
 fuzz: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m tests.fuzz -max_total_time=300
+	FUZZ_RUNS=300000 PATH="$(abspath $(VENV))/bin:$$PATH" .ci/native
 
 include gpu.mk

@@ -65,7 +65,7 @@ class Transport(CheckpointTransport[T]):
 
     def disallow_checkpoint(self) -> None:
         """Stop serving, and free the copy. A receiver that is cut off keeps what it has for its next attempt."""
-        self._node.unpublish(_NAME)
+        self._node._engine.catalog.unpublish(_NAME)  # which a closed node allows too
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
         """Fetch exactly this step, waiting for it if need be. On any error the tensors of `state_dict` are untouched.

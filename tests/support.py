@@ -1,6 +1,7 @@
 """What the tests of the library share: exact comparison, test data, and a link that misbehaves."""
 
 import contextlib
+import ctypes
 import dataclasses
 import socket
 import struct
@@ -80,7 +81,7 @@ def once(condition, action):
 class Proxy:
     """A TCP proxy on loopback in front of a node. Positions count the node's bytes, over all connections.
 
-    freeze_at: stop forwarding there, until `thaw`.   cut_at: reset every connection at each of these.
+    freeze_at: stop forwarding there, until `thaw`.   cut_at: close every connection at each of these.
     flip_at: change the byte at each of these.        trickle: (bytes, seconds) to forward at that pace.
     """
 
@@ -127,6 +128,11 @@ class Proxy:
         while self._sockets:
             with contextlib.suppress(OSError, IndexError):
                 self._sockets.pop().shutdown(socket.SHUT_RDWR)
+
+    def reset(self):
+        """Like `cut`, but with RST. On Linux, connecting to no address does that, and wakes the readers."""
+        for sock in list(self._sockets):
+            ctypes.CDLL(None).connect(sock.fileno(), bytes(16), 16)
 
     def _accept(self):
         with contextlib.suppress(OSError):

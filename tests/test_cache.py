@@ -1,5 +1,6 @@
 """`cache_dir`: fetches that survive their process, and states that need not fit in memory."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -27,6 +28,15 @@ def run_joiner(ticket, directory, body):
     )
     print(ticket, file=process.stdin, flush=True)
     return process
+
+
+def test_a_file_system_without_locks_will_do(donor, make_node, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    donor.publish(noise(2))
+    assert_same(make_node(cache_dir=tmp_path).fetch(donor.ticket).state, noise(2))
 
 
 def test_a_killed_receiver_resumes_from_a_new_donor_with_a_new_ticket(make_node, make_proxy, tmp_path):

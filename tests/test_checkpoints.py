@@ -182,6 +182,12 @@ def test_a_trainers_folder_travels_without_its_code(sharded, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("content", [b"", b"(raw weights", b"\x00raw weights"])
+def test_another_runtimes_weights_are_left_out(sharded, content):
+    (sharded / "openvino_model.bin").write_bytes(content)
+    assert read_checkpoint(sharded).layout.skipped == ["openvino_model.bin"]
+
+
 def test_a_pipeline_of_several_models_keeps_its_subfolders(sharded, tmp_path):
     for part in ("unet", "vae"):
         shutil.copytree(sharded, tmp_path / "pipeline" / part)

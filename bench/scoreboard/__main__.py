@@ -17,7 +17,7 @@ from bench.lab import new_lab
 from bench.results import MB, Unavailable
 from bench.scoreboard import report
 from bench.scoreboard.attempt import Attempt, Course
-from bench.scoreboard.contenders import CONTENDERS, Contender, P2psyncHashed
+from bench.scoreboard.contenders import CONTENDERS, Contender, P2psyncWarm, P2psyncWithoutBbr
 from bench.torchft_env import torchft_path
 from bench.weights import State, sample_of_trained_state
 from netlab import Link
@@ -41,12 +41,12 @@ def _scenarios() -> Iterator[tuple[str, Scenario]]:
     yield "loopback", Scenario("Loopback", 1000 * MB)
     for mbit, loss, size in ((1000, 0, 1000), (200, 0, 400), (200, 0.001, 400), (200, 0.01, 400)):
         for congestion, label in (("cubic", "cubic"), ("bbr", "BBR")):
-            title = f"{mbit:,} Mbit/s, {100 * loss:g}% loss, {label}"
+            title = f"{mbit:,} Mbit/s, {100 * loss:g}% loss, {label} hosts"
             yield (
                 f"{mbit}-{100 * loss:g}-{congestion}",
                 Scenario(title, size * MB, Link(mbit, mbit, 50, loss), congestion),
             )
-    yield "cut", Scenario("200 Mbit/s, cubic, cut at 90%", 100 * MB, Link(200, 200, 50), "cubic", cut=True)
+    yield "cut", Scenario("200 Mbit/s, cubic hosts, cut at 90%", 150 * MB, Link(200, 200, 50), "cubic", cut=True)
 
 
 SCENARIOS = dict(_scenarios())
@@ -58,7 +58,11 @@ def run(scenario: Scenario, state: State, runs: int) -> dict[str, Any]:
         joiner = lab.host("joiner", congestion=scenario.congestion) if scenario.link else donor
         course = Course(donor, joiner, state, scenario.link.up_mbit * 1e6 / 8 if scenario.link else 0)
         limit = _START_S + _TIME_ALLOWED * course.size / course.rate if course.rate and not scenario.cut else math.inf
-        kinds = [*CONTENDERS] if scenario.link else [CONTENDERS[0], P2psyncHashed, *CONTENDERS[1:]]
+        kinds: list[type[Contender]] = [*CONTENDERS]
+        if scenario.link is None:
+            kinds.insert(1, P2psyncWarm)
+        elif scenario.congestion == "cubic" and not scenario.cut:
+            kinds.insert(1, P2psyncWithoutBbr)
         settings = {kind: _best_setting(course, kind) for kind in kinds}
         uncut = {k: course.attempt(k, settings[k], limit).received_bytes if scenario.cut else None for k in kinds}
         attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}

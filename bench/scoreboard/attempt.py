@@ -16,7 +16,7 @@ import psutil
 from bench.hivemind_peer import remove_shared_tensors
 from bench.lab import bytes_received, bytes_sent
 from bench.memory import reset_peak, status_mb
-from bench.scoreboard.contenders import Contender
+from bench.scoreboard.contenders import Contender, P2psync
 from bench.weights import State
 from netlab import Host
 from p2psync._cli.bench.states import digest
@@ -26,6 +26,7 @@ _CUT_AT = 0.9
 # A contender that has not had this share of the link by then will be nowhere near finished by the limit.
 _HOPELESS_SHARE, _HOPELESS_S = 0.25, 6.0
 _SET_UP_S = 120
+_TRIES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,16 +97,18 @@ def _obey(pipe: Any, contender: Contender) -> None:
     got: list[Any] = []
 
     def transfer() -> float:
-        got.clear()
-        began = time.perf_counter()
-        while sum(tensor.nbytes for tensor in got) != contender.size:
+        began, failure = time.perf_counter(), None
+        for _ in range(_TRIES):  # as a user's retry loop would
             try:
                 got[:] = contender.fetch()
-            except Exception:  # as a user's retry loop would
-                time.sleep(0.1)
-        return time.perf_counter() - began
+            except Exception as error:
+                failure = error
+            if sum(tensor.nbytes for tensor in got) == contender.size:
+                return time.perf_counter() - began
+            time.sleep(0.1)
+        raise RuntimeError(f"it failed {_TRIES} times: {failure!r}")
 
-    own = {"transfer": transfer, "digest": lambda: digest(got)}
+    own = {"transfer": transfer, "digest": lambda: digest(got), "drop": got.clear}
     while True:
         method, args = pipe.recv()
         try:
@@ -133,7 +136,7 @@ class Course:
         """With `cut_after`, every connection is reset once 90% of that many bytes have arrived."""
         with self._sides(kind, setting) as (donor, joiner):
             cpu, sent = donor.cpu_seconds() + joiner.cpu_seconds(), bytes_sent(self.donor, self._interface)
-            samples = self._watch(joiner, limit, cut_after)
+            samples = self._watch(joiner, limit, cut_after, issubclass(kind, P2psync))
             finished, (elapsed, received) = joiner.pipe.poll(), samples[-1]
             cpu = donor.cpu_seconds() + joiner.cpu_seconds() - cpu
             sent = bytes_sent(self.donor, self._interface) - sent
@@ -162,10 +165,13 @@ class Course:
             joiner.call("join", donor.call("serve", setting), setting)
             if not self.rate:
                 joiner.call("transfer")
-                donor.call("renew")
+                joiner.call("drop")
+                for side in sides:
+                    side.call("renew", side is donor)
             yield donor, joiner
 
-    def _watch(self, joiner: _Side, limit: float, cut_after: float | None) -> list[tuple[float, int]]:
+    def _watch(self, joiner: _Side, limit: float, cut_after: float | None, ramps: bool) -> list[tuple[float, int]]:
+        """A contender that `ramps` up by adding lanes always gets the whole time."""
         before, began, samples = bytes_received(self.joiner, self._interface), time.perf_counter(), []
         joiner.pipe.send(("transfer", ()))
         while True:
@@ -175,6 +181,10 @@ class Course:
             if cut_after is not None and received >= _CUT_AT * cut_after and not done:
                 cut_after = None
                 self.joiner.reset_connections()
-            hopeless = elapsed > _HOPELESS_S and received < _HOPELESS_SHARE * self.rate * elapsed
+                if joiner.pipe.poll():
+                    raise AssertionError("the cut came too late. Use a larger state.")
+            if done and cut_after is not None:
+                raise AssertionError("the transfer ended before it was cut")
+            hopeless = not ramps and elapsed > _HOPELESS_S and received < _HOPELESS_SHARE * self.rate * elapsed
             if done or elapsed > limit or (hopeless and limit < float("inf")):
                 return samples

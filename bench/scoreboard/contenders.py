@@ -14,7 +14,6 @@ import time
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 
 from bench.hivemind_peer import HivemindPeer
@@ -45,8 +44,8 @@ class Contender:
         """In the donor. What it returns is given to `join`."""
         raise NotImplementedError
 
-    def renew(self) -> None:
-        """In the donor, after a warm-up: the state has changed since."""
+    def renew(self, is_donor: bool) -> None:
+        """After a warm-up: forget what a first joiner would not find."""
 
     def join(self, offer: Any, setting: Any) -> None:
         """In the joiner: all that is not timed."""
@@ -60,9 +59,6 @@ class Contender:
     def size(self) -> int:
         return sum(tensor.nbytes for tensor in self.state.values())
 
-    def flat(self) -> torch.Tensor:
-        return torch.cat([tensor.flatten() for tensor in self.state.values()]).view(torch.uint8)
-
 
 class P2psync(Contender):
     name = "p2psync"
@@ -73,8 +69,12 @@ class P2psync(Contender):
         self._node.publish(self.state)
         return self._node.ticket
 
-    def renew(self) -> None:
-        self._node.publish(self.state)
+    def renew(self, is_donor: bool) -> None:
+        if is_donor:
+            self._node.publish(self.state)  # which it has yet to hash
+        else:
+            self._node.close()
+            self.join(self.offer, None)
 
     def join(self, offer: Any, setting: Any) -> None:
         self.offer, self._node = offer, Node(listen=f"{self.ip}:0")
@@ -83,20 +83,41 @@ class P2psync(Contender):
         return list(self._node.fetch(self.offer).state.values())
 
 
-class P2psyncHashed(P2psync):
-    name = "p2psync, second joiner"
+class P2psyncWarm(P2psync):
+    """A version that is hashed already, into a buffer that is paged in, as plain TCP and gloo have."""
 
-    def renew(self) -> None:
+    name = "p2psync, warm"
+
+    def renew(self, is_donor: bool) -> None:
         pass
 
 
-class PlainTcp(Contender):
+class P2psyncWithoutBbr(P2psync):
+    """As on a host that refuses BBR to ordinary users. The lab runs as root, who may always have it."""
+
+    name = "p2psync, BBR refused"
+
+    def load(self) -> None:
+        del socket.TCP_CONGESTION
+
+
+class _Flat(Contender):
+    def load(self) -> None:
+        """The donor's bytes, and the joiner's room for them."""
+        self.memory = torch.cat([tensor.flatten() for tensor in self.state.values()]).view(torch.uint8)
+
+    def renew(self, is_donor: bool) -> None:
+        if not is_donor:
+            self.memory.zero_()
+
+
+class PlainTcp(_Flat):
     """One stream, from one flat buffer into memory that is already paged in."""
 
     name = "plain TCP"
 
     def serve(self, setting: Any) -> tuple[str, int]:
-        listener, data = socket.create_server((self.ip, 0)), self.flat().numpy()
+        listener, data = socket.create_server((self.ip, 0)), self.memory.numpy()
 
         def send() -> None:
             while True:
@@ -107,15 +128,16 @@ class PlainTcp(Contender):
         return listener.getsockname()
 
     def join(self, offer: Any, setting: Any) -> None:
-        self.offer, self._memory = offer, np.ones(self.size, np.uint8)
+        self.offer = offer
+        self.memory.zero_()
 
     def fetch(self) -> list[torch.Tensor]:
         with socket.create_connection(self.offer) as connection:
-            count = connection.recv_into(self._memory, self.size, socket.MSG_WAITALL)
-        return [torch.from_numpy(self._memory[:count])]
+            count = connection.recv_into(self.memory.numpy(), self.size, socket.MSG_WAITALL)
+        return [self.memory[:count]]
 
 
-class Gloo(Contender):
+class Gloo(_Flat):
     """One broadcast of one flat buffer, into memory that is already paged in, in a group that is already formed."""
 
     name = "gloo"
@@ -128,7 +150,7 @@ class Gloo(Contender):
 
     def serve(self, setting: Any) -> tuple[str, int]:
         store = torch.distributed.TCPStore(self.ip, 0, is_master=True, wait_for_workers=False, timeout=_FOREVER)
-        data = self.flat()
+        data = self.memory
 
         def send() -> None:
             for group in self._groups(store, 0):
@@ -141,20 +163,21 @@ class Gloo(Contender):
 
     def join(self, offer: Any, setting: Any) -> None:
         self._new_groups = self._groups(torch.distributed.TCPStore(*offer, timeout=_FOREVER), 1)
-        self._group, self._memory = next(self._new_groups), torch.ones(self.size, dtype=torch.uint8)
+        self._group = next(self._new_groups)
+        self.memory.zero_()
 
     def fetch(self) -> list[torch.Tensor]:
         try:
-            self._group.broadcast([self._memory]).wait()
+            self._group.broadcast([self.memory]).wait()
         except RuntimeError:
             self._group = next(self._new_groups)
             raise
-        return [self._memory]
+        return [self.memory]
 
 
 class Torchft(Contender):
     name = "torchft HTTP"
-    settings = (0, 4, 16, 32)  # its num_chunks, each of which has a connection
+    settings = (4, 16, 32)  # its num_chunks, each of which has a connection
 
     def load(self) -> None:
         sys.path[:0] = torchft_path() or []

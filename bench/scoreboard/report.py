@@ -12,7 +12,8 @@ HEADER = (
 )
 _COLOURS = {
     "p2psync": "#0b63c5",
-    "p2psync, second joiner": "#7fb2ea",
+    "p2psync, warm": "#7fb2ea",
+    "p2psync, BBR refused": "#7fb2ea",
     "plain TCP": "#404040",
     "torchft HTTP": "#e08a00",
     "gloo": "#a0a0a0",
@@ -70,12 +71,16 @@ def draw(links: list[dict[str, Any]], path: Path) -> None:
             label = contender["name"] + " \u2020" * contender["encrypts"] + "\u2021" * contender["verifies"]
             spread = [[speed - min(speeds)], [max(speeds) - speed]]
             bar = axes.barh(label, speed, xerr=spread, color=_COLOURS[contender["name"]], error_kw={"lw": 0.8})
+            if not all(attempt["finished"] for attempt in contender["attempts"]):
+                bar[0].set(hatch="////", edgecolor="white")
             axes.bar_label(bar, [_short(speed)], padding=3, fontsize=8)
         axes.set_title(link["title"], fontsize=9, loc="left", fontweight="bold")
+        if link["link_rate"]:
+            axes.axvline(8 * link["link_rate"] / 1e6, color="black", linewidth=0.6, linestyle=":", zorder=0)
         axes.invert_yaxis()
         axes.margins(x=0.14)
         axes.tick_params(labelsize=8, length=0, labelbottom=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("\u2020 encrypts    \u2021 verifies", fontsize=8)
+    figure.supxlabel("\u2020 encrypts    \u2021 verifies    hatched: projected    dotted: the link's rate", fontsize=8)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "p2psync"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

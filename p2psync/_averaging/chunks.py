@@ -37,9 +37,10 @@ class Chunk:
         self.nbytes = self.numel * self.dtype.itemsize
 
     def values(self) -> torch.Tensor:
-        """Flat, and in the tensor's own memory if it is all from one."""
+        """Flat, and in the tensor's own memory if it lies there in one piece."""
         first = self.parts[0].values
-        if all(_follows(one.values, other.values) for one, other in itertools.pairwise(self.parts)):
+        pairs = itertools.pairwise(part.values for part in self.parts)
+        if first.is_contiguous() and all(itertools.starmap(_follows, pairs)):
             return first.as_strided((self.numel,), (1,))
         flat = torch.empty(self.numel, dtype=self.dtype)
         own, pieces = self._pieces(flat)
@@ -56,7 +57,7 @@ class Chunk:
 
 def _follows(one: torch.Tensor, other: torch.Tensor) -> bool:
     same_storage = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
-    return same_storage and one.data_ptr() + one.nbytes == other.data_ptr()
+    return same_storage and other.is_contiguous() and one.data_ptr() + one.nbytes == other.data_ptr()
 
 
 def _blend(targets: list[torch.Tensor], values: list[torch.Tensor], share: float) -> None:

@@ -21,6 +21,8 @@ from p2psync._transfer.server import Server
 
 # Home routers may forget a mapping that idles for a minute, and a lane through one would then be silently dead.
 _IDLE_LANES_S = 45.0
+# In a larger group, idle lanes would take up the room that the node's other averager needs.
+_CROWD = 16
 # Beyond this many peers, the one that was met longest ago is forgotten, and has to be introduced again.
 _PEERS_KEPT = 1024
 
@@ -85,6 +87,8 @@ class Member:
                 outcome.failures.append((reducer, lost))
                 if hosting is not None:
                     hosting.senders[reducer].suspect = True
+            if len(round_.spans) > _CROWD:
+                sender.donor.close(done=False)
 
         try:
             with ungrouped():

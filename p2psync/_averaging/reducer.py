@@ -29,7 +29,7 @@ _ROUNDS_REMEMBERED = 64
 
 
 class Reducer:
-    def __init__(self, is_expecting: Callable[[], bool], patience: float | None) -> None:
+    def __init__(self, is_expecting: Callable[[bytes], bool], patience: float | None) -> None:
         """A share for an unknown round waits for it, while one `is_expecting` and for at most `patience` seconds."""
         self._is_expecting = is_expecting
         self._patience = patience or math.inf
@@ -54,7 +54,7 @@ class Reducer:
         deadline = time.monotonic() + self._patience
         with self._changed:
             while round_id not in self.rounds:
-                hopeless = round_id in self._past or not self._is_expecting() or time.monotonic() > deadline
+                hopeless = round_id in self._past or not self._is_expecting(round_id) or time.monotonic() > deadline
                 if hopeless or lane.aborted.is_set():
                     raise Gone
                 self._changed.wait(HEARTBEAT_S)

@@ -1,5 +1,6 @@
 """Every subcommand and option. Nothing here may import torch before it is needed: that takes seconds."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -128,7 +129,7 @@ def fetch(
     The output appears only when it is whole and verified. After a failure, the same command resumes.
     """
     listens = bool(listen or announce or relay or port_mapping)
-    tickets = read_tickets(ticket or []) if ticket or not listens else []
+    tickets = read_tickets(ticket or []) if ticket or not listens or os.environ.get(TICKET_VARIABLE) else []
     options = _reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "compression": compression, "reseed": not no_reseed})
     # A peer behind a relay may be able to dial us. Otherwise a port that nobody asked for has no use.

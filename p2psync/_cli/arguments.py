@@ -45,6 +45,8 @@ def read_each(words: Sequence[str] | None) -> list[str]:
 
 def read_tickets(words: Sequence[str]) -> list[str]:
     """The peers that the arguments name: outright, in a file, on standard input or in the environment."""
+    if len(words) > 1 and any(":" in word or os.path.isfile(word) for word in words):  # no ticket's part is
+        return read_each(words)
     if not words:
         text = os.environ.get(TICKET_VARIABLE, "")
     elif list(words) == ["-"]:

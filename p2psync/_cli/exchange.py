@@ -6,10 +6,10 @@ import secrets
 from collections.abc import Callable
 
 from p2psync import Fetched, Node, NoStateError
+from p2psync._options import DEFAULT_NAME
 from p2psync._state.checkpoints.layout import Checkpoint, Layout
 from p2psync._wire.ticket import parse_ticket
 
-DEFAULT = "default"
 LAYOUT = "p2psync.layout"
 OTHERS = "p2psync.others"
 
@@ -48,10 +48,10 @@ def fetch_layout(node: Node, tickets: list[str]) -> tuple[Layout | None, str | N
 def fetch_contents(layout: Layout | None, fetch: Callable[[str], Fetched]) -> Checkpoint:
     """Fetch the states that the layout calls for, by name. The default one comes last."""
     others = fetch(_name_of_others(layout)).state if layout and layout.others else {}
-    weights = fetch(DEFAULT).state if not layout or layout.shards else {}
+    weights = fetch(DEFAULT_NAME).state if not layout or layout.shards else {}
     return Checkpoint(layout, weights, others)
 
 
 def _name_of_others(layout: Layout) -> str:
     """A folder with no main weights still gives `node.fetch(ticket)` something: its files by path."""
-    return OTHERS if layout.shards else DEFAULT
+    return OTHERS if layout.shards else DEFAULT_NAME

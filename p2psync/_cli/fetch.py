@@ -13,7 +13,7 @@ from p2psync._cli import exchange
 from p2psync._cli.console import checking_options, tell
 from p2psync._cli.serve import print_ticket
 from p2psync._display import show_progress
-from p2psync._options import NodeOptions, checked_name
+from p2psync._options import DEFAULT_NAME, NodeOptions, checked_name
 from p2psync._state.checkpoints import names
 from p2psync._state.checkpoints.layout import Checkpoint
 from p2psync._state.checkpoints.output import Output
@@ -62,7 +62,7 @@ class _Download:
 
     def checkpoint(self, name: str, output: Output, show: Callable[[Progress], None]) -> Checkpoint:
         show(self.progress)
-        if name != exchange.DEFAULT:
+        if name != DEFAULT_NAME:
             check_lossless(None, output.format)
             return Checkpoint(None, self._fetch(name, show).state, {})
 

@@ -13,6 +13,9 @@ from blake3 import blake3
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES
 
+# The id of no host: a ticket with it has no loopback address to dial.
+NO_HOST = bytes(8)
+
 
 def host_id() -> bytes:
     """Equal for two processes exactly when they share a loopback interface, as far as can be told."""

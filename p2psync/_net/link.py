@@ -14,7 +14,7 @@ from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ung
 from p2psync._net.caller import Call
 from p2psync._net.channel import Channel, Reply, unsupported
 from p2psync._net.connection import DETOURS, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
-from p2psync._net.interfaces import host_id
+from p2psync._net.interfaces import NO_HOST, host_id
 from p2psync._net.punch import Hole, targets_among
 from p2psync._net.routes import Routes
 from p2psync._net.station import Station
@@ -30,7 +30,6 @@ LINK_CALL = Call(handshake.LINK, small_segments=True)
 _TIMEOUTS_PER_REQUEST = 2
 # As many lanes as a fetch starts with. Further requests wait their turn.
 _ERRANDS_PER_STRANGER = 4
-_ELSEWHERE = bytes(8)  # the id of no host
 
 
 class Link:
@@ -49,7 +48,7 @@ class Link:
         self.is_detour = channel.connection.path in DETOURS
         # A grant goes to strangers, who must not use us to explore this host or its network.
         self._trusted = self._dialled or channel.connection.session.key == station.keyring.swarm_key
-        host = hello.host if self._trusted else _ELSEWHERE
+        host = hello.host if self._trusted else NO_HOST
         if routes is not None and routes.caller.ticket.host is not None:
             host = routes.caller.ticket.host
         self.ticket = Ticket(hello.addresses, self.peer_key, host=host)

@@ -65,7 +65,15 @@ def _try_lock(fd: int) -> bool:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError:
+        pass  # some cluster file systems have no locks. Two fetches then write the same verified bytes.
     return True
+
+
+def _unlock(fd: int) -> None:
+    """Maps and forked children share a lock, and would keep it if the file were only closed."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
@@ -154,7 +162,7 @@ class DiskStore:
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # maps and forked children share the lock, and would keep it
+            _unlock(fd)
             os.close(fd)
 
 
@@ -224,7 +232,7 @@ class DiskCache:
             try:
                 yield
             finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
+                _unlock(lock.fileno())
 
     def _files(self) -> list[Path]:
         """Least recently used first."""

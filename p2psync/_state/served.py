@@ -47,6 +47,10 @@ class Served:
             self._data = None if self._retired else data
             self._changed.notify_all()
 
+    @property
+    def is_readable(self) -> bool:
+        return self._data is not None
+
     def retire(self) -> None:
         """Let go of the bytes. Readers hold them for milliseconds, and this waits for those."""
         with self._changed:

@@ -89,6 +89,9 @@ class Snapshot(Served):
         with self._changed:
             return time.monotonic() - self._leases.get(peer, float("-inf")) < _LEASE_S
 
+    def is_in_flight(self, now: float) -> bool:
+        return self.demand(now) == 2
+
     def demand(self, now: float) -> int:
         """2 while a peer is fetching it, 1 while one may come back for it or for deltas against it, else 0."""
         with self._changed:

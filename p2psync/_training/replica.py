@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,8 +59,8 @@ class Recovery:
         _compare_layouts({path: (notes.get(path), own[path]) for path in slots})
         builders = {path: self._builder(path, note, own) for path, note in notes.items() if path not in slots}
         # Through `data`: the trainer may be in a forward pass that it will discard, and whose backward must not fail.
-        targets = {tree.dotted(path): shards.local(own[path]).data for path in slots}
-        in_place = InPlace(targets).plan({tree.dotted(path): slot for path, slot in slots.items()}) if slots else None
+        targets = {path: shards.local(own[path]).data for path in slots}
+        in_place = InPlace(_nested(targets)).plan(_nested(slots)) if slots else None
 
         def prepare(received: Received) -> Callable[[], Any]:
             def build(path: tree.Path, leaf: Any) -> Any:
@@ -104,6 +105,15 @@ class Recovery:
                 raise ProtocolError(f"the peer sent an invalid DTensor ({printable(error)}).") from None
 
         return build
+
+
+def _nested(leaves: dict[tree.Path, Any]) -> Any:
+    """Dicts that have these leaves at these paths."""
+    top: dict[Any, Any] = {}
+    for path, leaf in leaves.items():
+        *parents, key = None, *path
+        functools.reduce(lambda branch, step: branch.setdefault(step, {}), parents, top)[key] = leaf
+    return top[None]
 
 
 def _live_meshes(own: dict[tree.Path, Any]) -> Iterator[Any]:

@@ -14,7 +14,6 @@ from p2psync._errors import NoStateError, SyncError
 from p2psync._staging import Stager
 from p2psync._state import manifest
 from p2psync._state.catalog import Catalog
-from p2psync._state.served import Gone
 from p2psync._state.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
@@ -29,12 +28,6 @@ LOADING = "loading a state itself"
 _SHARED_S = 60.0
 # The ranks of a joiner ask for a step just ahead of the run. One that takes longer than this is not near.
 _AHEAD_S = 5.0
-
-
-def _is_alive(snapshot: Snapshot) -> bool:
-    with contextlib.suppress(Gone), snapshot.reading():
-        return True
-    return False
 
 
 class LiveRun:
@@ -154,12 +147,12 @@ class LiveRun:
         A peer that comes back after finishing a snapshot wants a newer one.
         """
         now = time.monotonic()
-        self._snapshots = [snapshot for snapshot in self._snapshots if _is_alive(snapshot)]
+        self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.is_readable]
         usable = [snapshot for snapshot in reversed(self._snapshots) if step in (None, snapshot.step)]
         last_given = self._given.get(peer, float("-inf"))
-        news = [snapshot for snapshot in usable if snapshot.created > last_given and snapshot.demand(now) == 2]
+        news = [snapshot for snapshot in usable if snapshot.created > last_given and snapshot.is_in_flight(now)]
         # With every retained version in flight, one more would evict somebody's, so an old one must do.
-        crowded = sum(snapshot.demand(now) == 2 for snapshot in self._snapshots) >= self._catalog.keep_versions
+        crowded = sum(snapshot.is_in_flight(now) for snapshot in self._snapshots) >= self._catalog.keep_versions
         choices = [
             *(snapshot for snapshot in usable if snapshot.is_leased_to(peer)),
             *(snapshot for snapshot in usable if snapshot is self._current),

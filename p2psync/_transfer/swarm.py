@@ -11,7 +11,7 @@ import numpy as np
 import trio
 
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
-from p2psync._net.interfaces import host_id
+from p2psync._net.interfaces import NO_HOST, host_id
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._state.assembly import Assembly
 from p2psync._state.served import Gone, Seed
@@ -32,8 +32,6 @@ _DONOR_GOSSIP_S = 0.5
 _NEIGHBOUR_GOSSIP_S = 0.2
 # Neighbours come and go. This bounds how many addresses one donor can have us dial.
 _MAX_INTRODUCTIONS = 8 * NEIGHBOURS
-# No host has this id, so a ticket that names none has no loopback address to dial.
-_NO_HOST = bytes(8)
 
 
 class Swarm:
@@ -100,7 +98,7 @@ class Swarm:
             return None
         self._known.add(ticket.key)
         self._introductions += 1
-        return dataclasses.replace(ticket, host=ticket.host or _NO_HOST)
+        return dataclasses.replace(ticket, host=ticket.host or NO_HOST)
 
     async def _trade(self, ticket: Ticket) -> None:
         board, selection = self._board, self._selection

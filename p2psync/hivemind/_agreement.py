@@ -16,6 +16,16 @@ from p2psync.hivemind._log import logger
 
 VERSION = 1
 _STOCK_ITEMS = 3
+# What hivemind passes to an all-reduce. Anything more is a subclass's, and means something only to hivemind's own.
+OPTIONS = {
+    "weight",
+    "peer_fractions",
+    "tensor_infos",
+    "compression",
+    "part_size_bytes",
+    "sender_timeout",
+    "reducer_timeout",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +44,27 @@ class Negotiator:
         self._look_for_group = averager._matchmaking.look_for_group
         self._serializer = averager.serializer
         self._options = averager.allreduce_kwargs
+        # These may run hivemind's all-reduce whatever is agreed, which is safe only if every member has them.
+        methods = (averager._aggregate_with_group, averager._run_allreduce_inplace_)
+        self._overrides = [m.__qualname__ for m in methods if not m.__qualname__.startswith("DecentralizedAverager.")]
         self._warned = False
+        self.groups: dict[int, bytes] = {}
+        """The latest group of each step, by the step's `id`."""
 
     async def __call__(self, step: Any) -> GroupInfo | None:
+        options = self._options
         terms = {
             "versions": [VERSION],
-            "exact": is_exact(self._options["compression"]),
-            "part_size": self._options["part_size_bytes"],
+            "exact": is_exact(options["compression"]),
+            "part_size": options["part_size_bytes"],
+            "custom": " ".join([*sorted(options.keys() - {*OPTIONS, "min_vector_size"}), *self._overrides]),
         }
         own = self._serializer.loads(step.data_for_gather)[:_STOCK_ITEMS]
         step._data_for_gather = self._serializer.dumps([*own, terms])
         group = await self._look_for_group(step)
         if group is None:
             return None
+        self.groups[id(step)] = group.group_id
         try:
             entries = [list(self._serializer.loads(data)) for data in group.gathered]
         except Exception:  # hivemind meets the same fault where it knows to retry
@@ -55,7 +73,7 @@ class Negotiator:
         if outsiders and not self._warned:
             self._warned = True
             logger.warning(
-                "Peer %s runs stock hivemind, or has other compression options, so groups with it average on the "
+                "Peer %s runs stock hivemind, or has other averaging options, so groups with it average on the "
                 "slow path",
                 outsiders[0],
             )
@@ -65,6 +83,6 @@ class Negotiator:
 
 def _agrees(entry: list[Any], ours: dict[str, Any]) -> bool:
     match entry[_STOCK_ITEMS:]:
-        case [{"versions": [*versions], "exact": exact, "part_size": part_size}, *_]:
-            return VERSION in versions and (exact, part_size) == (ours["exact"], ours["part_size"])
+        case [{"versions": [*versions], **theirs}, *_]:
+            return VERSION in versions and all(theirs.get(key) == ours[key] for key in ours.keys() - {"versions"})
     return False

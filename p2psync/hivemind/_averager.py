@@ -79,7 +79,8 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
     def shutdown(self) -> None:
         # The garbage collector may call this on one of the node's own threads, which closing waits for.
-        leaving = threading.Thread(target=self._leave_network, name="p2psync shutdown", daemon=True)
+        # It is no daemon, so that a program that exits now still delivers the last round's answers.
+        leaving = threading.Thread(target=self._leave_network, name="p2psync shutdown", daemon=False)
         try:
             leaving.start()
         except RuntimeError:  # the interpreter is exiting
@@ -108,9 +109,9 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         """
         return self._load(wait, timeout, self._expectation, lambda arrival, _: (arrival.metadata, arrival.tensors))
 
-    async def _step(self, **kwargs: Any) -> None:
-        with self._rounds.stepping(self) if self._rounds else contextlib.nullcontext():
-            await super()._step(**kwargs)
+    async def _step(self, *, step: object, **kwargs: Any) -> None:
+        with self._rounds.stepping(self, step) if self._rounds else contextlib.nullcontext():
+            await super()._step(step=step, **kwargs)
 
     async def _run_allreduce_inplace_(
         self, tensors: Sequence[torch.Tensor], group_info: Any, group_id: bytes | None = None, **kwargs: Any
@@ -125,7 +126,14 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         self._state_updated.set()
 
     def _join_network(self, options: NodeOptions) -> None:
-        require(self, "_averaged_tensors", "_averaging_alpha", "_running_groups", "lock_averaged_tensors")
+        require(
+            self,
+            "_averaged_tensors",
+            "_allreduce_timeout",
+            "_averaging_alpha",
+            "_running_groups",
+            "lock_averaged_tensors",
+        )
         options = resolve_options(options, client_mode=self.client_mode)
         options.setdefault("stall_timeout", max(Settings().stall_timeout, self.next_chunk_timeout or 0))
         self._loading = threading.Lock()
@@ -146,7 +154,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
             if sharing is not None:
                 sharing.close()
             if rounds is not None:
-                rounds.close(self.shutdown_timeout / 2)
+                rounds.close()
             release_endpoint(endpoint)
 
     @property

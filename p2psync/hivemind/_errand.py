@@ -34,7 +34,7 @@ class Errands:
 
     def check(self) -> None:
         if self._closed or self._host_end.poll():
-            raise Cancelled
+            raise Cancelled("the averager was shut down" if self._closed else "the round was cancelled")
 
     def close(self) -> None:
         self._closed = True

@@ -16,7 +16,7 @@ import ifaddr
 import trio
 
 from p2psync._errors import BadTicketError, NoStateError, ProtocolError
-from p2psync._net.interfaces import host_id
+from p2psync._net.interfaces import NO_HOST, host_id, may_dial
 from p2psync._packing import pack, unpack_map
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket, parse_ticket
@@ -29,7 +29,6 @@ _LENGTH_BYTES = 4
 _MAX_MESSAGE = 16 << 10
 # The tunnel needs no address, so a slow name server is not worth waiting for.
 _RESOLVE_S = 2.0
-_ANOTHER_HOST = bytes(8)
 
 
 async def ask(stream: Stream, want: str) -> None:
@@ -62,7 +61,7 @@ async def take_ticket(stream: Stream) -> Ticket:
 
     async def vetted(one: Ticket) -> Ticket:
         addresses = await _dialable(one.addresses, same_host, deadline)
-        return dataclasses.replace(one, addresses=addresses, host=host_id() if same_host else _ANOTHER_HOST)
+        return dataclasses.replace(one, addresses=addresses, host=host_id() if same_host else NO_HOST)
 
     relays = [await vetted(relay) for relay in ticket.relays]
     return dataclasses.replace(await vetted(ticket), relays=tuple(relay for relay in relays if relay.addresses))
@@ -91,13 +90,7 @@ async def _dialable(addresses: tuple[Address, ...], same_host: bool, deadline: f
         with trio.move_on_at(deadline), contextlib.suppress(OSError, UnicodeError):
             found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
             resolved += [Address(str(entry[4][0]), address.port) for entry in found]
-    allowed = [
-        address
-        for address in dict.fromkeys(resolved)
-        if (ip := address.ip)
-        and not (ip.is_link_local or ip.is_multicast or ip.is_unspecified)
-        and (same_host or not ip.is_loopback)
-    ]
+    allowed = [address for address in dict.fromkeys(resolved) if may_dial(address, same_host=same_host)]
     return tuple(allowed[:MAX_ADDRESSES])
 
 

@@ -18,24 +18,24 @@ from p2psync._averaging.member import Member
 from p2psync._averaging.reducer import Reducer
 from p2psync._errors import SyncError
 from p2psync._text import format_bytes
-from p2psync.hivemind._agreement import VERSION, LaneGroup, Negotiator, is_exact
+from p2psync.hivemind._agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
 from p2psync.hivemind._endpoint import Endpoint
 from p2psync.hivemind._errand import Errands
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._lossy import Lossy
 from p2psync.hivemind._peer_dialer import PeerDialer
 
-# What hivemind passes to an all-reduce. Anything more is a subclass's, and means something only to hivemind's own.
-_OPTIONS = {"weight", "peer_fractions", "tensor_infos", "compression", "part_size_bytes"}
-_TIMEOUTS = {"sender_timeout", "reducer_timeout"}
+# A node has 256 lanes, and its gradient and state averagers may each need one for every member.
+MAX_GROUP = 100
+_ID_BYTES, _ENDED_GROUPS = 16, 8
 
 
 def suits_lanes(tensors: Sequence[torch.Tensor], group: object, options: dict[str, Any]) -> bool:
     """The answer is the same for every member."""
     return (
         isinstance(group, LaneGroup)
-        and group.group_size > 1
-        and options.keys() == _OPTIONS | _TIMEOUTS
+        and 1 < group.group_size <= MAX_GROUP
+        and options.keys() == OPTIONS
         and all(tensor.dtype in DTYPES for tensor in tensors)
     )
 
@@ -49,6 +49,8 @@ class Rounds:
         self._protocol = averager._get_handle_name(averager.prefix, f"p2psync-averaging/{VERSION}")
         self._listens = not averager.client_mode
         self._steps = multiprocessing.RawValue("i")
+        self._ended = multiprocessing.RawArray("B", _ID_BYTES * _ENDED_GROUPS)
+        self._patience = max(endpoint.settings.stall_timeout, averager._allreduce_timeout or 0)
         self._paths: set[str] = set()
         # Through `data`, so that writing to them is no more visible to autograd than when the child does it.
         shared = {id(tensor): tensor.data for tensor in averager._averaged_tensors if tensor.is_cpu}
@@ -61,7 +63,7 @@ class Rounds:
             engine.network,
             engine.server,
             engine.stager,
-            Reducer(lambda: self._steps.value > 0, averager.allreduce_kwargs["reducer_timeout"]),
+            Reducer(self._is_expecting, averager.allreduce_kwargs["reducer_timeout"]),
             lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
             endpoint.settings.stall_timeout,
         )
@@ -69,15 +71,20 @@ class Rounds:
             endpoint.answer(self._protocol, lambda peer: self._member.grant(peer.to_bytes()))
         self._errands.serve(self._run)
 
-    def close(self, patience: float) -> None:
+    def close(self) -> None:
+        """Waits while members are still collecting the answers of a round that is over here."""
         self._errands.close()
-        with contextlib.suppress(SyncError):  # the interpreter is exiting, and has closed the node
-            self._endpoint.run(functools.partial(self._member.close, patience))
         if self._listens:
             self._endpoint.stop_answering(self._protocol)
+        with contextlib.suppress(SyncError):  # the interpreter is exiting, and has closed the node
+            self._endpoint.run(functools.partial(self._member.close, self._patience))
+
+    def _is_expecting(self, round_id: bytes) -> bool:
+        """A round's id begins with its group's."""
+        return bool(self._steps.value > 0 and round_id[:_ID_BYTES] not in bytes(self._ended))
 
     @contextlib.contextmanager
-    def stepping(self, averager: Any) -> Iterator[None]:
+    def stepping(self, averager: Any, step: object) -> Iterator[None]:
         """In the child, around each step: members that are triggered sooner are then asked to wait."""
         if not isinstance(averager._matchmaking.look_for_group, Negotiator):
             averager._matchmaking.look_for_group = Negotiator(averager)
@@ -86,6 +93,8 @@ class Rounds:
             yield
         finally:
             self._steps.value -= 1
+            if group_id := averager._matchmaking.look_for_group.groups.pop(id(step), None):
+                self._ended[:] = (group_id[:_ID_BYTES] + bytes(self._ended))[: len(self._ended)]
 
     async def order(
         self, tensors: Sequence[torch.Tensor], round_id: bytes, peers: Sequence[PeerID], alpha: float, **options: Any
@@ -120,7 +129,8 @@ class Rounds:
             weight=float(options["weight"]),
             alpha=alpha,
             coding=Exact() if is_exact(compression) else Lossy(compression),
-            **{name: options[name] for name in _TIMEOUTS},
+            sender_timeout=options["sender_timeout"],
+            reducer_timeout=options["reducer_timeout"],
         )
         outcome = self._endpoint.run(functools.partial(self._member.average, round_), self._errands.check)
         for member, what in outcome.failures:

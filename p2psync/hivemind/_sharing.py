@@ -14,14 +14,11 @@ from blake3 import blake3
 
 from p2psync._errors import NoStateError, SyncError
 from p2psync._staging import Streams
-from p2psync._state.served import Gone
 from p2psync._state.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
 from p2psync.hivemind._endpoint import Endpoint
 from p2psync.hivemind._log import logger
-
-_IN_FLIGHT = 2  # as Snapshot.demand counts
 
 
 def state_name(protocol: str) -> str:
@@ -109,15 +106,10 @@ class Sharing:
     def _shareable(self) -> Snapshot | None:
         """Nothing tells us when the tensors change, so each peer gets a new copy unless that would evict another's."""
         now = time.monotonic()
-        in_flight = [s for s in self._snapshots if s.demand(now) == _IN_FLIGHT and self._is_retained(s)]
+        in_flight = [s for s in self._snapshots if s.is_in_flight(now) and s.is_readable]
         newest = max(in_flight, key=lambda snapshot: snapshot.created, default=None)
         full = len(in_flight) >= self._endpoint.settings.keep_versions
         return newest if full and newest is not None and newest.step == self.step else None
-
-    def _is_retained(self, snapshot: Snapshot) -> bool:
-        with contextlib.suppress(Gone), snapshot.reading():
-            return True
-        return False
 
     def _copy(self, patience: Patience) -> Snapshot:
         if not (self._averager.allow_state_sharing and self._averager.is_alive()):

@@ -39,6 +39,16 @@ def test_a_ticket_survives_pasting(words):
     assert peers(*words) == [PEER]
 
 
+def test_files_and_addresses_can_name_several_peers(tmp_path):
+    (tmp_path / "ticket").write_text(TICKET)
+    assert peers(str(tmp_path / "ticket"), "127.0.0.1:2", TICKET) == [PEER, Ticket((Address("127.0.0.1", 2),)), PEER]
+
+
+def test_a_fetch_that_listens_still_takes_its_ticket_from_the_environment(cli):
+    error = cli.fails("fetch", "-o", "out", "--listen", "127.0.0.1:0", env={"P2PSYNC_TICKET": TICKET})
+    assert "the port is closed" in error
+
+
 def test_two_tickets_are_two_peers():
     assert peers(TICKET, *WRAPPED) == [PEER, PEER]
 

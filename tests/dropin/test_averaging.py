@@ -160,6 +160,23 @@ def test_a_group_with_a_stock_member_gives_the_same_result(peers, run, odd_one):
     assert "over lanes" not in peers[1].log()
 
 
+def add_an_option(peer, run):
+    kind = OURS["plain"]
+    peer.subject = peer.averager = kind(
+        tensors_of(FLOAT32, 0), peer.dht, prefix=run, target_group_size=2, request_timeout=1, start=False
+    )
+    peer.averager.allreduce_kwargs["prefetch"] = 4
+    peer.averager.run_in_background()
+    peer.built.append(peer.averager)
+
+
+def test_a_member_that_cannot_use_lanes_takes_its_group_to_the_slow_path(peers, run):
+    peers[0].run(add_an_option, run)
+    peers[1].run(build, run, 2, 1, FLOAT32)
+    for result in average(peers[:2]):
+        assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
+
+
 def test_without_any_weight_the_tensors_stay_as_they_are(peers, run):
     form(peers[:2], run, FLOAT32)
     for seed, result in enumerate(average(peers[:2], [0, 0])):
@@ -316,6 +333,7 @@ def test_the_others_go_on_without_a_member_that_cancels(peers, run):
     form(peers, run, LARGE)
     gather_untriggered(peers)
     peers[2].run(cancel)
+    peers[2].run(begin_step)  # for a later round, which is no reason to wait for this one
     for peer, weight in zip(peers[:2], [1, 2], strict=True):
         peer.run(trigger, weight)
     [of_survivors] = reference(LARGE, [1, 2])
@@ -324,6 +342,20 @@ def test_the_others_go_on_without_a_member_that_cancels(peers, run):
         averaged = torch.isclose(result, of_survivors, rtol=0, atol=2e-6)
         assert (averaged | (result == own)).all() and 0.6 < averaged.float().mean() < 0.7
         assert "has left the round" in peer.log("WARNING")
+    peers[2].run(cancel)
+
+
+def step_and_shut_down(peer):
+    step(peer)
+    peer.shut_down()
+
+
+def test_a_reducer_that_shuts_down_still_delivers_its_answers(peers, run):
+    specs = [((1 << 20,), torch.float32)]
+    form(peers[:2], run, specs, [{"node_options": {"upload_limit": 1e6}, "shutdown_timeout": 1}, {"client_mode": True}])
+    leaving = peers[0].begin(step_and_shut_down)
+    assert_near(map(torch.from_numpy, peers[1].run(step)), reference(specs, [1, 1]), specs)
+    leaving.result()
 
 
 def time_out(peer):

@@ -1,4 +1,4 @@
-"""Every parser that we wrote, with valid input to start from and the only errors that it may raise."""
+"""The parsers that we wrote, with valid input to start from and the only errors that it may raise."""
 
 import contextlib
 import functools
@@ -19,6 +19,8 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import SyncError
+from p2psync._cli.arguments import read_tickets
+from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
@@ -33,6 +35,9 @@ from p2psync._state.delivery import CPU, NewState, Received
 from p2psync._state.in_place import InPlace
 from p2psync._state.selection import Selection
 from p2psync._threads import Stop
+from p2psync._training.loading import Loading
+from p2psync._training.replica import Recovery
+from p2psync._training.state import Capture, parts_for
 from p2psync._wire import control, handshake, messages, ticket
 from p2psync._wire.address import Address
 from p2psync._wire.noise import CipherState, Garbled
@@ -192,7 +197,10 @@ def manifests(data):
     selection = Selection(parsed, plan.blobs)
     if selection.size <= 1 << 16:
         for contents in (bytes(selection.size), random.Random(0).randbytes(selection.size)):
-            plan.prepare(Received([(selection, memoryview(bytearray(contents)))], _stager(), Streams.capture()))()
+            try:
+                plan.prepare(Received([(selection, memoryview(bytearray(contents)))], _stager(), Streams.capture()))()
+            except SyncError as error:
+                assert "allocate" not in str(error)
 
 
 _stager = functools.cache(Stager)
@@ -200,21 +208,24 @@ _weights = torch.randn(1024, generator=torch.Generator().manual_seed(0))
 BASE = memoryview(_weights.numpy().tobytes())
 
 
-def _encoded(values, base=None):
-    return Codec().encode(memoryview(values.numpy().tobytes()), Element(4, True), base)
+def _encoded(values, base=None, cut=0):
+    data = values.numpy().tobytes()[: len(BASE) - cut]
+    return Codec().encode(memoryview(data), Element(4, True), base and base[: len(data)]) + bytes([cut])
 
 
 @target(
     _encoded(_weights.bfloat16().float()),
-    _encoded(_weights * 1.00001, BASE),
+    _encoded(_weights.bfloat16().float(), cut=28),
+    _encoded(_weights * 1.00001, BASE, cut=100),
     _encoded(torch.where(_weights > 2, 0, _weights), BASE),
 )
 def codecs(data):
-    """Input and output are allocations of their own, so that a sanitizer sees a step beyond either."""
+    """The last byte shortens the chunk. Each buffer is an allocation of its own, so a sanitizer sees a step beyond."""
+    data, size = data[:-1], len(BASE) - sum(data[-1:])
     for vectorised in (True, False):
         with contextlib.suppress(SyncError) if vectorised else contextlib.nullcontext():
-            encoded, out = np.frombuffer(data, np.uint8).copy(), np.empty(len(BASE), np.uint8)
-            Codec(vectorised=vectorised).decode(encoded.data, out.data, BASE)
+            encoded, base = (np.frombuffer(source, np.uint8).copy().data for source in (data, BASE[:size]))
+            Codec(vectorised=vectorised).decode(encoded, np.empty(size, np.uint8).data, base)
 
 
 _chunk = bytes(range(64))
@@ -268,6 +279,49 @@ def checkpoint_layouts(data):
 def safetensors_headers(data):
     safetensors_file.metadata(data)
     safetensors_file.write(BytesIO(), {"w": _eye}, data)
+
+
+_note = {"layout": ((3, 3), ("Shard(0)", "StridedShard(1, 2)"), (1,), (0,)), "stride": (3, 1), "mesh": ("cpu", [0])}
+
+
+def _trained():
+    model = torch.nn.BatchNorm1d(2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(_eye[:, :2]).sum().backward()
+    optimizer.step()
+    objects = {
+        ("model",): model,
+        ("optimizer",): optimizer,
+        ("scheduler",): torch.optim.lr_scheduler.LinearLR(optimizer),
+    }
+    return parts_for(objects, trainable_only=False)
+
+
+_parts = _trained()
+
+
+@target(_manifest_of(Capture(_parts, 1).published()))
+def training_states(data):
+    Loading(_parts).plan(manifest.parse(data).skeleton)
+
+
+@target(_manifest_of({"format": 1, "state": {"w": _eye, "v": _eye + 1}, "sharded": {}}))
+def replica_states(data):
+    Recovery({"w": torch.ones(3, 3)}).plan(manifest.parse(data).skeleton)
+
+
+@target(_manifest_of({"format": 1, "state": {"w": _eye, "v": _eye + 1}, "sharded": {("w",): _note, ("v",): _note}}))
+def sharded_replica_states(data):
+    for target in ({"w": torch.ones(3, 3)}, None):
+        with contextlib.suppress(SyncError):
+            Recovery(target).plan(manifest.parse(data).skeleton)
+
+
+@target(ticket.format_ticket(TICKET).encode(), json.dumps({"ticket": ticket.format_ticket(TICKET)}).encode())
+def ticket_files(data):
+    (path := Path(FOLDER.name, "ticket")).write_bytes(data)
+    with contextlib.suppress(UsageError):
+        read_tickets([str(path)])
 
 
 class _Router:

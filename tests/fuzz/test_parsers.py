@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import tests.fuzz.hivemind_targets  # noqa: F401
 from tests.fuzz.targets import TARGETS
 
 
@@ -14,8 +15,8 @@ from tests.fuzz.targets import TARGETS
 def test_the_fuzzer_starts_from_input_that_is_accepted(name):
     parse, seeds, errors = TARGETS[name]
     for seed in seeds:
-        # Nobody without the key gets to the end of a handshake, and noise is no sparse tensor's indices.
-        with contextlib.suppress(*errors if name in ("handshakes", "greetings", "manifests") else ()):
+        # Nobody without the key gets to the end of a handshake.
+        with contextlib.suppress(*errors if name in ("handshakes", "greetings") else ()):
             assert parse(seed) is None
 
 

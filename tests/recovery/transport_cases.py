@@ -116,6 +116,12 @@ def test_in_place_receive_fills_what_is_there_and_makes_the_rest(make):
     pending.backward()  # as torchft's asynchronous recovery needs
 
 
+def test_paths_that_read_alike_are_kept_apart(make):
+    sent, target = ({"a.b": torch.full([2], n), "a": {"b": torch.full([2], 2 * n)}} for n in (1, 0))
+    recover(make(), make(state_dict=lambda: target), sent)
+    assert_same(target, sent)
+
+
 def test_a_target_that_does_not_fit_is_refused_untouched(make):
     target = {"a": torch.zeros(2), "b": torch.zeros(3)}
     with pytest.raises(p2psync.StateMismatchError, match=r"b is a float32 tensor of shape \[4\] at the peer"):

@@ -1,6 +1,7 @@
 """The processes of the campaign: donors, joiners and relays, each a fork of one preloaded server."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import functools
 import gc
@@ -61,14 +62,22 @@ class Peer:
         steady = time.time
         self._wall_offset = 0.0
         time.time = lambda: steady() + self._wall_offset
-        signal.signal(signal.SIGUSR1, self._wake_from_suspension)
-        signal.signal(signal.SIGUSR2, self._turn_the_wall_clock_back)
+        signal.signal(signal.SIGUSR1, self._jump)
+        self._device = "cpu"
 
-    def _wake_from_suspension(self, *_):
+    def _jump(self, *_):
+        """The monotonic clocks leap an hour, as after a suspension, and the wall clock goes back a day."""
         self._offset += 3600
-
-    def _turn_the_wall_clock_back(self, *_):
         self._wall_offset -= 86400
+
+    def use_gpu(self):
+        """The fake driver's, so that the node pins memory."""
+        self._fixture = fixtures.fake_driver.__wrapped__(pytest.MonkeyPatch())
+        next(self._fixture)
+        self._device = "cuda:0"
+
+    def _placed(self, step):
+        return {name: tensor.to(self._device) for name, tensor in state_at(step).items()}
 
     def usage(self):
         """Once all that a node keeps for a while has been let go."""
@@ -92,17 +101,12 @@ class Donor(Peer):
 
     def publish(self, *steps):
         for step in steps:
-            self.node.publish(state_at(step), step=step)
+            self.node.publish(self._placed(step), step=step)
 
 
 class Joiner(Peer):
-    def open(self, gpu):
-        """With `gpu`, its target is on the fake driver's device, and so it uses pinned memory."""
-        if gpu:
-            self._fixture = fixtures.fake_driver.__wrapped__(pytest.MonkeyPatch())
-            next(self._fixture)
-        self._device = "cuda:0" if gpu else "cpu"
-        self._target = {name: tensor.to(self._device) for name, tensor in state_at(0).items()}
+    def open(self):
+        self._target = self._placed(0)
         self._fetching = False
         signal.signal(signal.SIGINT, self._interrupt)
         self.node = p2psync.Node(listen=None, stall_timeout=STALL_S)
@@ -115,19 +119,24 @@ class Joiner(Peer):
     def contents(self):
         return digest({name: tensor.cpu() for name, tensor in self._target.items()})
 
-    def use_cache(self, folder):
-        self.node._engine.use_cache(folder)
+    def configure(self, cache_dir, stall_timeout=STALL_S):
+        engine = self.node._engine
+        engine.use_cache(cache_dir)
+        engine._resources = dataclasses.replace(engine._resources, stall_timeout=stall_timeout)
+        engine.network._station.timeout = stall_timeout
 
-    def fetch(self, ticket, **options):
+    def fetch(self, ticket, in_place=True, **options):
         """The step and the report, or the error's class and message."""
         try:
             try:
                 self._fetching = True
-                got = self.node.fetch(ticket, into=self._target, **options)
+                got = self.node.fetch(ticket, into=self._target if in_place else None, **options)
             finally:
                 self._fetching = False
         except (p2psync.SyncError, KeyboardInterrupt) as error:
             return type(error), str(error)
+        if not in_place:
+            self._target = {name: tensor.clone().to(self._device) for name, tensor in got.state.items()}
         return got.step, got.report
 
 
@@ -150,6 +159,10 @@ class Process:
 
     def begin(self, method, *args, **kwargs):
         self._pipe.send((method, args, kwargs))
+
+    @property
+    def is_busy(self):
+        return not self._pipe.poll()
 
     def finish(self):
         if not self._pipe.poll(HANG_S):

@@ -54,6 +54,13 @@ def _read_weights(path: Path) -> tuple[Any, bytes | None]:
     return torch_file.read(path), None
 
 
+def _is_foreign(path: Path) -> bool:
+    """Other runtimes keep raw weights under torch's suffixes, as OpenVINO does."""
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    return names.format_of(path) is not names.Format.SAFETENSORS and head != _LFS_POINTER and not names.is_pickle(head)
+
+
 def _read_folder(root: Path) -> Checkpoint:
     found = list(_walk(root, ""))
     allowed = [path for path in found if names.is_allowed(path)]
@@ -64,6 +71,8 @@ def _read_folder(root: Path) -> Checkpoint:
             data = np.fromfile(root / path, dtype=np.uint8)
             if not names.is_pickle(data.data):
                 contents[path] = data
+            continue
+        if path not in shard_paths and _is_foreign(root / path):
             continue
         try:
             contents[path], header = _read_weights(root / path)
@@ -120,7 +129,7 @@ def _find_shards(root: Path, paths: list[str]) -> list[str]:
     index = root / candidates[0]
     try:
         shards = sorted({str(path) for path in json.loads(index.read_bytes())["weight_map"].values()})
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(f"{printable(index)} has no weight_map. Download or save it again.") from None
     if missing := set(shards) - {path for path in paths if names.format_of(path)}:
         raise CheckpointError(

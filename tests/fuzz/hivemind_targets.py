@@ -1,0 +1,105 @@
+"""What the drop-in reads from peers. Importing this adds to the targets."""
+
+import contextlib
+import socket
+import types
+
+import torch
+import trio
+from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression
+from hivemind.proto import averaging_pb2, p2pd_pb2
+from hivemind.utils import MSGPackSerializer
+
+from p2psync._averaging.chunks import Chunk, Part
+from p2psync._options import Settings
+from p2psync._packing import pack
+from p2psync._state import manifest
+from p2psync._wire import ticket
+from p2psync.hivemind import _daemon, _introduction, _stock_download
+from p2psync.hivemind._expectations import TrainingState
+from p2psync.hivemind._lossy import Lossy
+from p2psync.hivemind._parcel import Expectation, Unwrapping, wrap
+from tests.fuzz.targets import KEY, _manifest_of, _stager, target
+
+
+@contextlib.contextmanager
+def _holding(data):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        yield ours
+
+
+_info = p2pd_pb2.StreamInfo(peer=KEY, addr=bytes([4, 127, 0, 0, 1, 6, 0, 1]), proto="p").SerializeToString()
+_answer = pack({"ticket": ticket.format_ticket(ticket.Ticket((), KEY, KEY)), "host": bytes(8)})
+
+
+@target(bytes([len(_info)]) + _info, errors=(OSError, EOFError))
+def daemon_headers(data):
+    with _holding(data) as sock:
+        trio.run(_daemon.accept_stream, sock)
+
+
+@target(_answer)
+def introductions(data):
+    """No mutation gets a host name past the ticket's checksum, so nothing is looked up."""
+    with _holding(len(data).to_bytes(4, "big") + data) as sock:
+        trio.run(_introduction.take_ticket, _daemon.Stream(sock, None, "", ""))
+
+
+_weight = torch.nn.Parameter(torch.ones(3))
+_weight.grad = torch.ones(3)
+_optimizer = torch.optim.Adam([_weight])
+_optimizer.step()
+_expected = TrainingState(
+    types.SimpleNamespace(
+        optimizer=_optimizer,
+        parameter_names=["w"],
+        extra_tensors=[],
+        main_parameters=[_weight],
+        serializer=MSGPackSerializer,
+        local_epoch=0,
+        _least_epoch=0,
+    )
+)
+_metadata = MSGPackSerializer.dumps({"epoch": 1, "optimizer_metadata": _expected.optimizer_metadata()})
+
+
+@target(_manifest_of(wrap(_metadata, _expected.tensors, _expected.layout, _expected.statistics)))
+def averager_states(data):
+    Unwrapping(_expected, _stager(), lambda: None).plan(manifest.parse(data).skeleton)
+
+
+@target(_metadata)
+def averager_metadata(data):
+    _expected.check_metadata(_expected.read_metadata(data))
+
+
+def _download_of(codec):
+    part = codec.compress(torch.ones(3), None)
+    part.chunks = 1
+    message = averaging_pb2.DownloadData(tensor_part=part, metadata=_metadata)
+    return _stock_download._frame(b"\0", message.SerializeToString())
+
+
+@target(*map(_download_of, (NoCompression(), ScaledFloat16Compression())))
+def stock_downloads(data):
+    endpoint = types.SimpleNamespace(settings=Settings())
+    download = _stock_download.StockDownload(endpoint, "peer", str, Expectation(MSGPackSerializer, []), lambda _: None)
+    with _holding(data) as sock:
+        messages = download._messages(sock, averaging_pb2.DownloadData)
+        for message in messages:
+            download._read_tensor(message.tensor_part, messages)
+
+
+def _chunk():
+    return Chunk([Part(torch.ones(5)), Part(torch.ones(2))])
+
+
+@target(*(Lossy(codec).share(_chunk(), 1) for codec in (Float16Compression(), ScaledFloat16Compression())))
+def compressed_shares(data):
+    coding = Lossy(None)
+    values, answer = coding.read(_chunk(), memoryview(data), 1)
+    assert values.shape == (7,) and answer(values.float())
+    coding.apply(_chunk(), memoryview(data), 1)
