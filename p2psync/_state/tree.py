@@ -208,6 +208,19 @@ def prune(tree: Any, patterns: Sequence[str], path: Path = ()) -> Any:
     return like(tree, kept)
 
 
+def nested(by_path: Mapping[Path, Any]) -> Any:
+    """Dicts that have these values at these paths."""
+    root: dict[Any, Any] = {}
+    for path, value in by_path.items():
+        parent = root
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {})
+        if not path:
+            return value
+        parent[path[-1]] = value
+    return root
+
+
 def subtree(tree: Any, path: Path) -> Any:
     """None if there is nothing at that path."""
     for key in path:

@@ -19,7 +19,7 @@ from p2psync._text import printable
 from p2psync._training import shards
 from p2psync._training.part import Create, Overwrite, tensors_in
 from p2psync._training.shards import Layout
-from p2psync._training.state import FORMAT, HEADER, Parts, nested
+from p2psync._training.state import FORMAT, HEADER, Parts
 
 _ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
 _SHARDING_ADVICE = "Shard the model as the peer does, over as many ranks, and give each rank its counterpart's ticket."
@@ -49,7 +49,7 @@ class Loading:
             _compare_layouts(targets, layouts)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ProtocolError(f"the peer sent an invalid training state ({printable(repr(error))}).") from None
-        in_place = _in_place({tree.dotted(p): leaf for p, leaf in targets.items() if isinstance(leaf, Overwrite)})
+        in_place = _in_place({p: leaf for p, leaf in targets.items() if isinstance(leaf, Overwrite)})
         creations = [leaf for leaf in targets.values() if isinstance(leaf, Create)]
         slots = [leaf.slot if isinstance(leaf, Overwrite | Create) else leaf for leaf in targets.values()]
         replaced = [(shards.local(new.replaces), new.slot) for new in creations if new.replaces is not None]
@@ -105,7 +105,7 @@ class Loading:
             overwrite()
             for path, part in self._parts.items():
                 part.commit(states[path])
-            return {**nested(states), "step": step}
+            return {**tree.nested(states), "step": step}
 
         return commit
 
@@ -152,12 +152,12 @@ def _compare_layouts(targets: dict[tree.Path, Any], layouts: dict[str, Layout]) 
         raise mismatch(differences, _SHARDING_ADVICE)
 
 
-def _in_place(overwrites: dict[str, Overwrite]) -> Plan:
+def _in_place(overwrites: dict[tree.Path, Overwrite]) -> Plan:
     if not overwrites:
         return Plan([], lambda _: lambda: None)
     try:
-        destination = InPlace({name: shards.local(target.tensor) for name, target in overwrites.items()})
-        return destination.plan({name: target.slot for name, target in overwrites.items()})
+        destination = InPlace(tree.nested({path: shards.local(own.tensor) for path, own in overwrites.items()}))
+        return destination.plan(tree.nested({path: own.slot for path, own in overwrites.items()}))
     except StateMismatchError as error:  # its last line advises the options of `fetch`
         raise StateMismatchError("\n".join([*str(error).splitlines()[:-1], _ADVICE])) from None
 

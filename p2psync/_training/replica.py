@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,7 +59,7 @@ class Recovery:
         builders = {path: self._builder(path, note, own) for path, note in notes.items() if path not in slots}
         # Through `data`: the trainer may be in a forward pass that it will discard, and whose backward must not fail.
         targets = {path: shards.local(own[path]).data for path in slots}
-        in_place = InPlace(_nested(targets)).plan(_nested(slots)) if slots else None
+        in_place = InPlace(tree.nested(targets)).plan(tree.nested(slots)) if slots else None
 
         def prepare(received: Received) -> Callable[[], Any]:
             def build(path: tree.Path, leaf: Any) -> Any:
@@ -107,15 +106,6 @@ class Recovery:
         return build
 
 
-def _nested(leaves: dict[tree.Path, Any]) -> Any:
-    """Dicts that have these leaves at these paths."""
-    top: dict[Any, Any] = {}
-    for path, leaf in leaves.items():
-        *parents, key = None, *path
-        functools.reduce(lambda branch, step: branch.setdefault(step, {}), parents, top)[key] = leaf
-    return top[None]
-
-
 def _live_meshes(own: dict[tree.Path, Any]) -> Iterator[Any]:
     """Making a mesh is a collective, and a copy would lack its process groups. Torch keeps no list of them."""
     from torch.distributed.device_mesh import DeviceMesh
@@ -138,10 +128,15 @@ def _unwrap(skeleton: Any) -> tuple[Any, dict[tree.Path, Any]]:
     try:
         if skeleton["format"] != FORMAT:
             raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
-        for note in skeleton["sharded"].values():
+        for path, note in skeleton["sharded"].items():
             shape, placements, mesh, coordinate = note["layout"]
             numbers = (*shape, *mesh, *coordinate, *note["stride"])
-            if {*map(type, numbers)} - {int} or {*map(type, placements)} - {str} or "mesh" not in note:
+            if (
+                {*map(type, numbers)} - {int}
+                or {*map(type, placements)} - {str}
+                or "mesh" not in note
+                or type(path) is not tuple
+            ):
                 raise TypeError
         return skeleton["state"], skeleton["sharded"]
     except (LookupError, TypeError, ValueError, AttributeError):

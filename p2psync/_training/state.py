@@ -61,16 +61,6 @@ def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Par
     return parts
 
 
-def nested(by_path: Mapping[tree.Path, Any]) -> dict[str, Any]:
-    root: dict[str, Any] = {}
-    for path, value in by_path.items():
-        parent = root
-        for key in path[:-1]:
-            parent = parent.setdefault(key, {})
-        parent[path[-1]] = value
-    return root
-
-
 class Capture:
     """The state as one block ended. The training thread makes it, and a server thread publishes it."""
 
@@ -82,7 +72,7 @@ class Capture:
 
     def published(self) -> dict[str, Any]:
         with self._on_training_streams():
-            state = nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
+            state = tree.nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
         layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
         header = {
             "format": FORMAT,

@@ -113,7 +113,7 @@ async def accept_stream(sock: socket.socket) -> Stream:
 def _stream(sock: socket.socket, info: Any) -> Stream:
     try:
         address = str(Multiaddr(info.addr))
-    except (ValueError, LookupError):  # the daemon knows more transports than hivemind can name
+    except (ValueError, LookupError, TypeError):  # the daemon knows more transports than hivemind can name
         address = ""
     return Stream(sock, PeerID(info.peer), info.proto, address)
 
