@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
+import re
 import secrets
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -14,6 +16,8 @@ from netlab.namespace import LabError, Namespace
 
 if TYPE_CHECKING:
     from netlab.lab import Lab
+
+_PIDFD_GETFD = 438  # `ss --kill` needs a kernel option that many lack
 
 
 @dataclass
@@ -41,24 +45,23 @@ class Host(Namespace):
         if above_bytes:  # otherwise the rule would see offloaded 64 KiB bundles, not packets
             for host in self.lab.hosts.values():
                 (host.routers or [host])[-1].iproute("link set wan gso_max_segs 1")
-        with self._filtered("".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in sides)):
-            yield
-
-    def reset_connections(self, seconds: float = 0.2) -> None:
-        """Answer the site's TCP packets with resets for a moment, which ends the connections that are in use."""
-        reject = "tcp flags & (syn | rst) == 0 reject with tcp reset;"
-        with self._filtered("".join(f'{side} "{self.port}" {reject}' for side in ("iifname", "oifname"))):
-            time.sleep(seconds)
-
-    @contextlib.contextmanager
-    def _filtered(self, rules: str) -> Iterator[None]:
         table = f"inet fault_{secrets.token_hex(4)}"
+        rules = "".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in sides)
         chain = f"chain hole {{ type filter hook forward priority 0; {rules} }}"
         self.lab.internet.nft(f"table {table} {{\n{chain}\n}}")
         try:
             yield
         finally:
             self.lab.internet.nft(f"delete table {table}")
+
+    def reset_connections(self) -> None:
+        """Abort every TCP connection of this host, and send each peer a reset."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        for pid, fd in set(re.findall(r"pid=(\d+),fd=(\d+)", self.run("ss", "-tnp", "state", "established"))):
+            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(int(pid))) as process:
+                if (copy := libc.syscall(_PIDFD_GETFD, process.fileno(), int(fd), 0)) >= 0:
+                    libc.connect(copy, bytes(16), 16)  # to no address, which on Linux disconnects
+                    os.close(copy)
 
     def forget_mappings(self) -> None:
         """Drop all NAT state, as a rebooted router would."""

@@ -70,6 +70,12 @@ class RunsCode:
 def test_safetensors_of_every_dtype_comes_back_byte_for_byte(tmp_path):
     dtypes = {name: getattr(torch, name) for name in safetensors_file._DTYPES if hasattr(torch, name)}
     tensors = {n: torch.randint(2, (2, 16), dtype=torch.uint8).view(dtype) for n, dtype in dtypes.items()}
+    for name in dtypes:
+        try:
+            safetensors.torch.save({name: tensors[name]})
+        except KeyError:  # an older release of the library lacks that dtype
+            del tensors[name]
+    assert len(tensors) >= 12
     tensors |= {"scalar": torch.tensor(3.5), "empty": torch.empty(0, 4), "größe": torch.ones(1)}
     safetensors.torch.save_file(tensors, tmp_path / "in.safetensors", dict.fromkeys("zyxabc", "é"))
     carry(tmp_path / "in.safetensors", tmp_path / "out.safetensors")

@@ -17,7 +17,7 @@ from bench.lab import new_lab
 from bench.results import MB, Unavailable
 from bench.scoreboard import report
 from bench.scoreboard.attempt import Attempt, Course
-from bench.scoreboard.contenders import CONTENDERS, Contender, P2psyncWarm, P2psyncWithoutBbr
+from bench.scoreboard.contenders import CONTENDERS, Contender, P2psync, P2psyncWarm, P2psyncWithoutBbr
 from bench.torchft_env import torchft_path
 from bench.weights import State, sample_of_trained_state
 from netlab import Link
@@ -46,13 +46,13 @@ def _scenarios() -> Iterator[tuple[str, Scenario]]:
                 f"{mbit}-{100 * loss:g}-{congestion}",
                 Scenario(title, size * MB, Link(mbit, mbit, 50, loss), congestion),
             )
-    yield "cut", Scenario("200 Mbit/s, cubic hosts, cut at 90%", 150 * MB, Link(200, 200, 50), "cubic", cut=True)
+    yield "cut", Scenario("200 Mbit/s, cubic hosts, cut at 90%", 100 * MB, Link(200, 200, 50), "cubic", cut=True)
 
 
 SCENARIOS = dict(_scenarios())
 
 
-def run(scenario: Scenario, state: State, runs: int) -> dict[str, Any]:
+def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[str, Any]:
     with new_lab() as lab:
         donor = lab.host("donor", link=scenario.link, congestion=scenario.congestion)
         joiner = lab.host("joiner", congestion=scenario.congestion) if scenario.link else donor
@@ -68,7 +68,8 @@ def run(scenario: Scenario, state: State, runs: int) -> dict[str, Any]:
         attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
         for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
             for kind in kinds:
-                attempts[kind].append(course.attempt(kind, settings[kind], limit, uncut[kind]))
+                allowed = limit if issubclass(kind, P2psync) or limit == math.inf else min(limit, patience)
+                attempts[kind].append(course.attempt(kind, settings[kind], allowed, uncut[kind]))
     contenders = [
         {
             "name": kind.name,
@@ -92,6 +93,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scoreboard", description=__doc__)
     parser.add_argument("links", nargs="*", metavar="LINK", help=f"any of {', '.join(SCENARIOS)}; default: all")
     parser.add_argument("--runs", type=int, default=2, help="default: %(default)s")
+    parser.add_argument("--patience", type=float, default=math.inf, help="seconds after which a rival is projected")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the sizes of the states")
     parser.add_argument("--out", type=Path, default=Path("build"), help="the folder to write to; default: %(default)s")
     args = parser.parse_args()
@@ -107,7 +109,9 @@ def main() -> int:
     print(report.HEADER, flush=True)
     try:
         for scenario in (SCENARIOS[link] for link in args.links or SCENARIOS):
-            results.append(run(scenario, sample_of_trained_state(int(scenario.size * args.scale)), args.runs))
+            results.append(
+                run(scenario, sample_of_trained_state(int(scenario.size * args.scale)), args.runs, args.patience)
+            )
             print(report.rows(results[-1]), flush=True)
             (args.out / "scoreboard.json").write_text(json.dumps({"format": FORMAT, "links": results}, indent=1) + "\n")
     except Unavailable as reason:

@@ -7,8 +7,11 @@ import dataclasses
 import multiprocessing
 import os
 import signal
+import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -51,6 +54,8 @@ class _Side:
         if not self.pid:
             try:
                 os.setsid()
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # rivals log every request, and errors come by the pipe
+                threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
                 with host.entered():
                     _obey(theirs, contender)
             finally:
@@ -91,6 +96,11 @@ class _Side:
         os.waitpid(self.pid, 0)
         self.pipe.close()
         remove_shared_tensors(pids)
+
+
+def _die_with(parent: int) -> None:
+    psutil.Process(parent).wait()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _obey(pipe: Any, contender: Contender) -> None:
@@ -153,9 +163,9 @@ class Course:
     @contextlib.contextmanager
     def _sides(self, kind: type[Contender], setting: Any) -> Iterator[tuple[_Side, _Side]]:
         with contextlib.ExitStack() as stack:
-            sides = []
+            sides, folder = [], Path(stack.enter_context(tempfile.TemporaryDirectory()))
             for host in (self.donor, self.joiner):
-                contender = kind(self.state, host.ip if self.rate else "127.0.0.1", self._interface)
+                contender = kind(self.state, host.ip if self.rate else "127.0.0.1", self._interface, folder)
                 sides.append(stack.enter_context(contextlib.closing(_Side(host, contender))))
                 sides[-1].pipe.send(("load", ()))
             donor, joiner = sides
@@ -186,5 +196,7 @@ class Course:
             if done and cut_after is not None:
                 raise AssertionError("the transfer ended before it was cut")
             hopeless = not ramps and elapsed > _HOPELESS_S and received < _HOPELESS_SHARE * self.rate * elapsed
-            if done or elapsed > limit or (hopeless and limit < float("inf")):
+            if elapsed > _SET_UP_S:
+                raise TimeoutError("a contender hangs")
+            if done or elapsed > limit or (hopeless and cut_after is None and limit < float("inf")):
                 return samples

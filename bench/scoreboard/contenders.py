@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Contender:
     """The joiner looks only at its shapes."""
     ip: str
     interface: str
+    folder: Path
 
     name = ""
     encrypts = verifies = False
@@ -148,8 +150,8 @@ class Gloo(_Flat):
             prefixed = torch.distributed.PrefixStore(str(number), store)
             yield torch.distributed.ProcessGroupGloo(prefixed, rank, 2, _FOREVER)
 
-    def serve(self, setting: Any) -> tuple[str, int]:
-        store = torch.distributed.TCPStore(self.ip, 0, is_master=True, wait_for_workers=False, timeout=_FOREVER)
+    def serve(self, setting: Any) -> str:
+        store = torch.distributed.FileStore(path := str(self.folder / "store"))  # a cut would end a TCPStore too
         data = self.memory
 
         def send() -> None:
@@ -159,10 +161,10 @@ class Gloo(_Flat):
                         group.broadcast([data]).wait()
 
         threading.Thread(target=send, daemon=True).start()
-        return self.ip, store.port
+        return path
 
     def join(self, offer: Any, setting: Any) -> None:
-        self._new_groups = self._groups(torch.distributed.TCPStore(*offer, timeout=_FOREVER), 1)
+        self._new_groups = self._groups(torch.distributed.FileStore(offer), 1)
         self._group = next(self._new_groups)
         self.memory.zero_()
 

@@ -3,9 +3,12 @@
 import multiprocessing
 
 import pytest
+import torch
 
 import p2psync
 from tests.training import sharded_rank
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot run FSDP2 on the CPU")
 
 
 class Side:
