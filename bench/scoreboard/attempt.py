@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -144,7 +145,8 @@ class Course:
 
     def attempt(self, kind: type[Contender], setting: Any, limit: float, cut_after: float | None = None) -> Attempt:
         """With `cut_after`, every connection is reset once 90% of that many bytes have arrived."""
-        with self._sides(kind, setting) as (donor, joiner):
+        timeout = timedelta(seconds=2 + 1.2 * self.size / self.rate if cut_after else _SET_UP_S)
+        with self._sides(kind, setting, timeout) as (donor, joiner):
             cpu, sent = donor.cpu_seconds() + joiner.cpu_seconds(), bytes_sent(self.donor, self._interface)
             samples = self._watch(joiner, limit, cut_after, issubclass(kind, P2psync))
             finished, (elapsed, received) = joiner.pipe.poll(), samples[-1]
@@ -161,11 +163,11 @@ class Course:
         return Attempt(seconds, finished, sent, received, 1e9 * cpu / (self.size if finished else received), *peaks)
 
     @contextlib.contextmanager
-    def _sides(self, kind: type[Contender], setting: Any) -> Iterator[tuple[_Side, _Side]]:
+    def _sides(self, kind: type[Contender], setting: Any, timeout: timedelta) -> Iterator[tuple[_Side, _Side]]:
         with contextlib.ExitStack() as stack:
             sides, folder = [], Path(stack.enter_context(tempfile.TemporaryDirectory()))
             for host in (self.donor, self.joiner):
-                contender = kind(self.state, host.ip if self.rate else "127.0.0.1", self._interface, folder)
+                contender = kind(self.state, host.ip if self.rate else "127.0.0.1", self._interface, folder, timeout)
                 sides.append(stack.enter_context(contextlib.closing(_Side(host, contender))))
                 sides[-1].pipe.send(("load", ()))
             donor, joiner = sides
@@ -190,7 +192,7 @@ class Course:
             samples.append((elapsed, received))
             if cut_after is not None and received >= _CUT_AT * cut_after and not done:
                 cut_after = None
-                self.joiner.reset_connections()
+                self.donor.reset_connections()
                 if joiner.pipe.poll():
                     raise AssertionError("the cut came too late. Use a larger state.")
             if done and cut_after is not None:

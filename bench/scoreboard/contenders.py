@@ -32,6 +32,8 @@ class Contender:
     ip: str
     interface: str
     folder: Path
+    timeout: timedelta
+    """For one that may not notice a cut: as short as a user could dare."""
 
     name = ""
     encrypts = verifies = False
@@ -154,25 +156,28 @@ class Gloo(_Flat):
         store = torch.distributed.FileStore(path := str(self.folder / "store"))  # a cut would end a TCPStore too
         data = self.memory
 
-        def send() -> None:
-            for group in self._groups(store, 0):
-                with contextlib.suppress(RuntimeError):
-                    while True:  # it sends nothing until the receiver has called too
-                        group.broadcast([data]).wait()
+        def send(group: Any) -> None:
+            with contextlib.suppress(RuntimeError):
+                while True:  # it sends nothing until the receiver has called too
+                    group.broadcast([data]).wait()
 
-        threading.Thread(target=send, daemon=True).start()
+        def send_to_each_group() -> None:  # a sender may never hear that its connection was cut
+            for group in self._groups(store, 0):
+                threading.Thread(target=send, args=(group,), daemon=True).start()
+
+        threading.Thread(target=send_to_each_group, daemon=True).start()
         return path
 
     def join(self, offer: Any, setting: Any) -> None:
         self._new_groups = self._groups(torch.distributed.FileStore(offer), 1)
-        self._group = next(self._new_groups)
+        self._groups_so_far = [next(self._new_groups)]  # freeing one that hangs would hang too
         self.memory.zero_()
 
     def fetch(self) -> list[torch.Tensor]:
         try:
-            self._group.broadcast([self.memory]).wait()
+            self._groups_so_far[-1].broadcast([self.memory]).wait(self.timeout)
         except RuntimeError:
-            self._group = next(self._new_groups)
+            self._groups_so_far.append(next(self._new_groups))
             raise
         return [self.memory]
 

@@ -9,7 +9,7 @@ import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
 from p2psync._net.lane import LANE_FAULTS, Lane
-from p2psync._transfer.donor import REDIAL_PAUSE_S, TICK_S, Donor
+from p2psync._transfer.donor import REDIAL_PAUSE_S, TICK_S, Busy, Donor
 from p2psync._transfer.lane_count import LaneCount
 from p2psync._transfer.pump import Board, Pump
 from p2psync._transfer.schedule import Flow, Holder
@@ -114,8 +114,9 @@ class Supply:
             if final and not donor.open_lanes:
                 raise
             donor.note_fault(fault)
-            # While other lanes work there is no hurry, and the peer may have refused this one as too many.
-            await trio.sleep(_RESCUE_S if self._pumps else REDIAL_PAUSE_S)
+            # A peer that turns a lane away while others work may have too many, so there is no hurry.
+            turned_away = self._pumps and isinstance(fault, Busy | SyncError)
+            await trio.sleep(_RESCUE_S if turned_away else REDIAL_PAUSE_S)
         finally:
             self._workers -= 1
 
