@@ -61,10 +61,8 @@ class Supply:
 
     def _target(self) -> int:
         """With many suppliers, each needs fewer lanes for them to fill our link together."""
-        target, crowd = self._count.target, self._board.crowd
-        if crowd is None:  # what several lanes asked for now, the other receivers might be asking for too
-            return 1
-        suppliers = max(crowd, self._board.schedule.holders)
+        target = self._count.target
+        suppliers = max(self._board.crowd or 1, self._board.schedule.holders)
         return max(1, min(target, 2 * target // suppliers, self._fair_lanes or target))
 
     async def _manage(self, nursery: trio.Nursery) -> None:
@@ -106,7 +104,8 @@ class Supply:
         donor = self._donor
         try:
             async with donor.lane() as lane:
-                await self._use(lane)
+                if await self._is_needed():
+                    await self._use(lane)
             if not self._board.schedule.missing:
                 everything.cancel()
         except (*LANE_FAULTS, UnreachableError, NotAuthorizedError) as fault:
@@ -119,6 +118,14 @@ class Supply:
             await trio.sleep(_RESCUE_S if turned_away else REDIAL_PAUSE_S)
         finally:
             self._workers -= 1
+
+    async def _is_needed(self) -> bool:
+        """Until the crowd is known, lanes are dialled but only one asks: others might be asking for the same."""
+        if self._board.crowd is not None:
+            return True
+        while self._board.crowd is None and any(pump not in self._silent for pump in self._pumps):
+            await trio.sleep(TICK_S / 10)
+        return len(self._pumps) < self._target()
 
     async def _use(self, lane: Lane) -> None:
         board = self._board
