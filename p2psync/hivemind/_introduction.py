@@ -90,7 +90,8 @@ async def _dialable(addresses: tuple[Address, ...], same_host: bool, deadline: f
         with trio.move_on_at(deadline), contextlib.suppress(OSError, UnicodeError):
             found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
             resolved += [Address(str(entry[4][0]), address.port) for entry in found]
-    allowed = [address for address in dict.fromkeys(resolved) if may_dial(address, same_host=same_host)]
+    specified = (address for address in dict.fromkeys(resolved) if address.ip and not address.ip.is_unspecified)
+    allowed = [address for address in specified if may_dial(address, same_host=same_host)]
     return tuple(allowed[:MAX_ADDRESSES])
 
 

@@ -88,12 +88,12 @@ def main():
         for number, name in enumerate(NAMES):
             for index, seed in enumerate(TARGETS[name].seeds):
                 Path(corpus, f"{name}{index}").write_bytes(bytes([number]) + seed)
-        if "libasan" not in os.environ.get(
-            "LD_PRELOAD", ""
-        ):  # which reserves terabytes, so libFuzzer's limit stands in
-            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_CAP,) * 2)
         replays = any(not argument.startswith("-") for argument in sys.argv[1:])
         flags = ["-seed=1", "-max_len=8192", "-timeout=20", f"-artifact_prefix={tempfile.gettempdir()}/p2psync-"]
+        # The sanitizer reserves terabytes, so there libFuzzer's cap of 2 GB stands in. That counts a parent's peak too.
+        if "libasan" not in os.environ.get("LD_PRELOAD", ""):
+            resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_CAP,) * 2)
+            flags.append("-rss_limit_mb=0")
         atheris.Setup(
             [sys.argv[0], *flags, *sys.argv[1:], *([] if replays else [corpus])], check, custom_mutator=mutate
         )
