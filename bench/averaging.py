@@ -30,8 +30,8 @@ LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
 TENSOR_BYTES = 4 << 20
 SAMPLE_EVERY = 1009
 
-EPOCHS = 5
-TRAINED_LAYERS = 2
+EPOCHS = 4
+TRAINED_LAYERS = 1
 BATCH, TOKENS, BATCHES_PER_EPOCH, BATCH_S = 8, 32, 24, 0.3
 
 
@@ -132,7 +132,7 @@ lossy_link = functools.partial(long_link, loss=0.001, size=LOSSY_SIZE, at_least=
 
 
 class Trainer(HivemindPeer):
-    """Teaches a real encoder's last layers to fill in masked words of Python's reference."""
+    """Teaches a real encoder's last layer to fill in masked words of Python's reference."""
 
     def prepare(self, variant: str, weights: str) -> None:
         import hivemind

@@ -1,4 +1,4 @@
-"""A fetch across a lossy link between continents, in the network lab."""
+"""A fetch across a lossy link between continents, in the network lab. The handshakes and the ramp-up count."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50, loss=0.001)
-# Twenty seconds of the link. The handshakes and the ramp-up count against the figure.
-MAX_SIZE = 500_000_000
 
 
 class RemoteJoiner(Joiner):
@@ -24,7 +22,7 @@ class RemoteJoiner(Joiner):
 
 
 def lossy_link(settings: Settings) -> Iterator[Result]:
-    size = min(settings.size, MAX_SIZE)
+    size = settings.size
     with new_lab() as lab, contextlib.ExitStack() as stack:
         with lab.host("donor", link=LINK, congestion="cubic").entered():
             donor = stack.enter_context(Remote(Donor, size, "0.0.0.0:0"))
