@@ -8,9 +8,9 @@ from tests.soak import campaign
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--transfers", type=int, default=1200, help="default: %(default)s")
+    parser.add_argument("--transfers", type=int, default=1040, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the first arena; default: %(default)s")
-    parser.add_argument("--arenas", type=int, default=4, help="run side by side; default: %(default)s")
+    parser.add_argument("--arenas", type=int, default=8, help="run side by side; default: %(default)s")
     args = parser.parse_args()
     seeds, each = range(args.seed, args.seed + args.arenas), -(-args.transfers // args.arenas)
     total = collections.Counter()

@@ -161,11 +161,7 @@ class Trial:
 
     def fault_full_disk(self):
         self.joiner.limit_file_size(self.rng.randrange(4 * MIB))
-        self.mend.callback(self._free_the_disk, self.joiner)
-
-    def _free_the_disk(self, joiner):
-        with contextlib.suppress(ProcessLookupError):
-            joiner.limit_file_size(resource.RLIM_INFINITY)
+        self.mend.callback(self.joiner.limit_file_size, resource.RLIM_INFINITY)
 
     def fault_clock_jump(self):
         for process in self.rng.choice([[self.donor], [self.joiner], [self.donor, self.joiner]]):

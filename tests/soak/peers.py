@@ -1,6 +1,7 @@
 """The processes of the campaign: donors, joiners and relays, each a fork of one preloaded server."""
 
 import contextlib
+import ctypes
 import dataclasses
 import faulthandler
 import functools
@@ -85,6 +86,7 @@ class Peer:
         engine._resources.cache.clear()
         gc.collect()
         engine.stager.trim()
+        ctypes.CDLL(None).malloc_trim(0)  # what is free does not count, and this file's own tensors leave much
         return {
             "threads": len(os.listdir("/proc/self/task")),
             "descriptors": psutil.Process().num_fds(),
@@ -183,7 +185,8 @@ class Process:
 
     def limit_file_size(self, size):
         """Writing beyond it fails as on a full disk."""
-        resource.prlimit(self.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(self.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
     def close(self):
         self._process.kill()
