@@ -65,7 +65,7 @@ def places(value):
 def mutate(data, most, seed):
     """Changing bytes seldom leaves valid msgpack or JSON, so most mutations change one of their values instead."""
     rng = random.Random(seed)
-    if rng.random() < 0.25:  # or the corpus would leave the small parsers to starve
+    if len(data) < 8 or rng.random() < 0.25:  # or the corpus would leave the small parsers to starve
         number = rng.randrange(len(NAMES))
         data = bytes([number]) + rng.choice(TARGETS[NAMES[number]].seeds)
     body = data[1:]

@@ -64,7 +64,8 @@ class Trial:
         self.cache = arena.folder / "cache" if on_disk else None
         if "kill_joiner" in faults:
             self._new_joiner()
-        self.joiner.call("configure", self.cache, PATIENT_S if self.must_heal else STALL_S)
+        patient = self.must_heal or (faults == ["restart_relay"] and brief)  # registering again takes a second
+        self.joiner.call("configure", self.cache, PATIENT_S if patient else STALL_S)
 
     def _spawn(self, kind):
         return self.stack.enter_context(contextlib.closing(Process(kind)))
@@ -102,7 +103,8 @@ class Trial:
         if result is KeyboardInterrupt and after in map(digest_at, self.steps):
             return "exact"  # Ctrl-C came during the final copy or after it
         assert after == before, f"{result.__name__} left the target changed: {details}"
-        assert result in EXCUSES and not self.must_heal, f"{result.__name__}: {details}"
+        excuses = EXCUSES + (p2psync.NoStateError,) * ("kill_donor" in self.faults)  # back, and yet to publish
+        assert result in excuses and not self.must_heal, f"{result.__name__}: {details}"
         return result.__name__
 
     def _recover(self):
