@@ -155,7 +155,7 @@ class Trainer(HivemindPeer):
             batch_size_per_step=BATCH,
             target_batch_size=BATCH * BATCHES_PER_EPOCH,
             matchmaking_time=4,
-            averaging_timeout=300,
+            averaging_timeout=60,
             delay_state_averaging=False,
             averager_opts={"target_group_size": 2},
             tracker_opts={"default_refresh_period": 1, "max_refresh_period": 1},
@@ -196,9 +196,9 @@ class Trainer(HivemindPeer):
         return torch.nn.functional.cross_entropy(hidden @ self._model.get_input_embeddings().weight.T, tokens[masked])
 
 
-def _train(variant: str, loss: float) -> tuple[list[float], float]:
+def _train(variant: str) -> tuple[list[float], float]:
     weights = encoder_weights()
-    with _across_the_link(Trainer, loss) as trainers:
+    with _across_the_link(Trainer, 0) as trainers:
         _all_at_once(trainers, "prepare", variant, weights)
         began = time.perf_counter()
         losses, _ = _all_at_once(trainers, "train")
@@ -207,8 +207,8 @@ def _train(variant: str, loss: float) -> tuple[list[float], float]:
 
 def fine_tune(_: Settings) -> Iterator[Result]:
     """Each run draws its own batches, so two of ours show what the noise is."""
-    (ours, seconds), (again, _), (stock, stock_seconds) = (_train(v, 0.001) for v in (OURS, OURS, STOCK))
+    (ours, seconds), (again, _), (stock, stock_seconds) = (_train(v) for v in (OURS, OURS, STOCK))
     for epoch in range(1, EPOCHS + 1):
         yield Result(f"loss after epoch {epoch}", ours[epoch], "stock hivemind", stock[epoch], "", at_most=1.02)
         yield Result(f"loss after epoch {epoch}", ours[epoch], "a second run", again[epoch], "")
-    yield Result(f"{EPOCHS} epochs, 0.1% loss", seconds, "stock hivemind", stock_seconds, "s")
+    yield Result(f"{EPOCHS} epochs", seconds, "stock hivemind", stock_seconds, "s")

@@ -25,7 +25,7 @@ _SPARE_BYTES = 2000 * MB
 
 
 def _copies_of_real_state(size: int) -> State:
-    """Each copy is scaled differently, so that no two chunks are alike."""
+    """Each copy is scaled differently, so that its chunks are new."""
     state, real = {}, trained_state()
     for copy in itertools.count():
         for name, tensor in real.items():
@@ -57,7 +57,8 @@ class Side:
             with Node(listen=None, cache_dir=folder if on_disk else None) as node:
                 got = node.fetch(ticket)
             overhead = self.extra_mb() - (0 if on_disk else got.report.total_bytes / MB)
-            if got.report.reused_bytes > MB or digest(got.state) != expected:
+            # Moments that are still zero make a few chunks alike.
+            if got.report.reused_bytes > got.report.total_bytes / 100 or digest(got.state) != expected:
                 raise AssertionError("the fetch did not move the whole state")
             return 1e9 * got.report.seconds / got.report.total_bytes, overhead
 
