@@ -1,17 +1,19 @@
 """`cache_dir`: fetches that survive their process, and states that need not fit in memory."""
 
 import errno
+import gc
 import os
 import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 import torch
 from blake3 import blake3
 
 import p2psync
-from tests.support import MIB, assert_same, noise
+from tests.support import MIB, assert_same, noise, wait_until
 
 
 def entries(directory):
@@ -37,6 +39,22 @@ def test_a_file_system_without_locks_will_do(donor, make_node, tmp_path, monkeyp
     monkeypatch.setattr("fcntl.flock", flock)
     donor.publish(noise(2))
     assert_same(make_node(cache_dir=tmp_path).fetch(donor.ticket).state, noise(2))
+
+
+def test_a_clean_up_that_is_interrupted_leaves_no_file_open(donor, make_node, tmp_path, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("p2psync._state.disk_cache.DiskCache.close", interrupted)
+    donor.publish(noise(2))
+    with pytest.raises(KeyboardInterrupt):
+        make_node(cache_dir=tmp_path).fetch(donor.ticket)
+
+    def is_closed():
+        gc.collect()
+        return not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+    wait_until(is_closed, 20)
 
 
 def test_a_killed_receiver_resumes_from_a_new_donor_with_a_new_ticket(make_node, make_proxy, tmp_path):

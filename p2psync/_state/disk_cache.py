@@ -165,6 +165,11 @@ class DiskStore:
             _unlock(fd)
             os.close(fd)
 
+    def __del__(self) -> None:
+        # Ctrl-C can cut a fetch's clean-up short. No unlocking here: a forked child would unlock its parent's file.
+        if self.fd >= 0:
+            os.close(self.fd)
+
 
 class DiskCache:
     """A file is locked by the fetch that fills it, and the folder while files are chosen, made and evicted."""

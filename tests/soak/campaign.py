@@ -51,7 +51,7 @@ class Trial:
         if relayed or "kill_donor" in faults:
             self.donor_options = {"listen": None, "relay": arena.relay_ticket} if relayed else {"listen": "127.0.0.1:0"}
             self.donor_options["identity"] = arena.folder / f"donor{self.steps[0]}"
-            self.direct_ticket, addresses = self._new_donor()
+            addresses = self._new_donor()
         else:
             self.donor.call("publish", self.steps[0])
             self.direct_ticket, addresses = arena.offer
@@ -72,7 +72,9 @@ class Trial:
 
     def _new_donor(self):
         self.donor = self._spawn(Donor)
-        return self.donor.call("open", self.steps[-1], **self.donor_options)
+        # The ticket is new if another arena took the port meanwhile.
+        self.direct_ticket, addresses = self.donor.call("open", self.steps[-1], **self.donor_options)
+        return addresses
 
     def _new_joiner(self):
         self.joiner = self._spawn(Joiner)
