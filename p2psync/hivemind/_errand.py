@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import io
 import multiprocessing
+import os
 import pickle
 import threading
 from collections.abc import Callable
@@ -59,6 +60,7 @@ class Errands:
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         self._child_end.send_bytes(data.getbuffer())
         loop.add_reader(self._child_end.fileno(), answered.set)
+        os.set_blocking(self._child_end.fileno(), True)  # uvloop has turned that off, and a long message needs it
         try:
             await answered.wait()
         except asyncio.CancelledError:

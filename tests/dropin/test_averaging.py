@@ -1,5 +1,6 @@
 """Averaging rounds over lanes give what hivemind's own give, whatever the options and whoever fails."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -11,9 +12,11 @@ import hivemind
 import psutil
 import pytest
 import torch
+import uvloop
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
 
+from p2psync.hivemind._errand import Errands
 from tests.dropin.peer import OURS, STOCK, power_sgd, random_tensors
 from tests.dropin.process import PeerProcess
 from tests.support import wait_until
@@ -422,3 +425,12 @@ def test_power_sgd_gives_what_it_gives_in_stock_hivemind(peers, run):
     )
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
     assert_on_lanes(peers[:2])
+
+
+def test_long_messages_pass_between_the_child_and_the_trainer():
+    async def call_twice():
+        return [await errands.call(bytes(8 << 20)) for _ in range(2)]
+
+    with contextlib.closing(Errands({})) as errands, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        errands.serve(lambda data: data * 2)
+        assert runner.run(call_twice()) == [(bytes(16 << 20), None)] * 2
