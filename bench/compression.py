@@ -134,20 +134,24 @@ class Donors:
         for node in self._nodes.values():
             node.publish(self._state)
 
-    def offer(self) -> tuple[dict[str, str], object]:
-        return {mode: node.ticket for mode, node in self._nodes.items()}, digest(self._state)
+    def offer(self) -> tuple[dict[str, str], object, int]:
+        size = sum(tensor.nbytes for tensor in self._state.values())
+        return {mode: node.ticket for mode, node in self._nodes.items()}, digest(self._state), size
 
 
 class Joiners:
     """A new node for each fetch, so "auto" starts from knowing nothing."""
 
-    def __init__(self, tickets: dict[str, str], expected: object) -> None:
-        self._tickets, self._expected = tickets, expected
+    def __init__(self, tickets: dict[str, str], expected: object, size: int) -> None:
+        self._tickets, self._expected, self._size = tickets, expected, size
 
     def speeds(self, runs: int) -> list[float]:
         return medians(runs, *(functools.partial(self._speed, mode) for mode in MODES))
 
     def _speed(self, mode: str) -> float:
+        # A virtual machine may hand free memory back to its host, and touching it again then costs more than the
+        # fetch. Without this, a mode's speed depends on which ran before it.
+        torch.zeros(self._size, dtype=torch.uint8)
         with Node(listen=None, compression=mode) as node:
             began = time.perf_counter()
             got = node.fetch(self._tickets[mode])

@@ -10,6 +10,9 @@ from netlab.namespace import LabError, Namespace, run
 
 # Deep device queues, so that a scheduling pause does not show up as loss.
 _QUEUE_PACKETS = 20_000
+# From this rate, packets that leave the line are merged as a network card would (GRO). One at a time, delivering
+# them takes a whole core at about 750 Mbit/s, and that would be the limit that a benchmark measures.
+_COALESCING_MBIT, _COALESCING_NS = 500, 200_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class DelayLine:
             f"link set {port} txqueuelen {_QUEUE_PACKETS}",
             f"link set wan txqueuelen {_QUEUE_PACKETS} netns {edge.ns}",
         )
+        if max(link.up_mbit, link.down_mbit) >= _COALESCING_MBIT:
+            for namespace, device in ((internet, port), (edge, "wan")):
+                namespace.run("sh", "-c", f"echo {_COALESCING_NS} > /sys/class/net/{device}/gro_flush_timeout")
 
     def shape(self, link: Link) -> None:
         assert self._process.stdin and self._process.stdout
