@@ -169,7 +169,7 @@ class Run:
 
 @pytest.fixture
 def run(make_node):
-    return Run(make_node(upload_limit=6 * MIB))
+    return Run(make_node(upload_limit=6 * MIB, compression="on"))
 
 
 def test_without_catch_up_the_version_in_flight_is_the_result(run, joiner):

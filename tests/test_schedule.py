@@ -167,14 +167,68 @@ def test_the_tracker_introduces_only_receivers_of_one_version_under_one_key():
 
 @pytest.mark.parametrize(
     ("goodput", "bbr", "settles_at"),
-    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: n, False, 32)],
+    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: n, False, 48)],
 )
 def test_lanes_are_added_while_goodput_grows_and_no_further(goodput, bbr, settles_at):
     count, received = LaneCount(0, 0.1, bbr=bbr), 0
     for tick in range(1, 250):
-        received += goodput(count.target)
+        received += 2 * MB * goodput(count.target)
         count.observe(tick * TICK, received)
     assert count.target == settles_at
+
+
+def test_bbr_lanes_that_are_far_from_their_limits_are_not_doubled_at_first():
+    count, targets = LaneCount(0, 0.1, bbr=True), []
+    for tick in range(1, 400):
+        count.observe(tick * TICK, round(tick * TICK * 25 * MB))
+        targets.append(count.target)
+    assert set(targets[:300]) == {4} and 8 in targets
+
+
+def test_without_bbr_a_longer_round_trip_starts_with_more_lanes():
+    assert [LaneCount(0, seconds, bbr=False).target for seconds in (0.001, 0.05, 0.1, 1)] == [4, 8, 16, 16]
+
+
+def lanes_to_one_peer(count, chunks):
+    schedule, holder = (
+        Schedule([MB * n for n in range(chunks + 1)], range(chunks)),
+        Holder({n: n for n in range(chunks)}),
+    )
+    schedule.add_holder(holder)
+    return schedule, [schedule.open_flow(holder, 0.1, 0) for _ in range(count)]
+
+
+def test_what_is_behind_the_next_answer_lasts_a_round_trip():
+    schedule, [flow] = lanes_to_one_peer(1, 100)
+    schedule.top_up(flow, 0, singly=True)
+    schedule.answered(flow, 0.16, stored=True)  # 6.25 MB/s, a quarter of 200 Mbit/s
+    schedule.top_up(flow, 0.16, singly=True)
+    assert flow.backlog - MB > 2 * flow.rate * flow.round_trip
+
+
+def test_a_busy_peer_is_asked_twice_only_once_most_of_its_lanes_are_idle():
+    schedule, flows = lanes_to_one_peer(4, 8)
+    for flow in flows:
+        assert len(schedule.top_up(flow, 0)) == 2
+
+    def finishes_and_asks(flow):
+        while flow.pending:
+            schedule.answered(flow, 0.2, stored=True)
+        for other in flows:
+            other.hear(1, 5)  # slow, but not silent
+        return schedule.top_up(flow, 5)
+
+    assert not finishes_and_asks(flows[0])
+    assert finishes_and_asks(flows[1])
+
+
+def test_a_slow_lane_does_not_queue_the_last_chunks():
+    schedule, (slow, fast) = lanes_to_one_peer(2, 8)
+    for flow, seconds in ((slow, 1.0), (fast, 0.1)):
+        schedule.top_up(flow, 0, singly=True)
+        schedule.answered(flow, seconds, stored=True)
+    assert not schedule.top_up(slow, 1, singly=True)
+    assert schedule.top_up(fast, 1, singly=True)
 
 
 @pytest.mark.parametrize(

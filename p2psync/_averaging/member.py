@@ -81,7 +81,7 @@ class Member:
             sender = self._sender(reducer)
             try:
                 await sender.run(round_, reducer, len(reducers))
-                outcome.paths[reducer] = sender.donor.path or ""
+                outcome.paths[reducer] = sender.donor.lanes.path or ""
             except SyncError as error:
                 lost = f"left {1 - sender.share_done:.0%} of its part unaveraged: {naming('it', error)}"
                 outcome.failures.append((reducer, lost))

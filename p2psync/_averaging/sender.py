@@ -18,7 +18,7 @@ from p2psync._net.redial import COMEBACK_S
 from p2psync._state.served import Gone
 from p2psync._threads import Stop, in_thread
 from p2psync._transfer.donor import Donor, reject
-from p2psync._transfer.lane_count import LaneCount
+from p2psync._transfer.lane_count import START, LaneCount
 from p2psync._transfer.pump import Board, Pump
 from p2psync._transfer.schedule import Flow, Holder, Schedule
 from p2psync._transfer.supply import Supply
@@ -46,7 +46,7 @@ class Sender:
     def __init__(self, dialer: Dialer, stall_timeout: float, pace: Callable[[int, Stop], int] | None) -> None:
         self._stall_timeout = stall_timeout
         self._pace = pace
-        self._count = LaneCount(0, _ROUND_TRIP_S, bbr=False)
+        self._count = LaneCount(0, _ROUND_TRIP_S, bbr=False, start=START)
         self._round_trip, self._bbr = _ROUND_TRIP_S, False
         self._schedule = _InStep([0], [])
         self._chunks: list[Chunk] = []
@@ -74,7 +74,7 @@ class Sender:
         except Gone:
             raise NoStateError("the peer has left the round, or has gone on without this one.") from None
         finally:
-            self.donor.tell(Done("", round_.id))
+            self.donor.lanes.tell(Done("", round_.id))
 
     def _pump(self, round_: Round, lane: Lane, flow: Flow, board: Board, took: Callable[[Data], None]) -> Pump:
         lane.pace = self._pace

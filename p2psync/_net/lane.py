@@ -67,7 +67,7 @@ class Lane:
         self.bbr = tune(sock)
         self.aborted = Stop()
         self.patience = float("inf")
-        """A call that moves no byte for this many seconds raises `TimeoutError`."""
+        """A call raises `TimeoutError` once it has moved no byte, and none has come, for this many seconds."""
         self.pace: Callable[[int, Stop], int] | None = None
         """Waits until some of so many bytes may be sent, and says how many."""
         self.received = 0
@@ -180,12 +180,12 @@ class Lane:
 
     def _patiently(self, call: Callable[[], int]) -> int:
         # Ticks are counted, not timed, so that a process that was suspended does not blame its peer.
-        waited = 0.0
+        waited, received = 0.0, self.received
         while not self.aborted.is_set():
             try:
                 return call()
             except BlockingIOError:
-                waited += _TICK_S
+                waited, received = _TICK_S + (waited if received == self.received else 0.0), self.received
                 if waited >= self.patience:
                     raise TimeoutError from None
         raise ConnectionAbortedError

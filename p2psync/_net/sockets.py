@@ -124,8 +124,8 @@ class Handshake:
             if isinstance(step, int):
                 reply = await self.receive(step)
             else:
-                await self.send(step)
                 reply, sent_at = b"", trio.current_time()
+                await self.send(step)
 
     async def send(self, data: bytes) -> None:
         await send_all(self._sock, data)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-# The codec is the bottleneck once the lanes, at both ends together, keep about a core busy with it.
-# The gap between the two keeps a link near that point from flapping.
-_BUSY_CORES, _AFFORDABLE_CORES = 0.8, 0.6
+# The codec is the bottleneck once each lane, at both ends together, spends this share of its time on it. Waiting for
+# a core counts, so this holds for any number of cores. The gap between the two keeps a link from flapping.
+_BUSY, _AFFORDABLE = 0.5, 0.3
 # Bytes that shrink this far would need a link several times faster than the codec to arrive sooner raw.
 _BIG_GAIN = 0.25
 _MIN_PERIOD_S, _MIN_ANSWERS = 0.03, 4
@@ -21,6 +21,8 @@ class CodecChoice:
 
     def __init__(self, mode: str, round_trip: float) -> None:
         self.encode = mode != "off"
+        self.lanes = 0
+        """How many are at work."""
         self._adapts = mode == "auto"
         self._period = max(_MIN_PERIOD_S, 2 * round_trip)
         self._cost = 0.0  # seconds a byte
@@ -48,12 +50,13 @@ class CodecChoice:
         elapsed = now - self._since
         if elapsed < self._period * (1 if encoded else _RAW_PERIODS) or self._answers < _MIN_ANSWERS:
             return
+        lanes = max(1, self.lanes)
         if encoded:
             self._cost, self._encoded_goodput = self._spent / self._raw, self._raw / elapsed
-            bottleneck = self._spent / elapsed > _BUSY_CORES and self._wire > _BIG_GAIN * self._raw
+            bottleneck = self._spent / elapsed > _BUSY * lanes and self._wire > _BIG_GAIN * self._raw
             if bottleneck and now >= self._encode_until:
                 self.encode, self._raw_since = False, now
-        elif (link := self._wire / elapsed) < self._encoded_goodput or link * self._cost < _AFFORDABLE_CORES:
+        elif (link := self._wire / elapsed) < self._encoded_goodput or link * self._cost < _AFFORDABLE * lanes:
             self.encode, self._encode_until = True, now + self._dwell
             self._dwell = min(_BACKOFF * self._dwell, _REMEASURE_S)
         elif now - self._raw_since > _REMEASURE_S:

@@ -1,10 +1,9 @@
-"""A fetch's view of one peer: its lanes, what it offers, and whether it still answers."""
+"""A fetch's view of one peer: what it offers, and whether it still answers."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -27,8 +26,8 @@ from p2psync._state import manifest
 from p2psync._state.manifest import MAX_MANIFEST_BYTES, Manifest
 from p2psync._state.snapshot import Gone
 from p2psync._text import format_bytes, printable
+from p2psync._transfer.lanes import Lanes
 from p2psync._wire import messages
-from p2psync._wire.keys import peer_name
 from p2psync._wire.messages import Describe, Done, Failure, Message, Offer, Working
 
 TICK_S = 0.1
@@ -37,7 +36,6 @@ REDIAL_PAUSE_S = 0.2
 BUSY_TIMEOUTS = 20
 # A link that breaks this often without one verified chunk in between is not merely slow.
 _FRUITLESS_LANES = 16
-_REFUSAL_BYTES = 256
 
 
 class Busy(OSError):
@@ -68,14 +66,9 @@ def reject(message: Message) -> NoReturn:
 class Donor:
     def __init__(self, dialer: Dialer, name: str, stall_timeout: float, position: Callable[[], str]) -> None:
         """`position` says how far the fetch has come, for errors."""
-        self.dialer = dialer
+        self.lanes = Lanes(dialer)
         self.stall_timeout = stall_timeout
         self._position = position
-        self._idle: list[Lane] = []
-        self._open: set[Lane] = set()
-        self._closed_bytes: Counter[str] = Counter()  # by path
-        self._aside: set[Lane] = set()
-        self._aside_bytes = 0
         self._fruitless = 0
         self._was_down = False
         self._fault: str | None = None
@@ -83,7 +76,6 @@ class Donor:
         self.is_dispensable: Callable[[], bool] = lambda: False
         """Whether the fetch can do as well without it, should it be down or busy."""
         self.name = name
-        self.label = dialer.label
         self.step: int | None = None
         self.serial = 0
         self.described: Described | None = None
@@ -91,29 +83,8 @@ class Donor:
         self.failure: SyncError | None = None
 
     @property
-    def wire_bytes(self) -> int:
-        return self._closed_bytes.total() + sum(lane.received for lane in self._open)
-
-    @property
-    def _served(self) -> bool:
-        """Whether a lane has brought more than the few bytes of a refusal."""
-        return any(lane.received > _REFUSAL_BYTES for lane in self._open - self._aside)
-
-    @property
-    def _heard(self) -> int:
-        return self.wire_bytes - self._aside_bytes - sum(lane.received for lane in self._aside)
-
-    @property
-    def path(self) -> str | None:
-        """The path that has carried the most. None until a lane has opened."""
-        carried = self._closed_bytes.copy()
-        for lane in self._open:
-            carried[lane.path] += lane.received
-        return max(carried, key=carried.__getitem__, default=None)
-
-    @property
-    def open_lanes(self) -> int:
-        return len(self._open) - len(self._aside)
+    def label(self) -> str:
+        return self.lanes.label
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -123,36 +94,6 @@ class Donor:
         except SyncError as error:
             self.working = None
             self.failure = naming(f"peer {self.label}", error.with_traceback(None))
-
-    @contextlib.asynccontextmanager
-    async def lane(self, *, aside: bool = False) -> AsyncIterator[Lane]:
-        """An idle lane or a new one. It is kept for the next block unless it broke or was aborted.
-
-        What comes over a lane that is `aside` is no sign that the transfer moves.
-        """
-        lane = self._idle.pop() if self._idle and not aside else await self.dialer.dial()
-        self._open.add(lane)
-        if aside:
-            self._aside.add(lane)
-        self.label = peer_name(lane.peer_key)
-        try:
-            yield lane
-        except Exception:
-            lane.abort()
-            raise
-        finally:
-            if aside or lane.aborted.is_set():
-                self._discard(lane)
-            else:
-                self._idle.append(lane)
-
-    def _discard(self, lane: Lane) -> None:
-        self._open.remove(lane)
-        self._closed_bytes[lane.path] += lane.received
-        if lane in self._aside:
-            self._aside.remove(lane)
-            self._aside_bytes += lane.received
-        lane.close()
 
     def note_fault(self, fault: Exception) -> None:
         self._fault = str(fault) if isinstance(fault, SyncError) else explain_fault(fault)
@@ -178,19 +119,19 @@ class Donor:
         return self.described
 
     async def _ask(self, request: Describe) -> tuple[Offer, memoryview, float]:
-        async with self.watched("waiting for the manifest", lambda: self.path is not None):
+        async with self.watched("waiting for the manifest", lambda: self.lanes.path is not None):
             while True:
                 try:
-                    async with self.lane() as lane:
+                    async with self.lanes.borrow() as lane:
                         # The donor speaks several times a second here, so a silent lane is a dead one.
                         lane.patience = max(self.stall_timeout / 3, 5.0)
                         offer, data = await lane.run(functools.partial(self._exchange, lane, request))
                     break
                 except (*LANE_FAULTS, UnreachableError) as fault:
-                    if self.path is None:
+                    if self.lanes.path is None:
                         raise
                     if isinstance(fault, TimeoutError):
-                        self.dialer.note_silence(lane)
+                        self.lanes.dialer.note_silence(lane)
                     self.note_fault(fault)
                     self.working = None
                     await trio.sleep(REDIAL_PAUSE_S)
@@ -230,19 +171,19 @@ class Donor:
 
     async def _watch(self, phase: str, expecting: Callable[[], bool]) -> None:
         quiet = busy = broken = 0.0
-        heard, working = self._heard, self.working
+        heard, working = self.lanes.heard, self.working
         while True:
             before = trio.current_time()
             await trio.sleep(TICK_S)
             passed = min(trio.current_time() - before, 5 * TICK_S)  # our own suspension is not its silence
-            quiet = quiet + passed if heard == self._heard and expecting() else 0.0
-            stuck = (self._full and not self._served) or (
+            quiet = quiet + passed if heard == self.lanes.heard and expecting() else 0.0
+            stuck = (self._full and not self.lanes.served) or (
                 working and self.working and working.done == self.working.done
             )
             busy = busy + passed if stuck else 0.0
             broken = broken + passed if self._fruitless else 0.0
-            heard, working = self._heard, self.working
-            peer, where = f"Peer {self.label} ({self.path})", f"while {phase}, at {self._position()}"
+            heard, working = self.lanes.heard, self.working
+            peer, where = f"Peer {self.label} ({self.lanes.path})", f"while {phase}, at {self._position()}"
             if quiet >= self.stall_timeout:
                 last = f" ({self._fault.rstrip('.')})" if self._fault else ""
                 problem = f"no data for {self.stall_timeout:g} s {where}. {peer} stopped answering{last}."
@@ -261,27 +202,15 @@ class Donor:
     def release(self, *, keep: bool) -> None:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
         if self.described is not None:
-            self.tell(Done(self.name, self.described.offer.version, keep))
-
-    def tell(self, message: Done) -> None:
-        """If a lane is idle. Its buffer is then empty, so this cannot block."""
-        if self._idle:
-            self._idle[-1].patience, self._idle[-1].pace = 0, None
-            with contextlib.suppress(*LANE_FAULTS):
-                self._idle[-1].send(message)
+            self.lanes.tell(Done(self.name, self.described.offer.version, keep))
 
     def start_afresh(self) -> None:
         """Forget its failure and its byte count, for the next fetch over the same lanes."""
         self.failure = None
-        self._closed_bytes.clear()
-        self._aside_bytes = 0
-        for lane in self._open:
-            lane.received = 0
+        self.lanes.count_afresh()
 
     def close(self, *, done: bool) -> None:
         """Unless we are `done`, the peer keeps its version for a while, in case we resume."""
         if done:
             self.release(keep=False)
-        while self._idle:
-            self._discard(self._idle.pop())
-        self.dialer.close()
+        self.lanes.close()

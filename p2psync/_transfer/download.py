@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from p2psync._errors import LimitExceededError, StalledError
+from p2psync._errors import LimitExceededError, NoStateError, StalledError
 from p2psync._staging import Streams
 from p2psync._state.assembly import Assembly
 from p2psync._state.delivery import Plan
@@ -58,7 +58,7 @@ class Download:
             return "0 B"
         return f"{format_bytes(self.assembly.done_bytes)} of {format_bytes(self.assembly.total_bytes)}"
 
-    async def run(self, step: int | None) -> None:
+    async def run(self, step: int | None, version: bytes | None = None) -> None:
         """If the version is evicted, or its holders fail, it moves to the best one left and keeps what matches."""
         self._peers.position = self.position
         chase = _Chase()
@@ -67,10 +67,11 @@ class Download:
             leader = await self._peers.choose(step)
             with leader.failing():
                 try:
-                    assembly = await self._pin(leader, step)
-                    self.phase = "downloading"
-                    if await Pull(self._resources, self._peers, leader, assembly, self.step).run():
-                        break
+                    async with leader.lanes.dialling_ahead():
+                        assembly = await self._pin(leader, step, version)
+                        self.phase = "downloading"
+                        if await Pull(self._resources, self._peers, leader, assembly, self.step).run():
+                            break
                 except Gone:
                     held = self.assembly.done_bytes - self.assembly.fetched_bytes if self.assembly else 0
                     if chase.is_futile(held, time.monotonic(), self._resources.stall_timeout):
@@ -81,8 +82,10 @@ class Download:
         self._return_loans()
         self._earlier = None
 
-    async def _pin(self, leader: Donor, step: int | None) -> Assembly:
+    async def _pin(self, leader: Donor, step: int | None, version: bytes | None) -> Assembly:
         described = await leader.describe(step)
+        if version not in (None, described.offer.version):
+            raise NoStateError("the peer serves another version than the one that this fetch began with. Fetch again.")
         self.step = described.offer.step
         if self.assembly and self.assembly.selection.manifest.version == described.offer.version:
             return self.assembly

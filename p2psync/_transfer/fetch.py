@@ -62,6 +62,8 @@ class Fetch:
         self._delivered = False
         self.tolerance = 0
         """The steps of lag that are not worth a round of catching up."""
+        self.version: bytes | None = None
+        """The only one that will do. A peer that offers another is passed over."""
 
     @property
     def step(self) -> int:
@@ -132,7 +134,7 @@ class Fetch:
 
     async def _first_version(self) -> None:
         if (subscription := self._subscription) is None:
-            return await self._whole.run(self._wanted_step)
+            return await self._whole.run(self._wanted_step, self.version)
         while True:
             self._phase = "waiting for a newer version"
             await subscription.wait(self._peers)
@@ -220,7 +222,7 @@ class Fetch:
                     total_bytes=total,
                     rate=rate,
                     eta=(total - done) / pace if pace and self._running.phase == "downloading" else None,
-                    peers=tuple(donor.label for donor in self._peers.everyone if donor.open_lanes),
+                    peers=tuple(donor.label for donor in self._peers.everyone if donor.lanes.count),
                 )
             )
             with trio.move_on_after(TICK_S):

@@ -40,13 +40,18 @@ class Peers:
 
     @property
     def wire_bytes(self) -> int:
-        return sum(donor.wire_bytes for donor in self.everyone)
+        return sum(donor.lanes.wire_bytes for donor in self.everyone)
 
     def sources(self) -> tuple[Source, ...]:
         return tuple(
-            Source(peer=d.label, wire_bytes=d.wire_bytes, path=d.path, error=str(d.failure) if d.failure else None)
+            Source(
+                peer=d.label,
+                wire_bytes=d.lanes.wire_bytes,
+                path=d.lanes.path,
+                error=str(d.failure) if d.failure else None,
+            )
             for d in self.everyone
-            if d.path is not None
+            if d.lanes.path is not None
         )
 
     def _has_stand_in(self, donor: Donor) -> bool:

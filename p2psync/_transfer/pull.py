@@ -36,7 +36,9 @@ class Pull:
         # Receivers that begin at different places have something to trade. The caller's RNG is not ours to use.
         listens = self._trades and resources.network.addresses
         start = random.SystemRandom().randrange(len(self._selection)) if listens else 0
-        self._board = Board(Schedule(self._selection.bounds, assembly.missing(), start), None if listens else 1)
+        assert leader.described is not None
+        crowd = None if listens and not leader.described.offer.alone else 1
+        self._board = Board(Schedule(self._selection.bounds, assembly.missing(), start), crowd)
         self._scope = trio.CancelScope()
         self._evicted = False
 

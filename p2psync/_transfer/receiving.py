@@ -55,7 +55,11 @@ class _ChunkPump(Pump):
         self._plain, self._old, self._spare = (scratch(MAX_RECORD) for _ in range(3))
 
     async def work(self) -> None:
-        await in_thread(self._run, interrupt=self.interrupt)
+        self._choice.lanes += 1
+        try:
+            await in_thread(self._run, interrupt=self.interrupt)
+        finally:
+            self._choice.lanes -= 1
 
     def _run(self) -> None:
         board, schedule, flow = self.board, self.board.schedule, self.flow

@@ -23,6 +23,8 @@ _MIN_PIPELINE = 2
 MAX_PIPELINE = 64
 # Added to the round trip, for the scheduling delays at both ends.
 _SLACK_S = 0.05
+# The rate is that of the past, and the lane must be able to show a higher one.
+_HEADROOM = 1.5
 # A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting.
 _SILENT_S = 1.0
 # Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
@@ -113,6 +115,11 @@ class Flow:
         return waited * self.backlog / self.pending[0].size  # it is late: expect as long again for each
 
 
+def _mean_rate(flows: Iterable[Flow]) -> float:
+    rates = [flow.rate for flow in flows if flow.rate]
+    return sum(rates) / len(rates) if rates else 0.0
+
+
 class Schedule:
     def __init__(self, bounds: Sequence[int], missing: Iterable[int], start: int = 0) -> None:
         """Among equals, chunks are asked for in order from `start`, and round."""
@@ -184,8 +191,18 @@ class Schedule:
         return requests
 
     def _has_room(self, flow: Flow) -> bool:
-        """A lane keeps twice its bandwidth-delay product under way."""
-        return len(flow.pending) < _MIN_PIPELINE or flow.backlog < 2 * flow.rate * (flow.round_trip + _SLACK_S)
+        """A lane asks again only when its next answer is whole. What is behind that must last a round trip."""
+        behind = flow.backlog - flow.pending[0].size if len(flow.pending) >= _MIN_PIPELINE else -1
+        return behind < _HEADROOM * flow.rate * (flow.round_trip + _SLACK_S) and not self._has_its_share(flow)
+
+    def _has_its_share(self, flow: Flow) -> bool:
+        """Whether one more chunk would have this lane finish after the others. Then it had better stay unasked."""
+        if not flow.pending:
+            return False
+        busy = [other for other in self._flows if other.pending]
+        usual = _mean_rate(busy) or 1.0
+        share = (flow.rate or usual) / sum(other.rate or usual for other in busy)
+        return flow.owed.bit_count() + 0.5 > share * self.missing.bit_count()
 
     def _rarest(self, chunks: int) -> int:
         """Few peers can bring these, while the rest can come from others, and are less likely to be lost."""
@@ -194,11 +211,18 @@ class Schedule:
     def _overdue(self, idle: Flow, useful: int, now: float) -> int:
         """Chunks that are asked for already, but that this idle lane would bring much sooner."""
         late = timely = 0
-        rivals = [other for other in self._flows if other.owed & useful] if useful else []
-        rate = idle.rate or max(flow.rate for flow in self._flows) if rivals else 0.0  # untried, it may be the best
+        rivals = [other for other in self._flows if other.owed & useful]
+        if not rivals:
+            return 0
+        # An untried lane is like the others to its peer, and an untried peer may be the best.
+        siblings = [flow for flow in self._flows if flow.holder is idle.holder]
+        rate = idle.rate or _mean_rate(siblings) or max(flow.rate for flow in self._flows)
+        # While most lanes to a peer are busy, asking it twice only takes from the link what the first answer needs.
+        has_room = 2 * sum(bool(flow.pending) for flow in siblings) <= len(siblings)
         for other in rivals:
             own_time = other.pending[-1].size / rate + idle.round_trip if rate else float("inf")
-            if other.is_silent(now) or other.time_to_finish(now) > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S:
+            slow = other.time_to_finish(now) > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S
+            if other.is_silent(now) or (slow and (has_room or other.holder is not idle.holder)):
                 late |= other.owed
             else:
                 timely |= other.owed

@@ -51,6 +51,10 @@ class Server:
         self.delegates: dict[bytes, Callable[[Lane], Awaitable[None]]] = {}
         """Lanes under these keys are admitted like any other, and then served by somebody else."""
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._receivers
+
     def pacer(self) -> Callable[[int, Stop], int] | None:
         """One peer's share of `upload_limit`."""
         return self._throttle.pacer() if self._throttle else None
@@ -73,8 +77,9 @@ class Server:
             while True:
                 request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
                 answer, payload = await offer(lane, request, self._catalog, may_read)
-                if isinstance(answer, Offer) and self._settings.compression == "on":
-                    answer = dataclasses.replace(answer, encode=True)
+                if isinstance(answer, Offer):
+                    encode, alone = self._settings.compression == "on", len(self._receivers) == 1
+                    answer = dataclasses.replace(answer, encode=encode, alone=alone)
                 await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
         finally:
             receiver.lanes -= 1

@@ -10,7 +10,7 @@ import trio
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._transfer.donor import REDIAL_PAUSE_S, TICK_S, Busy, Donor
-from p2psync._transfer.lane_count import LaneCount
+from p2psync._transfer.lane_count import START, LaneCount
 from p2psync._transfer.pump import Board, Pump
 from p2psync._transfer.schedule import Flow, Holder
 from p2psync._wire.messages import Data
@@ -19,8 +19,8 @@ from p2psync._wire.messages import Data
 _RESCUE_S = 1.0
 # Room for lanes that are silent, on their way out or still dialling, beside those that are wanted.
 _SPARE_LANES = 16
-# A lane's handshake is not worth less than this many chunks.
-_CHUNKS_PER_LANE = 2
+# A lane's handshake is not worth less than this many chunks. One that joins many others starts slowly, and needs more.
+_CHUNKS_PER_LANE, _CHUNKS_PER_FURTHER_LANE = 2, 6
 
 
 MakePump = Callable[[Lane, Flow, Board, Callable[[Data], None]], Pump]
@@ -71,15 +71,16 @@ class Supply:
             now = time.monotonic()
             # In a crowd, more BBR lanes would gain only what they take from the other receivers.
             if self._board.crowd == 1 or not self._count.bbr:
-                self._count.observe(now, self._donor.wire_bytes)
+                self._count.observe(now, self._donor.lanes.wire_bytes)
             self._mark_silent_lanes(now)
             target = self._target()
             sound = [pump for pump in self._pumps if pump not in self._silent and not pump.retiring]
-            best = [pump for pump in sound if not self._donor.dialer.has_better_than(pump.lane)]
+            best = [pump for pump in sound if not self._donor.lanes.dialer.has_better_than(pump.lane)]
             # Lanes on a worse path carry on until one on the better path is open.
             for pump in set(sound) - set(best[:target] or sound):
                 pump.retiring = True
-            wanted = min(target, -(-self._useful() // _CHUNKS_PER_LANE))
+            useful = self._useful()
+            wanted = min(target, -(-useful // _CHUNKS_PER_LANE), max(START, useful // _CHUNKS_PER_FURTHER_LANE))
             starts = wanted - len(best) - (self._workers - len(self._pumps))
             if sound or starts > 0:
                 rescue_at = now + _RESCUE_S + 5 * self._count.round_trip
@@ -96,21 +97,21 @@ class Supply:
                 pump.flow.hear(pump.lane.received, now)
             silent = {pump for pump in self._pumps if pump.flow.is_silent(now)}
         for pump in silent - self._silent:
-            self._donor.dialer.note_silence(pump.lane)
+            self._donor.lanes.dialer.note_silence(pump.lane)
         self._silent = silent
 
     async def _work(self, everything: trio.CancelScope) -> None:
         """The life of one lane. If it breaks, `_manage` starts another."""
         donor = self._donor
         try:
-            async with donor.lane() as lane:
+            async with donor.lanes.borrow() as lane:
                 if await self._is_needed():
                     await self._use(lane)
             if not self._board.schedule.missing:
                 everything.cancel()
         except (*LANE_FAULTS, UnreachableError, NotAuthorizedError) as fault:
             final = isinstance(fault, NotAuthorizedError) or (isinstance(fault, SyncError) and donor.is_dispensable())
-            if final and not donor.open_lanes:
+            if final and not donor.lanes.count:
                 raise
             donor.note_fault(fault)
             # A peer that turns a lane away while others work may have too many, so there is no hurry.

@@ -134,7 +134,7 @@ class Swarm:
             self._neighbours -= 1
         if supplying:
             self._left()
-        if isinstance(neighbour.failure, UnreachableError) and neighbour.path is not None:
+        if isinstance(neighbour.failure, UnreachableError) and neighbour.lanes.path is not None:
             self._known.discard(ticket.key)  # it could be reached before, so it may be introduced again
 
     async def _gossip(
@@ -144,7 +144,7 @@ class Swarm:
         request = Gossip(peer.name, self._selection.manifest.version, own_ticket)
         while True:
             with contextlib.suppress(*LANE_FAULTS):
-                async with peer.lane(aside=True) as lane:
+                async with peer.lanes.borrow(aside=True) as lane:
                     lane.patience = peer.stall_timeout
                     while True:
                         hear(*await lane.run(functools.partial(self._exchange, lane, request)), lane)

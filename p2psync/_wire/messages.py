@@ -43,6 +43,8 @@ class Offer:
     """The donor wants encoded chunks asked for, however fast the link."""
     serial: int = 0
     """In the answer to a peek: it changes with every publication, even at the same step."""
+    alone: bool = False
+    """No other receiver is connected, so there is nobody to split the work with."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -12,6 +13,8 @@ from netlab import Link
 from p2psync import Node, StalledError, UnreachableError
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest, random_state
+from p2psync._state.snapshot import Snapshot
+from tests.support import wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -132,3 +135,18 @@ def test_bench_runs_between_two_machines(lab):
     result = json.loads(lab.host("receiver", nat=["cone"]).run(*bench, sender.stdout.readline(), "--json"))
     assert result["total_bytes"] == 4_000_000
     assert result["p2psync_rate"] > 0 and result["plain_tcp_rate"] > 0
+
+
+def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
+    far, near = lab.host("donor", link=Link(delay_ms=50)), lab.host("joiner")
+    hashed, seal = threading.Event(), Snapshot.seal
+    monkeypatch.setattr(Snapshot, "seal", lambda *args: (hashed.wait(60), seal(*args)))
+    with far.entered(), Node(listen=f"{far.ip}:0") as donor, near.entered(), Node(listen=None) as joiner:
+        donor.publish(state := random_state(SIZE))
+        with ThreadPoolExecutor(1) as threads:
+            fetching = threads.submit(joiner.fetch, donor.ticket)
+            try:
+                wait_until(lambda: len(far.run("ss", "-Htn", "state", "established").splitlines()) == 4)
+            finally:
+                hashed.set()
+            assert digest(fetching.result().state) == digest(state)

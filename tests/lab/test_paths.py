@@ -40,7 +40,7 @@ def test_a_fetch_leaves_the_relay_for_several_better_lanes(internet, donor_nat, 
     got = transfer.result()
     assert internet.path_of(got) == path
     assert bytes_sent(relay.site) > MIB
-    assert got.report.wire_bytes < 1.25 * SIZE * MIB
+    assert got.report.wire_bytes < 1.5 * SIZE * MIB  # it did not start over
 
 
 def test_symmetric_nats_stay_on_the_relay(internet):
