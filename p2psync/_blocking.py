@@ -63,7 +63,7 @@ class Node(NodeBase):
     def publish(self, state: Any, *, step: int = 0, name: str = DEFAULT_NAME) -> None:
         """Copy a nested state and make it the current version. Returns once the tensors may change again.
 
-        A state that is refused changes nothing.
+        A state that is refused changes nothing. If the copy itself fails, the version that it replaces may be gone.
         """
         self._engine.publish(state, step, name, Streams.capture())
 

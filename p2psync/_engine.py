@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import trio
 
-from p2psync._errors import SyncError
+from p2psync._errors import SyncError, ungrouped
 from p2psync._net.dialer import Dialer
 from p2psync._net.network import Network
 from p2psync._options import Settings, checked_name, checked_step, strings
@@ -91,20 +91,23 @@ class Engine:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Serve while the block runs, then let go of everything. What the block raises comes out as it is."""
-        raised = None
+        raised: BaseException | None = None
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.network.run, self.listener)
-                nursery.start_soon(self._keep_house)
-                try:
-                    await self.network.ready()
-                    yield
-                except BaseException as error:  # the nursery would wrap it in a group
-                    raised = error
-                self._closed = True
-                for scope in self._operations:
-                    scope.cancel()
-                nursery.cancel_scope.cancel()
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self.network.run, self.listener)
+                    nursery.start_soon(self._keep_house)
+                    try:
+                        await self.network.ready()
+                        yield
+                    except BaseException as error:  # the nursery would wrap it in a group
+                        raised = error
+                    self._closed = True
+                    for scope in self._operations:
+                        scope.cancel()
+                    nursery.cancel_scope.cancel()
+        except Exception as crash:  # of one of our tasks, which is what cancelled the block
+            raised = crash
         finally:
             self._closed = True
             self.network.close()

@@ -23,7 +23,7 @@ class Identity:
     swarm_key: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
     """Used when no key is configured. A configured key is never written to the file."""
     port: int = 0
-    """The port of the first run. It is in the tickets, so it is preferred to any other free one."""
+    """The port of the first run that listened. It is in the tickets, so it is preferred to any other free one."""
 
 
 def load_identity(path: Path) -> Identity | None:
@@ -51,12 +51,15 @@ def load_identity(path: Path) -> Identity | None:
             "Name another file, or delete it to get new keys and a new ticket."
         ) from None
     if mode & 0o077:
-        raise SyncError(f"{path} holds secret keys, but other users can open it. Run: chmod 600 {path}")
+        raise SyncError(
+            f"{path} holds secret keys, but other users can open it. Run: chmod 600 {path}. On a file system that "
+            "ignores that, such as a Windows drive under WSL2, move the file to your home folder."
+        )
     return identity
 
 
-def save_identity(path: Path, identity: Identity) -> Identity:
-    """Create the file, whole or not at all. If another process got there first, its identity is returned."""
+def save_identity(path: Path, identity: Identity, *, replace: bool = False) -> Identity:
+    """Write the file, whole or not at all. If another process has created it first, its identity is returned."""
     fields = {
         "p2psync-identity": _FORMAT,
         "node_key": identity.static.private_bytes_raw().hex(),
@@ -69,7 +72,11 @@ def save_identity(path: Path, identity: Identity) -> Identity:
             file.write(json.dumps(fields, indent=2) + "\n")
             file.flush()
             os.fsync(file.fileno())
-            os.link(file.name, path)
+            if replace:
+                os.link(file.name, f"{file.name}.new")
+                os.replace(f"{file.name}.new", path.resolve())
+            else:
+                os.link(file.name, path)
     except FileExistsError:
         if winner := load_identity(path):
             return winner

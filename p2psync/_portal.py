@@ -7,6 +7,7 @@ import queue
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -62,8 +63,18 @@ class Portal:
                     raise
                 started.set_exception(error)
 
+        def abandon(_: object) -> None:
+            if started.exception() is None:
+                started.result()[0].run_sync_soon(self._closing.set)
+
         self._thread = threading.Thread(target=run, name="p2psync node", daemon=True)
         self._thread.start()
+        try:
+            while not futures.wait([started], _SIGNAL_POLL_S).done:
+                pass
+        except BaseException:  # Ctrl-C, so nobody will be there to close it
+            started.add_done_callback(abandon)
+            raise
         self._token, self._calls = started.result()
 
     def call(self, work: Callable[[InCaller], Awaitable[T]]) -> T:

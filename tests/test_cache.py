@@ -231,3 +231,12 @@ def test_the_file_format_is_the_documented_one(donor, make_node, tmp_path):
     assert path.read_bytes() == (header + b"\1").ljust(1 << 16, b"\0") + chunk
     assert path.name.startswith(blake3(header).hexdigest()[:32] + "-")
     assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_small_fetch_does_not_evict_a_large_one(donor, make_node, tmp_path, monkeypatch):
+    monkeypatch.setattr("p2psync._state.disk_cache.DEFAULT_LIMIT", 2 * MIB)
+    donor.publish({"large": noise(8), "small": noise(0.5, seed=1)})
+    joiner = make_node(cache_dir=tmp_path)
+    joiner.fetch(donor.ticket)
+    joiner.fetch(donor.ticket, include="small")
+    assert joiner.fetch(donor.ticket).report.reused_bytes > 8 * MIB

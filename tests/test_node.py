@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -199,7 +200,8 @@ def test_closing_ends_a_running_fetch_and_refuses_later_calls(make_node, joiner)
     donor = make_node(upload_limit=MIB)
     donor.publish(noise(16))
     with pytest.raises(p2psync.SyncError, match="closed"):
-        joiner.fetch(donor.ticket, progress=once(lambda progress: progress.total_bytes, joiner.close))
+        joiner.fetch(donor.ticket, progress=once(lambda progress: progress.done_bytes, joiner.close))
+    assert not joiner._engine._resources.cache._unfinished
     for call in (lambda: joiner.fetch(donor.ticket), lambda: joiner.publish(1)):
         with pytest.raises(p2psync.SyncError, match="closed"):
             call()
@@ -283,3 +285,50 @@ print(node.fetch(node.ticket).state)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "hello\n", "")
+
+
+def test_a_publish_that_fails_never_brings_an_older_version_back(donor, joiner, monkeypatch):
+    donor.publish(1, step=1)
+    donor._engine.catalog._versions["default"][0].lease(b"a slow receiver")
+    donor.publish(2, step=2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(donor._engine.stager, "gather", mock.Mock(side_effect=KeyboardInterrupt))
+        donor.publish(3, step=3)
+    with pytest.raises(p2psync.NoStateError, match="its last publish failed"):
+        joiner.fetch(donor.ticket)
+    assert joiner.fetch(donor.ticket, step=1).state == 1
+    donor.publish(4, step=4)
+    assert joiner.fetch(donor.ticket).state == 4
+
+
+def test_an_identity_takes_the_first_port_that_it_gets_and_warns_when_that_is_lost(make_node, tmp_path, caplog):
+    make_node(identity=(path := tmp_path / "keys"), listen=None).close()
+    with make_node(identity=path) as node:
+        ticket = node.ticket
+    assert make_node(identity=path).ticket == ticket and not caplog.text
+    assert make_node(identity=path).ticket != ticket and "earlier tickets will not reach" in caplog.text
+    assert os.listdir(tmp_path) == ["keys"] and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_ctrl_c_while_a_node_starts_leaves_nothing_running(monkeypatch):
+    async def slow_to_be_ready(_):
+        await trio.sleep(0.5)
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr("p2psync._net.network.Network.ready", slow_to_be_ready)
+    monkeypatch.setattr("concurrent.futures.wait", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        p2psync.Node(listen="127.0.0.1:0")
+    (thread,) = (new for new in set(threading.enumerate()) - before if new.name == "p2psync node")
+    wait_until(lambda: not thread.is_alive())
+
+
+def test_a_crash_in_the_background_comes_out_as_itself(monkeypatch):
+    async def main():
+        async with p2psync.open_node(listen=None):
+            await trio.sleep_forever()
+
+    monkeypatch.setattr("p2psync._engine._HOUSEKEEPING_S", 0)
+    monkeypatch.setattr("p2psync._engine.Engine._free_unused", mock.Mock(side_effect=RuntimeError("no thread")))
+    with pytest.raises(RuntimeError, match="no thread"):
+        trio.run(main)

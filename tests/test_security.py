@@ -54,6 +54,7 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
 @pytest.mark.parametrize("direction", ["flip_at", "flip_up_at"])
 def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, joiner, make_proxy, direction):
     donor.publish(state := {"w": noise(1 / 256)})
+    joiner.fetch(donor.ticket)  # so that no heartbeat during the hashing adds to the length
     joiner.fetch((clean := make_proxy(donor)).ticket)
     length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - 100  # less the farewell
     for position in [*range(2, min(length, 640), 37), length - 1]:
@@ -142,6 +143,11 @@ FORGERIES = {
     "not there": {"tree": ["tensor", -1, 0], "blobs": BYTES_64},
     "wrong size": {"tree": ["array", "<f8", [2**40], 0], "blobs": BYTES_64},
     "quantized tensor of the wrong size": {"tree": ["quantized", "qint8", [2**40], 0, None, 1.0, 0], "blobs": BYTES_64},
+    "share their data": {
+        "tree": ["list", *(["quantized", "qint8", [MIB], 0, None, float(scale), 0] for scale in range(100))],
+        "blobs": [["int8", [MIB], 0]],
+        "sizes": MIB.to_bytes(4, "big"),
+    },
     "chunk of invalid size": {"tree": 0, "sizes": (2**31).to_bytes(4, "big")},
     "one hash for each": {"tree": 0, "hashes": b"short"},
     "levels of nesting": {"tree": nested(200)},

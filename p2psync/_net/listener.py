@@ -61,9 +61,12 @@ def bind_with_identity(address: Address | None, identity_file: Path | None) -> t
     identity = stored or Identity()
     sock = None if address is None else _bind_preferring(address, identity.port)
     try:
+        port = sock.getsockname()[1] if sock else 0
         if identity_file and stored is None:
-            port = sock.getsockname()[1] if sock else 0
             identity = save_identity(identity_file, dataclasses.replace(identity, port=port))
+        elif identity_file and port and not identity.port:
+            with contextlib.suppress(SyncError):  # it may be mounted read-only
+                save_identity(identity_file, dataclasses.replace(identity, port=port), replace=True)
     except BaseException:
         if sock is not None:
             sock.close()
@@ -73,8 +76,12 @@ def bind_with_identity(address: Address | None, identity_file: Path | None) -> t
 
 def _bind_preferring(address: Address, port: int) -> socket.socket:
     if port and not address.port:
-        with contextlib.suppress(SyncError):  # taken meanwhile, and any free port was asked for
+        try:
             return bind(address._replace(port=port))
+        except SyncError:
+            sock = bind(address)
+            logger.warning("port %d of the last run is taken, so earlier tickets will not reach this node.", port)
+            return sock
     return bind(address)
 
 

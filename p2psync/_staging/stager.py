@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -69,6 +69,12 @@ class Stager:
         """
         gpu = None if pin_for is None else self._gpus.get(pin_for)
         return self._pool.lend(size, None if gpu is None else functools.partial(self._gpus.pin, gpu))
+
+    def check_readable(self, devices: Iterable[torch.device], streams: Streams) -> None:
+        """Raise now what `gather` would refuse these CUDA devices for."""
+        for device in set(devices):
+            if gpu := self._gpus.get(device):
+                _refuse_capture(gpu.handle, streams.cuda_handle(device.index), device)
 
     def gather(self, placements: Sequence[Placement], buffer: Buffer, streams: Streams, *, start: int = 0) -> None:
         """Fill `buffer`, the aligned window of the stream from `start` on, from ascending placements.

@@ -57,12 +57,13 @@ class Catalog:
         head, bounds, placements = manifest.draft(state)
         snapshot = Snapshot(step, head, bounds, [(offset, tensor.dtype) for tensor, offset in placements])
         gpu = next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
+        self._stager.check_readable((tensor.device for tensor, _ in placements if tensor.is_cuda), streams)
         with self._publishing:
             # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
             # is given the new version, and waits for its copy.
             with self._lock:
                 versions = self._versions.setdefault(name, [])
-                victims = []
+                earlier, victims = list(versions), []
                 while len(versions) >= self.keep_versions:
                     now = time.monotonic()
                     victims.append(versions.pop(choose_victim([old.demand(now) for old in versions])))
@@ -73,7 +74,10 @@ class Catalog:
                 data = self._stager.allocate(bounds[-1], pin_for=gpu)
                 self._stager.gather(placements, data, streams)
             except BaseException:
-                self._remove(name, lambda other: other is snapshot)
+                if victims and earlier[-1] in victims:  # or followers would be rolled back to an older version
+                    for old in earlier:
+                        old.superseded = True
+                self.discard(name, snapshot)
                 raise
             snapshot.fill(data)
         return snapshot
@@ -84,9 +88,16 @@ class Catalog:
             self._live[name] = live
 
     def unpublish(self, name: str) -> None:
+        self.detach(name)
+        self._remove(name, lambda _: True)
+
+    def discard(self, name: str, snapshot: Snapshot) -> None:
+        self._remove(name, lambda other: other is snapshot)
+
+    def detach(self, name: str) -> None:
+        """Leave the name to its published versions."""
         with self._lock:
             self._live.pop(name, None)
-        self._remove(name, lambda _: True)
 
     def is_live(self, name: str) -> bool:
         return name in self._live
@@ -133,7 +144,7 @@ class Catalog:
         if live is not None and (snapshot := live.checkout(step, peer, stop, waiting_for)):
             if self._live.get(name) is live:
                 return snapshot
-            self._remove(name, lambda other: other is snapshot)  # it was unpublished while the peer waited
+            self.discard(name, snapshot)  # it was unpublished while the peer waited
         with self._lock:
             snapshot = self._pick(name, step)
             snapshot.lease(peer)
@@ -142,8 +153,10 @@ class Catalog:
     def _pick(self, name: str, step: int | None) -> Snapshot:
         versions = self._versions.get(name, [])
         for snapshot in reversed(versions):
-            if step in (None, snapshot.step):
+            if step == snapshot.step or (step is None and not snapshot.superseded):
                 return snapshot
+        if versions and step is None:
+            raise NoStateError("its last publish failed during the copy. Have it publish again")
         steps = [snapshot.step for snapshot in versions]
         if name in self._live:
             steps.append(self._live[name].step)

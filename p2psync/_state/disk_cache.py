@@ -11,6 +11,7 @@ mapped as the fetched tensors, and stay mapped while other processes read, repai
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import itertools
@@ -40,7 +41,7 @@ _PREAMBLE = struct.Struct(">16sQ")  # the magic and the number of chunks
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{8}\.chunks")
 # A multiple of every page size in use, so that the chunks can be mapped.
 _DATA_ALIGNMENT = 1 << 16
-# Without `cache_limit` the cache holds this much, or two versions of the state being fetched if that is more.
+# Without `cache_limit` the cache holds this much, or two versions of its largest state if that is more.
 DEFAULT_LIMIT = 16 << 30
 # A cache may hold thousands of small versions. Only recent ones are likely to help, and each takes a descriptor.
 _MAX_EXAMINED, _MAX_LENDERS = 64, 4
@@ -58,6 +59,17 @@ def _key(header: bytes) -> str:
 
 def _data_start(chunks: int) -> int:
     return -(-(_PREAMBLE.size + chunks * (4 + HASH_BYTES + 1)) // _DATA_ALIGNMENT) * _DATA_ALIGNMENT
+
+
+def _allocate(fd: int, size: int) -> bool:
+    """False where the file system cannot. There `posix_fallocate` would write to every block, for minutes."""
+    fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate", None)
+    while fallocate is not None and fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        if (code := ctypes.get_errno()) in (errno.EOPNOTSUPP, errno.ENOSYS):
+            return False
+        if code != errno.EINTR:
+            raise OSError(code, os.strerror(code))
+    return fallocate is not None
 
 
 def _try_lock(fd: int) -> bool:
@@ -125,9 +137,7 @@ class DiskStore:
 
     def reserve(self) -> None:
         """Claim the space now, so that a full disk shows before the transfer and not at its end."""
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self.fd, 0, self.file_size)
-        else:
+        if not _allocate(self.fd, self.file_size):
             os.ftruncate(self.fd, self.file_size)
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
@@ -185,11 +195,10 @@ class DiskCache:
 
     def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
         needed = _data_start(len(selection)) + selection.size
-        limit = max(DEFAULT_LIMIT, 2 * needed) if self._limit is None else self._limit
-        if needed > limit:
+        if self._limit is not None and needed > self._limit:
             raise LimitExceededError(
-                f"this state needs {format_bytes(needed)} in the cache, and cache_limit is {format_bytes(limit)}. "
-                "Raise the limit, or fetch part of it with include=."
+                f"this state needs {format_bytes(needed)} in the cache, and cache_limit is "
+                f"{format_bytes(self._limit)}. Raise the limit, or fetch part of it with include=."
             )
         self._make_directory()
         with _explained(self._directory, needed), self._locked(stop), contextlib.ExitStack() as on_failure:
@@ -214,7 +223,7 @@ class DiskCache:
                     others.insert(0, found)
                 else:
                     found.close()
-            self._make_room(needed, limit, store, others)
+            self._make_room(needed, store, others)
             if store is None:
                 path = self._directory / f"{key}-{secrets.token_hex(4)}.chunks"
                 fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -244,13 +253,14 @@ class DiskCache:
         paths = [path for path in self._directory.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(paths, key=lambda path: path.stat().st_mtime)
 
-    def _make_room(self, needed: int, limit: int, store: DiskStore | None, lenders: list[DiskStore]) -> None:
+    def _make_room(self, needed: int, store: DiskStore | None, lenders: list[DiskStore]) -> None:
         """Evict other files until this one fits both the limit and the disk.
 
         An evicted lender stays readable, being open, unless the disk cannot spare its space until then.
         """
         sizes = {path: path.stat().st_size for path in self._files() if store is None or path != store.path}
         used = sum(sizes.values())
+        limit = max(DEFAULT_LIMIT, 2 * max([needed, *sizes.values()])) if self._limit is None else self._limit
         growth = needed - (os.fstat(store.fd).st_blocks * 512 if store else 0)
         disk = os.statvfs(self._directory)
         free = disk.f_bavail * disk.f_frsize if disk.f_blocks else growth  # some file systems do not say

@@ -6,7 +6,7 @@ A blob is a dense tensor's bytes in row-major order.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ from p2psync._state.dtypes import (
 )
 
 _PARAMETER, _REQUIRES_GRAD = 1, 2
+# Sparse tensors may share their indices, and arrays their memory, but not to this extent.
+_MAX_COPIES, _FREE_COPY_BYTES = 8, 64 << 20
 
 _PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -217,6 +219,13 @@ def _decode_array(blobs: Sequence[BlobSpec], description: Any, shape: Any, blob:
 
 def _decode_bytes(blobs: Sequence[BlobSpec], blob: int) -> Slot:
     return Slot("bytes", torch.uint8, _raw(blobs, blob).shape, (blob,), lambda data: data.numpy().tobytes())
+
+
+def check_copies(slots: Iterable[Slot], blobs: Sequence[BlobSpec]) -> None:
+    """Building these may copy their blobs. Many values over one blob would get round the limits on size."""
+    copied = sum(blobs[blob].nbytes for slot in slots if slot.kind != "tensor" for blob in slot.blobs)
+    if copied > _MAX_COPIES * sum(blob.nbytes for blob in blobs) + _FREE_COPY_BYTES:
+        raise ValueError("too many values that share their data")
 
 
 ENCODERS: dict[type, Callable[[Any, BlobTable], object]] = {

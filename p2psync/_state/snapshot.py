@@ -33,6 +33,8 @@ class Snapshot(Served):
         self.step = step
         self.serial = secrets.randbits(62)
         self.created = time.monotonic()
+        self.superseded = False
+        """It must not become the current version again."""
         self.manifest = b""
         self.version: bytes | None = None
         self.numbers: dict[bytes, int] = {}

@@ -107,6 +107,10 @@ def _memory_limits() -> Iterator[int]:
             yield int(Path(path).read_text())
 
 
+def host_memory() -> int:
+    return min(_memory_limits())
+
+
 class MemoryCache:
     """Keeps the latest unfinished fetch of each name."""
 
@@ -114,10 +118,11 @@ class MemoryCache:
         self._stager = stager
         self._limit = limit
         self._lock = threading.Lock()
+        self._cleared = False
         self._unfinished: dict[str, MemoryStore] = {}  # oldest first
 
     def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
-        if selection.size > (memory := min(_memory_limits())):
+        if selection.size > (memory := host_memory()):
             raise LimitExceededError(
                 f"the peer offers {format_bytes(selection.size)}, and this machine has {format_bytes(memory)} of "
                 "memory. Set cache_dir to fetch it through the disk, or fetch part of it with include=."
@@ -144,9 +149,9 @@ class MemoryCache:
 
     def close(self, name: str, store: Store, *, delivered: bool) -> None:
         assert isinstance(store, MemoryStore)
-        if delivered or not any(store.held):
-            return store.release()
         with self._lock:
+            if self._cleared or delivered or not any(store.held):
+                return store.release()
             other = self._unfinished.pop(name, store)
             self._unfinished[name] = max(store, other, key=lambda kept: kept.held.count(1))
             while self._too_much():
@@ -159,4 +164,5 @@ class MemoryCache:
 
     def clear(self) -> None:
         with self._lock:
+            self._cleared = True  # a fetch that the closing cancelled may be yet to end
             self._unfinished.clear()

@@ -152,7 +152,9 @@ def decode(tree: object, blobs: Sequence[BlobSpec]) -> Any:
             mapping._metadata = visit(node[1], depth + 1, False)
         return mapping
 
-    return visit(tree, 0, True)
+    skeleton = visit(tree, 0, True)
+    slots.check_copies(known.values(), blobs)
+    return skeleton
 
 
 def is_container(value: object) -> bool:
