@@ -62,7 +62,10 @@ def serve(
     ],
     to: Annotated[
         list[str] | None,
-        Option(metavar="TICKET", help="Dial the `p2psync fetch --listen` that printed this. May be repeated."),
+        Option(
+            metavar="TICKET",
+            help="Dial the `p2psync fetch --listen` that printed this, and exit when it has finished. May be repeated.",
+        ),
     ] = None,
     listen: Listen = None,
     announce: Announce = None,
@@ -120,6 +123,9 @@ def fetch(
     relay: Relays = None,
     port_mapping: PortMapping = False,
     identity: Identity = None,
+    stall_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give a peer up after this long without a byte. Default: 30.")
+    ] = None,
     compression: Compression = "auto",
     no_reseed: NoReseed = False,
     as_json: Json = False,
@@ -132,6 +138,8 @@ def fetch(
     tickets = read_tickets(ticket or []) if ticket or not listens or os.environ.get(TICKET_VARIABLE) else []
     options = _reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "compression": compression, "reseed": not no_reseed})
+    if stall_timeout is not None:
+        options["stall_timeout"] = stall_timeout
     # A peer behind a relay may be able to dial us. Otherwise a port that nobody asked for has no use.
     if not (listens or any(parse_ticket(text).relays for text in tickets)):
         options["listen"] = None

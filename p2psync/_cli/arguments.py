@@ -6,9 +6,11 @@ import codecs
 import json
 import os
 import re
+import select
 import sys
 from collections.abc import Sequence
-from typing import BinaryIO
+from io import BufferedReader
+from typing import cast
 
 from p2psync._cli.console import UsageError
 from p2psync._errors import BadTicketError
@@ -18,6 +20,8 @@ from p2psync._wire.ticket import parse_ticket
 TICKET_VARIABLE = "P2PSYNC_TICKET"
 # Room for hundreds of tickets, while a checkpoint given by mistake is not read into memory.
 MAX_TICKET_FILE_BYTES = 1 << 16
+# The lines of one paste, or the tickets of one `cat`, come closer together than this.
+_PAUSE_S = 0.5
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 _TICKET_START = re.compile(r"(?<![\w.-])(?=p2ps1)", re.IGNORECASE)
@@ -50,7 +54,7 @@ def read_tickets(words: Sequence[str]) -> list[str]:
     if not words:
         text = os.environ.get(TICKET_VARIABLE, "")
     elif list(words) == ["-"]:
-        text = _read(sys.stdin.buffer, "standard input")
+        text = _read(cast(BufferedReader, sys.stdin.buffer), "standard input")
     elif len(words) == 1 and os.path.exists(words[0]):
         with open(words[0], "rb") as file:
             text = _read(file, printable(words[0]))
@@ -62,26 +66,46 @@ def read_tickets(words: Sequence[str]) -> list[str]:
             f"or - for standard input, or set {TICKET_VARIABLE}."
         )
 
-    before, *tickets = _TICKET_START.split(_outside_json(text))
-    tickets = tickets or [before]
     try:
-        for ticket in tickets:
-            parse_ticket(ticket)
+        return _split(text)
     except BadTicketError as error:
-        if len(words) == 1 and text == words[0] == before:
+        if list(words) == [text] and not _TICKET_START.search(text):
             error.add_note("No file has that name either.")
         raise
-    return tickets
 
 
-def _read(file: BinaryIO, source: str) -> str:
-    data = file.read(MAX_TICKET_FILE_BYTES + 1)
-    if len(data) > MAX_TICKET_FILE_BYTES:
-        raise UsageError(f"{source} is too large to be a ticket. Give the line that `p2psync serve` prints.")
+def _read(file: BufferedReader, source: str) -> str:
+    """A pipe from `serve` and a terminal stay open, so a whole ticket and then a pause also end the input."""
+    data = b""
+    while more := file.read1(MAX_TICKET_FILE_BYTES):
+        data += more
+        if len(data) > MAX_TICKET_FILE_BYTES:
+            raise UsageError(f"{source} is too large to be a ticket. Give the line that `p2psync serve` prints.")
+        may_be_all = not file.seekable() and data.endswith(b"\n") and _is_whole(_text(data))
+        if may_be_all and not select.select([file], [], [], _PAUSE_S)[0]:
+            break
+    if not (text := _text(data)).strip():
+        raise UsageError(f"{source} is empty. If `p2psync serve` is to fill it, wait until that has started.")
+    return text
+
+
+def _is_whole(text: str) -> bool:
+    try:
+        return bool(_split(text))
+    except BadTicketError:
+        return False
+
+
+def _split(text: str) -> list[str]:
+    before, *tickets = _TICKET_START.split(_outside_json(text))
+    for ticket in tickets or [before]:
+        parse_ticket(ticket)
+    return tickets or [before]
+
+
+def _text(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what PowerShell's > writes
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    if not text.strip():
-        raise UsageError(f"{source} is empty. If `p2psync serve` is to fill it, wait until that has started.")
     # `p2psync serve >log 2>&1` puts messages around the ticket.
     return "\n".join(line for line in text.splitlines() if not line.startswith("p2psync: "))
 

@@ -2,54 +2,99 @@
 
 from __future__ import annotations
 
-import secrets
+import threading
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from p2psync import Fetched, Node, NoStateError
+from p2psync import Fetched, Node, NoStateError, Progress
+from p2psync._engine import destination_for
 from p2psync._options import DEFAULT_NAME
-from p2psync._state.checkpoints.layout import Checkpoint, Layout
-from p2psync._wire.ticket import parse_ticket
+from p2psync._staging import Streams
+from p2psync._state.checkpoints.layout import Checkpoint, Layout, invalid
+from p2psync._state.snapshot import POLL_S, Snapshot
+from p2psync._threads import Stop, stoppable
 
 LAYOUT = "p2psync.layout"
 OTHERS = "p2psync.others"
 
 
+class Contents(NamedTuple):
+    """What a donor says that it has."""
+
+    layout: Layout | None
+    """None from a peer that is not `p2psync serve`."""
+    versions: dict[str, bytes]
+    """Of the states that belong to this layout, by name. So parts of two checkpoints are never mixed."""
+
+
+class _Preparing:
+    """A `LiveState` that keeps peers waiting for the layout. Finding none, they would take us for a program."""
+
+    step = 0
+
+    def __init__(self) -> None:
+        self.over = threading.Event()
+
+    def checkout(self, step: int | None, peer: bytes, stop: Stop, waiting_for: Callable[[str], None]) -> None:
+        waiting_for("preparing its checkpoint")
+        while not self.over.wait(POLL_S):
+            stop.check()
+
+
 def publish(node: Node, checkpoint: Checkpoint) -> None:
-    layout = checkpoint.layout
+    layout, catalog = checkpoint.layout, node._engine.catalog
     assert layout is not None
-    # The salt gives each run's layout its own version, by which a receiver notices a restart.
-    node.publish({**layout.to_state(), "salt": secrets.token_bytes(16)}, name=LAYOUT)
-    if layout.shards:
-        node.publish(checkpoint.weights)
+    states: dict[str, Any] = {DEFAULT_NAME: checkpoint.weights} if layout.shards else {}
     if layout.others:
-        node.publish(checkpoint.others, name=_name_of_others(layout))
+        states[_name_of_others(layout)] = checkpoint.others
+    catalog.attach(LAYOUT, preparing := _Preparing())
+    try:
+        snapshots = {name: catalog.publish(name, state, 0, Streams.capture()) for name, state in states.items()}
+        for snapshot in snapshots.values():
+            _hash(node, snapshot)
+        versions = {name: snapshot.version for name, snapshot in snapshots.items()}
+        catalog.publish(LAYOUT, {**layout.to_state(), "versions": versions}, 0, Streams.capture())
+    finally:
+        catalog.detach(LAYOUT)
+        preparing.over.set()
 
 
-def offer_to(node: Node, receiver: str) -> None:
-    """Connect to a receiver that waits, and hand it this node's ticket."""
-    node._portal.call(lambda _: node._engine.network.connect(parse_ticket(receiver), offer_ticket=True))
+def _hash(node: Node, snapshot: Snapshot) -> None:
+    node._portal.call(lambda _: stoppable(snapshot.seal))
 
 
-def wait_for_offer(node: Node) -> str:
-    """The ticket of the first donor to connect."""
-    return node._portal.call(lambda _: node._engine.network.guests.first_ticket())
-
-
-def fetch_layout(node: Node, tickets: list[str]) -> tuple[Layout | None, str | None]:
-    """The layout and its version, or two `None`s from a peer that is not `p2psync serve`."""
+def fetch_contents(node: Node, tickets: list[str], progress: Callable[[Progress], None]) -> Contents:
     node._engine.use_cache(None)
     try:
-        got = node.fetch(tickets, name=LAYOUT)
+        state = node.fetch(tickets, name=LAYOUT, progress=progress).state
     except NoStateError:
-        return None, None
-    return Layout.from_state(got.state), got.version
+        return Contents(None, {})
+    layout, versions = Layout.from_state(state), state.get("versions", {})
+    if not (isinstance(versions, dict) and all(type(version) is bytes for version in versions.values())):
+        raise invalid("its layout is malformed")
+    return Contents(layout, versions)
 
 
-def fetch_contents(layout: Layout | None, fetch: Callable[[str], Fetched]) -> Checkpoint:
-    """Fetch the states that the layout calls for, by name. The default one comes last."""
-    others = fetch(_name_of_others(layout)).state if layout and layout.others else {}
-    weights = fetch(DEFAULT_NAME).state if not layout or layout.shards else {}
-    return Checkpoint(layout, weights, others)
+def fetch_checkpoint(contents: Contents, fetch: Callable[[str, bytes | None], Fetched]) -> Checkpoint:
+    """Fetch the states that the layout calls for, each by its name and version. The default one comes last."""
+    layout, versions = contents
+
+    def part(name: str) -> Any:
+        return fetch(name, versions.get(name)).state
+
+    others = part(_name_of_others(layout)) if layout and layout.others else {}
+    return Checkpoint(layout, part(DEFAULT_NAME) if not layout or layout.shards else {}, others)
+
+
+def fetch_part(
+    node: Node, tickets: list[str], name: str, version: bytes | None, progress: Callable[[Progress], None]
+) -> Fetched:
+    """Raises `NoStateError` if no peer has that version."""
+    engine = node._engine
+    with engine.new_fetch(engine.dialers(tickets), destination_for(None, None, None), name, None) as fetch:
+        fetch.version = version
+        node._download(fetch, None, progress)
+        return fetch.commit()
 
 
 def _name_of_others(layout: Layout) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from p2psync import Fetched, Node, Progress
-from p2psync._cli import exchange
+from p2psync import Fetched, Node, NoStateError, Progress
+from p2psync._cli import exchange, handover
 from p2psync._cli.console import checking_options, tell
 from p2psync._cli.serve import print_ticket
 from p2psync._display import show_progress
@@ -27,11 +28,13 @@ def run(tickets: list[str], output: Output, options: NodeOptions, *, name: str, 
         checked_name(name)
         node = Node(**options)
     with node:
-        if not tickets:
-            print_ticket(node, as_json=as_json)
-            tell(f"Waiting at {', '.join(node.addresses)}. On the other machine, run: p2psync serve PATH --to TICKET")
-            tickets = [exchange.wait_for_offer(node)]
-        _save(_Download(node, tickets, cache_dir), name, output, as_json=as_json)
+        if tickets:
+            return _save(_Download(node, tickets, cache_dir), name, output, as_json=as_json)
+        print_ticket(node, as_json=as_json)
+        tell(f"Waiting at {', '.join(node.addresses)}. On the other machine, run: p2psync serve PATH --to TICKET")
+        donor = handover.wait_for_offer(node)
+        _save(_Download(node, [donor], cache_dir), name, output, as_json=as_json)
+        handover.say_finished(node, donor)
 
 
 def _save(download: _Download, name: str, output: Output, *, as_json: bool) -> None:
@@ -64,23 +67,25 @@ class _Download:
         show(self.progress)
         if name != DEFAULT_NAME:
             check_lossless(None, output.format)
-            return Checkpoint(None, self._fetch(name, show).state, {})
+            return Checkpoint(None, self._fetch(show, name, None).state, {})
 
-        layout, version = exchange.fetch_layout(self._node, self._tickets)
+        def show_phase(now: Progress) -> None:
+            if now.phase.startswith("waiting for peer"):
+                show(dataclasses.replace(self.progress, phase=now.phase))
+
+        contents = exchange.fetch_contents(self._node, self._tickets, show_phase)
         while True:
-            check_lossless(layout, output.format)
-            output.check(layout.paths if layout else None)
+            check_lossless(contents.layout, output.format)
+            output.check(contents.layout.paths if contents.layout else None)
             self.parts.clear()
-            checkpoint = exchange.fetch_contents(layout, lambda name: self._fetch(name, show))
-            if layout is None:
-                return checkpoint
-            # A donor that restarted meanwhile may serve other files, and parts of two would not fit.
-            pinned = version
-            layout, version = exchange.fetch_layout(self._node, self._tickets)
-            if version == pinned:
-                return checkpoint
+            try:
+                return exchange.fetch_checkpoint(contents, functools.partial(self._fetch, show))
+            except NoStateError:  # the donor may have been restarted with other files
+                tried, contents = contents, exchange.fetch_contents(self._node, self._tickets, show_phase)
+                if contents == tried:
+                    raise
 
-    def _fetch(self, name: str, show: Callable[[Progress], None]) -> Fetched:
+    def _fetch(self, show: Callable[[Progress], None], name: str, version: bytes | None) -> Fetched:
         before = sum(part.report.total_bytes for part in self.parts)
 
         def update(now: Progress) -> None:
@@ -91,7 +96,7 @@ class _Download:
         # In one cache, the weights could evict the optimizer state that came before them.
         cache_dir = self._cache_dir / name if name == exchange.OTHERS else self._cache_dir
         self._node._engine.use_cache(cache_dir.expanduser().absolute())
-        self.parts.append(self._node.fetch(self._tickets, name=name, progress=update))
+        self.parts.append(exchange.fetch_part(self._node, self._tickets, name, version, update))
         return self.parts[-1]
 
 

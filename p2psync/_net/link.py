@@ -20,7 +20,7 @@ from p2psync._net.routes import Routes
 from p2psync._net.station import Station
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
-from p2psync._wire.control import Callback, Control, Hello, Ok, Punch
+from p2psync._wire.control import Callback, Control, Finished, Hello, Ok, Punch
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
 
@@ -53,6 +53,7 @@ class Link:
             host = routes.caller.ticket.host
         self.ticket = Ticket(hello.addresses, self.peer_key, host=host)
         """Where the peer says that it can be dialled now."""
+        self.on_finished: Callable[[], None] = lambda: None
         self._turns = trio.CapacityLimiter(math.inf if self._trusted else _ERRANDS_PER_STRANGER)
         self._routes = routes or Routes(station, self.ticket)
 
@@ -113,6 +114,9 @@ class Link:
             theirs = await self._channel.ask(Punch(ours, small_segments), Punch)
             return await hole.first(targets_among(theirs.addresses), small_segments=small_segments)
 
+    async def say_finished(self) -> None:
+        await self._channel.ask(Finished(), Ok)
+
     async def _answer(self, question: Control, reply: Reply) -> None:
         if self._revoked:
             raise NotAuthorizedError("the key has been revoked.")
@@ -121,6 +125,9 @@ class Link:
                 await self._call_back(question, reply)
             elif isinstance(question, Punch):
                 await self._punch_back(question, reply)
+            elif isinstance(question, Finished):
+                reply(Ok())
+                self.on_finished()
             else:
                 raise unsupported()
 

@@ -127,8 +127,12 @@ class Network:
         if refusals and len(refusals) == len(self.registrations):
             raise NotAuthorizedError(str(combine(refusals, "no relay took this node")))
 
-    async def connect(self, ticket: Ticket, *, offer_ticket: bool = False) -> None:
-        """Open a link to a peer, and keep it open. With `offer_ticket`, the peer is also given our ticket."""
+    async def connect(self, ticket: Ticket, *, offer_ticket: bool = False) -> trio.Event:
+        """Open a link to a peer, and keep it open.
+
+        With `offer_ticket`, the peer is also given our ticket, and the link ends once the peer says that it has
+        finished. The event tells of that.
+        """
         await self._started.wait()
         routes = Routes(self._station, _of_a_node(ticket))
         dial = functools.partial(routes.first_of, [routes.direct, *routes.detours], LINK_CALL)
@@ -139,17 +143,29 @@ class Network:
             earlier.cancel()
         self._connections[link.peer_key] = scope = trio.CancelScope()
 
+        finished, warned = trio.Event(), False
+
         def note(error: SyncError) -> None:
-            logger.debug("cannot connect to peer %s again: %s", routes.caller.label, error)
+            nonlocal warned
+            refused = isinstance(error, NotAuthorizedError)  # unlike an outage, this will not pass by itself
+            level = logging.WARNING if refused and not warned else logging.DEBUG
+            logger.log(level, "cannot connect to peer %s again: %s", routes.caller.label, error)
+            warned |= refused
+
+        async def run(link: Link) -> None:
+            if offer_ticket:
+                link.on_finished = finished.set
+            await link.run()
 
         async def keep() -> None:
             with scope:
-                await link.run()
-                while True:
+                await run(link)
+                while not finished.is_set():
                     with contextlib.suppress(SyncError):
-                        await (await greet(await redial(dial, note))).run()
+                        await run(await greet(await redial(dial, note)))
 
         self._station.spawn(keep)
+        return finished
 
     def close(self) -> None:
         if self._socket is not None:

@@ -114,6 +114,11 @@ class Punch:
 
 
 @dataclass(frozen=True)
+class Finished:
+    """Over a link whose `Hello` brought a ticket: I have what I needed from you."""
+
+
+@dataclass(frozen=True)
 class Unknown:
     """A message from a later release."""
 
@@ -121,7 +126,7 @@ class Unknown:
 Control = (
     (Ping | Ok | Refusal | Unknown)
     | (Register | Observe | Observed | Dial | Incoming | Accept | Probe | Probed)
-    | (Hello | Callback | Punch)
+    | (Hello | Callback | Punch | Finished)
 )
 
 _KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Control)}

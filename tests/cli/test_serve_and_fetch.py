@@ -5,6 +5,8 @@ import re
 import resource
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from p2psync._cli import exchange, fetch
 from p2psync._state.checkpoints.layout import Checkpoint, Layout
 from p2psync._state.checkpoints.output import Output
 from p2psync._state.checkpoints.read import read_checkpoint
+from tests.support import wait_until
 
 MODEL = "distilbert/distilgpt2"
 
@@ -55,7 +58,8 @@ def test_a_file_arrives_byte_for_byte_and_nothing_else_remains(cli, weights, tmp
     assert list(result) == [
         *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "path", "skipped")
     ]
-    assert result["wire_bytes"] > result["total_bytes"] == 40_000_028
+    assert result["total_bytes"] == 40_000_028
+    assert result["wire_bytes"] > 0.8 * result["total_bytes"]  # it may have been compressed
 
     server.terminate()
     out, err = server.communicate()
@@ -196,25 +200,71 @@ def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor,
     assert os.listdir(tmp_path / "out") == ["model.bin"]
 
 
-def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
-    def publish(number):
-        layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
-        exchange.publish(donor, Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
+def publish_number(node, number):
+    layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
+    exchange.publish(node, Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
 
-    def fetch_and_let_the_donor_change(node, tickets, *, name, **options):
-        got = real_fetch(node, tickets, name=name, **options)
-        if name == exchange.OTHERS:
+
+def fetch_numbers(tickets, folder):
+    output = Output(folder / "out", replace=False)
+    with output.claimed():
+        fetch.run(tickets, output, {"listen": None}, name="default", cache_dir=output.cache, as_json=False)
+    return [torch.load(output.path / name).item() for name in ("model.bin", "optimizer.pt")]
+
+
+def after_fetching(monkeypatch, wanted, action):
+    real = exchange.fetch_part
+
+    def fetch_part(node, tickets, name, *rest):
+        got = real(node, tickets, name, *rest)
+        if name == wanted:
             monkeypatch.undo()
-            publish(2)
+            action()
         return got
 
-    publish(1)
-    real_fetch = Node.fetch
-    monkeypatch.setattr(Node, "fetch", fetch_and_let_the_donor_change)
-    output = Output(tmp_path / "out", replace=False)
-    with output.claimed():
-        fetch.run([donor.ticket], output, {"listen": None}, name="default", cache_dir=output.cache, as_json=False)
-    assert torch.load(output.path / "model.bin") == torch.load(output.path / "optimizer.pt") == 2
+    monkeypatch.setattr(exchange, "fetch_part", fetch_part)
+
+
+def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
+    publish_number(donor, 1)
+    after_fetching(monkeypatch, exchange.OTHERS, lambda: publish_number(donor, 2))
+    assert fetch_numbers([donor.ticket], tmp_path) == [2, 2]
+
+
+def test_a_second_donor_cannot_slip_its_weights_into_the_first_ones_checkpoint(donor, make_node, tmp_path):
+    publish_number(donor, 1)
+    (further := make_node()).publish(torch.tensor(2), step=7)
+    assert fetch_numbers([donor.ticket, further.ticket], tmp_path) == [1, 1]
+
+
+def test_a_donor_may_leave_once_the_last_byte_is_here(donor, tmp_path, monkeypatch):
+    publish_number(donor, 1)
+    after_fetching(monkeypatch, "default", donor.close)
+    assert fetch_numbers([donor.ticket], tmp_path) == [1, 1]
+
+
+def test_a_receiver_that_comes_during_the_hashing_waits_for_the_layout(donor, tmp_path, monkeypatch):
+    real, fetches = exchange._hash, []
+
+    def hash_slowly(*args):
+        if not fetches:
+            fetches.append(threads.submit(fetch_numbers, [donor.ticket], tmp_path))
+            wait_until(lambda: not donor._engine.server.is_idle)
+            time.sleep(0.3)
+        real(*args)
+
+    monkeypatch.setattr(exchange, "_hash", hash_slowly)
+    with ThreadPoolExecutor(1) as threads:
+        publish_number(donor, 1)
+        assert fetches[0].result() == [1, 1]
+
+
+def test_serve_can_be_piped_into_fetch(cli, weights, tmp_path):
+    _, ticket = cli.serve(weights)
+    fetching = cli.start("fetch", "-", "-o", "out.safetensors", "--stall-timeout", "60")
+    print(ticket, file=fetching.stdin, flush=True)  # and the pipe stays open
+    assert fetching.wait(100) == 0
+    assert filecmp.cmp(weights, tmp_path / "out.safetensors", shallow=False)
 
 
 def test_an_identity_keeps_the_ticket_across_ctrl_c(cli, weights):

@@ -29,10 +29,16 @@ def test_one_donor_serves_a_container_that_waits_and_a_joiner_through_a_relay(in
     reachable = "--listen", ":7000", "--announce", f"{container.public_ip}:41234"
     receiver, line = start(container, "fetch", *reachable, "-o", tmp_path / "out", "--json", "--no-reseed")
     (tmp_path / "relay.ticket").write_text(start(internet.site(), "relay")[1])
-    _, ticket = start(home, "serve", model, "--to", line, "--relay", tmp_path / "relay.ticket", "--compression", "off")
+    follower = internet.node(internet.site("symmetric"))
+    options = "--relay", tmp_path / "relay.ticket", "--compression", "off", "--upload-limit", "1MB"
+    donor, ticket = start(home, "serve", model, "--to", line, *options)
+    versions = follower.follow(ticket)
+    assert [source.path for source in next(versions).report.sources] == ["relayed"]
     assert json.loads(receiver.stdout.readline())["path"] == "reversed"
     assert receiver.wait() == 0
     assert filecmp.cmpfiles(model, tmp_path / "out", FILES, shallow=False)[0] == FILES
 
-    fetched = internet.node(internet.site("symmetric")).fetch(ticket)
-    assert [source.path for source in fetched.report.sources] == ["relayed"]
+    with pytest.raises(subprocess.TimeoutExpired):  # the joiner is still connected
+        donor.wait(1.5)
+    versions.close()
+    assert donor.wait(30) == 0

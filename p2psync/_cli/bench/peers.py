@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from p2psync import Node, NoStateError, Progress, ProtocolError, Report
 from p2psync._cli.bench import plain_tcp
 from p2psync._cli.bench.states import digest, random_state
-from p2psync._net.interfaces import host_id
+from p2psync._net.interfaces import host_id, may_dial
 from p2psync._state.checkpoints.read import read_checkpoint
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import parse_ticket
@@ -68,8 +68,8 @@ class Joiner:
         self._new_node = functools.partial(Node, listen=None, compression=compression)
         self._node = self._new_node()
         parsed = parse_ticket(ticket)
-        elsewhere = parsed.host not in (None, host_id())
-        self._hosts = [a.host for a in parsed.addresses if not (elsewhere and a.ip and a.ip.is_loopback)]
+        same_host = parsed.host in (None, host_id())
+        self._hosts = [a.host for a in parsed.addresses if a.ip is None or may_dial(a, same_host=same_host)]
 
     def fetch(self, progress: Callable[[Progress], None] | bool = False, *, cold: bool = False) -> Timed:
         """One whole fetch, checked afterwards. Unless it is `cold`, it may land in the buffer of the one before."""
