@@ -20,6 +20,8 @@ from torch.nn import Parameter
 from p2psync._state import tree
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+# Summing this much on every step takes about a millisecond. More, such as a quantized base, is summed only once.
+_RESUMMED_BYTES = 16 << 20
 _form = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -116,6 +118,7 @@ class Keeper:
         """Checksums notice writes through `.data`, which leave a tensor's version as it was."""
         self._small_bytes = small_bytes
         self._checksums = checksums
+        self._resums = False
         self._forms: list[object] = []
         self._batches: list[tuple[list[int], list[Tensor]]] = []
         self._large: dict[int, _Large] = {}
@@ -161,7 +164,7 @@ class Keeper:
             large.tensor, large.version, large.checksum = tensor, version, None
         if large.restless or large.silent:
             return False
-        if self._checksums and large.checksum is None and _is_plain(tensor):
+        if self._checksums and (large.checksum is None or self._resums) and _is_plain(tensor):
             large.checksum = _checksum(tensor)
         return True
 
@@ -179,3 +182,5 @@ class Keeper:
                 larges[position] = self._large.get(position) or _Large(tensor, -1)
         self._batches = [(batch, [torch.empty_like(tensors[at]) for at in batch]) for batch in alike.values()]
         self._forms, self._large = forms, larges
+        plain = [large.tensor for large in larges.values() if _is_plain(large.tensor)]
+        self._resums = sum(tensor.nbytes for tensor in plain) <= _RESUMMED_BYTES

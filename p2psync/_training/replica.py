@@ -82,9 +82,6 @@ class Recovery:
         return {path: leaf for path, leaf in tree.leaves(target) if isinstance(leaf, torch.Tensor)}
 
     def _builder(self, path: tree.Path, note: Any, own: dict[tree.Path, Any]) -> Callable[[torch.Tensor], Any]:
-        from torch.distributed.tensor import DTensor
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
         layout, key = shards.Layout(*note["layout"]), repr(note["mesh"])
         if key not in self._meshes:
             self._meshes[key] = next((mesh for mesh in _live_meshes(own) if _mesh_key(mesh) == note["mesh"]), None)
@@ -97,9 +94,7 @@ class Recovery:
 
         def build(shard: torch.Tensor) -> Any:
             try:
-                meta = TensorMeta(torch.Size(layout.shape), note["stride"], shard.dtype)
-                # Not from_local, which would move the shard, or drop it on a rank outside the mesh.
-                return DTensor(shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=shard.requires_grad)
+                return shards.as_dtensor(shard, mesh, placements, layout.shape, note["stride"])
             except (RuntimeError, ValueError, TypeError, AssertionError) as error:
                 raise ProtocolError(f"the peer sent an invalid DTensor ({printable(error)}).") from None
 

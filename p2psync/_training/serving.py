@@ -227,8 +227,7 @@ class LiveRun:
                     self._given[peer] = snapshot.created
                     self._current = snapshot
                 return snapshot
-            snapshot.release(peer)
-            snapshot.retire()
+            self._catalog.discard(self._name, snapshot)
         with self._changed:
             self._capture, self._why_no_capture = None, f"between updates, with {changed} changed since the last"
         return None

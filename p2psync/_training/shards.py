@@ -89,9 +89,22 @@ def placements_beside(model: Any, layout: Layout) -> list[Any] | None:
 
 
 def wrap(shard: torch.Tensor, model: Any, layout: Layout) -> torch.Tensor:
-    """A DTensor around a shard, on the mesh of `model`. It runs no collective."""
-    from torch.distributed.tensor import DTensor
-
+    """A DTensor around a shard, on the mesh of `model`."""
     whole = model if tuple(model.shape) == layout.shape else torch.empty(layout.shape, device="meta")
     placements = placements_beside(model, layout)
-    return DTensor.from_local(shard, model.device_mesh, placements, shape=whole.shape, stride=whole.stride())
+    assert placements is not None
+    return as_dtensor(shard, model.device_mesh, placements, layout.shape, whole.stride())
+
+
+def as_dtensor(
+    shard: torch.Tensor, mesh: Any, placements: Iterable[Any], shape: tuple[int, ...], stride: tuple[int, ...]
+) -> torch.Tensor:
+    """It shares the shard's memory, and runs no collective.
+
+    `DTensor.from_local` would copy an offloaded shard to the mesh's device, or drop it on a rank outside the mesh.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, shard.dtype))
+    return DTensor(shard, spec, requires_grad=shard.requires_grad)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,10 @@ from p2psync._training.ranks import Ranks
 from p2psync._training.serving import LOADING, PAUSED, UPDATING, LiveRun
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
+from p2psync._transfer.donor import Donor
 from p2psync._transfer.fetch import CatchUp, Fetch
+
+T = TypeVar("T")
 
 
 class TrainingSync:
@@ -167,6 +170,9 @@ class TrainingSync:
             return None if timeout is None else round(max(timeout - (time.monotonic() - started), 0), 2)
 
         def download(step: int | None) -> Fetch:
+            if ranks.size > 1 and step is not None:
+                with ranks.together():  # so that no rank downloads a step that another has missed
+                    _reserve(node, tickets, self._name, step, time_left())
             with contextlib.ExitStack() as attempt:
                 with ranks.together():
                     dialers = node._engine.dialers(tickets)
@@ -183,15 +189,29 @@ class TrainingSync:
 
 def _peek(node: Node, tickets: list[str], name: str, timeout: float | None) -> int:
     """The step of the one peer in `tickets`, at no cost to it."""
+    return _ask(node, tickets, name, timeout, lambda donor: donor.peek(None))
+
+
+def _reserve(node: Node, tickets: list[str], name: str, step: int, timeout: float | None) -> None:
+    """Have the one peer in `tickets` take its snapshot of that step, and hold it for us."""
+    _ask(node, tickets, name, timeout, lambda donor: donor.describe(step))
+
+
+def _ask(
+    node: Node, tickets: list[str], name: str, timeout: float | None, question: Callable[[Donor], Awaitable[T]]
+) -> T:
     engine = node._engine
     peers = engine.peers(engine.dialers(tickets), name)
+    (donor,) = peers.named
 
-    async def ask(_: object) -> int:
+    async def ask(_: object) -> T:
         with engine.operation(), trio.move_on_after(float("inf") if timeout is None else timeout):
             try:
-                return (await peers.survey(None))[1]
+                with donor.failing():
+                    return await question(donor)
+                raise peers.failure()
             finally:
                 peers.close(done=False)
-        raise StalledError(f"the timeout ran out while asking peer {peers.named[0].label} for its step.")
+        raise StalledError(f"the timeout ran out while asking peer {donor.label} for its step.")
 
     return node._portal.call(ask)

@@ -1,6 +1,5 @@
 """One gloo rank of a sharded run. It takes commands from the test over a pipe."""
 
-import contextlib
 import hashlib
 import os
 import time
@@ -15,6 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_module, distri
 
 import p2psync
 from p2psync._state.tree import leaves
+from p2psync._training import sync
 from p2psync._training.shards import local
 from tests.training.runs import Box, Ema, Run
 
@@ -96,19 +96,24 @@ class Rank:
     def load(self, tickets, refusing_rank=None, late_rank=None, **options):
         """Returns the bytes fetched, or the error."""
         self.run.extra["fussy"].refuses = dist.get_rank() == refusing_rank
-        downloaded = self.node._downloaded
+        reserve, delays = sync._reserve, [1] * (dist.get_rank() == late_rank)
 
         def late_once(*args):
-            self.node._downloaded = downloaded
-            time.sleep(1)
-            return downloaded(*args)
+            time.sleep(delays.pop() if delays else 0)
+            return reserve(*args)
 
-        late = dist.get_rank() == late_rank
-        with mock.patch.object(self.node, "_downloaded", late_once) if late else contextlib.nullcontext():
+        with (
+            mock.patch.object(sync, "_reserve", late_once),
+            mock.patch.object(self.node, "_downloaded", wraps=self.node._downloaded) as self._downloads,
+        ):
             try:
                 return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes
             except (p2psync.SyncError, ValueError) as error:
                 return error
+
+    def downloads(self):
+        """How many the last load began."""
+        return self._downloads.call_count
 
 
 def main(pipe, rank, size, store):

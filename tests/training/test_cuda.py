@@ -151,3 +151,26 @@ class TestOnARealGpu:
         before = torch.cuda.memory_allocated()
         new.sync.load(donor.ticket, timeout=60)
         assert torch.cuda.max_memory_allocated() - before < 1.1 * moments
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("real_gpu")
+def test_shards_that_are_offloaded_to_the_cpu_are_loaded_there(stack, tmp_path, monkeypatch, donor, joiner):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    stack.callback(torch.distributed.destroy_process_group)
+    moments = []
+    for node in (donor, joiner):
+        model = fully_shard(nn.Linear(64, 64), offload_policy=CPUOffloadPolicy())
+        optimizer = torch.optim.Adam(model.parameters())
+        sync = p2psync.TrainingSync(node, model=model, optimizer=optimizer)
+        if node is donor:
+            model.weight.grad = torch.ones_like(model.weight)
+            with sync.updating():
+                optimizer.step()
+        else:
+            sync.load(donor.ticket, timeout=60)
+        moments.append(optimizer.state[model.weight]["exp_avg"].to_local())
+    assert moments[1].is_cpu and torch.equal(*moments)

@@ -320,3 +320,23 @@ def test_a_step_just_ahead_is_waited_for_and_a_distant_one_is_not(threads, monke
     monkeypatch.setattr(serving, "_AHEAD_S", 0.1)
     with pytest.raises(p2psync.NoStateError, match="not step 99"):
         joiner.fetch(donor.ticket, step=99)
+
+
+def test_a_large_buffer_written_through_data_in_time_is_served_by_an_idle_donor(donor, joiner):
+    model = Tally()
+    sync = p2psync.TrainingSync(donor, model=model)
+    with sync.updating():
+        model.quiet.data += 1
+    assert numbers_in({"": joiner.fetch(donor.ticket, timeout=30).state["model"]["quiet"]}) == {1}
+
+
+def test_a_snapshot_that_was_found_torn_is_not_offered_later(threads, donor, joiner):
+    model, phases = Tally(), Phases()
+    sync = p2psync.TrainingSync(donor, model=model)
+    model.quiet.data += 1
+    fetching = threads.submit(joiner.fetch, donor.ticket, step=0, progress=phases, timeout=20)
+    phases.wait_for("model.quiet changed")
+    with sync.updating():
+        pass
+    with pytest.raises(p2psync.NoStateError, match="not step 0"):
+        fetching.result()

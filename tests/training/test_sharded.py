@@ -80,6 +80,7 @@ def test_all_ranks_end_on_one_step_of_a_run_that_never_stops(sides, sharding, la
     sizes = joiners.load(tickets, late_rank=late_rank)
     histories = donors.tell()
     assert all(isinstance(size, int) for size in sizes), sizes
+    assert joiners.downloads() == [1, 1]
     ours = joiners.digest()
     (step,) = {step for step, _ in ours}
     assert ours == [(step, history[step]) for history in histories]
