@@ -91,7 +91,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
     @property
     def allow_state_sharing(self) -> bool:
-        """Whether other peers can download this peer's state. Turning it off also ends running downloads."""
+        """Whether other peers can download this peer's state. Turning it off also ends p2psync peers' downloads."""
         return bool(super().allow_state_sharing)
 
     @allow_state_sharing.setter

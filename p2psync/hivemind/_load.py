@@ -26,7 +26,7 @@ from p2psync.hivemind._endpoint import TICK_S, Endpoint
 from p2psync.hivemind._introduction import PROTOCOL
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._parcel import Arrival, Expectation, Unwrapping
-from p2psync.hivemind._sharing import state_name
+from p2psync.hivemind._sharing import TOLERATED_LAG, state_name
 from p2psync.hivemind._stock_download import StockDownload
 
 # An introduction costs a peer nothing, so enough are asked to find the p2psync peers in a stock swarm.
@@ -35,8 +35,6 @@ _INTRODUCTIONS = 32
 _STRAGGLER_S = 1.0
 # Each donor of a fetch pauses to copy its state, and peers seldom hold the same bits after averaging.
 _DONORS_PER_FETCH = 3
-# A peer that is one epoch behind may still join in. Any download may also just straddle the end of an epoch.
-_TOLERATED_LAG = 1
 # A donor that says it is busy is believed for this many stall timeouts: by default two of hivemind's longest rounds.
 _BUSY_STALLS = 4
 
@@ -192,7 +190,7 @@ class Load:
         catch_up: CatchUp = "parameters" if self._averager._catches_up else False
         try:
             with endpoint.engine.new_fetch(dialers, destination, state_name(self._protocol), None, catch_up) as fetch:
-                fetch.tolerance = _TOLERATED_LAG
+                fetch.tolerance = TOLERATED_LAG
                 endpoint._download(fetch, None, self._watch)
                 fetched = fetch.commit()
                 return fetched.state, fetched.report

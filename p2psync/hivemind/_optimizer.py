@@ -79,8 +79,9 @@ class Optimizer(_Stock):
             self._load_persistently(self.state_averager, timeout)
             if self.grad_averager is not None and uses_loaded_state(self.grad_averager):
                 self._load_persistently(self.grad_averager, timeout)
-            self._rejoin()
-        if self.is_synchronized_with_peers() or self.last_report is not None:
+            untrained = self._lacks_the_runs_weights()
+            self._rejoin(untrained)
+        if not untrained and (self.is_synchronized_with_peers() or self.last_report is not None):
             self._pause = _FIRST_PAUSE_S
         else:  # the next step will be back here at once
             self._back_off(f"Nothing was loaded: the run is at epoch {self.tracker.global_epoch}")
@@ -109,9 +110,17 @@ class Optimizer(_Stock):
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
 
-    def _rejoin(self) -> None:
+    def _lacks_the_runs_weights(self) -> bool:
+        """Whether this is a newcomer whose donors have failed. It would average its initial weights into the run."""
+        load = getattr(self.state_averager, "_last_load", None)
+        failed = self.last_report is None and load is not None and load.is_worth_repeating
+        return failed and self.local_epoch == 0 < self.tracker.global_epoch
+
+    def _rejoin(self, untrained: bool) -> None:
         """Start the epoch afresh, as hivemind does after a load."""
-        if self.local_epoch == self.tracker.global_epoch - 1:  # within hivemind's tolerance
+        if untrained:
+            self._should_check_synchronization_on_update = True  # so that the next step loads again
+        elif self.local_epoch == self.tracker.global_epoch - 1:  # within hivemind's tolerance
             logger.log(self.status_loglevel, "Catching up with collaboration step %d", self.tracker.global_epoch)
             self.state_averager.local_epoch = self.tracker.global_epoch
         if self.last_report is not None:
@@ -150,7 +159,12 @@ class Optimizer(_Stock):
 
     def _make_gradient_averager(self, factory: Any, **kwargs: Any) -> Any:
         options = getattr(self.state_averager, "_node_options", self._node_options)
-        averager = super()._make_gradient_averager(functools.partial(build_adopted, factory, options), **kwargs)
+        try:
+            averager = super()._make_gradient_averager(functools.partial(build_adopted, factory, options), **kwargs)
+        except BaseException:
+            self.tracker.shutdown(self.shutdown_timeout)
+            self.state_averager.shutdown()
+            raise
         if self._wants_client_mode or not uses_loaded_state(averager):
             averager.allow_state_sharing = False  # else stock peers would download the gradients
         return averager

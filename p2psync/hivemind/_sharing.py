@@ -20,6 +20,9 @@ from p2psync._threads import Stop, Stopped
 from p2psync.hivemind._endpoint import Endpoint
 from p2psync.hivemind._log import logger
 
+# A peer that is one epoch behind may still join in. Any download may also just straddle the end of an epoch.
+TOLERATED_LAG = 1
+
 
 def state_name(protocol: str) -> str:
     """What all peers of a run publish under. A prefix can be longer than a name may be."""
@@ -96,12 +99,18 @@ class Sharing:
             return None
         patience = Patience(stop.check, waiting_for)
         with patience.holding(self._copying, "copying its state for another peer"):
-            for old in self._snapshots:
-                if old.is_leased_to(peer):  # it is through with that one, but may want deltas against it
-                    old.release(peer, keep=True)
-            snapshot = self._shareable() or self._copy(patience)
+            snapshot = self._begun(peer, step) or self._shareable() or self._copy(patience)
             snapshot.lease(peer)
         return snapshot if step in (None, snapshot.step) else None
+
+    def _begun(self, peer: bytes, step: int | None) -> Snapshot | None:
+        """What the peer has yet to finish. After one optimizer step, a new copy would share hardly a chunk with it."""
+        for old in self._snapshots:
+            if old.is_leased_to(peer):
+                if old.is_readable and step in (None, old.step) and 0 <= self.step - old.step <= TOLERATED_LAG:
+                    return old
+                old.release(peer, keep=True)  # it may want deltas against it
+        return None
 
     def _shareable(self) -> Snapshot | None:
         """Nothing tells us when the tensors change, so each peer gets a new copy unless that would evict another's."""

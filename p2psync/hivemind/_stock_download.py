@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ from p2psync._net.sockets import block_for_at_most
 from p2psync._report import Progress, Report, Source
 from p2psync._staging import Streams
 from p2psync._state.dtypes import DTYPES
+from p2psync._state.store import host_memory
 from p2psync._text import format_bytes, printable
 from p2psync._transfer.meter import Meter
 from p2psync.hivemind._daemon import Stream
@@ -30,6 +33,8 @@ from p2psync.hivemind._parcel import Arrival, Expectation, Spec
 
 # A message is 64 KiB of a tensor. The first also holds the metadata.
 _MAX_MESSAGE = 64 << 20
+# In bytes, and more than any of hivemind's codecs takes.
+_MAX_ELEMENT, _MAX_CODEC_TABLES = 32, 1 << 20
 # A stock donor is silent while it sits out an averaging round and copies its state to shared memory.
 _FIRST_MESSAGE_STALLS = 3
 
@@ -90,7 +95,11 @@ class StockDownload:
             raise ProtocolError(f"the peer sent a tensor of the unknown dtype '{printable(head.dtype, 40)}'.")
         spec = DTYPES[head.dtype], tuple(head.size)
         self._expectation.check_tensor(len(self._specs), spec)
-        parts = [head, *(message.tensor_part for _, message in zip(range(1, head.chunks), messages, strict=False))]
+        parts, most = [head], self._received + _MAX_ELEMENT * math.prod(spec[1]) + _MAX_CODEC_TABLES
+        for message in itertools.islice(messages, max(0, head.chunks - 1)):
+            if self._received > most:
+                raise ProtocolError(f"the peer sent more data than a tensor of shape {list(spec[1])} can hold.")
+            parts.append(message.tensor_part)
         if len(parts) < head.chunks:
             raise self._cut_off()
         try:
@@ -138,13 +147,15 @@ class StockDownload:
             yield stream.socket
 
     def _messages(self, sock: socket.socket, kind: Any) -> Iterator[Any]:
-        limit = self._endpoint.settings.max_state_size
+        limit, memory = self._endpoint.settings.max_state_size, host_memory()
         while header := self._read(sock, 1 + P2P.HEADER_LEN):
             length = int.from_bytes(header[1:], P2P.BYTEORDER)
             if length > _MAX_MESSAGE:
                 raise ProtocolError(f"the peer sent a message of {format_bytes(length)}.")
             if limit is not None and self._received + length > limit:
                 raise LimitExceededError(f"the peer sends more than max_state_size, {format_bytes(limit)}. Raise it.")
+            if self._received + length > memory:
+                raise LimitExceededError(f"the peer sends more than this machine's memory, {format_bytes(memory)}.")
             body = self._read(sock, length)
             if len(body) < length:
                 raise self._cut_off()

@@ -1,9 +1,12 @@
 """A state that does not fit is refused before it moves, and changes nothing."""
 
 import functools
+from collections.abc import AsyncIterator
 
+import hivemind
 import pytest
 import torch
+from hivemind.proto import averaging_pb2
 
 from p2psync import LimitExceededError, StateMismatchError
 from tests.dropin.peer import digest, power_sgd
@@ -151,3 +154,28 @@ def test_another_newcomer_does_not_hide_a_mismatch_with_the_run(peers, run):
 
 def global_epoch(peer):
     return peer.subject.tracker.global_epoch
+
+
+def build_padding(peer, run):
+    genuine = hivemind.DecentralizedAverager.rpc_download_state
+
+    class Padding(hivemind.DecentralizedAverager):
+        async def rpc_download_state(
+            self, request: averaging_pb2.DownloadRequest, context: hivemind.P2PContext
+        ) -> AsyncIterator[averaging_pb2.DownloadData]:
+            async for message in genuine(self, request, context):
+                message.tensor_part.chunks, message.tensor_part.buffer = 1_000_000, bytes(1 << 16)
+                while True:
+                    yield message
+
+    Padding.__name__ = "DecentralizedAverager"  # which is part of the protocol's name
+    peer.build((Padding, "plain"), run)
+
+
+def test_a_stock_donor_cannot_send_more_than_a_tensor_holds(peers, run):
+    donor, joiner, _ = peers
+    donor.run(build_padding, run)
+    joiner.build("plain", run)
+    joiner.await_donors(1)
+    assert joiner.load() is None
+    assert "more data than a tensor of shape [64, 32] can hold" in joiner.log("ERROR")

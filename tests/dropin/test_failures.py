@@ -276,5 +276,22 @@ def test_a_peer_that_is_behind_retries_with_growing_pauses_until_a_donor_serves(
     assert re.findall(r"Retrying in (\d+) s", joiner.log("WARNING"))[:2] == ["1", "2"]
 
 
+def test_a_newcomer_whose_donors_fail_does_not_pass_for_one_epoch_behind(peers, run):
+    donor, joiner, _ = peers
+    donor.build("optimizer", run, target_batch_size=2)
+    donor.step(1)
+    joiner.build("optimizer", run, seed=1, node_options={"stall_timeout": 1})
+    joiner.await_donors(1)
+    wait_until(lambda: joiner.run(global_epoch) == 1)
+    donor.signal(signal.SIGSTOP, tree=False)
+    try:
+        joiner.load(timeout=0)
+    finally:
+        donor.signal(signal.SIGCONT)
+    assert joiner.state()["epoch"] == 0
+    joiner.batch()
+    assert joiner.state() == donor.state()
+
+
 def global_epoch(peer):
     return peer.subject.tracker.global_epoch

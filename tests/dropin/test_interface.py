@@ -9,6 +9,7 @@ import time
 import hivemind
 import pytest
 import torch
+from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
 import p2psync.hivemind
 from p2psync import SyncError
@@ -130,20 +131,27 @@ def test_wait_false_gives_a_future(peers, run, kind):
         assert results == [None, None] and joiner.state() == donor.state()
 
 
-def cancel_midway_and_load_again(peer):
+def cancel_midway(peer):
     future = peer.averager.load_state_from_peers(wait=False)
     wait_until(lambda: peer.averager._last_load and peer.averager._last_load.most_bytes > 2e6)
     assert future.cancel()
-    return peer.load()
 
 
-def test_a_cancelled_load_keeps_what_has_arrived(peers, run):
+def change_every_value(peer):
+    with peer.averager.get_tensors() as tensors:
+        tensors[0].mul_(2)
+
+
+def test_a_cancelled_load_resumes_although_the_donor_has_changed(peers, run):
     donor, joiner, _ = peers
     donor.build("plain", run, shapes=[(3000, 1000)], node_options={"upload_limit": 8e6})
     joiner.build("plain", run)
     joiner.await_donors(1)
-    assert joiner.run(cancel_midway_and_load_again)[1] == donor.tensors()
-    assert joiner.report().reused_bytes > 2e6
+    before = donor.tensors()
+    joiner.run(cancel_midway)
+    donor.run(change_every_value)
+    assert joiner.load()[1] == before and joiner.report().reused_bytes > 2e6
+    assert joiner.load()[1] == donor.tensors() != before
 
 
 def with_custom_state(base):
@@ -291,6 +299,12 @@ def test_bad_node_options_are_refused_and_leave_nothing_running(peers, run):
     [(host, port)] = peers[1].listening()
     with pytest.raises(SyncError, match="the port is in use"):
         peers[0].build("optimizer", run, node_options={"listen": f"{host}:{port}"})
+    assert peers[0].run(node_threads) == []
+
+
+def test_a_gradient_averager_that_cannot_be_built_leaves_nothing_running(peers, run):
+    with pytest.raises(TypeError, match="averager_rank"):
+        peers[0].build("optimizer", run, grad_averager_factory=PowerSGDGradientAverager)
     assert peers[0].run(node_threads) == []
 
 
