@@ -3,6 +3,9 @@ VENV ?= .venv
 PYTHON ?= $(VENV)/bin/python
 # The release that CI tests. Override it for another, or for a build that suits your GPU driver.
 TORCH ?= torch==2.13.0
+# Most of what is installed is never imported, so Python is left to compile the rest, and to keep the result.
+PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test setup demo lint bench bench-targets soak fuzz
 
@@ -13,13 +16,13 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet "$(TORCH)"
-	$(PYTHON) -m pip install --quiet --editable ".[test,lint,bench]"
+	$(PIP_INSTALL) "$(TORCH)"
+	$(PIP_INSTALL) --editable ".[test,lint,bench]"
 	@# It pins a hivemind from before 1.1.12, so it cannot be in an extra.
-	$(PYTHON) -m pip install --quiet --no-deps lightning-hivemind==0.1.0
+	$(PIP_INSTALL) --no-deps lightning-hivemind==0.1.0
 	@# It needs an older protobuf than hivemind does, so only the processes that use it put this folder on their path.
-	$(PYTHON) -m pip install --quiet --upgrade --target $(VENV)/torchft --no-deps torchft==0.2.0
-	$(PYTHON) -m pip install --quiet --upgrade --target $(VENV)/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
+	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft --no-deps torchft==0.2.0
+	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
 	touch $@
 
 demo: setup

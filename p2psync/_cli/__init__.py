@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure, tell_warnings
 from p2psync._errors import SyncError
 from p2psync._state.checkpoints import CheckpointError
 
+# Importing torch makes a million objects that all stay alive. At the usual 700, collecting takes a fifth of the start.
+_OBJECTS_PER_COLLECTION = 50_000
+
 
 def main() -> None:
     """Run the command. An expected failure is one message; only a bug shows a traceback."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     interrupt_on_signals()
     tell_warnings()
     try:
@@ -26,3 +31,5 @@ def main() -> None:
     except (SyncError, CheckpointError, OSError, MemoryError) as error:
         report_failure(error)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or the exit would go through them all again

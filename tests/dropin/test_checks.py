@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import hivemind
 import pytest
 import torch
+from hivemind.p2p import P2PContext
 from hivemind.proto import averaging_pb2
 
 from p2psync import LimitExceededError, StateMismatchError
@@ -161,7 +162,7 @@ def build_padding(peer, run):
 
     class Padding(hivemind.DecentralizedAverager):
         async def rpc_download_state(
-            self, request: averaging_pb2.DownloadRequest, context: hivemind.P2PContext
+            self, request: averaging_pb2.DownloadRequest, context: P2PContext
         ) -> AsyncIterator[averaging_pb2.DownloadData]:
             async for message in genuine(self, request, context):
                 message.tensor_part.chunks, message.tensor_part.buffer = 1_000_000, bytes(1 << 16)

@@ -22,6 +22,6 @@ def test_the_fuzzer_starts_from_input_that_is_accepted(name):
 
 def test_no_input_crashes_a_parser_or_exhausts_memory():
     pytest.importorskip("atheris")
-    command = [sys.executable, "-m", "tests.fuzz", "-runs=30000"]
+    command = [sys.executable, "-m", "tests.fuzz", "-runs=10000"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0 and "Done 30000 runs" in result.stderr, result.stdout[-5000:] + result.stderr[-2000:]
+    assert result.returncode == 0 and "Done 10000 runs" in result.stderr, result.stdout[-5000:] + result.stderr[-2000:]

@@ -169,7 +169,7 @@ class Reads(TorchDispatchMode):
 def test_a_block_copies_only_small_state_and_reads_no_value(donor, snapshots):
     def model():
         net = WIDE()
-        net.register_buffer("table", torch.randn(1 << 20))
+        net.register_buffer("table", torch.randn(5 << 20))  # too large to be summed on every step
         return net
 
     def extra(model):
