@@ -23,8 +23,9 @@ from bench.weights import State, sample_of_trained_state
 from netlab import Link
 
 FORMAT = 1
-# A contender gets this multiple of the time that the link needs for the raw bytes, and a little to get going.
-_TIME_ALLOWED, _START_S = 1.1, 2.0
+# Whoever is on course to finish in this multiple of the time that the link needs for the raw bytes, and a little to
+# get going, is timed to the end. So no close call rests on a projection.
+_TIME_ALLOWED, _START_S = 1.25, 2.0
 _TRIAL_S = 3.0
 
 
@@ -64,12 +65,12 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
         elif scenario.congestion == "cubic" and not scenario.cut:
             kinds.insert(1, P2psyncWithoutBbr)
         settings = {kind: _best_setting(course, kind) for kind in kinds}
-        uncut = {k: course.attempt(k, settings[k], limit).received_bytes if scenario.cut else None for k in kinds}
+        uncut = {k: course.attempt(k, settings[k], limit, limit).received_bytes if scenario.cut else None for k in kinds}
         attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
         for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
             for kind in kinds:
-                allowed = limit if issubclass(kind, P2psync) or limit == math.inf else min(limit, patience)
-                attempts[kind].append(course.attempt(kind, settings[kind], allowed, uncut[kind]))
+                allowed = limit if issubclass(kind, P2psync) else patience  # it may still be adding lanes
+                attempts[kind].append(course.attempt(kind, settings[kind], allowed, limit, uncut[kind]))
     contenders = [
         {
             "name": kind.name,
@@ -86,14 +87,14 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
 def _best_setting(course: Course, kind: type[Contender]) -> Any:
     if len(kind.settings) == 1:
         return kind.settings[0]
-    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S).seconds)
+    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S, _TRIAL_S).seconds)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scoreboard", description=__doc__)
     parser.add_argument("links", nargs="*", metavar="LINK", help=f"any of {', '.join(SCENARIOS)}; default: all")
     parser.add_argument("--runs", type=int, default=2, help="default: %(default)s")
-    parser.add_argument("--patience", type=float, default=math.inf, help="seconds after which a rival is projected")
+    parser.add_argument("--patience", type=float, default=8, help="seconds before a slow rival is projected")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the sizes of the states")
     parser.add_argument("--out", type=Path, default=Path("build"), help="the folder to write to; default: %(default)s")
     args = parser.parse_args()

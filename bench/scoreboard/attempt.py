@@ -27,8 +27,6 @@ from p2psync._cli.bench.states import digest
 
 _SAMPLE_S = 0.05
 _CUT_AT = 0.9
-# A contender that has not had this share of the link by then will be nowhere near finished by the limit.
-_HOPELESS_SHARE, _HOPELESS_S = 0.25, 6.0
 _SET_UP_S = 120
 _TRIES = 100
 
@@ -143,13 +141,18 @@ class Course:
         self.size = sum(tensor.nbytes for tensor in self.state.values())
         self._interface = "wan" if self.rate else "lo"
 
-    def attempt(self, kind: type[Contender], setting: Any, limit: float, cut_after: float | None = None) -> Attempt:
-        """With `cut_after`, every connection is reset once 90% of that many bytes have arrived."""
+    def attempt(
+        self, kind: type[Contender], setting: Any, patience: float, limit: float, cut_after: float | None = None
+    ) -> Attempt:
+        """After `patience`, it runs on only while it is on course to finish within `limit`.
+
+        With `cut_after`, every connection is reset once 90% of that many bytes have arrived.
+        """
         timeout = timedelta(seconds=2 + 1.2 * self.size / self.rate if cut_after else _SET_UP_S)
         with self._sides(kind, setting, timeout) as (donor, joiner):
             cpu, sent = donor.cpu_seconds() + joiner.cpu_seconds(), bytes_sent(self.donor, self._interface)
-            samples = self._watch(joiner, limit, cut_after, issubclass(kind, P2psync))
-            finished, (elapsed, received) = joiner.pipe.poll(), samples[-1]
+            samples = self._watch(joiner, patience, limit, cut_after)
+            finished, (_, received) = joiner.pipe.poll(), samples[-1]
             cpu = donor.cpu_seconds() + joiner.cpu_seconds() - cpu
             sent = bytes_sent(self.donor, self._interface) - sent
             peaks = donor.extra_peak_mb(), joiner.extra_peak_mb()
@@ -158,8 +161,7 @@ class Course:
                 if joiner.call("digest") != self._digest:
                     raise AssertionError(f"{kind.name} changed the state on the way")
             else:
-                since, before = samples[len(samples) // 2]
-                seconds = elapsed + max(0, self.size - received) * (elapsed - since) / max(1, received - before)
+                seconds = self._projected(samples)
         return Attempt(seconds, finished, sent, received, 1e9 * cpu / (self.size if finished else received), *peaks)
 
     @contextlib.contextmanager
@@ -182,8 +184,11 @@ class Course:
                     side.call("renew", side is donor)
             yield donor, joiner
 
-    def _watch(self, joiner: _Side, limit: float, cut_after: float | None, ramps: bool) -> list[tuple[float, int]]:
-        """A contender that `ramps` up by adding lanes always gets the whole time."""
+    def _projected(self, samples: list[tuple[float, int]]) -> float:
+        (since, before), (elapsed, received) = samples[len(samples) // 2], samples[-1]
+        return elapsed + max(0, self.size - received) * (elapsed - since) / max(1, received - before)
+
+    def _watch(self, joiner: _Side, patience: float, limit: float, cut_after: float | None) -> list[tuple[float, int]]:
         before, began, samples = bytes_received(self.joiner, self._interface), time.perf_counter(), []
         joiner.pipe.send(("transfer", ()))
         while True:
@@ -197,8 +202,7 @@ class Course:
                     raise AssertionError("the cut came too late. Use a larger state.")
             if done and cut_after is not None:
                 raise AssertionError("the transfer ended before it was cut")
-            hopeless = not ramps and elapsed > _HOPELESS_S and received < _HOPELESS_SHARE * self.rate * elapsed
             if elapsed > _SET_UP_S:
                 raise TimeoutError("a contender hangs")
-            if done or elapsed > limit or (hopeless and cut_after is None and limit < float("inf")):
+            if done or (elapsed > patience and self._projected(samples) > limit):
                 return samples
