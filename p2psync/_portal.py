@@ -50,9 +50,11 @@ class Portal:
         started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
 
         async def main() -> None:
-            async with trio.open_nursery() as calls, around():
-                started.set_result((trio.lowlevel.current_trio_token(), calls))
-                await self._closing.wait()
+            async with trio.open_nursery() as calls:
+                async with around():
+                    started.set_result((trio.lowlevel.current_trio_token(), calls))
+                    await self._closing.wait()
+                calls.cancel_scope.cancel()
 
         def run() -> None:
             try:
@@ -84,7 +86,7 @@ class Portal:
         """
         result: Future[T] = Future()
         inbox: queue.SimpleQueue[tuple[Callable[[], object], trio.Event] | None] = queue.SimpleQueue()
-        scope = trio.CancelScope()
+        scope, running = trio.CancelScope(), False
 
         async def in_caller(function: Callable[[], object]) -> None:
             inbox.put((function, done := trio.Event()))
@@ -101,14 +103,20 @@ class Portal:
                 inbox.put(None)
 
         def start() -> None:
-            if self._closing.is_set():
-                result.set_exception(SyncError("this node is closed. Open a new one."))
-                inbox.put(None)
-            else:
+            nonlocal running
+            if running := not self._closing.is_set():
                 self._calls.start_soon(run)
+            else:
+                cancel()
 
-        self.soon(start)
+        def cancel() -> None:
+            scope.cancel()
+            if not running:  # Ctrl-C may also come before `start` is queued
+                result.cancel()
+                inbox.put(None)
+
         try:
+            self.soon(start)
             while not result.done() and self._thread.is_alive():
                 try:
                     job = inbox.get(timeout=_SIGNAL_POLL_S)
@@ -119,7 +127,7 @@ class Portal:
                     self.soon(job[1].set)
         finally:
             while not result.done() and self._thread.is_alive():
-                self.soon(scope.cancel)
+                self.soon(cancel)
                 with contextlib.suppress(queue.Empty, KeyboardInterrupt):
                     inbox.get(timeout=_SIGNAL_POLL_S)
         if not result.done() or result.cancelled():

@@ -332,3 +332,27 @@ def test_a_crash_in_the_background_comes_out_as_itself(monkeypatch):
     monkeypatch.setattr("p2psync._engine.Engine._free_unused", mock.Mock(side_effect=RuntimeError("no thread")))
     with pytest.raises(RuntimeError, match="no thread"):
         trio.run(main)
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_ctrl_c_as_a_call_begins_leaves_nothing_to_wait_for(joiner, monkeypatch, queued):
+    portal, began, ended = joiner._portal, [], []
+
+    async def work(_):
+        began.append(True)
+        try:
+            await trio.sleep_forever()
+        finally:
+            ended.append(True)
+
+    def interrupted(function):
+        monkeypatch.undo()
+        if queued:
+            portal.soon(function)
+            wait_until(lambda: began)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(portal, "soon", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        portal.call(work)
+    assert ended == began == [True] * queued

@@ -65,7 +65,9 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
         elif scenario.congestion == "cubic" and not scenario.cut:
             kinds.insert(1, P2psyncWithoutBbr)
         settings = {kind: _best_setting(course, kind) for kind in kinds}
-        uncut = {k: course.attempt(k, settings[k], limit, limit).received_bytes if scenario.cut else None for k in kinds}
+        uncut = {
+            k: course.attempt(k, settings[k], limit, limit).received_bytes if scenario.cut else None for k in kinds
+        }
         attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
         for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
             for kind in kinds:

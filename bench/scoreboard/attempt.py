@@ -20,7 +20,7 @@ import psutil
 from bench.hivemind_peer import remove_shared_tensors
 from bench.lab import bytes_received, bytes_sent
 from bench.memory import reset_peak, status_mb
-from bench.scoreboard.contenders import Contender, P2psync
+from bench.scoreboard.contenders import Contender
 from bench.weights import State
 from netlab import Host
 from p2psync._cli.bench.states import digest

@@ -10,8 +10,9 @@ _BIG_GAIN = 0.25
 _MIN_PERIOD_S, _MIN_ANSWERS = 0.03, 4
 # The codec's cost changes with the load on both machines, so it is measured again this often.
 _REMEASURE_S = 10.0
-# Raw chunks are judged over this many periods. In one, a few page faults can make a fast link look slow.
-_RAW_PERIODS = 5
+# Raw chunks are first judged over this many periods, and then over all that has come in a window of this length.
+# In less, a few page faults can make a fast link look slow.
+_RAW_PERIODS, _RAW_WINDOW_S = 5, 2.0
 # When raw chunks have lost, they are not tried again for a period, and then this many times longer at each loss.
 _BACKOFF = 4
 
@@ -61,4 +62,6 @@ class CodecChoice:
             self._dwell = min(_BACKOFF * self._dwell, _REMEASURE_S)
         elif now - self._raw_since > _REMEASURE_S:
             self.encode = True
+        elif elapsed < _RAW_WINDOW_S:
+            return
         self._restart(now if encoded == self.encode else None)

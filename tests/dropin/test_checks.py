@@ -1,13 +1,10 @@
 """A state that does not fit is refused before it moves, and changes nothing."""
 
 import functools
-from collections.abc import AsyncIterator
 
 import hivemind
 import pytest
 import torch
-from hivemind.p2p import P2PContext
-from hivemind.proto import averaging_pb2
 
 from p2psync import LimitExceededError, StateMismatchError
 from tests.dropin.peer import digest, power_sgd
@@ -157,25 +154,16 @@ def global_epoch(peer):
     return peer.subject.tracker.global_epoch
 
 
-def build_padding(peer, run):
-    genuine = hivemind.DecentralizedAverager.rpc_download_state
-
-    class Padding(hivemind.DecentralizedAverager):
-        async def rpc_download_state(
-            self, request: averaging_pb2.DownloadRequest, context: P2PContext
-        ) -> AsyncIterator[averaging_pb2.DownloadData]:
-            async for message in genuine(self, request, context):
-                message.tensor_part.chunks, message.tensor_part.buffer = 1_000_000, bytes(1 << 16)
-                while True:
-                    yield message
-
-    Padding.__name__ = "DecentralizedAverager"  # which is part of the protocol's name
-    peer.build((Padding, "plain"), run)
+class Padding(hivemind.compression.NoCompression):
+    def compress(self, *args, **kwargs):
+        tensor = super().compress(*args, **kwargs)
+        tensor.buffer += bytes(8 << 20)
+        return tensor
 
 
 def test_a_stock_donor_cannot_send_more_than_a_tensor_holds(peers, run):
     donor, joiner, _ = peers
-    donor.run(build_padding, run)
+    donor.build("plain", run, stock=True, state_compression=Padding())
     joiner.build("plain", run)
     joiner.await_donors(1)
     assert joiner.load() is None
