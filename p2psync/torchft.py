@@ -72,19 +72,25 @@ class Transport(CheckpointTransport[T]):
 
         After `timeout` it raises `p2psync.StalledError`, and the next call resumes.
         """
-        deadline = time.monotonic() + timeout.total_seconds()
+        allowed, waited = timeout.total_seconds(), 0.0
+        began = time.monotonic()
         destination = replica.Recovery(self._state_dict() if self._state_dict else None)
+        waiting = f"waiting for replica {src_rank} to send step {step}"
         while True:
-            dialers, left = self._node._engine.dialers(metadata), max(0.0, deadline - time.monotonic())
+            dialers, left = self._node._engine.dialers(metadata), max(0.0, allowed - waited)
             try:
                 fetched = self._node._fetch(dialers, destination, _NAME, step, left, progress=False)
             except NoStateError as error:
-                if deadline - time.monotonic() < _ASK_AGAIN_S:
-                    raise StalledError(
-                        f"the timeout of {timeout.total_seconds():g} s ran out while waiting for replica {src_rank} to "
-                        f"send step {step}: {error}"
-                    ) from None
+                if time.monotonic() - began > allowed - _ASK_AGAIN_S:
+                    raise StalledError(f"the timeout of {allowed:g} s ran out while {waiting}: {error}") from None
                 time.sleep(_ASK_AGAIN_S)
+                waited = time.monotonic() - began
+            except StalledError as error:
+                if not waited:
+                    raise
+                raise StalledError(
+                    f"of the timeout of {allowed:g} s, {waited:.1f} s went on {waiting}. Then {error}"
+                ) from None
             else:
                 self.last_report = fetched.report
                 state: T = fetched.state

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ import trio
 from torch import nn
 
 import p2psync
+from p2psync._transfer import schedule
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 
@@ -168,7 +170,8 @@ class Run:
 
 
 @pytest.fixture
-def run(make_node):
+def run(make_node, monkeypatch):
+    monkeypatch.setattr(schedule, "_OVERTAKE_S", math.inf)  # a chunk that is asked for twice would blur the byte counts
     return Run(make_node(upload_limit=6 * MIB, compression="on"))
 
 

@@ -261,3 +261,11 @@ def test_a_pursuit_goes_on_while_it_gains_and_then_names_the_bandwidth_needed():
     pursuit = Pursuit()
     assert [pursuit.objection(lag, 10, 50 * MB) for lag in (9, 4, 3, 3)] == [None] * 4
     assert "takes over 15.0 MB/s, and this link gives 5.0 MB/s" in pursuit.objection(3, 10, 50 * MB)
+
+
+def test_a_late_lane_is_relieved_of_its_last_chunk_and_not_of_the_one_that_is_nearly_here():
+    schedule, (late, idle) = lanes_to_one_peer(2, 3)
+    assert [request.chunks for request in schedule.top_up(late, 0)] == [range(1), range(1, 2)]
+    schedule.top_up(idle, 0)
+    schedule.answered(idle, 0.2, stored=True)
+    assert [request.chunks for request in schedule.top_up(idle, 0.5)] == [range(1, 2)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from p2psync._wire.records import MAX_RECORD
@@ -108,11 +108,14 @@ class Flow:
         quiet = now - max(self.heard_at, self.head_since)
         return bool(self.pending) and quiet > _SILENT_S + 4 * self.round_trip
 
-    def time_to_finish(self, now: float) -> float:
-        waited = now - self.head_since
-        if self.rate * waited < self.pending[0].size and self.rate:
-            return self.backlog / self.rate - waited
-        return waited * self.backlog / self.pending[0].size  # it is late: expect as long again for each
+    def arrivals(self, now: float) -> Iterator[tuple[Request, float]]:
+        """Each pending request, and how long from now its answer may take."""
+        waited, head, ahead = now - self.head_since, self.pending[0].size, 0
+        on_time = self.rate and self.rate * waited < head
+        for request in self.pending:
+            ahead += request.size
+            # Of a lane that is late, expect as long again for each.
+            yield request, ahead / self.rate - waited if on_time else waited * ahead / head
 
 
 def _mean_rate(flows: Iterable[Flow]) -> float:
@@ -220,12 +223,13 @@ class Schedule:
         # While most lanes to a peer are busy, asking it twice only takes from the link what the first answer needs.
         has_room = 2 * sum(bool(flow.pending) for flow in siblings) <= len(siblings)
         for other in rivals:
-            own_time = other.pending[-1].size / rate + idle.round_trip if rate else float("inf")
-            slow = other.time_to_finish(now) > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S
-            if other.is_silent(now) or (slow and (has_room or other.holder is not idle.holder)):
-                late |= other.owed
-            else:
-                timely |= other.owed
+            silent, may_race = other.is_silent(now), has_room or other.holder is not idle.holder
+            for request, seconds in other.arrivals(now):
+                own_time = request.size / rate + idle.round_trip if rate else float("inf")
+                if silent or (may_race and seconds > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S):
+                    late |= request.mask
+                else:
+                    timely |= request.mask
         return useful & late & ~timely
 
     def _cut(self, flow: Flow, choice: int, most: int) -> Request:

@@ -73,8 +73,8 @@ def test_without_a_key_the_metadata_opens_the_checkpoint_alone(make, joiner):
 def test_a_receiver_waits_for_its_step_and_takes_no_other(make):
     sender, receiver = make(), make()
     sender.send_checkpoint([1], 6, {"step": 6}, AMPLE)
-    with pytest.raises(p2psync.StalledError, match="timeout of 0.5 s.*step 7"):
-        receiver.recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=0.5))
+    with pytest.raises(p2psync.StalledError, match="timeout of 2 s.*step 7"):
+        receiver.recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=2))
     threading.Timer(0.5, sender.send_checkpoint, ([1], 7, {"step": 7}, AMPLE)).start()
     assert receiver.recv_checkpoint(0, sender.metadata(), 7, AMPLE) == {"step": 7}
 
