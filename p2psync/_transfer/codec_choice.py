@@ -13,6 +13,8 @@ _REMEASURE_S = 10.0
 # Raw chunks are first judged over this many periods, and then over all that has come in a window of this length.
 # In less, a few page faults can make a fast link look slow.
 _RAW_PERIODS, _RAW_WINDOW_S = 5, 2.0
+# A fetch's start is its noisiest time, so their first trial lasts at least this long.
+_FIRST_TRIAL_S = 0.5
 # When raw chunks have lost, they are not tried again for a period, and then this many times longer at each loss.
 _BACKOFF = 4
 
@@ -29,6 +31,7 @@ class CodecChoice:
         self._cost = 0.0  # seconds a byte
         self._encoded_goodput = 0.0
         self._dwell = self._period
+        self._trial = max(_RAW_PERIODS * self._period, _FIRST_TRIAL_S)
         self._raw_since = self._encode_until = float("-inf")
         self._restart(None)
 
@@ -49,7 +52,7 @@ class CodecChoice:
         self._wire += wire
         self._spent += seconds
         elapsed = now - self._since
-        if elapsed < self._period * (1 if encoded else _RAW_PERIODS) or self._answers < _MIN_ANSWERS:
+        if elapsed < (self._period if encoded else self._trial) or self._answers < _MIN_ANSWERS:
             return
         lanes = max(1, self.lanes)
         if encoded:
@@ -59,7 +62,7 @@ class CodecChoice:
                 self.encode, self._raw_since = False, now
         elif (link := self._wire / elapsed) < self._encoded_goodput or link * self._cost < _AFFORDABLE * lanes:
             self.encode, self._encode_until = True, now + self._dwell
-            self._dwell = min(_BACKOFF * self._dwell, _REMEASURE_S)
+            self._dwell, self._trial = min(_BACKOFF * self._dwell, _REMEASURE_S), _RAW_PERIODS * self._period
         elif now - self._raw_since > _REMEASURE_S:
             self.encode = True
         elif elapsed < _RAW_WINDOW_S:
