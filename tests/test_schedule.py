@@ -269,3 +269,16 @@ def test_a_late_lane_is_relieved_of_its_last_chunk_and_not_of_the_one_that_is_ne
     schedule.top_up(idle, 0)
     schedule.answered(idle, 0.2, stored=True)
     assert [request.chunks for request in schedule.top_up(idle, 0.5)] == [range(1, 2)]
+
+
+def test_the_donor_is_asked_beyond_our_share_only_while_neighbours_are_slower():
+    schedule, [donor] = lanes_to_one_peer(1, 8)
+    donor.holder.share = 0b11
+    schedule.add_holder(neighbour := Holder({7: 7}))
+    trade = schedule.open_flow(neighbour, 0.1, 0)
+    assert schedule.top_up(trade, 0) and len(schedule.top_up(donor, 0)) == 2
+    schedule.answered(donor, 1, stored=True)
+    schedule.answered(donor, 2, stored=True)  # a chunk a second
+    schedule.answered(trade, 2, stored=True)
+    assert not schedule.top_up(donor, 2.9)
+    assert schedule.top_up(donor, 3.1)

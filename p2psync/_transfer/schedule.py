@@ -133,6 +133,7 @@ class Schedule:
         self._flows: list[Flow] = []
         self._asked = 0
         self._held = [0] * _RARITIES
+        self._last_stored: dict[Holder, tuple[float, int]] = {}  # when, and how many bytes
 
     @property
     def coverable(self) -> bool:
@@ -145,6 +146,7 @@ class Schedule:
 
     def remove_holder(self, holder: Holder) -> None:
         self._holders.remove(holder)
+        self._last_stored.pop(holder, None)
         self._count_holders()
 
     def update_holder(self, holder: Holder, chunks: int) -> None:
@@ -181,6 +183,8 @@ class Schedule:
         while len(flow.pending) < MAX_PIPELINE and self._has_room(flow):
             useful = self.missing & flow.holder.chunks
             choice = self._rarest(useful & ~self._asked)
+            if choice and not choice & flow.holder.share and self._others_keep_up(flow.holder, now):
+                break
             choice = choice & flow.holder.share or choice or (0 if flow.pending else self._overdue(flow, useful, now))
             if not choice:
                 break
@@ -206,6 +210,15 @@ class Schedule:
         usual = _mean_rate(busy) or 1.0
         share = (flow.rate or usual) / sum(other.rate or usual for other in busy)
         return flow.owed.bit_count() + 0.5 > share * self.missing.bit_count()
+
+    def _others_keep_up(self, holder: Holder, now: float) -> bool:
+        """Whether other peers bring chunks as fast as this one would.
+
+        Then it is not asked beyond our share, which would slow the receivers that are fetching the same for all.
+        """
+        rate = sum(flow.rate for flow in self._flows if flow.holder is holder)
+        latest = (entry for other, entry in self._last_stored.items() if other is not holder)
+        return rate > 0 and any((now - at) * rate < size for at, size in latest)
 
     def _rarest(self, chunks: int) -> int:
         """Few peers can bring these, while the rest can come from others, and are less likely to be lost."""
@@ -260,5 +273,6 @@ class Schedule:
         flow.claimed = 0
         if stored:
             self.missing &= ~request.mask
+            self._last_stored[flow.holder] = now, request.size
         else:
             self._recount()

@@ -13,8 +13,9 @@ NEIGHBOURS = 8
 # Room for every address and relay of a real ticket, with `NEIGHBOURS` of them in one message.
 MAX_TICKET = 1900
 _MAX_MEMBERS = 4096
-# Members ask again twice a second.
-_LAPSE_S = 5.0
+# Members ask again twice a second, but on a full uplink TCP's retries can hold an answer up for many. Each lapse deals
+# the shares anew, and chunks that were under way are then fetched twice.
+_LAPSE_S = 15.0
 
 
 class Tracker:
