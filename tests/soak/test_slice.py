@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+import p2psync
+from p2psync._cli.bench.process import Remote
 from tests.soak import campaign
 from tests.support import MIB, assert_same, noise
 
@@ -20,13 +23,25 @@ def test_each_fault_ends_in_the_exact_state_or_a_typed_error_and_leaks_nothing()
     assert f"{4 * len(campaign.FAULTS)} transfers kept the promise" in result.stdout
 
 
+class DonorOfNoise:
+    def ticket(self, mebibytes):
+        self.node = p2psync.Node(listen="127.0.0.1:0", upload_limit=200 * MIB)
+        self.node.publish(noise(mebibytes))
+        return self.node.ticket
+
+
 def test_one_donor_serves_64_receivers_at_once(make_node):
-    donor, state = make_node(upload_limit=200 * MIB), {"w": noise(20)}
-    donor.publish(state)
-    receivers = [make_node(listen=None) for _ in range(64)]
-    with ThreadPoolExecutor(len(receivers)) as pool:
-        for same in pool.map(lambda node: torch.equal(node.fetch(donor.ticket).state["w"], state["w"]), receivers):
-            assert same
+    """The donor has a process of its own, or the receivers' threads would starve its handshakes of the GIL."""
+    receivers, state = [make_node(listen=None) for _ in range(64)], noise(20)
+    together = threading.Barrier(len(receivers))
+
+    def fetch(node):
+        together.wait()
+        return torch.equal(node.fetch(ticket).state, state)
+
+    with Remote(DonorOfNoise) as donor, ThreadPoolExecutor(len(receivers)) as pool:
+        ticket = donor.call("ticket", 20)
+        assert all(pool.map(fetch, receivers))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*", "ignore:This DataLoader will create")
