@@ -56,7 +56,8 @@ def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, joiner, ma
     donor.publish(state := {"w": noise(1 / 256)})
     joiner.fetch(donor.ticket)  # so that no heartbeat during the hashing adds to the length
     joiner.fetch((clean := make_proxy(donor)).ticket)
-    length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - 100  # less the farewell
+    # Less the farewell on the way up, and on the way down the few bytes by which two fetches can differ.
+    length = clean.forwarded[direction == "flip_at"] - 100
     for position in [*range(2, min(length, 640), 37), length - 1]:
         proxy = make_proxy(donor, **{direction: [position]})
         assert_same(joiner.fetch(proxy.ticket).state, state)
