@@ -73,18 +73,18 @@ class Transport(CheckpointTransport[T]):
         After `timeout` it raises `p2psync.StalledError`, and the next call resumes.
         """
         allowed, waited = timeout.total_seconds(), 0.0
-        began = time.monotonic()
+        deadline = time.monotonic() + allowed
         destination = replica.Recovery(self._state_dict() if self._state_dict else None)
         waiting = f"waiting for replica {src_rank} to send step {step}"
         while True:
-            dialers, left = self._node._engine.dialers(metadata), max(0.0, allowed - waited)
+            dialers, left = self._node._engine.dialers(metadata), max(0.0, deadline - time.monotonic())
             try:
                 fetched = self._node._fetch(dialers, destination, _NAME, step, left, progress=False)
             except NoStateError as error:
-                if time.monotonic() - began > allowed - _ASK_AGAIN_S:
+                if deadline - time.monotonic() < _ASK_AGAIN_S:
                     raise StalledError(f"the timeout of {allowed:g} s ran out while {waiting}: {error}") from None
                 time.sleep(_ASK_AGAIN_S)
-                waited = time.monotonic() - began
+                waited = allowed - (deadline - time.monotonic())
             except StalledError as error:
                 if not waited:
                     raise

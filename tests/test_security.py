@@ -52,12 +52,12 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
 
 
 @pytest.mark.parametrize("direction", ["flip_at", "flip_up_at"])
-def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, joiner, make_proxy, direction):
+def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node, make_proxy, direction):
+    joiner = make_node(listen=None, compression="off")  # or the time spent encoding, which is sent, varies the length
     donor.publish(state := {"w": noise(1 / 256)})
     joiner.fetch(donor.ticket)  # so that no heartbeat during the hashing adds to the length
     joiner.fetch((clean := make_proxy(donor)).ticket)
-    # Less the farewell on the way up, and on the way down the few bytes by which two fetches can differ.
-    length = clean.forwarded[direction == "flip_at"] - 100
+    length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - 100  # less the farewell
     for position in [*range(2, min(length, 640), 37), length - 1]:
         proxy = make_proxy(donor, **{direction: [position]})
         assert_same(joiner.fetch(proxy.ticket).state, state)

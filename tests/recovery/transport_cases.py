@@ -79,6 +79,13 @@ def test_a_receiver_waits_for_its_step_and_takes_no_other(make):
     assert receiver.recv_checkpoint(0, sender.metadata(), 7, AMPLE) == {"step": 7}
 
 
+def test_a_timeout_that_cuts_the_transfer_says_how_much_went_on_waiting(make):
+    sender = make(upload_limit=MIB)
+    threading.Timer(2, sender.send_checkpoint, ([1], 7, {"w": noise(16)}, AMPLE)).start()
+    with pytest.raises(p2psync.StalledError, match=r"timeout of 4 s, .* went on waiting .* step 7\. Then"):
+        make().recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=4))
+
+
 def test_the_state_may_change_once_it_is_sent(make):
     sender, state = make(), {"w": noise(1)}
     sender.send_checkpoint([1], 7, state, AMPLE)
