@@ -32,7 +32,7 @@ setup(
     cmdclass={"build_ext": BuildWithKernelSource},
     ext_modules=[
         Extension(
-            "p2psync._staging._native",
+            "p2psync._native",
             sources=sources("*.cpp"),
             depends=sources("*.h", "*.cu"),
             include_dirs=[str(CSRC)],

@@ -23,9 +23,9 @@ from netlab import GLOBAL_LOOKING_NET, Lab, Link
 from netlab.__main__ import KINDS
 from p2psync import Node, SyncError
 from p2psync._cli.bench.states import digest, random_state
-from p2psync._net.caller import Caller
-from p2psync._net.channel import KEEPALIVE_S
 from p2psync._net.connection import DETOURS
+from p2psync._net.control.rpc_channel import KEEPALIVE_S
+from p2psync._net.dial.initiator import Initiator
 from p2psync._net.relay.client import RelayClient
 from p2psync._net.relay.registration import Registration
 from p2psync._wire.messages import Describe, Offer
@@ -108,7 +108,9 @@ def idle_peers(settings: Settings) -> Iterator[Result]:
     async def register_and_wait(ticket: str, relay: psutil.Process) -> int:
         async with trio.open_nursery() as nursery:
             for _ in range(IDLE_PEERS):
-                client = RelayClient(Caller(parse_ticket(ticket), X25519PrivateKey.generate(), b"", 10), lambda _: None)
+                client = RelayClient(
+                    Initiator(parse_ticket(ticket), X25519PrivateKey.generate(), b"", 10), lambda _: None
+                )
                 nursery.start_soon(Registration(client, lambda sock: sock.close(), KEEPALIVE_S).run)
                 await trio.sleep(0.003)
             await trio.sleep(3 * KEEPALIVE_S)

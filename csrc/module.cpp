@@ -1,4 +1,4 @@
-// The binding. p2psync/_staging/_native.pyi documents it.
+// The binding. p2psync/_native.pyi documents it.
 #include <Python.h>
 
 #include <algorithm>
@@ -179,14 +179,14 @@ PyType_Slot pinned_slots[] = {
     {},
 };
 
-PyType_Spec pinned_spec = {"p2psync._staging._native.Pinned", sizeof(Pinned), 0,
+PyType_Spec pinned_spec = {"p2psync._native.Pinned", sizeof(Pinned), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, pinned_slots};
 
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
 
 bool populate(PyObject* module) {
-  driver_error = PyErr_NewException("p2psync._staging._native.DriverError", PyExc_RuntimeError, nullptr);
+  driver_error = PyErr_NewException("p2psync._native.DriverError", PyExc_RuntimeError, nullptr);
   if (PyModule_AddObjectRef(module, "DriverError", driver_error) != 0) return false;
   pinned_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&pinned_spec));
   return pinned_type && PyModule_AddIntConstant(module, "ALIGNMENT", kAlignment) == 0 &&

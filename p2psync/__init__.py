@@ -17,11 +17,16 @@ from p2psync._errors import (
 from p2psync._report import Fetched, Progress, Report, Source
 
 # These import torch, which takes seconds and which `p2psync --help` has no use for.
-_LAZY = {"AsyncNode": "_node", "Node": "_blocking", "TrainingSync": "_training", "open_node": "_node"}
+_LAZY = {
+    "AsyncNode": "_node.async_node",
+    "Node": "_node.blocking",
+    "TrainingSync": "_training",
+    "open_node": "_node.async_node",
+}
 
 if TYPE_CHECKING:
-    from p2psync._blocking import Node
-    from p2psync._node import AsyncNode, open_node
+    from p2psync._node.async_node import AsyncNode, open_node
+    from p2psync._node.blocking import Node
     from p2psync._training import TrainingSync
 else:
 

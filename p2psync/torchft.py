@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("p2psync.torchft needs torchft. Run: pip install torchft", name="torchft") from None
 
-from p2psync._blocking import Node
 from p2psync._errors import NoStateError, StalledError
+from p2psync._node.blocking import Node
 from p2psync._options import NodeOptions, Settings
 from p2psync._report import Report
 from p2psync._training import replica

@@ -58,7 +58,7 @@ def assert_installs_and_runs(requirement, folder):
     offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"
     run(python, "-m", "pip", "install", *offline, requirement, cwd=folder)
 
-    native = run(python, "-c", "import p2psync._staging._native as n; print(n.__file__)", cwd=folder)
+    native = run(python, "-c", "import p2psync._native as n; print(n.__file__)", cwd=folder)
     assert Path(native.strip()).is_relative_to(packages)
     assert (packages / "p2psync/py.typed").exists()
     result = json.loads(run(home / "bin/p2psync", "bench", "--size", "4MB", "--json", cwd=folder))

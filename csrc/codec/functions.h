@@ -1,4 +1,4 @@
-// The codec's part of the binding. p2psync/_staging/_native.pyi documents it.
+// The codec's part of the binding. p2psync/_native.pyi documents it.
 #pragma once
 
 #include <Python.h>

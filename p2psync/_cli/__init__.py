@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 
+from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure, tell_warnings
 from p2psync._errors import SyncError
-from p2psync._state.checkpoints import CheckpointError
 
 # Importing torch makes a million objects that all stay alive. At the usual 700, collecting takes a fifth of the start.
 _OBJECTS_PER_COLLECTION = 50_000

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from p2psync._checkpoints.output import Output
 from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read_each, read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._net.relay.limits import Limits
 from p2psync._options import NodeOptions
-from p2psync._state.checkpoints.output import Output
 from p2psync._wire.ticket import parse_ticket
 
 app = typer.Typer(

@@ -13,12 +13,12 @@ import trio
 
 from p2psync._cli.console import checking_options
 from p2psync._errors import NotAuthorizedError
-from p2psync._net.checkup import Finding, examine
 from p2psync._net.connection import DIRECT, PUNCHED, RELAYED, REVERSED
+from p2psync._net.doctor import Finding, examine
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
+from p2psync._node.portal import Portal
 from p2psync._options import NodeOptions, Settings
-from p2psync._portal import Portal
 from p2psync._wire.ticket import Ticket
 
 # For each connection attempt. It allows for two lost packets, and somebody is waiting for the report.

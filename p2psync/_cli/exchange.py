@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from p2psync import Fetched, Node, NoStateError, Progress
-from p2psync._engine import destination_for
+from p2psync._checkpoints.layout import Checkpoint, Layout, invalid
+from p2psync._node.engine import destination_for
 from p2psync._options import DEFAULT_NAME
 from p2psync._staging import Streams
-from p2psync._state.checkpoints.layout import Checkpoint, Layout, invalid
-from p2psync._state.snapshot import POLL_S, Snapshot
+from p2psync._store.snapshot import POLL_S, Snapshot
 from p2psync._threads import Stop, stoppable
 
 LAYOUT = "p2psync.layout"
@@ -60,7 +60,7 @@ def publish(node: Node, checkpoint: Checkpoint) -> None:
 
 
 def _hash(node: Node, snapshot: Snapshot) -> None:
-    node._portal.call(lambda _: stoppable(snapshot.seal))
+    node._portal.call(lambda _: stoppable(snapshot.compute_hashes))
 
 
 def fetch_contents(node: Node, tickets: list[str], progress: Callable[[Progress], None]) -> Contents:

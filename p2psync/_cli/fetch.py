@@ -10,15 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from p2psync import Fetched, Node, NoStateError, Progress
+from p2psync._checkpoints import names
+from p2psync._checkpoints.layout import Checkpoint
+from p2psync._checkpoints.output import Output
+from p2psync._checkpoints.write import check_lossless, write_checkpoint
 from p2psync._cli import exchange, handover
 from p2psync._cli.console import checking_options, tell
 from p2psync._cli.serve import print_ticket
 from p2psync._display import show_progress
 from p2psync._options import DEFAULT_NAME, NodeOptions, checked_name
-from p2psync._state.checkpoints import names
-from p2psync._state.checkpoints.layout import Checkpoint
-from p2psync._state.checkpoints.output import Output
-from p2psync._state.checkpoints.write import check_lossless, write_checkpoint
 from p2psync._text import format_bytes, printable
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import trio
 
 from p2psync import Node, SyncError
-from p2psync._net.redial import COMEBACK_S
+from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._wire.ticket import parse_ticket
 
 # A receiver has no lane open for a moment between two states of a checkpoint.

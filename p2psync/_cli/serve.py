@@ -10,11 +10,11 @@ from pathlib import Path
 import trio
 
 from p2psync import Node
+from p2psync._checkpoints.names import listed
+from p2psync._checkpoints.read import read_checkpoint
 from p2psync._cli import exchange, handover
 from p2psync._cli.console import Interrupted, checking_options, tell
 from p2psync._options import NodeOptions
-from p2psync._state.checkpoints.names import listed
-from p2psync._state.checkpoints.read import read_checkpoint
 from p2psync._text import printable
 
 

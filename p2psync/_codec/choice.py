@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from p2psync._staging import _native
+from p2psync import _native
 
 # A plane with more bits of entropy per byte saves under 3%, which is not worth the time on both sides.
 _WORTH_PACKING_BITS = 7.75

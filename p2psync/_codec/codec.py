@@ -8,9 +8,9 @@ import struct
 
 import zstandard
 
+from p2psync import _native
 from p2psync._codec.choice import Choice, Element, choose
 from p2psync._errors import ProtocolError
-from p2psync._staging import _native
 
 _PLANES_HEADER = struct.Struct("BBBB")  # method, width, rotate, mask
 _SPARSE_HEADER = struct.Struct("BB")  # method, width

@@ -10,21 +10,21 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, combine
-from p2psync._net.caller import OpenSocket
 from p2psync._net.connection import RELAYED, Connection
-from p2psync._net.guests import Guests
+from p2psync._net.context import NetContext
+from p2psync._net.control.control_connection import LINK_CALL, ControlConnection, take_callback
+from p2psync._net.control.inbound_links import InboundLinks
+from p2psync._net.dial.initiator import OpenSocket
+from p2psync._net.dial.paths import PathDialer
+from p2psync._net.dial.redial import redial
+from p2psync._net.dial.routes import Routes
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
-from p2psync._net.link import LINK_CALL, Link, take_callback
 from p2psync._net.listener import Listener, bind_with_identity
-from p2psync._net.mapping.keeper import MappingKeeper
-from p2psync._net.paths import PathDialer
-from p2psync._net.redial import redial
+from p2psync._net.local_addresses import LocalAddresses
+from p2psync._net.nat.port_mapping import MappingKeeper
 from p2psync._net.relay.registration import Registration
-from p2psync._net.routes import Routes
 from p2psync._net.sockets import shut_down
-from p2psync._net.station import Station
-from p2psync._net.whereabouts import Whereabouts
 from p2psync._options import Settings
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
@@ -45,10 +45,10 @@ class Network:
         self._socket, identity = bind_with_identity(settings.listen, settings.identity)
         self.static = identity.static
         self.keyring = Keyring(settings.key or identity.swarm_key)
-        self.whereabouts = Whereabouts(self._socket, settings.announce)
-        self._station = station = Station(settings, self.static, self.keyring, self.whereabouts)
+        self.whereabouts = LocalAddresses(self._socket, settings.announce)
+        self._station = station = NetContext(settings, self.static, self.keyring, self.whereabouts)
         self.spawn = station.spawn
-        self.guests = Guests(station)
+        self.guests = InboundLinks(station)
         self.registrations = [
             Registration(relay, functools.partial(station.admit, host=relay.name, path=RELAYED), station.keepalive)
             for relay in station.relays
@@ -137,7 +137,7 @@ class Network:
         routes = Routes(self._station, _of_a_node(ticket))
         dial = functools.partial(routes.first_of, [routes.direct, *routes.detours], LINK_CALL)
         offer = format_ticket(self.ticket(self.keyring.swarm_key)) if offer_ticket else ""
-        greet = functools.partial(Link.open, self._station, routes=routes, standing=True, ticket=offer)
+        greet = functools.partial(ControlConnection.open, self._station, routes=routes, standing=True, ticket=offer)
         link = await greet(await dial())
         if earlier := self._connections.get(link.peer_key):
             earlier.cancel()
@@ -152,7 +152,7 @@ class Network:
             logger.log(level, "cannot connect to peer %s again: %s", routes.caller.label, error)
             warned |= refused
 
-        async def run(link: Link) -> None:
+        async def run(link: ControlConnection) -> None:
             if offer_ticket:
                 link.on_finished = finished.set
             await link.run()

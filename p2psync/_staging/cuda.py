@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from p2psync import _native
 from p2psync._errors import SyncError
-from p2psync._staging import _native, nvrtc, self_check
+from p2psync._staging import nvrtc, self_check
 from p2psync._text import format_bytes
 
 DRIVER_LIBRARY = "libcuda.so.1"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from p2psync._staging import _native
+from p2psync import _native
 
 
 class NvrtcError(Exception):

@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from p2psync._staging import _native
-from p2psync._staging._native import ALIGNMENT
+from p2psync import _native
+from p2psync._native import ALIGNMENT
 from p2psync._staging.streams import Streams
 from p2psync._staging.table import Placement, describe
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from p2psync import _native
 from p2psync._errors import SyncError
-from p2psync._staging import _native, torch_copy
-from p2psync._staging._native import ALIGNMENT
+from p2psync._native import ALIGNMENT
+from p2psync._staging import torch_copy
 from p2psync._staging.cuda import Gpus
 from p2psync._staging.pool import Pool
 from p2psync._staging.streams import Streams

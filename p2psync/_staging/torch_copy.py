@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from p2psync._staging._native import ALIGNMENT
+from p2psync._native import ALIGNMENT
 
 # Torch makes a contiguous temporary on the device for a strided copy.
 BOX_BYTES = 16 << 20

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from p2psync._delivery.delivery import Plan, Received
+from p2psync._delivery.in_place import InPlace, mismatch
 from p2psync._errors import LimitExceededError, ProtocolError, StateMismatchError
-from p2psync._state import tree
-from p2psync._state.delivery import Plan, Received
-from p2psync._state.in_place import InPlace, mismatch
-from p2psync._state.slots import Slot, signature
+from p2psync._format import tree
+from p2psync._format.slots import Slot, signature
 from p2psync._text import printable
 from p2psync._training import shards
 from p2psync._training.part import Create, Overwrite, tensors_in
-from p2psync._training.shards import Layout
+from p2psync._training.shards import ShardLayout
 from p2psync._training.state import FORMAT, HEADER, Parts
 
 _ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
@@ -44,7 +44,8 @@ class Loading:
             wanted = self._wanted(skeleton, header["parts"])
             targets = {(*top, *path): leaf for top, state in wanted.items() for path, leaf in tree.leaves(state)}
             layouts = {
-                name: Layout(*map(tuple, map(fields.get, Layout._fields))) for name, fields in header["shards"].items()
+                name: ShardLayout(*map(tuple, map(fields.get, ShardLayout._fields)))
+                for name, fields in header["shards"].items()
             }
             _compare_layouts(targets, layouts)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -78,7 +79,12 @@ class Loading:
         return wanted
 
     def _prepare(
-        self, wanted: dict[tree.Path, Any], layouts: dict[str, Layout], in_place: Plan, step: int, received: Received
+        self,
+        wanted: dict[tree.Path, Any],
+        layouts: dict[str, ShardLayout],
+        in_place: Plan,
+        step: int,
+        received: Received,
     ) -> Callable[[], Any]:
         overwrite = in_place.prepare(received)
         created: dict[object, Tensor] = {}
@@ -133,7 +139,7 @@ def _header(skeleton: Any) -> dict[str, Any]:
     return header
 
 
-def _compare_layouts(targets: dict[tree.Path, Any], layouts: dict[str, Layout]) -> None:
+def _compare_layouts(targets: dict[tree.Path, Any], layouts: dict[str, ShardLayout]) -> None:
     differences = []
     for path, target in targets.items():
         theirs = layouts.get(tree.dotted(path))

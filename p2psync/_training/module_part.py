@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import DataParallel, Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
-from p2psync._state import tree
-from p2psync._state.slots import Slot, memory_key
-from p2psync._training.keeper import Keeper, Kept, detached
+from p2psync._format import tree
+from p2psync._format.slots import Slot, memory_key
+from p2psync._training.change_tracker import ChangeTracker, Kept, detached
 from p2psync._training.part import Overwrite, Part, is_tensor_slot
 from p2psync._training.shards import local
 
@@ -94,7 +94,7 @@ class ModulePart(Part):
         super().__init__(subject)
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in subject.modules()):
             raise TypeError("FullyShardedDataParallel has no state without a collective. Use fully_shard (FSDP2)")
-        self._keeper = Keeper(_SMALL_BUFFER_BYTES, checksums=True)
+        self._keeper = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
         self._trainable_only = trainable_only
         self._scan = _Scan(subject)
         # The base: parameters that have been frozen at the end of every block so far.

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import ASGD, Optimizer
 
-from p2psync._state import tree
-from p2psync._state.delivery import CPU
-from p2psync._state.slots import memory_key, signature
+from p2psync._delivery.delivery import CPU
+from p2psync._format import tree
+from p2psync._format.slots import memory_key, signature
 from p2psync._text import printable
-from p2psync._training.keeper import Kept, detached
+from p2psync._training.change_tracker import Kept, detached
 from p2psync._training.part import Create, Overwrite, Part, is_tensor_slot, tensors_in
 from p2psync._training.shards import local
 from p2psync._training.small_parts import compare_classes

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from p2psync._state import tree
-from p2psync._state.delivery import CPU
-from p2psync._state.slots import Slot
-from p2psync._training.keeper import Keeper, Kept, detached
+from p2psync._delivery.delivery import CPU
+from p2psync._format import tree
+from p2psync._format.slots import Slot
+from p2psync._training.change_tracker import ChangeTracker, Kept, detached
 from p2psync._training.shards import is_sharded
 
 # Counters and seeds are copied on every step. The weights of an EMA, but for the odd bias, are not.
@@ -58,7 +58,7 @@ class Part:
 
     def __init__(self, subject: Any) -> None:
         self.subject = subject
-        self._keeper = Keeper(SMALL_STATE_BYTES)
+        self._keeper = ChangeTracker(SMALL_STATE_BYTES)
 
     def own(self) -> Any:
         """Its state now, sharing its memory. Only for the training thread, as are all but `finished` and `plan`."""

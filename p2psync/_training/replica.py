@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from p2psync._delivery.delivery import Plan, Received, blobs_in
+from p2psync._delivery.in_place import InPlace, mismatch
 from p2psync._errors import ProtocolError, UnsupportedValueError
-from p2psync._state import tree
-from p2psync._state.delivery import Plan, Received, blobs_in
-from p2psync._state.in_place import InPlace, mismatch
-from p2psync._state.slots import Slot
+from p2psync._format import tree
+from p2psync._format.slots import Slot
 from p2psync._text import printable
 from p2psync._training import shards
 
@@ -82,7 +82,7 @@ class Recovery:
         return {path: leaf for path, leaf in tree.leaves(target) if isinstance(leaf, torch.Tensor)}
 
     def _builder(self, path: tree.Path, note: Any, own: dict[tree.Path, Any]) -> Callable[[torch.Tensor], Any]:
-        layout, key = shards.Layout(*note["layout"]), repr(note["mesh"])
+        layout, key = shards.ShardLayout(*note["layout"]), repr(note["mesh"])
         if key not in self._meshes:
             self._meshes[key] = next((mesh for mesh in _live_meshes(own) if _mesh_key(mesh) == note["mesh"]), None)
         mesh, placements = self._meshes[key], shards.placements_named(layout.placements)
@@ -113,7 +113,7 @@ def _compare_layouts(pairs: dict[tree.Path, tuple[Any, torch.Tensor]]) -> None:
     differences = [
         f"{tree.show(path)} is {shards.describe(theirs)} at the peer, and {shards.describe(ours)} here"
         for path, (note, tensor) in pairs.items()
-        if (theirs := note and shards.Layout(*note["layout"])) != (ours := shards.layout_of(tensor))
+        if (theirs := note and shards.ShardLayout(*note["layout"])) != (ours := shards.layout_of(tensor))
     ]
     if differences:
         raise mismatch(differences, "Shard all replicas alike.")

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from p2psync._errors import NoStateError, SyncError
+from p2psync._format import manifest
 from p2psync._staging import Stager
-from p2psync._state import manifest
-from p2psync._state.catalog import Catalog
-from p2psync._state.snapshot import POLL_S, Snapshot
+from p2psync._store.catalog import Catalog
+from p2psync._store.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
 from p2psync._training.state import Capture, Parts

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from p2psync._text import printable
 
 
-class Layout(NamedTuple):
+class ShardLayout(NamedTuple):
     shape: tuple[int, ...]
     placements: tuple[str, ...]
     mesh: tuple[int, ...]
@@ -35,11 +35,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return Parameter(shard, tensor.requires_grad) if isinstance(tensor, Parameter) else shard
 
 
-def layout_of(tensor: Any) -> Layout | None:
+def layout_of(tensor: Any) -> ShardLayout | None:
     if not is_sharded(tensor):
         return None
     mesh, placements = tensor.device_mesh, tuple(map(_name, tensor.placements))
-    return Layout(tuple(tensor.shape), placements, tuple(mesh.shape), tuple(mesh.get_coordinate() or ()))
+    return ShardLayout(tuple(tensor.shape), placements, tuple(mesh.shape), tuple(mesh.get_coordinate() or ()))
 
 
 def _name(placement: Any) -> str:
@@ -68,7 +68,7 @@ def placements_named(names: Iterable[str]) -> list[Any]:
     return [build(name) for name in names]
 
 
-def describe(layout: Layout | None) -> str:
+def describe(layout: ShardLayout | None) -> str:
     if layout is None:
         return "not sharded"
     return printable(
@@ -77,7 +77,7 @@ def describe(layout: Layout | None) -> str:
     )
 
 
-def placements_beside(model: Any, layout: Layout) -> list[Any] | None:
+def placements_beside(model: Any, layout: ShardLayout) -> list[Any] | None:
     """The layout's placements, if a tensor on the mesh of `model` can have them."""
     own = layout_of(model)
     if own is None or (own.mesh, own.coordinate) != (layout.mesh, layout.coordinate):
@@ -88,7 +88,7 @@ def placements_beside(model: Any, layout: Layout) -> list[Any] | None:
     return None if None in placements else placements
 
 
-def wrap(shard: torch.Tensor, model: Any, layout: Layout) -> torch.Tensor:
+def wrap(shard: torch.Tensor, model: Any, layout: ShardLayout) -> torch.Tensor:
     """A DTensor around a shard, on the mesh of `model`."""
     whole = model if tuple(model.shape) == layout.shape else torch.empty(layout.shape, device="meta")
     placements = placements_beside(model, layout)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from p2psync._text import printable
-from p2psync._training.keeper import Kept
+from p2psync._training.change_tracker import Kept
 from p2psync._training.part import Part
 
 

@@ -17,8 +17,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from p2psync._format import tree
 from p2psync._staging import Streams
-from p2psync._state import tree
 from p2psync._training import shards
 from p2psync._training.module_part import ModulePart
 from p2psync._training.optimizer_part import OptimizerPart

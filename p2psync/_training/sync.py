@@ -11,21 +11,21 @@ import torch
 import torch.distributed as dist
 import trio
 
-from p2psync._blocking import Node
 from p2psync._errors import StalledError
-from p2psync._node import ProgressOption
+from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._format.tree import Path
+from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._node.async_node import ProgressOption
+from p2psync._node.blocking import Node
+from p2psync._node.portal import deferring_interrupts
 from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout, strings
-from p2psync._portal import deferring_interrupts
 from p2psync._report import Fetched
-from p2psync._state.tree import Path
 from p2psync._training.loading import Loading
 from p2psync._training.part import Stateful
 from p2psync._training.ranks import Ranks
 from p2psync._training.serving import LOADING, PAUSED, UPDATING, LiveRun
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
-from p2psync._transfer.donor import Donor
-from p2psync._transfer.fetch import CatchUp, Fetch
 
 T = TypeVar("T")
 
@@ -198,7 +198,7 @@ def _reserve(node: Node, tickets: list[str], name: str, step: int, timeout: floa
 
 
 def _ask(
-    node: Node, tickets: list[str], name: str, timeout: float | None, question: Callable[[Donor], Awaitable[T]]
+    node: Node, tickets: list[str], name: str, timeout: float | None, question: Callable[[RemotePeer], Awaitable[T]]
 ) -> T:
     engine = node._engine
     peers = engine.peers(engine.dialers(tickets), name)

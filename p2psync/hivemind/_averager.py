@@ -20,10 +20,10 @@ from p2psync._report import Report
 from p2psync._staging import Streams
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._endpoint import Endpoint, acquire_endpoint, release_endpoint
+from p2psync.hivemind._envelope import LoadedState, Schema, wrap
 from p2psync.hivemind._introduction import PROTOCOL
 from p2psync.hivemind._load import Abandoned, Load
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._parcel import Arrival, Expectation, wrap
 from p2psync.hivemind._rounds import Rounds, suits_lanes
 from p2psync.hivemind._sharing import Patience, Sharing
 
@@ -170,16 +170,16 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         with patience.holding(self.lock_averaged_tensors, AVERAGING):
             yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors)
 
-    def _expectation(self) -> Expectation:
+    def _expectation(self) -> Schema:
         custom = type(self).get_current_state is not DecentralizedAverager.get_current_state
-        return Expectation(self.serializer, self._averaged_tensors, custom=custom)
+        return Schema(self.serializer, self._averaged_tensors, custom=custom)
 
     def _load(
         self,
         wait: bool,
         timeout: float | None,
-        expect: Callable[[], Expectation],
-        deliver: Callable[[Arrival, Patience], Any],
+        expect: Callable[[], Schema],
+        deliver: Callable[[LoadedState, Patience], Any],
     ) -> Any:
         endpoint = self._endpoint
         if endpoint is None:

@@ -16,13 +16,13 @@ import trio
 from hivemind.dht import DHT
 from hivemind.p2p import PeerID
 
-from p2psync._blocking import Node
 from p2psync._errors import StalledError, SyncError, UnreachableError, ungrouped
-from p2psync._net.dialer import Dialer
+from p2psync._net.dial.dialer import Dialer
 from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, MAX_UNAUTHENTICATED
 from p2psync._net.sockets import shut_down
+from p2psync._node.blocking import Node
+from p2psync._node.portal import InCaller
 from p2psync._options import NodeOptions, Settings
-from p2psync._portal import InCaller
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind import _introduction as introduction
 from p2psync.hivemind._daemon import Daemon, Stream, accept_stream

@@ -9,8 +9,8 @@ from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
 from p2psync._options import NodeOptions
 from p2psync.hivemind._averager import DecentralizedAverager
-from p2psync.hivemind._expectations import LikeOurs
-from p2psync.hivemind._parcel import Expectation
+from p2psync.hivemind._envelope import Schema
+from p2psync.hivemind._schemas import LikeOurs
 
 
 def uses_loaded_state(averager: GradientAverager) -> bool:
@@ -20,7 +20,7 @@ def uses_loaded_state(averager: GradientAverager) -> bool:
 
 
 class _Adopted(DecentralizedAverager):
-    def _expectation(self) -> Expectation:
+    def _expectation(self) -> Schema:
         if not isinstance(self, PowerSGDGradientAverager):
             return super()._expectation()
         _, tensors, *_ = self.get_current_state()

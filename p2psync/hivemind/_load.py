@@ -16,16 +16,16 @@ from hivemind.p2p import PeerID
 
 from p2psync._display import LOG_INTERVAL_S, describe
 from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError, naming
+from p2psync._fetch.fetch import CatchUp
 from p2psync._report import Progress, Report
 from p2psync._text import format_bytes
-from p2psync._transfer.fetch import CatchUp
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind._daemon import UnknownProtocol
 from p2psync.hivemind._endpoint import TICK_S, Endpoint
+from p2psync.hivemind._envelope import LoadedState, Schema, Unwrapping
 from p2psync.hivemind._introduction import PROTOCOL
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._parcel import Arrival, Expectation, Unwrapping
 from p2psync.hivemind._sharing import TOLERATED_LAG, state_name
 from p2psync.hivemind._stock_download import StockDownload
 
@@ -38,7 +38,7 @@ _DONORS_PER_FETCH = 3
 # A donor that says it is busy is believed for this many stall timeouts: by default two of hivemind's longest rounds.
 _BUSY_STALLS = 4
 
-Loaded = tuple[Arrival, Report]
+Loaded = tuple[LoadedState, Report]
 
 
 class Abandoned(Exception):
@@ -50,7 +50,7 @@ class Load:
         self,
         averager: Any,
         endpoint: Endpoint,
-        expectation: Expectation,
+        expectation: Schema,
         timeout: float | None,
         is_wanted: Callable[[], bool],
     ) -> None:

@@ -9,7 +9,7 @@ import torch
 from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
 from hivemind.proto import runtime_pb2
 
-from p2psync._averaging.chunks import DTYPES, Answer, Chunk
+from p2psync._collectives.chunks import DTYPES, Answer, Chunk
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._text import printable
 

@@ -6,7 +6,7 @@ import trio
 from hivemind.p2p import PeerID
 
 from p2psync._errors import SyncError, UnreachableError
-from p2psync._net.dialer import Dialer
+from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync.hivemind._endpoint import Endpoint
 

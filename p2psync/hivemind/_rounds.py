@@ -13,16 +13,16 @@ import torch
 from hivemind.averaging.partition import AllreduceException, TensorPartContainer
 from hivemind.p2p import PeerID
 
-from p2psync._averaging.chunks import DTYPES, Exact, Part, Round, cut
-from p2psync._averaging.member import Member
-from p2psync._averaging.reducer import Reducer
+from p2psync._collectives.chunks import DTYPES, Exact, Round, TensorPart, cut
+from p2psync._collectives.member import Member
+from p2psync._collectives.reducer import Reducer
 from p2psync._errors import SyncError
 from p2psync._text import format_bytes
 from p2psync.hivemind._agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
 from p2psync.hivemind._endpoint import Endpoint
-from p2psync.hivemind._errand import Errands
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._lossy import Lossy
+from p2psync.hivemind._parent_rpc import ParentRpc
 from p2psync.hivemind._peer_dialer import PeerDialer
 
 # A node has 256 lanes, and its gradient and state averagers may each need one for every member.
@@ -57,7 +57,7 @@ class Rounds:
         options = (averager.allreduce_kwargs["compression"], averager.tensor_infos)
         self._originals = averager._averaged_tensors  # so that their ids stay theirs
         self._shared = shared.keys()
-        self._errands = Errands(shared | {id(option): option for option in options if option is not None})
+        self._errands = ParentRpc(shared | {id(option): option for option in options if option is not None})
         engine = endpoint.engine
         self._member = Member(
             engine.network,
@@ -121,7 +121,7 @@ class Rounds:
         partition = TensorPartContainer(
             tensors, options["peer_fractions"], compression, options["part_size_bytes"], options["tensor_infos"]
         )  # it empties its lists when it is collected
-        spans = [cut(Part(*part) for part in span) for span in partition._input_parts_by_peer]
+        spans = [cut(TensorPart(*part) for part in span) for span in partition._input_parts_by_peer]
         round_ = Round(
             id=round_id,
             me=self._me.to_bytes(),

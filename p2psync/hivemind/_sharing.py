@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from p2psync._errors import NoStateError, SyncError
 from p2psync._staging import Streams
-from p2psync._state.snapshot import POLL_S, Snapshot
+from p2psync._store.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
 from p2psync.hivemind._endpoint import Endpoint

@@ -14,13 +14,13 @@ from hivemind.compression import CompressionInfo, TensorRole
 from hivemind.optim import state_averager as stock
 from hivemind.utils import nested_pack
 
-from p2psync._portal import deferring_interrupts
+from p2psync._format.manifest import padded
+from p2psync._node.portal import deferring_interrupts
 from p2psync._staging import Stager, Streams
-from p2psync._state.manifest import padded
 from p2psync.hivemind._averager import AVERAGING, DecentralizedAverager
 from p2psync.hivemind._compatibility import require
-from p2psync.hivemind._expectations import TrainingState
-from p2psync.hivemind._parcel import Arrival, wrap
+from p2psync.hivemind._envelope import LoadedState, wrap
+from p2psync.hivemind._schemas import TrainingState
 from p2psync.hivemind._sharing import Patience
 from p2psync.hivemind._step_ledger import StepLedger
 
@@ -155,7 +155,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
             stager.gather(placements, flat.numpy().data, Streams.capture())
         return [flat[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape) for tensor, at in placements]
 
-    def _apply(self, arrival: Arrival, patience: Patience) -> None:
+    def _apply(self, arrival: LoadedState, patience: Patience) -> None:
         with (
             patience.holding(self.lock_optimizer, _STEPPING),
             patience.holding(self.lock_averaged_tensors, AVERAGING),

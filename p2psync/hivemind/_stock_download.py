@@ -19,17 +19,17 @@ from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils.streaming import combine_from_streaming
 
 from p2psync._errors import LimitExceededError, ProtocolError, StalledError, SyncError, UnreachableError
+from p2psync._fetch.meter import Meter
+from p2psync._format.dtypes import DTYPES
 from p2psync._net.sockets import block_for_at_most
 from p2psync._report import Progress, Report, Source
 from p2psync._staging import Streams
-from p2psync._state.dtypes import DTYPES
-from p2psync._state.store import host_memory
+from p2psync._store.store import host_memory
 from p2psync._text import format_bytes, printable
-from p2psync._transfer.meter import Meter
 from p2psync.hivemind._daemon import Stream
 from p2psync.hivemind._endpoint import TICK_S, Endpoint
+from p2psync.hivemind._envelope import LoadedState, Schema, Spec
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._parcel import Arrival, Expectation, Spec
 
 # A message is 64 KiB of a tensor. The first also holds the metadata.
 _MAX_MESSAGE = 64 << 20
@@ -47,7 +47,7 @@ class StockDownload:
         endpoint: Endpoint,
         peer: PeerID,
         handle_name: Callable[[str], str],
-        expectation: Expectation,
+        expectation: Schema,
         watch: Callable[[Progress], None],
     ) -> None:
         self._endpoint = endpoint
@@ -60,7 +60,7 @@ class StockDownload:
         self._received = 0
         self._specs: list[Spec] = []
 
-    def run(self) -> tuple[Arrival, Report]:
+    def run(self) -> tuple[LoadedState, Report]:
         began = time.monotonic()
         metadata = None
         tensors: list[torch.Tensor] = []
@@ -88,7 +88,7 @@ class StockDownload:
             step=epoch,
             statistics_step=epoch,
         )
-        return Arrival(metadata, tensors, self._endpoint.engine.stager, Streams.capture()), report
+        return LoadedState(metadata, tensors, self._endpoint.engine.stager, Streams.capture()), report
 
     def _read_tensor(self, head: Any, messages: Iterator[Any]) -> torch.Tensor:
         if head.dtype not in DTYPES:

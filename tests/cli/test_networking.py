@@ -75,7 +75,7 @@ def test_a_node_that_wants_a_key_counts_as_reached_unless_one_was_given(donor, k
 
 @pytest.mark.parametrize("allowed", [True, False])
 def test_the_doctor_says_how_to_allow_bbr(monkeypatch, allowed):
-    monkeypatch.setattr("p2psync._net.checkup.tune", lambda sock: allowed)
+    monkeypatch.setattr("p2psync._net.doctor.tune", lambda sock: allowed)
     (bbr,) = [found for found in doctor.check_network(Settings(listen=None), None) if found.check == "bbr"]
     assert (bbr.status, "sysctl" in (bbr.remedy or "")) == (("yes", False) if allowed else ("no", True))
 

@@ -15,10 +15,10 @@ import safetensors.torch
 import torch
 
 from p2psync import Node
+from p2psync._checkpoints.layout import Checkpoint, Layout
+from p2psync._checkpoints.output import Output
+from p2psync._checkpoints.read import read_checkpoint
 from p2psync._cli import exchange, fetch
-from p2psync._state.checkpoints.layout import Checkpoint, Layout
-from p2psync._state.checkpoints.output import Output
-from p2psync._state.checkpoints.read import read_checkpoint
 from tests.support import wait_until
 
 MODEL = "distilbert/distilgpt2"

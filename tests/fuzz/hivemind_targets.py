@@ -10,15 +10,15 @@ from hivemind.compression import Float16Compression, NoCompression, ScaledFloat1
 from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils import MSGPackSerializer
 
-from p2psync._averaging.chunks import Chunk, Part
+from p2psync._collectives.chunks import Chunk, TensorPart
+from p2psync._format import manifest
 from p2psync._options import Settings
 from p2psync._packing import pack
-from p2psync._state import manifest
 from p2psync._wire import ticket
 from p2psync.hivemind import _daemon, _introduction, _stock_download
-from p2psync.hivemind._expectations import TrainingState
+from p2psync.hivemind._envelope import Schema, Unwrapping, wrap
 from p2psync.hivemind._lossy import Lossy
-from p2psync.hivemind._parcel import Expectation, Unwrapping, wrap
+from p2psync.hivemind._schemas import TrainingState
 from tests.fuzz.targets import KEY, _manifest_of, _stager, target
 
 
@@ -86,7 +86,7 @@ def _download_of(codec):
 @target(*map(_download_of, (NoCompression(), ScaledFloat16Compression())))
 def stock_downloads(data):
     endpoint = types.SimpleNamespace(settings=Settings())
-    download = _stock_download.StockDownload(endpoint, "peer", str, Expectation(MSGPackSerializer, []), lambda _: None)
+    download = _stock_download.StockDownload(endpoint, "peer", str, Schema(MSGPackSerializer, []), lambda _: None)
     with _holding(data) as sock:
         messages = download._messages(sock, averaging_pb2.DownloadData)
         for message in messages:
@@ -94,7 +94,7 @@ def stock_downloads(data):
 
 
 def _chunk():
-    return Chunk([Part(torch.ones(5)), Part(torch.ones(2))])
+    return Chunk([TensorPart(torch.ones(5)), TensorPart(torch.ones(2))])
 
 
 @target(*(Lossy(codec).share(_chunk(), 1) for codec in (Float16Compression(), ScaledFloat16Compression())))

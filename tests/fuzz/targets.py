@@ -19,21 +19,23 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import SyncError
+from p2psync._checkpoints import safetensors_file
+from p2psync._checkpoints.layout import Layout
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
+from p2psync._delivery.delivery import CPU, NewState, Received
+from p2psync._delivery.in_place import InPlace
+from p2psync._format import manifest
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
-from p2psync._net.mapping import MappingError, pcp
+from p2psync._net.nat import pcp
+from p2psync._net.nat.mapping import MappingError
 from p2psync._packing import pack, unpack_map
 from p2psync._staging import Stager, Streams
-from p2psync._state import disk_cache, manifest
-from p2psync._state.assembly import Assembly
-from p2psync._state.checkpoints import safetensors_file
-from p2psync._state.checkpoints.layout import Layout
-from p2psync._state.delivery import CPU, NewState, Received
-from p2psync._state.in_place import InPlace
-from p2psync._state.selection import Selection
+from p2psync._store import disk_cache
+from p2psync._store.assembly import Assembly
+from p2psync._store.selection import Selection
 from p2psync._threads import Stop
 from p2psync._training.loading import Loading
 from p2psync._training.replica import Recovery

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from netlab.router import start_miniupnpd
-from p2psync._net.mapping import keeper
-from p2psync._net.mapping.pcp import NatPmp, Pcp
-from p2psync._net.mapping.upnp import Upnp
+from p2psync._net.nat import port_mapping as keeper
+from p2psync._net.nat.pcp import NatPmp, Pcp
+from p2psync._net.nat.upnp import Upnp
 from tests.support import wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("miniupnpd")]

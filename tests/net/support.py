@@ -7,7 +7,7 @@ import trio
 
 from p2psync._net.relay.limits import Limits
 from p2psync._net.relay.server import Relay
-from p2psync._portal import Portal
+from p2psync._node.portal import Portal
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import format_ticket
 from tests.support import wait_until

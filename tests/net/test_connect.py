@@ -7,7 +7,7 @@ import trio
 
 import p2psync
 from p2psync import NotAuthorizedError, UnreachableError
-from p2psync._net.link import LINK_CALL, Link
+from p2psync._net.control.control_connection import LINK_CALL, Link
 from p2psync._wire.ticket import parse_ticket
 from tests.net.support import Transfer, path_of
 from tests.support import MIB, assert_same, noise, rewrite, wait_until

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2psync import ProtocolError, UnreachableError
+from p2psync._net.dial.redial import redial
 from p2psync._net.interfaces import may_dial
-from p2psync._net.providers import forwarded_addresses
-from p2psync._net.punch import targets_among
-from p2psync._net.redial import redial
+from p2psync._net.nat.providers import forwarded_addresses
+from p2psync._net.nat.punch import targets_among
 from p2psync._options import Settings
 from p2psync._packing import pack
 from p2psync._wire import control

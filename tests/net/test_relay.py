@@ -12,7 +12,7 @@ import trio
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import NotAuthorizedError, UnreachableError
-from p2psync._net.caller import Caller
+from p2psync._net.dial.initiator import Initiator
 from p2psync._net.relay import client, pipe, server
 from p2psync._net.relay.client import RelayClient
 from p2psync._wire.address import parse_address
@@ -28,7 +28,7 @@ def impatient(monkeypatch):
 
 
 def client_for(ticket):
-    return RelayClient(Caller(ticket, X25519PrivateKey.generate(), b"", 10), lambda host: None)
+    return RelayClient(Initiator(ticket, X25519PrivateKey.generate(), b"", 10), lambda host: None)
 
 
 def test_a_joiner_needs_nothing_but_the_donors_ticket(hidden, joiner):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from p2psync._state.catalog import Catalog
+from p2psync._store.catalog import Catalog
 from tests.staging.fixtures import fake_driver, real_gpu  # noqa: F401
 
 

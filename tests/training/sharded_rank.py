@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 
 import p2psync
-from p2psync._state.tree import leaves
+from p2psync._format.tree import leaves
 from p2psync._training import sync
 from p2psync._training.shards import local
 from tests.training.runs import Box, Ema, Run

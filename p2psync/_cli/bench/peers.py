@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from p2psync import Node, NoStateError, Progress, ProtocolError, Report
+from p2psync._checkpoints.read import read_checkpoint
 from p2psync._cli.bench import plain_tcp
 from p2psync._cli.bench.states import digest, random_state
 from p2psync._net.interfaces import host_id, may_dial
-from p2psync._state.checkpoints.read import read_checkpoint
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import parse_ticket
 

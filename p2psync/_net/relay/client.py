@@ -11,12 +11,12 @@ from typing import NamedTuple
 import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
-from p2psync._net.caller import Call, Caller
-from p2psync._net.channel import Channel, M
 from p2psync._net.connection import Connection, closed_on_error
-from p2psync._net.dialer import KeyRefusedError
-from p2psync._net.direct import Direct
-from p2psync._net.redial import COMEBACK_S
+from p2psync._net.control.rpc_channel import M, RpcChannel
+from p2psync._net.dial.dialer import KeyRefusedError
+from p2psync._net.dial.direct import Direct
+from p2psync._net.dial.initiator import Call, Initiator
+from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._text import printable
 from p2psync._wire.address import Address
 from p2psync._wire.control import Accept, Control, Dial, Incoming, Observe, Observed, Probe, Probed, Register
@@ -42,7 +42,7 @@ class Observation(NamedTuple):
 class RelayClient:
     """Its ticket holds the relay's secret, or else a token that only allows `dial` and `observe`."""
 
-    def __init__(self, caller: Caller, note_outside_host: Callable[[str], None]) -> None:
+    def __init__(self, caller: Initiator, note_outside_host: Callable[[str], None]) -> None:
         self.name = f"relay {caller.label}"
         self._ticket = caller.ticket
         self._direct = Direct(caller)
@@ -59,8 +59,8 @@ class RelayClient:
         except SyncError as error:
             raise type(error)(f"{self.name}: {error}") from None
 
-    async def register(self, connection: Connection) -> Channel:
-        channel = Channel(connection, self.name)
+    async def register(self, connection: Connection) -> RpcChannel:
+        channel = RpcChannel(connection, self.name)
         await self._ask(channel, Register(), Observed)
         return channel
 
@@ -89,21 +89,21 @@ class RelayClient:
             connection = await self.connect(source_port=source_port)
         except NotAuthorizedError as error:  # another relay may still do
             raise UnreachableError(str(error)) from None
-        observed = await self._ask(Channel(connection, self.name), Observe(), Observed)
+        observed = await self._ask(RpcChannel(connection, self.name), Observe(), Observed)
         return Observation(observed.address, connection)
 
     async def probe(self, port: int, peer: bytes) -> str | None:
         """Have the relay dial our own outside host. None if that node answered, and otherwise what happened."""
         with contextlib.closing(await self.connect()) as connection:
-            probed = await self._ask(Channel(connection, self.name), Probe(port, peer), Probed)
+            probed = await self._ask(RpcChannel(connection, self.name), Probe(port, peer), Probed)
         return printable(probed.problem, 400) or None
 
     async def _join(self, request: Control, small_segments: bool) -> socket.socket:
         connection = await self.connect(small_segments=small_segments)
-        await self._ask(Channel(connection, self.name), request, Observed)
+        await self._ask(RpcChannel(connection, self.name), request, Observed)
         return connection.detach()
 
-    async def _ask(self, channel: Channel, question: Control, expected: type[M]) -> M:
+    async def _ask(self, channel: RpcChannel, question: Control, expected: type[M]) -> M:
         """Closes the connection if it fails."""
         with closed_on_error(channel.connection):
             with trio.move_on_after(_ANSWER_S):

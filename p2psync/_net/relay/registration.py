@@ -9,8 +9,8 @@ from collections.abc import Callable
 import trio
 
 from p2psync._errors import SyncError
-from p2psync._net.channel import Reply, unsupported
-from p2psync._net.redial import pause_after, redial
+from p2psync._net.control.rpc_channel import Reply, unsupported
+from p2psync._net.dial.redial import pause_after, redial
 from p2psync._net.relay.client import RelayClient
 from p2psync._wire.control import Control, Incoming, Ok
 

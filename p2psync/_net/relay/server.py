@@ -12,17 +12,17 @@ from pathlib import Path
 import trio
 
 from p2psync._errors import LimitExceededError, NotAuthorizedError, SyncError, UnreachableError
-from p2psync._net.caller import Call, Caller
-from p2psync._net.channel import Channel, ChannelLost, Reply, refusal, unsupported
 from p2psync._net.connection import Connection
-from p2psync._net.dialer import KeyRefusedError
-from p2psync._net.direct import Direct
+from p2psync._net.control.rendezvous import Rendezvous
+from p2psync._net.control.rpc_channel import ChannelLost, Reply, RpcChannel, refusal, unsupported
+from p2psync._net.dial.dialer import KeyRefusedError
+from p2psync._net.dial.direct import Direct
+from p2psync._net.dial.initiator import Call, Initiator
 from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, Listener, bind_with_identity
+from p2psync._net.local_addresses import LocalAddresses
 from p2psync._net.relay.limits import Limits
 from p2psync._net.relay.pipe import forward
-from p2psync._net.rendezvous import Rendezvous
 from p2psync._net.throttle import Throttle
-from p2psync._net.whereabouts import Whereabouts
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
 from p2psync._wire.control import Accept, Control, Dial, Incoming, Observe, Observed, Ok, Probe, Probed, Register
@@ -63,13 +63,13 @@ class Relay:
         self._static, self._secret = keys.static, relay_secret(keys.swarm_key)
         self._limits = limits
         self._throttle = None if limits.upload_limit is None else Throttle(limits.upload_limit)
-        self._peers: dict[bytes, Channel] = {}
+        self._peers: dict[bytes, RpcChannel] = {}
         self._tokens: dict[bytes, bytes] = {}  # the node that a token's selector names
         self._calls = Rendezvous()
         self._busy: collections.Counter[bytes] = collections.Counter()  # requests in hand, by the node they concern
         self._undecided: collections.Counter[bytes] = collections.Counter()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
-        where = Whereabouts(sock, announce)
+        where = LocalAddresses(sock, announce)
         self.ticket = Ticket(where.addresses, public_key(self._static), self._secret, where.host, is_relay=True)
 
     async def run(self) -> None:
@@ -84,7 +84,7 @@ class Relay:
         return self._secret if secrets.compare_digest(key_selector, selector(self._secret)) else None
 
     async def _serve(self, connection: Connection) -> None:
-        channel = Channel(connection, f"peer {peer_name(connection.session.peer_key)}")
+        channel = RpcChannel(connection, f"peer {peer_name(connection.session.peer_key)}")
         key = connection.session.key
         if self._undecided[key] >= MAX_UNDECIDED:
             return
@@ -97,7 +97,7 @@ class Relay:
         except SyncError as error:
             reply(refusal(error))
 
-    async def _answer(self, channel: Channel, request: Control, reply: Reply) -> None:
+    async def _answer(self, channel: RpcChannel, request: Control, reply: Reply) -> None:
         connection, session = channel.connection, channel.connection.session
         origin = Address(*connection.sock.getpeername()[:2]).unmapped()
         is_member = secrets.compare_digest(session.key, self._secret)
@@ -134,7 +134,7 @@ class Relay:
             raise LimitExceededError("it carries all the connections that it may. Raise its --max-connections.")
         return _counted(self._busy, peer)
 
-    async def _register(self, channel: Channel, reply: Reply, origin: Address) -> None:
+    async def _register(self, channel: RpcChannel, reply: Reply, origin: Address) -> None:
         peer = channel.connection.session.peer_key
         if stale := self._peers.get(peer):
             stale.close()
@@ -167,7 +167,7 @@ class Relay:
         """Why that node does not answer there, if it does not. Refusing a random key proves who it is."""
         if not 0 < target.port <= 65535 or len(peer) != KEY_BYTES:
             raise unsupported()
-        caller = Caller(Ticket((target,), peer), self._static, secrets.token_bytes(KEY_BYTES), _PROBE_TIMEOUT_S)
+        caller = Initiator(Ticket((target,), peer), self._static, secrets.token_bytes(KEY_BYTES), _PROBE_TIMEOUT_S)
         async with self._probes:
             await trio.sleep(_PROBE_PAUSE_S)
             try:

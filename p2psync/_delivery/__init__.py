@@ -1,0 +1,1 @@
+"""Turning verified bytes into the caller's state: all of it, or none."""

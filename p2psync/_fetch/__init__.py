@@ -1,0 +1,1 @@
+"""Getting one verified version from whoever holds it."""

@@ -1,0 +1,229 @@
+"""One fetch: download a version, catch up if asked to, and hand the result over."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import trio
+
+from p2psync._delivery import statistics
+from p2psync._delivery.delivery import Destination, Plan, Received
+from p2psync._errors import StalledError, SyncError, ungrouped
+from p2psync._fetch.catch_up import CatchUpPolicy
+from p2psync._fetch.download import Download
+from p2psync._fetch.follow import Subscription
+from p2psync._fetch.meter import Meter
+from p2psync._fetch.peers import Peers
+from p2psync._fetch.resources import Resources
+from p2psync._format.manifest import Manifest
+from p2psync._lanes.remote_peer import TICK_S
+from p2psync._report import Fetched, Progress, Report
+from p2psync._staging import Streams
+from p2psync._text import printable
+
+logger = logging.getLogger("p2psync")
+
+Notify = Callable[[Progress], Awaitable[None]]
+CatchUp = bool | Literal["parameters"]
+
+
+class Fetch:
+    """Use it as a context manager: leaving it gives what it holds to the cache."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        peers: Peers,
+        destination: Destination,
+        streams: Streams,
+        *,
+        step: int | None = None,
+        catch_up: CatchUp = False,
+        subscription: Subscription | None = None,
+    ) -> None:
+        """With a `subscription` it waits for a version that is news, and leaves the peers' lanes open."""
+        self._resources = resources
+        self._peers = peers
+        self._destination = destination
+        self._streams = streams
+        self._wanted_step = step
+        self._catch_up = catch_up
+        self._subscription = subscription
+        self._started = time.monotonic()
+        # The last complete version, the newest download that has finished, and the one that is running.
+        self._whole = self._newest = self._running = Download(resources, peers, self._plan_whole, streams)
+        self._phase: str | None = None
+        self._commit: Callable[[], Any] | None = None
+        self._delivered = False
+        self.tolerance = 0
+        """The steps of lag that are not worth a round of catching up."""
+        self.version: bytes | None = None
+        """The only one that will do. A peer that offers another is passed over."""
+
+    @property
+    def step(self) -> int:
+        return self._newest.step
+
+    def __enter__(self) -> Fetch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for download in (self._running, self._newest, self._whole):
+            download.close(delivered=self._delivered)
+        self._commit = None  # a traceback may keep this object, and must not keep the state's memory
+
+    async def download(self, timeout: float | None, notify: Notify | None) -> None:
+        """Do everything but change the caller's tensors. Cancellation keeps the chunks that have arrived."""
+        finished, resumable = trio.Event(), True
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    if notify is not None:
+                        nursery.start_soon(self._report, notify, finished)
+                    await self._download(math.inf if timeout is None else timeout)
+                    resumable = False
+                    finished.set()
+        except StalledError as error:
+            raise StalledError(f"{error} What has arrived is kept: fetch again to resume.") from None
+        except SyncError:
+            resumable = False
+            raise
+        finally:
+            if self._subscription is None:
+                self._peers.close(done=not resumable)
+
+    def commit(self) -> Fetched:
+        """Deliver the downloaded version. Blocks for the copy, and must not be interrupted."""
+        assert self._commit is not None
+        state = self._commit()
+        self._delivered = True
+        whole, sources = self._whole.complete, self._peers.sources()
+        report = Report(
+            total_bytes=whole.total_bytes,
+            wire_bytes=sum(source.wire_bytes for source in sources),
+            reused_bytes=whole.total_bytes - whole.fetched_bytes,
+            seconds=time.monotonic() - self._started,
+            sources=sources,
+            step=self.step,
+            statistics_step=self._whole.step,
+        )
+        version = self._newest.complete.selection.manifest.version.hex()
+        return Fetched(state=state, step=self.step, version=version, report=report)
+
+    async def _download(self, timeout: float) -> None:
+        deadline = trio.current_time() + timeout
+        with trio.move_on_at(deadline) as scope:
+            await self._first_version()
+        if scope.cancelled_caught:
+            raise StalledError(
+                f"the timeout of {timeout:g} s ran out while {self._activity()}, at {self._running.position()} "
+                f"from peer {', '.join(donor.label for donor in self._peers.named)}."
+            )
+        if self._catch_up:
+            with trio.move_on_at(deadline) as scope:
+                objection = await self._pursue()
+            if objection := "the timeout ran out" if scope.cancelled_caught else objection:
+                logger.warning("cannot catch up, and stays at step %d: %s.", self.step, objection.rstrip("."))
+        self._phase = "applying"
+        self._commit = await trio.to_thread.run_sync(self._prepare)
+
+    async def _first_version(self) -> None:
+        if (subscription := self._subscription) is None:
+            return await self._whole.run(self._wanted_step, self.version)
+        while True:
+            self._phase = "waiting for a newer version"
+            await subscription.wait(self._peers)
+            self._phase, self._started = None, time.monotonic()
+            await self._whole.run(None)
+            self._peers.release(keep=True)
+            if subscription.is_news(self.step, self._whole.complete.selection.manifest.version):
+                return
+
+    async def _pursue(self) -> str | None:
+        """Fetch ever newer versions by deltas. If one fails, the last stands. Returns why it fell short."""
+        pursuit, started, received = CatchUpPolicy(), self._started, 0
+        while pursuit.is_worthwhile(seconds := time.monotonic() - started):
+            self._peers.release(keep=True)
+            try:
+                _, newest = await self._peers.survey(None)
+                if newest <= self.step + self.tolerance:
+                    break
+                if objection := pursuit.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
+                    advice = "" if self._catch_up == "parameters" else '; catch_up="parameters" moves less'
+                    return objection + advice
+                started, received = time.monotonic(), self._peers.wire_bytes
+                await self._advance()
+            except SyncError as error:
+                return str(error)
+        return None
+
+    async def _advance(self) -> None:
+        old = {self._whole, self._newest}
+        self._running = newer = Download(self._resources, self._peers, self._plan_newer, self._streams, self._newest)
+        try:
+            await newer.run(None)
+            if newer.step > self.step:
+                self._newest = newer
+                if not self._keeps_statistics(newer.complete.selection.manifest):
+                    self._whole = newer
+        finally:
+            self._running = self._newest
+            for outdated in {*old, newer} - {self._whole, self._newest}:
+                outdated.close(delivered=True)
+
+    def _keeps_statistics(self, newer: Manifest) -> bool:
+        whole = self._whole.complete.selection.manifest
+        return (
+            self._catch_up == "parameters"
+            and newer.blobs == whole.blobs
+            and statistics.can_graft(newer.skeleton, whole.skeleton)
+        )
+
+    def _plan_whole(self, manifest: Manifest) -> Plan:
+        return self._destination.plan(manifest.skeleton)
+
+    def _plan_newer(self, manifest: Manifest) -> Plan:
+        if not self._keeps_statistics(manifest):
+            return self._plan_whole(manifest)
+        older = self._whole.complete.selection.manifest.skeleton
+        plan = self._destination.plan(statistics.graft(manifest.skeleton, older))
+        kept = statistics.statistics_blobs(older)
+        return dataclasses.replace(plan, blobs=[blob for blob in plan.blobs if blob not in kept])
+
+    def _prepare(self) -> Callable[[], Any]:
+        assemblies = [download.complete for download in dict.fromkeys((self._newest, self._whole))]
+        parts = [(assembly.selection, assembly.store.contents()) for assembly in assemblies]
+        return self._newest.plan.prepare(Received(parts, self._resources.stager, self._streams))
+
+    def _activity(self) -> str:
+        phase = self._phase or self._running.phase
+        if phase == "connecting":
+            for donor in self._peers.named:
+                if (working := donor.working) is not None:
+                    return f"waiting for peer {donor.label}, which is {printable(working.phase, 80)}"
+        return "catching up" if phase == "downloading" and self._running is not self._newest else phase
+
+    async def _report(self, notify: Notify, finished: trio.Event) -> None:
+        wire, payload, last = Meter(), Meter(), False
+        while not last:
+            last, assembly, now = finished.is_set(), self._running.assembly, time.monotonic()
+            done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
+            rate = wire.rate(now, self._peers.wire_bytes)
+            pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
+            await notify(
+                Progress(
+                    phase=self._activity(),
+                    done_bytes=done,
+                    total_bytes=total,
+                    rate=rate,
+                    eta=(total - done) / pace if pace and self._running.phase == "downloading" else None,
+                    peers=tuple(donor.label for donor in self._peers.everyone if donor.lanes.count),
+                )
+            )
+            with trio.move_on_after(TICK_S):
+                await finished.wait()

@@ -1,0 +1,1 @@
+"""The connections over which nodes arrange their lanes."""

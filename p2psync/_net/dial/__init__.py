@@ -1,0 +1,1 @@
+"""Finding a path to a peer, and opening a connection over it."""

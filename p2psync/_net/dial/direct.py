@@ -1,0 +1,74 @@
+"""Dialling the addresses in a ticket."""
+
+from __future__ import annotations
+
+import functools
+import socket
+
+import trio
+
+from p2psync._errors import UnreachableError
+from p2psync._net.connection import DIRECT, Connection
+from p2psync._net.dial import diagnosis
+from p2psync._net.dial.dialer import race
+from p2psync._net.dial.initiator import Call, Initiator, Mute
+from p2psync._net.interfaces import may_dial
+from p2psync._net.sockets import connect
+from p2psync._wire.address import Address
+from p2psync._wire.ticket import MAX_ADDRESSES
+
+
+class Direct:
+    """Races a ticket's addresses, with the one that worked last in front."""
+
+    def __init__(self, caller: Initiator) -> None:
+        self._caller = caller
+        self._addresses = list(caller.ticket.addresses)
+
+    async def open(self, call: Call) -> Connection:
+        same_host = self._caller.may_dial_loopback
+        addresses = [address for address in self._addresses if same_host or not address.is_loopback]
+        if not addresses:
+            raise UnreachableError(
+                f"the ticket of peer {self._caller.label} has no address that can be dialled from here. "
+                "Start that node with listen=, and with announce= if it is behind a port forward."
+            )
+        return await race([functools.partial(self._open_address, a, call, same_host) for a in addresses])
+
+    async def _open_address(self, address: Address, call: Call, same_host: bool) -> Connection:
+        targets = await self._resolve(address)
+        if self._caller.ticket.public_key is not None:  # so a peer chose this address, and not the user
+            targets = [target for target in targets if may_dial(target, same_host=same_host)]
+        if not targets:
+            raise UnreachableError(
+                f"{address} is link-local or multicast, or leads back to this host, and is never dialled from a ticket."
+            )
+        if call.source_port:  # it is there to learn what an IPv4 NAT makes of that port
+            targets = [target for target in targets if target.ip and target.ip.version == 4]
+        connection = await race([functools.partial(self._open_target, address, t, call) for t in targets])
+        self._addresses.sort(key=lambda other: other != address)
+        return connection
+
+    async def _resolve(self, address: Address) -> list[Address]:
+        try:
+            with trio.fail_after(self._caller.timeout):
+                found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError, trio.TooSlowError) as error:
+            reason = getattr(error, "strerror", None) or str(error) or "no answer"
+            raise UnreachableError(f"cannot resolve {address.host} ({reason}). Check the host name.") from None
+        return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))[:MAX_ADDRESSES]
+
+    async def _open_target(self, address: Address, target: Address, call: Call) -> Connection:
+        async def open_socket() -> socket.socket:
+            try:
+                with trio.move_on_after(self._caller.timeout):
+                    return await connect(target, small_segments=call.small_segments, source_port=call.source_port)
+            except OSError as error:
+                raise diagnosis.not_connected(address, error) from None
+            raise diagnosis.silent(address, self._caller.timeout, connected=False)
+
+        try:
+            return await self._caller.call(open_socket, address, DIRECT, call)
+        except Mute:
+            with await open_socket() as sock:
+                raise diagnosis.foreign(address, await diagnosis.answer_to_tls(sock)) from None

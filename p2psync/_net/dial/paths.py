@@ -1,0 +1,179 @@
+"""Choosing the path for each lane of a fetch: any that works at first, and a better one as soon as it is found."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import trio
+
+from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
+from p2psync._net.connection import DETOURS, Connection
+from p2psync._net.context import NetContext
+from p2psync._net.control.inbound_links import InboundLinks
+from p2psync._net.dial.dialer import KeyRefusedError, race
+from p2psync._net.dial.initiator import Call, OpenSocket
+from p2psync._net.dial.introduced import Introduced
+from p2psync._net.dial.routes import Route, Routes
+from p2psync._net.lane import Lane
+from p2psync._wire.ticket import Ticket
+
+# A mistimed punch deserves another try at once. A hopeless one should cost next to nothing.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 60.0
+# A shortcut gets twice the time that it took when it was found, and at least this, before others join the race.
+_MIN_HEAD_START_S = 1.5
+# Some paths pass a handshake and then no data. A lane that falls silent before this much suggests one.
+_PROVEN_BYTES = 256 << 10
+# The detours then go first for this long, and for twice as long each time that it happens again.
+_FIRST_DOUBT_S = 3.0
+
+_NOT_INTRODUCED = "reversed and punched: not tried, as they have to be arranged over another path."
+_NO_RELAY = (
+    "relayed: the ticket names no relay. Start the peer with relay= (--relay), or have it connect to this node "
+    "(node.connect, or serve --to)."
+)
+
+
+class _Shortcut(NamedTuple):
+    """A route that has just worked, and that avoids the detours."""
+
+    route: Route
+    head_start: float
+
+
+class PathDialer:
+    """The `Dialer` for a ticket."""
+
+    def __init__(self, station: NetContext, guests: InboundLinks, ticket: Ticket, tunnel: OpenSocket | None) -> None:
+        self._station = station
+        self.routes = Routes(station, ticket, tunnel)
+        self.introduced = Introduced(station, guests, self.routes)
+        self.label = self.routes.caller.label
+        self._call = Call()
+        self._shortcut: _Shortcut | None = None
+        self._shortcut_lost = trio.Event()
+        self._spare: Connection | None = None
+        self._search: trio.CancelScope | None = None
+        self._was_linked = False
+        self._doubt = _FIRST_DOUBT_S
+        self._doubted_until = float("-inf")
+
+    async def dial(self) -> Lane:
+        if self._spare is not None:
+            spare, self._spare = self._spare, None
+            return spare.lane()
+        try:
+            return (await self._open()).lane()
+        except KeyRefusedError as error:
+            raise NotAuthorizedError(str(error)) from None
+        except NotAuthorizedError as error:
+            # Private addresses repeat from site to site, so another node at one says nothing about the peer.
+            if self.routes.detours or self._was_linked:
+                raise UnreachableError(str(error)) from None
+            raise
+
+    def has_better_than(self, lane: Lane) -> bool:
+        return self._shortcut is not None and lane.path in DETOURS
+
+    def note_silence(self, lane: Lane) -> None:
+        # A path-MTU black hole looks just like this. Small segments cure it, and cost 1% if it was something else.
+        self._call = Call(small_segments=True)
+        if lane.path in DETOURS:
+            return
+        self._lose_shortcut()
+        if lane.received < _PROVEN_BYTES and not self._in_doubt():
+            self._doubted_until = trio.current_time() + self._doubt
+            self._doubt = min(2 * self._doubt, _LONGEST_PAUSE_S)
+
+    def close(self) -> None:
+        if self._search is not None:
+            self._search.cancel()
+            self._search = None
+        self._lose_shortcut()
+        self.introduced.close()
+
+    def _in_doubt(self) -> bool:
+        return trio.current_time() < self._doubted_until
+
+    async def _open(self) -> Connection:
+        if (shortcut := self._shortcut) is None:
+            return await self._open_any()
+
+        async def fall_back() -> Connection:
+            if self._shortcut is shortcut:
+                self._lose_shortcut()
+            return await self._open_any()
+
+        return await race(
+            [functools.partial(shortcut.route.open, self._call), fall_back],
+            stagger=shortcut.head_start,
+            heading=f"no path to peer {self.label} worked",
+        )
+
+    async def _open_any(self) -> Connection:
+        routes, detours = [self.routes.direct], list(self.routes.detours)
+        if link := self.introduced.standing_link:
+            self._was_linked = True
+            routes.append(self.introduced.reversed)
+            if link.is_detour:
+                detours.append(self.introduced.relayed_back)
+        detours = [Route(detour.path, functools.partial(self._take_detour, detour)) for detour in detours]
+        try:
+            if detours and self._in_doubt():
+                return await self.routes.first_of([*detours, *routes], self._call, stagger=_FIRST_DOUBT_S)
+            return await self.routes.first_of([*routes, *detours], self._call)
+        except UnreachableError as error:
+            if self.routes.caller.ticket.public_key is None or link:
+                raise
+            if detours:
+                raise UnreachableError(f"{error}\n  - {_NOT_INTRODUCED}") from None
+            reasons = "direct: " + str(error).replace("\n", "\n    "), _NO_RELAY, _NOT_INTRODUCED
+            raise UnreachableError("\n  - ".join([f"no path to peer {self.label} worked:", *reasons])) from None
+
+    async def _take_detour(self, detour: Route, call: Call) -> Connection:
+        if self._search is None:
+            self._search = trio.CancelScope()
+            self._station.spawn(functools.partial(self._search_shortcuts, self._search))
+        return await detour.open(call)
+
+    async def _search_shortcuts(self, scope: trio.CancelScope) -> None:
+        introduced = self.introduced
+        best_first = [self.routes.direct, introduced.moved, introduced.reversed, introduced.punched]
+        with scope, contextlib.closing(introduced):
+            async with trio.open_nursery() as nursery:
+                for rank, route in enumerate(best_first):
+                    nursery.start_soon(self._keep_trying, route, best_first[rank + 1 :])
+
+    async def _keep_trying(self, route: Route, worse: list[Route]) -> None:
+        """Each route has a task, so that one that hangs delays no other."""
+        pause = _FIRST_PAUSE_S
+        while True:
+            while self._shortcut is not None:
+                await self._shortcut_lost.wait()
+                pause = _FIRST_PAUSE_S
+            await trio.sleep_until(self._doubted_until)
+            began = trio.current_time()
+            try:
+                connection = await route.open(self._call)
+            except SyncError:
+                await trio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                continue
+            if self._search is not None and (self._shortcut is None or self._shortcut.route in worse):
+                self._drop_spare()
+                self._shortcut = _Shortcut(route, max(2 * (trio.current_time() - began), _MIN_HEAD_START_S))
+                self._spare = connection
+            else:
+                connection.close()
+
+    def _lose_shortcut(self) -> None:
+        self._shortcut = None
+        self._drop_spare()
+        self._shortcut_lost.set()
+        self._shortcut_lost = trio.Event()
+
+    def _drop_spare(self) -> None:
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None

@@ -1,0 +1,1 @@
+"""The engine, its internal interface, and the trio and blocking fronts."""

@@ -1,0 +1,149 @@
+"""The node, for trio programs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, Unpack
+
+import torch
+import trio
+
+from p2psync._display import show_progress
+from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._node.engine import Engine, Follower, destination_for
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
+from p2psync._report import Fetched, Progress
+from p2psync._staging import Streams
+from p2psync._wire.ticket import parse_ticket
+
+ProgressOption = bool | Callable[[Progress], object] | None
+
+
+@contextlib.contextmanager
+def progress_callback(progress: ProgressOption) -> Iterator[Callable[[Progress], object] | None]:
+    if progress is True:
+        with show_progress() as callback:
+            yield callback
+    elif callable(progress):
+        yield progress
+    elif progress in (False, None):
+        yield None
+    else:
+        raise TypeError(f"progress must be a bool or a callable, not {progress!r}")
+
+
+class NodeBase:
+    """What the two kinds of node have in common."""
+
+    _engine: Engine
+
+    @property
+    def ticket(self) -> str:
+        """This node's addresses, public key and swarm key, as one word. It is a secret."""
+        return self._engine.ticket
+
+    @property
+    def key(self) -> str:
+        """The swarm key in hex. A node with the same key can fetch by `host:port`. It is a secret."""
+        return self._engine.network.keyring.swarm_key.hex()
+
+    @property
+    def addresses(self) -> list[str]:
+        """The `host:port` addresses in the ticket."""
+        return [str(address) for address in self._engine.network.addresses]
+
+
+class AsyncNode(NodeBase):
+    """Serves states and fetches them. `open_node` makes one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def publish(self, state: Any, *, step: int = 0, name: str = DEFAULT_NAME) -> None:
+        """Copy a nested state and make it the current version. Returns once the tensors may change again.
+
+        Cancellation is deferred once the copy has begun. A state that is refused changes nothing.
+        """
+        await trio.to_thread.run_sync(self._engine.publish, state, step, name, Streams.capture())
+
+    async def unpublish(self, name: str = DEFAULT_NAME) -> None:
+        """Stop serving every version of a state, and free them. An unknown name is no error."""
+        await trio.to_thread.run_sync(self._engine.unpublish, name)
+
+    async def connect(self, ticket: str) -> None:
+        """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
+        with self._engine.operation():
+            await self._engine.network.connect(parse_ticket(ticket))
+
+    async def fetch(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        step: int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+        catch_up: CatchUp = False,
+    ) -> Fetched:
+        """Fetch exactly one verified version of a state. See `Node.fetch` for the arguments.
+
+        Cancellation leaves `into` untouched and keeps the chunks for the next fetch. It is deferred once
+        the final copy has begun, so the call then returns as usual.
+        """
+        dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
+        return await self._run(self._engine.new_fetch(dialers, destination, name, step, catch_up), timeout, progress)
+
+    @contextlib.asynccontextmanager
+    async def follow(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+    ) -> AsyncIterator[AsyncIterator[Fetched]]:
+        """Gives an iterator of ever newer versions. See `Node.follow`. A cancelled step of it can be taken again."""
+        follower = Follower(self._engine, ticket, name, into, device, include)
+
+        async def next_version() -> Fetched:
+            return follower.delivered(await self._run(follower.next_fetch(), timeout, progress))
+
+        try:
+            yield _Repeat(next_version)
+        finally:
+            follower.close()
+
+    async def _run(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> Fetched:
+        with fetch, progress_callback(progress) as callback, self._engine.operation():
+
+            async def notify(state: Progress) -> None:
+                assert callback is not None
+                callback(state)
+
+            await fetch.download(checked_timeout(timeout), notify if callback else None)
+            return await trio.to_thread.run_sync(fetch.commit)
+
+
+class _Repeat(AsyncIterator[Fetched]):
+    """Unlike an async generator, it outlives an exception or a cancellation."""
+
+    def __init__(self, step: Callable[[], Awaitable[Fetched]]) -> None:
+        self._step = step
+
+    async def __anext__(self) -> Fetched:
+        return await self._step()
+
+
+@contextlib.asynccontextmanager
+async def open_node(**options: Unpack[NodeOptions]) -> AsyncIterator[AsyncNode]:
+    """Run a node for the length of an `async with` block. See `Node` for the options."""
+    engine = Engine(Settings(**options))
+    async with engine.running():
+        yield AsyncNode(engine)

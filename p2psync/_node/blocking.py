@@ -1,0 +1,188 @@
+"""The node, for ordinary blocking code."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, Self, Unpack
+
+import torch
+
+from p2psync._delivery.delivery import Destination
+from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._net.dial.dialer import Dialer
+from p2psync._node.async_node import AsyncNode, NodeBase, ProgressOption, progress_callback
+from p2psync._node.engine import Engine, Follower, destination_for
+from p2psync._node.portal import InCaller, Portal, deferring_interrupts
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
+from p2psync._report import Fetched, Progress
+from p2psync._staging import Streams
+
+
+class Node(NodeBase):
+    """Serves states and fetches them. It runs on threads of its own, and any thread may call it.
+
+    Args:
+        listen: `"host:port"`. Default: a free port on every interface. `None`: dial out only.
+        announce: Further addresses to put in the ticket, such as a forwarded public port.
+        relay: The ticket of a `p2psync relay`, or a list of them, through which peers reach this node.
+        port_mapping: Ask the router to forward the port (PCP, NAT-PMP or UPnP) until the node closes. Default: off.
+        key: The swarm key, as 64 hex digits or 32 bytes. Default: `P2PSYNC_KEY`, or else a new one.
+        identity: A file, made if need be, that keeps the ticket the same across restarts.
+        keep_versions: How many versions of each state stay available. Default: 2.
+        pinned_limit: The most host memory to pin for CUDA copies, in bytes.
+        max_state_size: The largest state to fetch, in bytes. Default: what the memory or the cache holds.
+        cache_limit: The most bytes to keep for resuming fetches.
+        cache_dir: A folder in which fetches assemble, so that they survive the process and need not fit in RAM.
+        stall_timeout: The seconds without a byte after which a peer is given up. Default: 30.
+        upload_limit: The most bytes a second to send, to all peers together.
+        compression: `"auto"` (the default) compresses and sends deltas while the link is slower than the codec.
+            `"on"` always does, and `"off"` on either side never.
+        reseed: While fetching, trade chunks with the other receivers of the same version. Default: on.
+    """
+
+    def __init__(self, **options: Unpack[NodeOptions]) -> None:
+        self._engine = Engine(Settings(**options))
+        self._portal = Portal(self._engine.running)
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Stop serving, end running fetches and free the snapshots. Fetched states stay valid."""
+        atexit.unregister(self.close)
+        if not self._engine.in_forked_child:
+            self._portal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def publish(self, state: Any, *, step: int = 0, name: str = DEFAULT_NAME) -> None:
+        """Copy a nested state and make it the current version. Returns once the tensors may change again.
+
+        A state that is refused changes nothing. If the copy itself fails, the version that it replaces may be gone.
+        """
+        self._engine.publish(state, step, name, Streams.capture())
+
+    def unpublish(self, name: str = DEFAULT_NAME) -> None:
+        """Stop serving every version of a state, and free them. An unknown name is no error."""
+        self._engine.unpublish(name)
+
+    def connect(self, ticket: str) -> None:
+        """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
+        self._engine.check_usable()
+        self._portal.call(lambda _: AsyncNode(self._engine).connect(ticket))
+
+    def fetch(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        step: int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+        catch_up: CatchUp = False,
+    ) -> Fetched:
+        """Fetch exactly one verified version of a state.
+
+        An error or Ctrl-C leaves `into` untouched and keeps the chunks for the next fetch. Ctrl-C during the
+        final copy is raised when that copy is complete.
+
+        Args:
+            ticket: A ticket or `"host:port"`, or a list of them. The highest step wins, then list order.
+            name: Which of the peer's states.
+            into: A module, or a tree of tensors and modules, to write to in place.
+            device: Where to put a new state's tensors. Default: the CPU.
+            step: Exactly this step, and not the current one.
+            include: Only the keys whose dotted paths match one of these shell-style patterns.
+            timeout: The most seconds to take in all. Default: as long as data keeps coming.
+            progress: `True` to show progress on standard error, or a function to call, in this thread,
+                with a `Progress` about ten times a second.
+            catch_up: `True`: if the peer has moved on by the end, continue by deltas while that gains on it.
+                `"parameters"`: the same, but keep the optimizer's statistics from the first version.
+        """
+        dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
+        return self._fetch(dialers, destination, name, step, timeout, progress, catch_up)
+
+    def follow(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        timeout: float | None = None,
+        progress: ProgressOption = False,
+    ) -> Generator[Fetched, None, None]:
+        """The current version and then each newer one, as deltas. The arguments are those of `fetch`.
+
+        Each step of the iterator waits for a version, fetches it and applies it whole, so `into` never changes
+        during the body of the loop. Versions published meanwhile are skipped. `timeout` bounds each step.
+        """
+        follower = Follower(self._engine, ticket, name, into, device, include)
+
+        def versions() -> Generator[Fetched, None, None]:
+            try:
+                while True:
+                    with follower.next_fetch() as fetch:
+                        self._download(fetch, timeout, progress)
+                        with deferring_interrupts():
+                            fetched = follower.delivered(fetch.commit())
+                    yield fetched
+            finally:
+                if not self._engine.in_forked_child:
+                    self._portal.soon(follower.close)
+
+        return versions()
+
+    def _fetch(
+        self,
+        dialers: Sequence[Dialer],
+        destination: Destination,
+        name: str,
+        step: int | None,
+        timeout: float | None,
+        progress: ProgressOption,
+        catch_up: CatchUp = False,
+    ) -> Fetched:
+        with (
+            self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as fetch,
+            deferring_interrupts(),
+        ):
+            return fetch.commit()
+
+    @contextlib.contextmanager
+    def _downloaded(
+        self,
+        dialers: Sequence[Dialer],
+        destination: Destination,
+        name: str,
+        step: int | None,
+        timeout: float | None,
+        progress: ProgressOption,
+        catch_up: CatchUp = False,
+    ) -> Iterator[Fetch]:
+        """A fetch that lacks only its `commit`. Without that call, its chunks are kept for the next."""
+        with self._engine.new_fetch(dialers, destination, name, step, catch_up) as fetch:
+            self._download(fetch, timeout, progress)
+            yield fetch
+
+    def _download(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> None:
+        with progress_callback(progress) as callback:
+
+            async def download(in_caller: InCaller) -> None:
+                async def notify(state: Progress) -> None:
+                    assert callback is not None
+                    await in_caller(functools.partial(callback, state))
+
+                with self._engine.operation():
+                    await fetch.download(checked_timeout(timeout), notify if callback else None)
+
+            self._portal.call(download)

@@ -1,0 +1,234 @@
+"""The parts of a node, wired together. `AsyncNode`, `Node` and the integrations are fronts for this."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import trio
+
+from p2psync._delivery.delivery import CPU, Destination, NewState
+from p2psync._delivery.in_place import InPlace
+from p2psync._errors import SyncError, ungrouped
+from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._fetch.follow import Subscription
+from p2psync._fetch.peers import Peers
+from p2psync._fetch.resources import Resources
+from p2psync._net.dial.dialer import Dialer
+from p2psync._net.network import Network
+from p2psync._options import Settings, checked_name, checked_step, strings
+from p2psync._report import Fetched
+from p2psync._serve.server import Server
+from p2psync._staging import Stager, Streams
+from p2psync._store.catalog import Catalog
+from p2psync._store.disk_cache import DiskCache
+from p2psync._store.served import Seed
+from p2psync._store.store import Cache, MemoryCache
+from p2psync._wire.ticket import format_ticket, parse_ticket
+
+_HOUSEKEEPING_S = 1.0
+# A loop that fetches or publishes again within this time finds its buffer warm. Otherwise it is given back.
+_IDLE_BUFFER_S = 30.0
+
+
+def destination_for(
+    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None, earlier: object = None
+) -> Destination:
+    """What `fetch`'s options ask for."""
+    patterns = None if include is None else strings("include", include)
+    if patterns == []:
+        raise ValueError("include is empty. Give at least one pattern, or None for the whole state")
+    if into is not None:
+        if device is not None:
+            raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
+        return InPlace(into, patterns)
+    if device is None:
+        return NewState(CPU, patterns, earlier)
+    try:
+        # This also turns "cuda" into the calling thread's current device.
+        return NewState(torch.empty(0, device=device).device, patterns, earlier)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.stager = Stager(pinned_limit=settings.pinned_limit)
+        self.catalog = Catalog(self.stager, settings.keep_versions)
+        self._cache_limit = settings.cache_limit
+        cache = self._open_cache(settings.cache_dir)
+        self.network = Network(settings)
+        seeds: dict[bytes, Seed] = {}
+        self._resources = Resources(
+            stager=self.stager,
+            cache=cache,
+            network=self.network,
+            seeds=seeds,
+            stall_timeout=settings.stall_timeout,
+            max_state_size=settings.max_state_size,
+            compression=settings.compression,
+            reseed=settings.reseed,
+        )
+        self.server = Server(self.catalog, self.network.keyring, seeds, settings)
+        self.listener = self.network.listener(self.server.serve)
+        self._process = os.getpid()
+        self._closed = False
+        self._operations: set[trio.CancelScope] = set()
+
+    def _open_cache(self, directory: Path | None) -> Cache:
+        limit = self._cache_limit
+        return MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
+
+    def use_cache(self, cache_dir: Path | None) -> None:
+        """Later fetches assemble in this folder, or in memory."""
+        self._resources = dataclasses.replace(self._resources, cache=self._open_cache(cache_dir))
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Serve while the block runs, then let go of everything. What the block raises comes out as it is."""
+        raised: BaseException | None = None
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self.network.run, self.listener)
+                    nursery.start_soon(self._keep_house)
+                    try:
+                        await self.network.ready()
+                        yield
+                    except BaseException as error:  # the nursery would wrap it in a group
+                        raised = error
+                    self._closed = True
+                    for scope in self._operations:
+                        scope.cancel()
+                    nursery.cancel_scope.cancel()
+        except Exception as crash:  # of one of our tasks, which is what cancelled the block
+            raised = crash
+        finally:
+            self._closed = True
+            self.network.close()
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._free_all)
+            if raised is not None:
+                raise raised
+
+    async def _keep_house(self) -> None:
+        while True:
+            await trio.sleep(_HOUSEKEEPING_S)
+            await trio.to_thread.run_sync(self._free_unused)  # freeing pinned memory waits for the GPU
+
+    def _free_unused(self) -> None:
+        self.catalog.sweep()
+        self.stager.trim(_IDLE_BUFFER_S)
+
+    def _free_all(self) -> None:
+        for name in self.catalog.names():
+            self.catalog.unpublish(name)
+        self._resources.cache.clear()
+        self.stager.close()
+
+    @property
+    def in_forked_child(self) -> bool:
+        return os.getpid() != self._process
+
+    def check_usable(self) -> None:
+        if self.in_forked_child:
+            raise SyncError("this node belongs to the parent process. Open a new one after forking.")
+        if self._closed:
+            raise SyncError("this node is closed. Open a new one.")
+
+    @contextlib.contextmanager
+    def operation(self) -> Iterator[None]:
+        """For trio code that must end when the node closes."""
+        self.check_usable()
+        with trio.CancelScope() as scope:
+            self._operations.add(scope)
+            try:
+                yield
+            finally:
+                self._operations.remove(scope)
+        if scope.cancelled_caught:
+            raise SyncError("the node was closed while this was running.")
+
+    @property
+    def ticket(self) -> str:
+        return format_ticket(self.network.ticket(self.network.keyring.swarm_key))
+
+    def publish(self, state: object, step: int, name: str, streams: Streams) -> None:
+        """Blocks for the copy."""
+        self.check_usable()
+        if self.catalog.is_live(checked_name(name)):
+            raise ValueError(f"a TrainingSync serves the name {name!r}. Publish under another, or unpublish it first")
+        self.catalog.publish(name, state, checked_step(step), streams)
+
+    def unpublish(self, name: str) -> None:
+        self.check_usable()
+        self.catalog.unpublish(checked_name(name))
+
+    def dialers(self, peers: str | Iterable[str]) -> list[Dialer]:
+        tickets = dict.fromkeys(parse_ticket(text) for text in strings("the ticket", peers))
+        if not tickets:
+            raise ValueError("the list of tickets is empty. Give at least one")
+        return [self.network.dialer(ticket) for ticket in tickets]
+
+    def peers(self, dialers: Sequence[Dialer], name: str) -> Peers:
+        self.check_usable()
+        return Peers(dialers, checked_name(name), self._resources.stall_timeout)
+
+    def new_fetch(
+        self,
+        dialers: Sequence[Dialer],
+        destination: Destination,
+        name: str,
+        step: int | None,
+        catch_up: CatchUp = False,
+    ) -> Fetch:
+        """Call it in the user's thread, whose CUDA streams the fetch will respect."""
+        if not (isinstance(catch_up, bool) or catch_up == "parameters"):
+            raise ValueError(f'catch_up must be False, True or "parameters", not {catch_up!r}')
+        if catch_up and step is not None:
+            raise ValueError("pass step= or catch_up=, not both: catching up moves on to later steps")
+        step = None if step is None else checked_step(step)
+        peers = self.peers(dialers, name)
+        return Fetch(self._resources, peers, destination, Streams.capture(), step=step, catch_up=catch_up)
+
+
+class Follower:
+    """Makes the fetches of one `follow`, which share their lanes and build on each other."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        ticket: str | Iterable[str],
+        name: str,
+        into: Any,
+        device: torch.device | str | int | None,
+        include: str | Iterable[str] | None,
+    ) -> None:
+        self._engine = engine
+        self._into, self._device = into, device
+        self._include = None if include is None else strings("include", include)
+        destination_for(into, device, self._include)  # so that bad options show at once
+        self._peers = engine.peers(engine.dialers(ticket), name)
+        self._subscription = Subscription(engine._resources.stall_timeout)
+        self._earlier: object = None
+
+    def next_fetch(self) -> Fetch:
+        """Call it in the user's thread."""
+        self._engine.check_usable()
+        destination = destination_for(self._into, self._device, self._include, self._earlier)
+        resources = self._engine._resources
+        return Fetch(resources, self._peers, destination, Streams.capture(), subscription=self._subscription)
+
+    def delivered(self, fetched: Fetched) -> Fetched:
+        self._subscription.delivered(fetched.step, fetched.version)
+        self._earlier = fetched.state
+        return fetched
+
+    def close(self) -> None:
+        """Call it in the trio thread."""
+        self._peers.close(done=True)

@@ -1,0 +1,1 @@
+"""Admitting lanes and answering their requests."""

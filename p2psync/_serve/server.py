@@ -1,0 +1,150 @@
+"""Admitting lanes and answering their requests."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from collections.abc import Awaitable, Callable
+
+from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
+from p2psync._net.keyring import Keyring
+from p2psync._net.lane import Lane
+from p2psync._net.throttle import Throttle
+from p2psync._options import Settings
+from p2psync._serve.offering import offer
+from p2psync._serve.sending import SMALL_RECORD, ChunkSender, record_buffer
+from p2psync._serve.tracker import Tracker
+from p2psync._store.catalog import Catalog
+from p2psync._store.served import Gone, Seed, Served
+from p2psync._threads import Stop
+from p2psync._wire import messages
+from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Read
+from p2psync._wire.records import MAX_RECORD
+
+# Each lane has a thread. The second half is kept for peers that have fewer than two.
+MAX_LANES = 256
+# A receiver redials at no loss, so an unused lane need not be kept for long.
+_IDLE_S = 120.0
+# A peer that has asked for chunks this recently counts when lanes are shared out.
+_ACTIVE_S = 5.0
+
+
+@dataclasses.dataclass
+class _Receiver:
+    pace: Callable[[int, Stop], int] | None
+    lanes: int = 0
+    read_at: float = float("-inf")
+
+
+class Server:
+    def __init__(self, catalog: Catalog, keyring: Keyring, seeds: dict[bytes, Seed], settings: Settings) -> None:
+        """`seeds` has what running fetches serve, each under its grant."""
+        self._catalog = catalog
+        self._keyring = keyring
+        self._seeds = seeds
+        self._settings = settings
+        self._throttle = None if settings.upload_limit is None else Throttle(settings.upload_limit)
+        self._sender = ChunkSender()
+        self._tracker = Tracker()
+        self._receivers: dict[bytes, _Receiver] = {}
+        self.delegates: dict[bytes, Callable[[Lane], Awaitable[None]]] = {}
+        """Lanes under these keys are admitted like any other, and then served by somebody else."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._receivers
+
+    def pacer(self) -> Callable[[int, Stop], int] | None:
+        """One peer's share of `upload_limit`."""
+        return self._throttle.pacer() if self._throttle else None
+
+    async def serve(self, lane: Lane) -> None:
+        """Answer requests until the lane breaks, which raises."""
+        receiver = self._receivers.get(lane.peer_key) or _Receiver(self.pacer())
+        if sum(other.lanes for other in self._receivers.values()) >= MAX_LANES // (1 if receiver.lanes < 2 else 2):
+            lane.patience = 0
+            lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
+            return
+        buffer = record_buffer(SMALL_RECORD)
+        lane.pace, lane.patience = receiver.pace, max(_IDLE_S, self._settings.stall_timeout)
+        may_read = functools.partial(self._keyring.may_read, lane.key)
+        self._receivers[lane.peer_key] = receiver
+        receiver.lanes += 1
+        try:
+            if delegate := self.delegates.get(lane.key):
+                return await delegate(lane)
+            while True:
+                request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
+                answer, payload = await offer(lane, request, self._catalog, may_read)
+                if isinstance(answer, Offer):
+                    encode, alone = self._settings.compression == "on", len(self._receivers) == 1
+                    answer = dataclasses.replace(answer, encode=encode, alone=alone)
+                await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
+        finally:
+            receiver.lanes -= 1
+            if not receiver.lanes:
+                del self._receivers[lane.peer_key]
+            if not self._receivers:
+                self._sender.trim()
+
+    def _answer_at_once(self, lane: Lane, receiver: _Receiver, buffer: memoryview) -> Describe:
+        """The worker thread. Returns the first request that may have to wait, which is trio's business."""
+        while True:
+            try:
+                match lane.receive():
+                    case Describe() as request:
+                        return request
+                    case Read() as request:
+                        receiver.read_at = time.monotonic()
+                        self._read(lane, request, buffer)
+                    case Gossip() as request:
+                        self._gossip(lane, request, buffer)
+                    case Done(name, version, keep):
+                        if self._keyring.may_read(lane.key, name):
+                            self._catalog.release(name, version, lane.peer_key, keep=keep)
+                            self._tracker.leave(lane.key, version, lane.peer_key)
+                    case _:
+                        lane.send(Failure(messages.UNSUPPORTED, "this release does not know that request"))
+            except Gone:
+                lane.send(Failure(messages.GONE))
+
+    def _source(self, lane: Lane, request: Read | Gossip) -> Served:
+        """Access is checked for every request, so that it can end."""
+        if (seed := self._seeds.get(lane.key)) is not None and seed.version == request.version:
+            return seed
+        if not self._keyring.may_read(lane.key, request.name):
+            raise Gone
+        snapshot = self._catalog.find(request.name, request.version)
+        if isinstance(request, Read):
+            snapshot.lease(lane.peer_key)
+        return snapshot
+
+    def _read(self, lane: Lane, request: Read, buffer: memoryview) -> None:
+        source = self._source(lane, request)
+        span = source.span(request.first, request.count)
+        if span is None or len(span) > MAX_RECORD:
+            return lane.send(Failure(messages.INVALID, "there are no such chunks, or too many"))
+        if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
+            return self._sender.send_raw(lane, source, span, Data(len(span), lanes=self._fair_lanes()), buffer)
+        base = None
+        if not isinstance(source, Seed) and (found := self._catalog.find_base(request.name, request.base)):
+            snapshot, chunk = found
+            base = snapshot, range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])
+        self._sender.send_encoded(lane, source, span, base, self._fair_lanes(), buffer)
+
+    def _fair_lanes(self) -> int:
+        """TCP shares a link by connection, so peers get equal shares of it by having equally many."""
+        now = time.monotonic()
+        active = sum(now - receiver.read_at < _ACTIVE_S for receiver in list(self._receivers.values()))
+        return 0 if active <= 1 else max(1, MAX_WITHOUT_BBR // active)
+
+    def _gossip(self, lane: Lane, request: Gossip, buffer: memoryview) -> None:
+        source = self._source(lane, request)
+        if isinstance(source, Seed):
+            bitmap = source.bitmap()
+            lane.send_with_bytes(Holdings(len(bitmap)), bitmap, buffer)
+        elif self._settings.reseed:
+            lane.send(self._tracker.gossip(lane.key, request.version, lane.peer_key, request.ticket, time.monotonic()))
+        else:
+            lane.send(Holdings())

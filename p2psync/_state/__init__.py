@@ -1,1 +1,0 @@
-"""Trees, manifests, snapshots, the chunk cache and checkpoint files. Knows nothing of sockets."""

@@ -1,0 +1,1 @@
+"""Where a version's chunks lie: snapshots that are served, and caches that fetches fill. Knows nothing of sockets."""

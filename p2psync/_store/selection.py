@@ -1,0 +1,41 @@
+"""The part of a version that a fetch wants, renumbered so that it has no gaps."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable
+
+from p2psync._format.manifest import Manifest
+
+
+class Selection:
+    """Its chunk `i` is the manifest's chunk `remote[i]`, and lies at `bounds[i]:bounds[i + 1]` here."""
+
+    def __init__(self, manifest: Manifest, blobs: Iterable[int]) -> None:
+        self.manifest = manifest
+        theirs = manifest.bounds
+        payload: dict[int, int] = {}
+        first_chunk: dict[int, int] = {}
+        for blob in set(blobs):
+            _, _, start, nbytes = manifest.blobs[blob]
+            if nbytes:
+                first_chunk[blob] = first = bisect.bisect_right(theirs, start) - 1
+                for chunk in range(first, bisect.bisect_left(theirs, start + nbytes, first)):
+                    share = min(start + nbytes, theirs[chunk + 1]) - max(start, theirs[chunk])
+                    payload[chunk] = payload.get(chunk, 0) + share
+        self.remote = sorted(payload)
+        self.hashes = [manifest.hashes[chunk] for chunk in self.remote]
+        self.bounds = list(itertools.accumulate((theirs[c + 1] - theirs[c] for c in self.remote), initial=0))
+        self.payload = [payload[chunk] for chunk in self.remote]
+        """How many of each chunk's bytes are wanted, as against padding and other tensors."""
+        shift = {chunk: start - theirs[chunk] for chunk, start in zip(self.remote, self.bounds, strict=False)}
+        self.offsets = {blob: manifest.blobs[blob].offset + shift[c] for blob, c in first_chunk.items()}
+        """Where each wanted blob lies here. Empty ones lie nowhere."""
+
+    def __len__(self) -> int:
+        return len(self.remote)
+
+    @property
+    def size(self) -> int:
+        return self.bounds[-1]

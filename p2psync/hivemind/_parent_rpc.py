@@ -1,0 +1,75 @@
+"""Calls from an averager's forked child, where hivemind forms groups, to the trainer's process, where the node is."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import io
+import multiprocessing
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_CANCEL = b""
+_POLL_S = 0.5
+
+
+class Cancelled(Exception):
+    """The child no longer waits for the call."""
+
+
+class ParentRpc:
+    """Make it before the fork. The pipe is held by these two processes alone, so it may carry pickles."""
+
+    def __init__(self, inherited: dict[int, object]) -> None:
+        """An argument whose `id` is a key of `inherited` is not copied. The host gets that entry in its place."""
+        self._inherited = inherited
+        self._host_end, self._child_end = multiprocessing.Pipe()
+        self._closed = False
+
+    def serve(self, work: Callable[..., Any]) -> None:
+        """In the host: run `work` for each call, on a thread. It should call `check` now and then."""
+        threading.Thread(target=self._serve, args=(work,), name="p2psync averaging", daemon=True).start()
+
+    def check(self) -> None:
+        if self._closed or self._host_end.poll():
+            raise Cancelled("the averager was shut down" if self._closed else "the round was cancelled")
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _serve(self, work: Callable[..., Any]) -> None:
+        with self._host_end, self._child_end:
+            while not self._closed:
+                if self._host_end.poll(_POLL_S) and (call := self._host_end.recv_bytes()) != _CANCEL:
+                    unpickler = pickle.Unpickler(io.BytesIO(call))
+                    unpickler.persistent_load = self._inherited.__getitem__  # type: ignore[method-assign]
+                    try:
+                        reply = pickle.dumps((work(*unpickler.load()), None))
+                    except Exception as error:
+                        reply = pickle.dumps((None, f"{type(error).__name__}: {error}"))
+                    self._host_end.send_bytes(reply)
+
+    async def call(self, *args: object) -> tuple[Any, str | None]:
+        """In the child, one at a time: the result, or else the error's text. Cancelling waits until the work stops."""
+        pickler = pickle.Pickler(data := io.BytesIO())
+        pickler.persistent_id = lambda obj: id(obj) if id(obj) in self._inherited else None  # type: ignore[method-assign]
+        pickler.dump(args)
+        loop, answered = asyncio.get_running_loop(), asyncio.Event()
+        self._child_end.send_bytes(data.getbuffer())
+        loop.add_reader(self._child_end.fileno(), answered.set)
+        os.set_blocking(self._child_end.fileno(), True)  # uvloop has turned that off, and a long message needs it
+        try:
+            await answered.wait()
+        except asyncio.CancelledError:
+            self._child_end.send_bytes(_CANCEL)
+            while not answered.is_set():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await answered.wait()
+            raise
+        finally:
+            loop.remove_reader(self._child_end.fileno())
+            reply: tuple[Any, str | None] = self._child_end.recv() if answered.is_set() else (None, None)
+        return reply

@@ -1,0 +1,81 @@
+"""The manual's code blocks run as they are written, in hosts of the lab."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from bench.torchft_env import torchft_path
+from tests.docs.pages import PAGES, ROOT, blocks, commands
+
+pytestmark = pytest.mark.lab
+
+TORCHFT = ROOT / "docs" / "torchft.md"
+EXAMPLE_IP = "203.0.113.7"
+
+
+@pytest.mark.parametrize("with_torchft", [False, True], ids=["most pages", "torchft"])
+def test_python_blocks_run(lab, tmp_path, with_torchft):
+    pages = [page for page in PAGES if (page == TORCHFT) == with_torchft]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*(torchft_path() if with_torchft else []), str(ROOT)])}
+    with (tmp_path / "log").open("w+") as log:
+        command = [sys.executable, "-m", "tests.docs.python_blocks", *map(str, pages)]
+        status = lab.host("laptop").spawn(*command, cwd=tmp_path, env=environment, stdout=log, stderr=log).wait()
+    output = (tmp_path / "log").read_text()
+    assert status == 0, output[-4000:]
+    assert output.count("ran a block") == sum(len(blocks(page, "python")) for page in pages) > 0
+
+
+class Terminals:
+    """A host and a folder for each prompt. `TICKET` is the last one printed, and files are passed around."""
+
+    def __init__(self, lab, folder):
+        self._lab, self._folder = lab, folder
+        self._ticket = None
+        self._running = {}
+
+    def run(self, machine, words):
+        host = self._lab.hosts.get(machine) or self._lab.host(machine)
+        words, _, redirected = " ".join(words).partition(" > ")
+        words = words.replace(EXAMPLE_IP, host.ip).split()
+        waits = words[1] in ("serve", "relay") or (words[1] != "doctor" and "--listen" in words)
+        if words[1] == "bench" and "TICKET" not in words:
+            words += ["--size", "20MB"]
+        if words[1] == "serve":
+            (self._folder / words[2]).mkdir(exist_ok=True)
+            save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
+        if "-o" in words:  # on another machine it would not be there yet
+            words[words.index("-o") + 1] += f"-{len(list(self._folder.iterdir()))}"
+        waiting = self._running.get("fetch") if "--to" in words else None
+        if waits and (earlier := self._running.pop(machine, None)):
+            earlier.terminate()
+            earlier.wait()
+        words = [self._ticket if word == "TICKET" else word for word in words]
+        process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, stdout=subprocess.PIPE, text=True)
+        if not waits:
+            assert process.wait(100) == 0, words[:2]
+            return
+        self._ticket = process.stdout.readline().strip()
+        assert self._ticket.startswith("p2ps1"), words[:2]
+        self._running[machine] = self._running[words[1]] = process
+        if redirected:
+            (self._folder / redirected).write_text(self._ticket)
+        if waiting is not None:
+            assert waiting.wait(100) == 0
+
+
+def uses_the_command(page):
+    return any(words[0] == "p2psync" for block in blocks(page, "console") for _, words in commands(block))
+
+
+@pytest.mark.parametrize("page", [*filter(uses_the_command, PAGES)], ids=lambda page: page.name)
+def test_commands_run(lab, tmp_path, page):
+    terminals = Terminals(lab, tmp_path)
+    for block in blocks(page, "console"):
+        forwarded = "ssh " in block  # to the same port, so both ends see one loopback. tests/lab has the real thing.
+        for machine, words in commands(block):
+            if words[0] == "p2psync":
+                terminals.run("home" if forwarded else machine, words)

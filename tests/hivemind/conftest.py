@@ -1,0 +1,37 @@
+import contextlib
+import importlib.util
+import secrets
+
+import pytest
+
+from tests.hivemind.process import PeerProcess
+from tests.lab.conftest import lab, lab_is_available  # noqa: F401
+
+collect_ignore_glob = [] if importlib.util.find_spec("hivemind") else ["test_*.py"]
+
+
+@pytest.fixture(scope="package")
+def _swarm():
+    with contextlib.ExitStack() as stack:
+        first = stack.enter_context(contextlib.closing(PeerProcess()))
+        addresses = first.addresses()
+        yield [first, *(stack.enter_context(contextlib.closing(PeerProcess(addresses))) for _ in range(2))]
+
+
+@pytest.fixture
+def peers(_swarm):
+    """Three processes on one DHT, which outlive the test. What it builds in them does not."""
+    yield _swarm
+    for reset in [peer.begin("reset") for peer in _swarm]:
+        reset.result()
+
+
+@pytest.fixture
+def make_peer(stack):
+    """Processes that end with the test, and so may be frozen or killed."""
+    return lambda *args, **options: stack.enter_context(contextlib.closing(PeerProcess(*args, **options)))
+
+
+@pytest.fixture
+def run():
+    return f"run{secrets.token_hex(4)}"

@@ -1,0 +1,36 @@
+"""torchft needs an older protobuf than hivemind, so its tests run in a process that has its own path."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.torchft_env import torchft_path
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def environment():
+    if (path := torchft_path()) is None:
+        stop = pytest.fail if os.environ.get("P2PSYNC_REQUIRE_LAB") == "1" else pytest.skip
+        stop("torchft is not installed: run `make setup`")
+    return os.environ | {"PYTHONPATH": os.pathsep.join([*path, str(ROOT)])}
+
+
+def test_the_transport(environment):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/torchft/transport_cases.py"]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.lab
+def test_a_killed_replica_heals(lab, environment):
+    """torchft's own servers listen on every interface, so this runs in a host of the lab."""
+    command = [*lab.host("cluster").argv(), sys.executable, "examples/torchft_recovery.py"]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr[-5000:]
+    assert "replica 1 was killed" in result.stdout and "the replicas are bit-identical" in result.stdout
+    assert "replica 1 healed to step" in result.stdout.partition("was killed")[2]

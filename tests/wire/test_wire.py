@@ -1,0 +1,230 @@
+"""The wire protocol: its golden bytes, and its handshake against an independent Noise."""
+
+import hmac
+import itertools
+import re
+from pathlib import Path
+
+import msgpack
+import pytest
+import torch
+from blake3 import blake3
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from hypothesis import given
+from hypothesis import strategies as st
+from noise.connection import Keypair, NoiseConnection
+
+from p2psync import ProtocolError
+from p2psync._format import manifest
+from p2psync._wire import handshake, messages, records
+from p2psync._wire.keys import selector
+from p2psync._wire.noise import Garbled, public_key
+from p2psync._wire.records import frame
+
+KEY = bytes(range(32))
+ALICE, BOB = (X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2))
+
+
+class End:
+    """A handshake script, driven by hand."""
+
+    def __init__(self, script):
+        self.script, self.inbox, self.session = script, b"", None
+        self.step = next(script)
+
+    def feed(self, data=b""):
+        """Returns what the script says in answer."""
+        self.inbox += data
+        said = b""
+        while self.session is None and not (isinstance(self.step, int) and self.step > len(self.inbox)):
+            if isinstance(self.step, int):
+                reply, self.inbox = self.inbox[: self.step], self.inbox[self.step :]
+            else:
+                reply, said = b"", said + self.step
+            try:
+                self.step = self.script.send(reply)
+            except StopIteration as end:
+                self.session = end.value
+            except handshake.Refused:
+                if not said:
+                    raise
+                break
+        return said
+
+
+def initiator(key=KEY, expected=None):
+    return End(handshake.initiate(ALICE, key, expected))
+
+
+def responder():
+    return End(handshake.respond(BOB, {selector(KEY): KEY}.get))
+
+
+def converse(one, other, flip=None):
+    """Returns all that was said. `flip` is the position in it of a byte to damage."""
+    transcript = b""
+    said = b""
+    for end in itertools.islice(itertools.cycle([one, other]), 7):
+        said = bytearray(end.feed(bytes(said)))
+        if flip is not None and 0 <= flip - len(transcript) < len(said):
+            said[flip - len(transcript)] ^= 1
+        transcript += said
+    return transcript
+
+
+def seal(cipher, plain):
+    out = memoryview(bytearray(len(plain) + records.OVERHEAD))
+    return bytes(out[: cipher.seal(plain, out)])
+
+
+def unseal(cipher, framed):
+    out = memoryview(bytearray(len(framed)))
+    return bytes(out[: cipher.open(memoryview(framed)[8:], out)])
+
+
+def independent_noise(initiates):
+    noise = NoiseConnection.from_name(b"Noise_XXpsk3_25519_AESGCM_SHA256")
+    noise.set_as_initiator() if initiates else noise.set_as_responder()
+    noise.set_keypair_from_private_bytes(Keypair.STATIC, bytes([9]) * 32)
+    noise.set_psks(psk=KEY)
+    noise.set_prologue(handshake.greeting() * 2)
+    noise.start_handshake()
+    return noise
+
+
+def selector_cipher(noise):
+    """As docs/protocol.md derives it."""
+    secret = hmac.digest(noise.noise_protocol.symmetric_state.ck, b"p2psync 1 selector", "sha256")
+    return AESGCM(hmac.digest(secret, b"\1", "sha256"))
+
+
+def exchange_records(noise, session, monkeypatch):
+    monkeypatch.setattr(records, "REKEY_BYTES", 10)
+    for text in (b"ten bytes!", b"rekeyed"):
+        assert noise.decrypt(seal(session.sending, text)[8:]) == text
+        assert unseal(session.receiving, frame(noise.encrypt(text))) == text
+        noise.rekey_inbound_cipher()
+        noise.rekey_outbound_cipher()
+
+
+def test_our_initiator_talks_to_an_independent_responder(monkeypatch):
+    ours, noise = initiator(), independent_noise(initiates=False)
+    assert ours.feed() == handshake.greeting()
+    noise.read_message(ours.feed(handshake.greeting())[8:])
+    third = ours.feed(frame(bytes(noise.write_message())))[8:]
+    assert selector_cipher(noise).decrypt(bytes(12), third[:32], None) == selector(KEY)
+    noise.read_message(third[32:])
+    assert ours.session is None  # the responder has proved nothing yet
+    ours.feed(frame(noise.encrypt(b"")))
+    assert ours.session.peer_key == public_key(X25519PrivateKey.from_private_bytes(bytes([9]) * 32))
+    exchange_records(noise, ours.session, monkeypatch)
+
+
+def test_our_responder_talks_to_an_independent_initiator(monkeypatch):
+    ours, noise = responder(), independent_noise(initiates=True)
+    assert ours.feed(handshake.greeting()) == handshake.greeting()
+    noise.read_message(ours.feed(frame(bytes(noise.write_message())))[8:])
+    sealed_selector = selector_cipher(noise).encrypt(bytes(12), selector(KEY), None)
+    assert noise.decrypt(ours.feed(frame(sealed_selector + noise.write_message()))[8:]) == b""
+    exchange_records(noise, ours.session, monkeypatch)
+
+
+def test_a_wrong_key_is_refused():
+    alice, bob = initiator(key=bytes(32)), responder()
+    with pytest.raises(handshake.Refused):
+        converse(alice, bob)
+    assert alice.session is bob.session is None
+
+
+def test_knowing_the_selector_is_not_enough():
+    alice, bob = initiator(), End(handshake.respond(BOB, lambda _: bytes(32)))
+    with pytest.raises(Garbled):
+        converse(alice, bob)
+
+
+def test_an_impostor_is_dropped_before_it_learns_who_called():
+    with pytest.raises(handshake.WrongPeer):
+        converse(initiator(expected=public_key(ALICE)), responder())
+
+
+def test_the_handshake_shows_no_key_and_no_selector():
+    transcript = converse(alice := initiator(expected=public_key(BOB)), bob := responder())
+    assert (alice.session.peer_key, bob.session.peer_key) == (public_key(BOB), public_key(ALICE))
+    assert not any(secret in transcript for secret in (KEY, selector(KEY), public_key(ALICE), public_key(BOB)))
+
+
+def test_no_damaged_byte_of_the_handshake_goes_unnoticed():
+    for position in range(len(converse(initiator(), responder()))):
+        with pytest.raises((Garbled, handshake.Foreign, ProtocolError)):
+            converse(initiator(), responder(), flip=position)
+
+
+def test_records_cannot_be_replayed_or_reflected():
+    converse(alice := initiator(), bob := responder())
+    record = seal(alice.session.sending, b"once")
+    assert unseal(bob.session.receiving, record) == b"once"
+    for cipher in (bob.session.receiving, alice.session.receiving):
+        with pytest.raises(Garbled):
+            unseal(cipher, record)
+
+
+def greet(**fields):
+    alice = initiator()
+    alice.feed()
+    return alice.feed(handshake.MAGIC + frame(msgpack.packb({"versions": [1], **fields})))
+
+
+def test_later_releases_can_add_to_the_greeting():
+    assert greet(versions=[1, 2], features=["teleport"], colour="blue")
+    with pytest.raises(ProtocolError, match="requires teleport"):
+        greet(requires=["teleport"])
+    with pytest.raises(ProtocolError, match="speaks protocol 2"):
+        greet(versions=[2])
+
+
+def test_later_releases_can_add_fields_and_messages():
+    assert messages.decode(msgpack.packb({"type": "data", "size": 5, "colour": "blue"})) == messages.Data(5)
+    assert messages.decode(msgpack.packb({"type": "teleport"})) == messages.Unknown()
+
+
+@given(
+    st.binary()
+    | st.dictionaries(st.sampled_from(["type", "size"]), st.sampled_from(["data", [], {}])).map(msgpack.packb)
+)
+def test_junk_is_a_protocol_error(data):
+    with pytest.raises(ProtocolError):
+        messages.decode(data)
+
+
+def documented(name):
+    """Released peers depend on these bytes, so the specification holds them and the code must match it."""
+    text = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
+    return bytes.fromhex(re.search(rf"^# {name}\n([0-9a-f \n]+)", text, re.M)[1])
+
+
+def golden_bytes(monkeypatch):
+    ephemerals = iter(X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (3, 4))
+    monkeypatch.setattr(X25519PrivateKey, "generate", lambda: next(ephemerals))
+    monkeypatch.setattr(handshake, "FEATURES", frozenset())
+    transcript = converse(alice := initiator(), responder())
+    head, _, _ = manifest.draft({"w": torch.tensor([1.0, 2.0]), "lr": 0.5})
+    chunk = bytes.fromhex("0000803f00000040").ljust(64, b"\0")
+    return {
+        "greeting": handshake.greeting(),
+        "selector": selector(KEY),
+        "handshake": transcript[2 * len(handshake.greeting()) :],
+        "first record": seal(alice.session.sending, b"hello"),
+        "manifest": manifest.finish(head, [blake3(chunk).digest()]),
+    }
+
+
+def test_the_bytes_are_the_documented_ones(monkeypatch):
+    for name, data in golden_bytes(monkeypatch).items():
+        assert data.hex() == documented(name).hex(), name
+    assert messages.decode(documented("read")) == messages.Read("default", b"\xab" * 32, 7, 2)
+
+
+def test_a_published_version_is_the_hash_of_the_documented_manifest(donor, joiner):
+    donor.publish({"w": torch.tensor([1.0, 2.0]), "lr": 0.5})
+    assert joiner.fetch(donor.ticket).version == blake3(documented("manifest")).hexdigest()
