@@ -18,14 +18,14 @@ from p2psync._errors import SyncError
 from p2psync._options import NodeOptions, Settings
 from p2psync._report import Report
 from p2psync._staging import Streams
+from p2psync.hivemind._averaging.rounds import Rounds, suits_lanes
 from p2psync.hivemind._compatibility import require
-from p2psync.hivemind._endpoint import Endpoint, acquire_endpoint, release_endpoint
-from p2psync.hivemind._envelope import LoadedState, Schema, wrap
-from p2psync.hivemind._introduction import PROTOCOL
-from p2psync.hivemind._load import Abandoned, Load
+from p2psync.hivemind._libp2p.endpoint import Endpoint, acquire_endpoint, release_endpoint
+from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._rounds import Rounds, suits_lanes
-from p2psync.hivemind._sharing import Patience, Sharing
+from p2psync.hivemind._state.envelope import LoadedState, Schema, wrap
+from p2psync.hivemind._state.load import Abandoned, Load
+from p2psync.hivemind._state.sharing import Patience, Sharing
 
 AVERAGING = "waiting for an averaging round to end"
 

@@ -9,8 +9,8 @@ from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
 from p2psync._options import NodeOptions
 from p2psync.hivemind._averager import DecentralizedAverager
-from p2psync.hivemind._envelope import Schema
-from p2psync.hivemind._schemas import LikeOurs
+from p2psync.hivemind._state.envelope import Schema
+from p2psync.hivemind._state.schemas import LikeOurs
 
 
 def uses_loaded_state(averager: GradientAverager) -> bool:

@@ -19,10 +19,10 @@ from p2psync._node.portal import deferring_interrupts
 from p2psync._staging import Stager, Streams
 from p2psync.hivemind._averager import AVERAGING, DecentralizedAverager
 from p2psync.hivemind._compatibility import require
-from p2psync.hivemind._envelope import LoadedState, wrap
-from p2psync.hivemind._schemas import TrainingState
-from p2psync.hivemind._sharing import Patience
-from p2psync.hivemind._step_ledger import StepLedger
+from p2psync.hivemind._state.envelope import LoadedState, wrap
+from p2psync.hivemind._state.schemas import TrainingState
+from p2psync.hivemind._state.sharing import Patience
+from p2psync.hivemind._state.step_ledger import StepLedger
 
 _STEPPING = "waiting for its optimizer step"
 # hivemind's default averaging_timeout, which bounds a delayed step. After it the epoch before is served.

@@ -15,10 +15,11 @@ from p2psync._format import manifest
 from p2psync._options import Settings
 from p2psync._packing import pack
 from p2psync._wire import ticket
-from p2psync.hivemind import _daemon, _introduction, _stock_download
-from p2psync.hivemind._envelope import Schema, Unwrapping, wrap
-from p2psync.hivemind._lossy import Lossy
-from p2psync.hivemind._schemas import TrainingState
+from p2psync.hivemind._averaging.lossy import Lossy
+from p2psync.hivemind._libp2p import daemon, introduction
+from p2psync.hivemind._state import stock_download
+from p2psync.hivemind._state.envelope import Schema, Unwrapping, wrap
+from p2psync.hivemind._state.schemas import TrainingState
 from tests.fuzz.targets import KEY, _manifest_of, _stager, target
 
 
@@ -38,14 +39,14 @@ _answer = pack({"ticket": ticket.format_ticket(ticket.Ticket((), KEY, KEY)), "ho
 @target(bytes([len(_info)]) + _info, errors=(OSError, EOFError))
 def daemon_headers(data):
     with _holding(data) as sock:
-        trio.run(_daemon.accept_stream, sock)
+        trio.run(daemon.accept_stream, sock)
 
 
 @target(_answer)
 def introductions(data):
     """No mutation gets a host name past the ticket's checksum, so nothing is looked up."""
     with _holding(len(data).to_bytes(4, "big") + data) as sock:
-        trio.run(_introduction.take_ticket, _daemon.Stream(sock, None, "", ""))
+        trio.run(introduction.take_ticket, daemon.Stream(sock, None, "", ""))
 
 
 _weight = torch.nn.Parameter(torch.ones(3))
@@ -80,13 +81,13 @@ def _download_of(codec):
     part = codec.compress(torch.ones(3), None)
     part.chunks = 1
     message = averaging_pb2.DownloadData(tensor_part=part, metadata=_metadata)
-    return _stock_download._frame(b"\0", message.SerializeToString())
+    return stock_download._frame(b"\0", message.SerializeToString())
 
 
 @target(*map(_download_of, (NoCompression(), ScaledFloat16Compression())))
 def stock_downloads(data):
     endpoint = types.SimpleNamespace(settings=Settings())
-    download = _stock_download.StockDownload(endpoint, "peer", str, Schema(MSGPackSerializer, []), lambda _: None)
+    download = stock_download.StockDownload(endpoint, "peer", str, Schema(MSGPackSerializer, []), lambda _: None)
     with _holding(data) as sock:
         messages = download._messages(sock, averaging_pb2.DownloadData)
         for message in messages:

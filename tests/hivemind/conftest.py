@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import secrets
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +36,10 @@ def make_peer(stack):
 @pytest.fixture
 def run():
     return f"run{secrets.token_hex(4)}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.heavy)

@@ -11,9 +11,9 @@ from p2psync._net.interfaces import host_id
 from p2psync._packing import pack
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket
-from p2psync.hivemind import _introduction as introduction
-from p2psync.hivemind._daemon import Stream
-from p2psync.hivemind._sharing import state_name
+from p2psync.hivemind._libp2p import introduction
+from p2psync.hivemind._libp2p.daemon import Stream
+from p2psync.hivemind._state.sharing import state_name
 
 
 def introduce(peer, other, prefix):

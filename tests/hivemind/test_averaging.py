@@ -16,7 +16,7 @@ import uvloop
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
 
-from p2psync.hivemind._parent_rpc import ParentRpc
+from p2psync.hivemind._averaging.parent_rpc import ParentRpc
 from tests.hivemind.peer import OURS, STOCK, power_sgd, random_tensors
 from tests.hivemind.process import PeerProcess
 from tests.support import wait_until

@@ -18,12 +18,12 @@ from p2psync._collectives.member import Member
 from p2psync._collectives.reducer import Reducer
 from p2psync._errors import SyncError
 from p2psync._text import format_bytes
-from p2psync.hivemind._agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
-from p2psync.hivemind._endpoint import Endpoint
+from p2psync.hivemind._averaging.agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
+from p2psync.hivemind._averaging.lossy import Lossy
+from p2psync.hivemind._averaging.parent_rpc import ParentRpc
+from p2psync.hivemind._libp2p.endpoint import Endpoint
+from p2psync.hivemind._libp2p.peer_dialer import PeerDialer
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._lossy import Lossy
-from p2psync.hivemind._parent_rpc import ParentRpc
-from p2psync.hivemind._peer_dialer import PeerDialer
 
 # A node has 256 lanes, and its gradient and state averagers may each need one for every member.
 MAX_GROUP = 100

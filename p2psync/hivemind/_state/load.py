@@ -21,13 +21,13 @@ from p2psync._report import Progress, Report
 from p2psync._text import format_bytes
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
-from p2psync.hivemind._daemon import UnknownProtocol
-from p2psync.hivemind._endpoint import TICK_S, Endpoint
-from p2psync.hivemind._envelope import LoadedState, Schema, Unwrapping
-from p2psync.hivemind._introduction import PROTOCOL
+from p2psync.hivemind._libp2p.daemon import UnknownProtocol
+from p2psync.hivemind._libp2p.endpoint import TICK_S, Endpoint
+from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._sharing import TOLERATED_LAG, state_name
-from p2psync.hivemind._stock_download import StockDownload
+from p2psync.hivemind._state.envelope import LoadedState, Schema, Unwrapping
+from p2psync.hivemind._state.sharing import TOLERATED_LAG, state_name
+from p2psync.hivemind._state.stock_download import StockDownload
 
 # An introduction costs a peer nothing, so enough are asked to find the p2psync peers in a stock swarm.
 _INTRODUCTIONS = 32

@@ -17,7 +17,7 @@ from p2psync._staging import Streams
 from p2psync._store.snapshot import POLL_S, Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, Stopped
-from p2psync.hivemind._endpoint import Endpoint
+from p2psync.hivemind._libp2p.endpoint import Endpoint
 from p2psync.hivemind._log import logger
 
 # A peer that is one epoch behind may still join in. Any download may also just straddle the end of an epoch.

@@ -24,8 +24,8 @@ from p2psync._node.blocking import Node
 from p2psync._node.portal import InCaller
 from p2psync._options import NodeOptions, Settings
 from p2psync._wire.ticket import Ticket
-from p2psync.hivemind import _introduction as introduction
-from p2psync.hivemind._daemon import Daemon, Stream, accept_stream
+from p2psync.hivemind._libp2p import introduction
+from p2psync.hivemind._libp2p.daemon import Daemon, Stream, accept_stream
 from p2psync.hivemind._log import logger
 
 T = TypeVar("T")

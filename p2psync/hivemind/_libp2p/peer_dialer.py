@@ -8,7 +8,7 @@ from hivemind.p2p import PeerID
 from p2psync._errors import SyncError, UnreachableError
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
-from p2psync.hivemind._endpoint import Endpoint
+from p2psync.hivemind._libp2p.endpoint import Endpoint
 
 
 class PeerDialer:

@@ -26,10 +26,10 @@ from p2psync._report import Progress, Report, Source
 from p2psync._staging import Streams
 from p2psync._store.store import host_memory
 from p2psync._text import format_bytes, printable
-from p2psync.hivemind._daemon import Stream
-from p2psync.hivemind._endpoint import TICK_S, Endpoint
-from p2psync.hivemind._envelope import LoadedState, Schema, Spec
+from p2psync.hivemind._libp2p.daemon import Stream
+from p2psync.hivemind._libp2p.endpoint import TICK_S, Endpoint
 from p2psync.hivemind._log import logger
+from p2psync.hivemind._state.envelope import LoadedState, Schema, Spec
 
 # A message is 64 KiB of a tensor. The first also holds the metadata.
 _MAX_MESSAGE = 64 << 20

@@ -10,7 +10,7 @@ import torch
 from p2psync._delivery.in_place import describe, mismatch
 from p2psync._errors import NoStateError, StateMismatchError
 from p2psync._text import printable
-from p2psync.hivemind._envelope import Schema, Spec, Write
+from p2psync.hivemind._state.envelope import Schema, Spec, Write
 
 # Four months at an epoch a second. A scheduler is stepped once for every epoch, so a wild number would hang.
 MAX_EPOCHS_AHEAD = 10_000_000

@@ -20,7 +20,7 @@ from p2psync._net.interfaces import NO_HOST, host_id, may_dial
 from p2psync._packing import pack, unpack_map
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket, parse_ticket
-from p2psync.hivemind._daemon import Stream
+from p2psync.hivemind._libp2p.daemon import Stream
 
 PROTOCOL = "p2psync/1"
 TICKET, TUNNEL = "ticket", "tunnel"

@@ -1,0 +1,1 @@
+"""An averager's all-reduce rounds, carried on lanes."""

@@ -1,0 +1,1 @@
+"""An averager's state: serving it, loading it, and checking that it fits."""
