@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import typing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from p2psync._errors import ProtocolError
-from p2psync._packing import pack, unpack_map
-from p2psync._wire.address import Address, parse_address
-from p2psync._wire.ticket import MAX_ADDRESSES
+from p2psync._wire.address import Address
+from p2psync._wire.vocabulary import Vocabulary
 
 MAX_CONTROL = 16 << 10
 
@@ -129,7 +127,7 @@ Control = (
     | (Hello | Callback | Punch | Finished)
 )
 
-_KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Control)}
+_VOCABULARY = Vocabulary[Control](Control)
 
 
 class Envelope(NamedTuple):
@@ -140,34 +138,12 @@ class Envelope(NamedTuple):
 
 
 def encode(envelope: Envelope) -> bytes:
-    message, number, is_answer = envelope
-    fields = {name: _plain(value) for name, value in vars(message).items()}
-    return pack({"type": type(message).__name__.lower(), "re" if is_answer else "id": number, **fields})
+    return _VOCABULARY.encode(envelope.message, **{"re" if envelope.is_answer else "id": envelope.number})
 
 
 def decode(data: bytes | memoryview) -> Envelope:
-    """Unknown fields are ignored, and missing ones take their defaults."""
-    try:
-        fields = unpack_map(data)
-        kind, types = _KINDS.get(fields["type"], _KINDS["unknown"])
-        message = kind(**{name: _typed(fields[name], types[name]) for name in types if name in fields})
-        is_answer = "re" in fields
-        return Envelope(message, _typed(fields["re" if is_answer else "id"], int), is_answer)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ProtocolError(f"the peer sent an invalid message: {error}") from None
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, Address):
-        return str(value)
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    if kind == Addresses:
-        return tuple(_typed(item, Address) for item in _typed(value, tuple)[:MAX_ADDRESSES])
-    if kind is Address:
-        return parse_address(_typed(value, str))
-    if not isinstance(value, kind):
-        raise TypeError("a field has the wrong type")
-    return value
+    message, header = _VOCABULARY.decode_with_header(data, "id", "re")
+    if not header:
+        raise ProtocolError("the peer sent an invalid message: it has no number")
+    is_answer = "re" in header
+    return Envelope(message, header["re" if is_answer else "id"], is_answer)

@@ -15,6 +15,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2psync._errors import ProtocolError
 from p2psync._packing import pack, unpack_map
 from p2psync._text import printable
+from p2psync._wire import features
+from p2psync._wire.features import Feature
 from p2psync._wire.keys import SELECTOR_BYTES, selector
 from p2psync._wire.noise import PUBLIC_KEY_BYTES, TAG_BYTES, Garbled, SymmetricState, agree, public_key
 from p2psync._wire.records import HEADER_BYTES, RecordCipher, frame, frame_length
@@ -25,7 +27,6 @@ Script = Generator[bytes | int, bytes, T]
 # The blank line makes a web server answer at once, where it would otherwise wait for more headers.
 MAGIC = b"P2PSYNC PEER\r\n\r\n"
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()
 # All that an unauthenticated peer can make us hold.
 MAX_HANDSHAKE_FRAME = 4096
 
@@ -67,14 +68,14 @@ class Session:
     sending: RecordCipher
     receiving: RecordCipher
     peer_key: bytes
-    features: frozenset[str]
+    features: frozenset[Feature]
     key: bytes = field(repr=False)
     role: str = LANE
     """As the initiator named it."""
 
 
 def greeting(role: str = LANE) -> bytes:
-    fields = {"versions": [VERSION], "features": sorted(FEATURES), "requires": []}
+    fields = {"versions": [VERSION], "features": sorted(features.offered()), "requires": []}
     return MAGIC + frame(pack({**fields, "role": role} if role else fields))
 
 
@@ -83,7 +84,7 @@ def _read_frame() -> Script[bytes]:
     return (yield length)
 
 
-def _greet(role: str) -> Script[tuple[bytes, frozenset[str], str]]:
+def _greet(role: str) -> Script[tuple[bytes, frozenset[Feature], str]]:
     """Exchange greetings. Returns the peer's, the features that both sides have, and the role that it names."""
     yield greeting(role)
     # Five bytes tell services apart, and the shortest answer (a TLS alert) has seven.
@@ -96,7 +97,7 @@ def _greet(role: str) -> Script[tuple[bytes, frozenset[str], str]]:
     try:
         fields = unpack_map(body)
         versions = set(fields["versions"])
-        features, requires = set(fields.get("features", ())), set(fields.get("requires", ()))
+        theirs, requires = set(fields.get("features", ())), set(fields.get("requires", ()))
     except (ValueError, KeyError, TypeError):
         raise Garbled("an unreadable greeting") from None
     if VERSION not in versions:
@@ -104,18 +105,18 @@ def _greet(role: str) -> Script[tuple[bytes, frozenset[str], str]]:
             f"the peer speaks protocol {printable(', '.join(map(str, versions)))}, and this release speaks {VERSION}. "
             "Upgrade p2psync."
         )
-    if lacking := requires - FEATURES:
+    if lacking := requires - features.offered():
         raise ProtocolError(
             f"the peer requires {printable(', '.join(map(str, lacking)))}, which this release lacks. Upgrade p2psync."
         )
     their_role = str(fields.get("role", LANE))
     if (their_role == RELAY) != (role == RELAY):
         raise WrongRole
-    return MAGIC + frame(body), FEATURES & features, their_role
+    return MAGIC + frame(body), frozenset(feature for feature in features.offered() if feature in theirs), their_role
 
 
 def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, role: str = LANE) -> Script[Session]:
-    theirs, features, _ = yield from _greet(role)
+    theirs, shared, _ = yield from _greet(role)
     noise = SymmetricState(greeting(role) + theirs)
     ephemeral = X25519PrivateKey.generate()
 
@@ -147,12 +148,12 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, 
     if not proof:
         raise Refused
     receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
-    return Session(sending, receiving, peer_key, features, key, role)
+    return Session(sending, receiving, peer_key, shared, key, role)
 
 
 def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None], role: str = LANE) -> Script[Session]:
     """`find_key` gives the key that a selector names, if this node honours it."""
-    theirs, features, their_role = yield from _greet(role)
+    theirs, shared, their_role = yield from _greet(role)
     noise = SymmetricState(theirs + greeting(role))
 
     # -> e
@@ -185,4 +186,4 @@ def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None],
     proof = bytearray(HEADER_BYTES + TAG_BYTES)
     sending.seal(b"", memoryview(proof))
     yield bytes(proof)
-    return Session(sending, receiving, peer_key, features, key, their_role)
+    return Session(sending, receiving, peer_key, shared, key, their_role)

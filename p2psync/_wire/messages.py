@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import typing
 from dataclasses import dataclass
 
-from p2psync._errors import ProtocolError
-from p2psync._packing import pack, unpack_map
+from p2psync._wire.vocabulary import Vocabulary
 
 MAX_MESSAGE = 16 << 10
 
@@ -137,25 +135,6 @@ INVALID = "invalid"
 
 Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Share | Failure | Unknown
 
-_KINDS = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(Message)}
-
-
-def encode(message: Message) -> bytes:
-    return pack({"type": type(message).__name__.lower(), **vars(message)})
-
-
-def decode(data: bytes | memoryview) -> Message:
-    """Unknown fields are ignored, and missing ones take their defaults."""
-    try:
-        fields = unpack_map(data)
-        if not isinstance(fields["type"], str):
-            raise TypeError("its type is not a string")
-        kind, types = _KINDS.get(fields["type"], _KINDS["unknown"])
-        known = {name: fields[name] for name in types if name in fields}
-        for name, value in known.items():
-            if not isinstance(value, types[name]):
-                raise TypeError(f"{name} has the wrong type")
-        message: Message = kind(**known)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ProtocolError(f"the peer sent an invalid message: {error}") from None
-    return message
+_VOCABULARY = Vocabulary[Message](Message)
+encode = _VOCABULARY.encode
+decode = _VOCABULARY.decode

@@ -17,7 +17,7 @@ from noise.connection import Keypair, NoiseConnection
 
 from p2psync import ProtocolError
 from p2psync._format import manifest
-from p2psync._wire import handshake, messages, records
+from p2psync._wire import features, handshake, messages, records
 from p2psync._wire.keys import selector
 from p2psync._wire.noise import Garbled, public_key
 from p2psync._wire.records import frame
@@ -183,6 +183,22 @@ def test_later_releases_can_add_to_the_greeting():
         greet(versions=[2])
 
 
+def test_a_connection_has_the_features_that_both_sides_name(monkeypatch):
+    def speaking(end, *names):
+        def feed(data=b"", feed=end.feed):
+            monkeypatch.setattr(features, "offered", lambda: frozenset(names))
+            return feed(data)
+
+        end.feed = feed
+        return end
+
+    monkeypatch.setattr(features, "offered", lambda: frozenset({"a", "b"}))
+    alice = speaking(initiator(), "a", "b")
+    monkeypatch.setattr(features, "offered", lambda: frozenset({"b", "c"}))
+    converse(alice, bob := speaking(responder(), "b", "c"))
+    assert alice.session.features == bob.session.features == {"b"}
+
+
 def test_later_releases_can_add_fields_and_messages():
     assert messages.decode(msgpack.packb({"type": "data", "size": 5, "colour": "blue"})) == messages.Data(5)
     assert messages.decode(msgpack.packb({"type": "teleport"})) == messages.Unknown()
@@ -206,7 +222,7 @@ def documented(name):
 def golden_bytes(monkeypatch):
     ephemerals = iter(X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (3, 4))
     monkeypatch.setattr(X25519PrivateKey, "generate", lambda: next(ephemerals))
-    monkeypatch.setattr(handshake, "FEATURES", frozenset())
+    monkeypatch.setattr(features, "offered", frozenset)
     transcript = converse(alice := initiator(), responder())
     head, _, _ = manifest.draft({"w": torch.tensor([1.0, 2.0]), "lr": 0.5})
     chunk = bytes.fromhex("0000803f00000040").ljust(64, b"\0")
