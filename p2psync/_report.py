@@ -2,8 +2,22 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any
+
+
+class Phase(enum.Enum):
+    """What a fetch is doing, for the code that acts on it. `Progress.phase` is made from it, for people."""
+
+    CONNECTING = "connecting"
+    PEER_BUSY = "waiting for a peer that is busy"
+    UNPUBLISHED = "waiting for the peer to publish"
+    UP_TO_DATE = "waiting for a newer version"
+    CHECKING = "checking what is already here"
+    DOWNLOADING = "downloading"
+    CATCHING_UP = "catching up"
+    APPLYING = "applying"
 
 
 @dataclass(frozen=True, kw_only=True)

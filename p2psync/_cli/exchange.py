@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from p2psync import Fetched, Node, NoStateError, Progress
 from p2psync._checkpoints.layout import Checkpoint, Layout, invalid
-from p2psync._node.engine import destination_for
+from p2psync._node import api
 from p2psync._options import DEFAULT_NAME
 from p2psync._staging import Streams
 from p2psync._store.snapshot import POLL_S, Snapshot
@@ -90,11 +90,7 @@ def fetch_part(
     node: Node, tickets: list[str], name: str, version: bytes | None, progress: Callable[[Progress], None]
 ) -> Fetched:
     """Raises `NoStateError` if no peer has that version."""
-    engine = node._engine
-    with engine.new_fetch(engine.dialers(tickets), destination_for(None, None, None), name, None) as fetch:
-        fetch.version = version
-        node._download(fetch, None, progress)
-        return fetch.commit()
+    return api.of(node).fetch(api.Request(peers=tickets, name=name, version=version, progress=progress))
 
 
 def _name_of_others(layout: Layout) -> str:

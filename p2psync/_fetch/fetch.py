@@ -7,29 +7,30 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Any
 
 import trio
 
 from p2psync._delivery import statistics
-from p2psync._delivery.delivery import Destination, Plan, Received
+from p2psync._delivery.delivery import Plan, Received
 from p2psync._errors import StalledError, SyncError, ungrouped
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.download import Download
 from p2psync._fetch.follow import Subscription
 from p2psync._fetch.meter import Meter
 from p2psync._fetch.peers import Peers
+from p2psync._fetch.request import CatchUp as CatchUp
+from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest
 from p2psync._lanes.remote_peer import TICK_S
-from p2psync._report import Fetched, Progress, Report
+from p2psync._report import Fetched, Phase, Progress, Report
 from p2psync._staging import Streams
 from p2psync._text import printable
 
 logger = logging.getLogger("p2psync")
 
-Notify = Callable[[Progress], Awaitable[None]]
-CatchUp = bool | Literal["parameters"]
+Notify = Callable[[Phase, Progress], Awaitable[None]]
 
 
 class Fetch:
@@ -39,20 +40,17 @@ class Fetch:
         self,
         resources: Resources,
         peers: Peers,
-        destination: Destination,
+        request: Request,
         streams: Streams,
-        *,
-        step: int | None = None,
-        catch_up: CatchUp = False,
         subscription: Subscription | None = None,
     ) -> None:
         """With a `subscription` it waits for a version that is news, and leaves the peers' lanes open."""
         self._resources = resources
         self._peers = peers
-        self._destination = destination
+        self._request = request
+        self._destination = request.destination
         self._streams = streams
-        self._wanted_step = step
-        self._catch_up = catch_up
+        self._catch_up = request.catch_up
         self._subscription = subscription
         self._started = time.monotonic()
         # The last complete version, the newest download that has finished, and the one that is running.
@@ -60,10 +58,6 @@ class Fetch:
         self._phase: str | None = None
         self._commit: Callable[[], Any] | None = None
         self._delivered = False
-        self.tolerance = 0
-        """The steps of lag that are not worth a round of catching up."""
-        self.version: bytes | None = None
-        """The only one that will do. A peer that offers another is passed over."""
 
     @property
     def step(self) -> int:
@@ -77,9 +71,9 @@ class Fetch:
             download.close(delivered=self._delivered)
         self._commit = None  # a traceback may keep this object, and must not keep the state's memory
 
-    async def download(self, timeout: float | None, notify: Notify | None) -> None:
+    async def download(self, notify: Notify | None) -> None:
         """Do everything but change the caller's tensors. Cancellation keeps the chunks that have arrived."""
-        finished, resumable = trio.Event(), True
+        finished, resumable, timeout = trio.Event(), True, self._request.timeout
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
@@ -89,7 +83,8 @@ class Fetch:
                     resumable = False
                     finished.set()
         except StalledError as error:
-            raise StalledError(f"{error} What has arrived is kept: fetch again to resume.") from None
+            error.resumable = True
+            raise
         except SyncError:
             resumable = False
             raise
@@ -134,7 +129,7 @@ class Fetch:
 
     async def _first_version(self) -> None:
         if (subscription := self._subscription) is None:
-            return await self._whole.run(self._wanted_step, self.version)
+            return await self._whole.run(self._request.step, self._request.version)
         while True:
             self._phase = "waiting for a newer version"
             await subscription.wait(self._peers)
@@ -151,7 +146,7 @@ class Fetch:
             self._peers.release(keep=True)
             try:
                 _, newest = await self._peers.survey(None)
-                if newest <= self.step + self.tolerance:
+                if newest <= self.step + self._request.tolerance:
                     break
                 if objection := pursuit.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
                     advice = "" if self._catch_up == "parameters" else '; catch_up="parameters" moves less'
@@ -215,15 +210,17 @@ class Fetch:
             done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
             rate = wire.rate(now, self._peers.wire_bytes)
             pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
+            activity = self._activity()
             await notify(
+                next((phase for phase in Phase if phase.value == activity), Phase.PEER_BUSY),
                 Progress(
-                    phase=self._activity(),
+                    phase=activity,
                     done_bytes=done,
                     total_bytes=total,
                     rate=rate,
                     eta=(total - done) / pace if pace and self._running.phase == "downloading" else None,
                     peers=tuple(donor.label for donor in self._peers.everyone if donor.lanes.count),
-                )
+                ),
             )
             with trio.move_on_after(TICK_S):
                 await finished.wait()

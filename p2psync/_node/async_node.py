@@ -3,34 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Unpack
 
 import torch
 import trio
 
-from p2psync._display import show_progress
-from p2psync._fetch.fetch import CatchUp, Fetch
-from p2psync._node.engine import Engine, Follower, destination_for
-from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
-from p2psync._report import Fetched, Progress
+from p2psync._fetch.fetch import Fetch
+from p2psync._fetch.request import CatchUp, Request
+from p2psync._fetch.request import ProgressOption as ProgressOption
+from p2psync._node.engine import Engine, Follower, destination_for, watching
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, strings
+from p2psync._report import Fetched, Phase, Progress
 from p2psync._staging import Streams
 from p2psync._wire.ticket import parse_ticket
-
-ProgressOption = bool | Callable[[Progress], object] | None
-
-
-@contextlib.contextmanager
-def progress_callback(progress: ProgressOption) -> Iterator[Callable[[Progress], object] | None]:
-    if progress is True:
-        with show_progress() as callback:
-            yield callback
-    elif callable(progress):
-        yield progress
-    elif progress in (False, None):
-        yield None
-    else:
-        raise TypeError(f"progress must be a bool or a callable, not {progress!r}")
 
 
 class NodeBase:
@@ -94,8 +80,16 @@ class AsyncNode(NodeBase):
         Cancellation leaves `into` untouched and keeps the chunks for the next fetch. It is deferred once
         the final copy has begun, so the call then returns as usual.
         """
-        dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
-        return await self._run(self._engine.new_fetch(dialers, destination, name, step, catch_up), timeout, progress)
+        request = Request(
+            peers=strings("the ticket", ticket),
+            destination=destination_for(into, device, include),
+            name=name,
+            step=step,
+            catch_up=catch_up,
+            timeout=timeout,
+            progress=progress,
+        )
+        return await self._run(self._engine.new_fetch(request), request)
 
     @contextlib.asynccontextmanager
     async def follow(
@@ -110,24 +104,25 @@ class AsyncNode(NodeBase):
         progress: ProgressOption = False,
     ) -> AsyncIterator[AsyncIterator[Fetched]]:
         """Gives an iterator of ever newer versions. See `Node.follow`. A cancelled step of it can be taken again."""
-        follower = Follower(self._engine, ticket, name, into, device, include)
+        request = Request(peers=strings("the ticket", ticket), name=name, timeout=timeout, progress=progress)
+        follower = Follower(self._engine, request, into, device, include)
 
         async def next_version() -> Fetched:
-            return follower.delivered(await self._run(follower.next_fetch(), timeout, progress))
+            return follower.delivered(await self._run(follower.next_fetch(), request))
 
         try:
             yield _Repeat(next_version)
         finally:
             follower.close()
 
-    async def _run(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> Fetched:
-        with fetch, progress_callback(progress) as callback, self._engine.operation():
+    async def _run(self, fetch: Fetch, request: Request) -> Fetched:
+        with fetch, watching(request) as watch, self._engine.operation():
 
-            async def notify(state: Progress) -> None:
-                assert callback is not None
-                callback(state)
+            async def notify(phase: Phase, progress: Progress) -> None:
+                assert watch is not None
+                watch(phase, progress)
 
-            await fetch.download(checked_timeout(timeout), notify if callback else None)
+            await fetch.download(notify if watch else None)
             return await trio.to_thread.run_sync(fetch.commit)
 
 

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import torch
 
 from p2psync._delivery.delivery import Destination
-from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._net.dial.dialer import Dialer
-from p2psync._node.async_node import AsyncNode, NodeBase, ProgressOption, progress_callback
-from p2psync._node.engine import Engine, Follower, destination_for
-from p2psync._node.portal import InCaller, Portal, deferring_interrupts
-from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_timeout
-from p2psync._report import Fetched, Progress
-from p2psync._staging import Streams
+from p2psync._node.api import Core, Prepared
+from p2psync._node.async_node import NodeBase
+from p2psync._node.engine import Follower, destination_for
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
+from p2psync._report import Fetched
+from p2psync._signals import uninterrupted
 
 
 class Node(NodeBase):
@@ -44,15 +43,14 @@ class Node(NodeBase):
     """
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
-        self._engine = Engine(Settings(**options))
-        self._portal = Portal(self._engine.running)
+        self._core = Core(Settings(**options))
+        self._engine, self._portal = self._core._engine, self._core._portal
         atexit.register(self.close)
 
     def close(self) -> None:
         """Stop serving, end running fetches and free the snapshots. Fetched states stay valid."""
         atexit.unregister(self.close)
-        if not self._engine.in_forked_child:
-            self._portal.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,16 +63,16 @@ class Node(NodeBase):
 
         A state that is refused changes nothing. If the copy itself fails, the version that it replaces may be gone.
         """
-        self._engine.publish(state, step, name, Streams.capture())
+        self._core.publish(name, state, step)
 
     def unpublish(self, name: str = DEFAULT_NAME) -> None:
         """Stop serving every version of a state, and free them. An unknown name is no error."""
-        self._engine.unpublish(name)
+        self._core.check_usable()
+        self._core.unpublish(checked_name(name))
 
     def connect(self, ticket: str) -> None:
         """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
-        self._engine.check_usable()
-        self._portal.call(lambda _: AsyncNode(self._engine).connect(ticket))
+        self._core.run(lambda: self._core.connect(ticket))
 
     def fetch(
         self,
@@ -107,8 +105,16 @@ class Node(NodeBase):
             catch_up: `True`: if the peer has moved on by the end, continue by deltas while that gains on it.
                 `"parameters"`: the same, but keep the optimizer's statistics from the first version.
         """
-        dialers, destination = self._engine.dialers(ticket), destination_for(into, device, include)
-        return self._fetch(dialers, destination, name, step, timeout, progress, catch_up)
+        request = Request(
+            peers=strings("the ticket", ticket),
+            destination=destination_for(into, device, include),
+            name=name,
+            step=step,
+            catch_up=catch_up,
+            timeout=timeout,
+            progress=progress,
+        )
+        return self._core.fetch(request)
 
     def follow(
         self,
@@ -126,14 +132,15 @@ class Node(NodeBase):
         Each step of the iterator waits for a version, fetches it and applies it whole, so `into` never changes
         during the body of the loop. Versions published meanwhile are skipped. `timeout` bounds each step.
         """
-        follower = Follower(self._engine, ticket, name, into, device, include)
+        request = Request(peers=strings("the ticket", ticket), name=name, timeout=timeout, progress=progress)
+        follower = Follower(self._engine, request, into, device, include)
 
         def versions() -> Generator[Fetched, None, None]:
             try:
                 while True:
                     with follower.next_fetch() as fetch:
-                        self._download(fetch, timeout, progress)
-                        with deferring_interrupts():
+                        self._core._download(fetch, request)
+                        with uninterrupted():
                             fetched = follower.delivered(fetch.commit())
                     yield fetched
             finally:
@@ -152,13 +159,9 @@ class Node(NodeBase):
         progress: ProgressOption,
         catch_up: CatchUp = False,
     ) -> Fetched:
-        with (
-            self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as fetch,
-            deferring_interrupts(),
-        ):
-            return fetch.commit()
+        with self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as prepared:
+            return prepared.commit()
 
-    @contextlib.contextmanager
     def _downloaded(
         self,
         dialers: Sequence[Dialer],
@@ -168,21 +171,14 @@ class Node(NodeBase):
         timeout: float | None,
         progress: ProgressOption,
         catch_up: CatchUp = False,
-    ) -> Iterator[Fetch]:
-        """A fetch that lacks only its `commit`. Without that call, its chunks are kept for the next."""
-        with self._engine.new_fetch(dialers, destination, name, step, catch_up) as fetch:
-            self._download(fetch, timeout, progress)
-            yield fetch
-
-    def _download(self, fetch: Fetch, timeout: float | None, progress: ProgressOption) -> None:
-        with progress_callback(progress) as callback:
-
-            async def download(in_caller: InCaller) -> None:
-                async def notify(state: Progress) -> None:
-                    assert callback is not None
-                    await in_caller(functools.partial(callback, state))
-
-                with self._engine.operation():
-                    await fetch.download(checked_timeout(timeout), notify if callback else None)
-
-            self._portal.call(download)
+    ) -> contextlib.AbstractContextManager[Prepared]:
+        request = Request(
+            peers=dialers,
+            destination=destination,
+            name=name,
+            step=step,
+            timeout=timeout,
+            progress=progress,
+            catch_up=catch_up,
+        )
+        return self._core.prepare(request)

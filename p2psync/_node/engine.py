@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,26 @@ import trio
 
 from p2psync._delivery.delivery import CPU, Destination, NewState
 from p2psync._delivery.in_place import InPlace
+from p2psync._display import show_progress
 from p2psync._errors import SyncError, ungrouped
-from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.follow import Subscription
 from p2psync._fetch.peers import Peers
+from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.network import Network
 from p2psync._options import Settings, checked_name, checked_step, strings
-from p2psync._report import Fetched
+from p2psync._report import Fetched, Phase, Progress
 from p2psync._serve.server import Server
 from p2psync._staging import Stager, Streams
 from p2psync._store.catalog import Catalog
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
 from p2psync._store.store import Cache, MemoryCache
-from p2psync._wire.ticket import format_ticket, parse_ticket
+from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
+
+logger = logging.getLogger("p2psync")
 
 _HOUSEKEEPING_S = 1.0
 # A loop that fetches or publishes again within this time finds its buffer warm. Otherwise it is given back.
@@ -56,11 +61,26 @@ def destination_for(
         raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
 
 
+@contextlib.contextmanager
+def watching(request: Request) -> Iterator[Callable[[Phase, Progress], None] | None]:
+    """One function for all that the request wants told of its progress, if anything."""
+    with show_progress() if request.progress is True else contextlib.nullcontext(request.progress) as show:
+
+        def watch(phase: Phase, progress: Progress) -> None:
+            if callable(show):
+                show(progress)
+            if request.watch is not None:
+                request.watch(phase, progress)
+
+        yield watch if callable(show) or request.watch else None
+
+
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.stager = Stager(pinned_limit=settings.pinned_limit)
         self.catalog = Catalog(self.stager, settings.keep_versions)
         self._cache_limit = settings.cache_limit
+        self._caches: dict[Path | None, Cache] = {}
         cache = self._open_cache(settings.cache_dir)
         self.network = Network(settings)
         seeds: dict[bytes, Seed] = {}
@@ -81,8 +101,11 @@ class Engine:
         self._operations: set[trio.CancelScope] = set()
 
     def _open_cache(self, directory: Path | None) -> Cache:
-        limit = self._cache_limit
-        return MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
+        if directory not in self._caches:
+            limit = self._cache_limit
+            cache = MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
+            self._caches[directory] = cache
+        return self._caches[directory]
 
     def use_cache(self, cache_dir: Path | None) -> None:
         """Later fetches assemble in this folder, or in memory."""
@@ -95,6 +118,7 @@ class Engine:
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
+                    self._nursery = nursery
                     nursery.start_soon(self.network.run, self.listener)
                     nursery.start_soon(self._keep_house)
                     try:
@@ -116,6 +140,18 @@ class Engine:
             if raised is not None:
                 raise raised
 
+    def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Call it in the trio thread. What the work raises is logged, and does not end the node."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except Exception:
+                logger.exception("a background task failed")
+
+        if not self._closed:
+            self._nursery.start_soon(run)
+
     async def _keep_house(self) -> None:
         while True:
             await trio.sleep(_HOUSEKEEPING_S)
@@ -128,7 +164,8 @@ class Engine:
     def _free_all(self) -> None:
         for name in self.catalog.names():
             self.catalog.unpublish(name)
-        self._resources.cache.clear()
+        for cache in self._caches.values():
+            cache.clear()
         self.stager.close()
 
     @property
@@ -175,26 +212,20 @@ class Engine:
             raise ValueError("the list of tickets is empty. Give at least one")
         return [self.network.dialer(ticket) for ticket in tickets]
 
-    def peers(self, dialers: Sequence[Dialer], name: str) -> Peers:
+    def peers(self, request: Request) -> Peers:
         self.check_usable()
-        return Peers(dialers, checked_name(name), self._resources.stall_timeout)
+        named = dict.fromkeys(parse_ticket(peer) if isinstance(peer, str) else peer for peer in request.peers)
+        dialers = [self.network.dialer(peer) if isinstance(peer, Ticket) else peer for peer in named]
+        return Peers(dialers, request.name, self._resources.stall_timeout)
 
-    def new_fetch(
-        self,
-        dialers: Sequence[Dialer],
-        destination: Destination,
-        name: str,
-        step: int | None,
-        catch_up: CatchUp = False,
-    ) -> Fetch:
+    def resources(self, request: Request) -> Resources:
+        if request.cache_dir is None:
+            return self._resources
+        return dataclasses.replace(self._resources, cache=self._open_cache(request.cache_dir))
+
+    def new_fetch(self, request: Request) -> Fetch:
         """Call it in the user's thread, whose CUDA streams the fetch will respect."""
-        if not (isinstance(catch_up, bool) or catch_up == "parameters"):
-            raise ValueError(f'catch_up must be False, True or "parameters", not {catch_up!r}')
-        if catch_up and step is not None:
-            raise ValueError("pass step= or catch_up=, not both: catching up moves on to later steps")
-        step = None if step is None else checked_step(step)
-        peers = self.peers(dialers, name)
-        return Fetch(self._resources, peers, destination, Streams.capture(), step=step, catch_up=catch_up)
+        return Fetch(self.resources(request), self.peers(request), request, Streams.capture())
 
 
 class Follower:
@@ -203,17 +234,17 @@ class Follower:
     def __init__(
         self,
         engine: Engine,
-        ticket: str | Iterable[str],
-        name: str,
+        request: Request,
         into: Any,
         device: torch.device | str | int | None,
         include: str | Iterable[str] | None,
     ) -> None:
         self._engine = engine
+        self._request = request
         self._into, self._device = into, device
         self._include = None if include is None else strings("include", include)
         destination_for(into, device, self._include)  # so that bad options show at once
-        self._peers = engine.peers(engine.dialers(ticket), name)
+        self._peers = engine.peers(request)
         self._subscription = Subscription(engine._resources.stall_timeout)
         self._earlier: object = None
 
@@ -221,8 +252,8 @@ class Follower:
         """Call it in the user's thread."""
         self._engine.check_usable()
         destination = destination_for(self._into, self._device, self._include, self._earlier)
-        resources = self._engine._resources
-        return Fetch(resources, self._peers, destination, Streams.capture(), subscription=self._subscription)
+        request = dataclasses.replace(self._request, destination=destination)
+        return Fetch(self._engine.resources(request), self._peers, request, Streams.capture(), self._subscription)
 
     def delivered(self, fetched: Fetched) -> Fetched:
         self._subscription.delivered(fetched.step, fetched.version)

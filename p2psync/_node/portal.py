@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
@@ -14,6 +13,7 @@ from typing import TypeVar
 import trio
 
 from p2psync._errors import SyncError, ungrouped
+from p2psync._signals import uninterrupted
 
 T = TypeVar("T")
 InCaller = Callable[[Callable[[], object]], Awaitable[None]]
@@ -22,25 +22,7 @@ InCaller = Callable[[Callable[[], object]], Awaitable[None]]
 _SIGNAL_POLL_S = 0.1
 
 
-@contextlib.contextmanager
-def deferring_interrupts() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    interrupts = []
-    signal.signal(signal.SIGINT, lambda *arguments: interrupts.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if interrupts:
-            try:
-                handler(*interrupts[0])
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note("The interrupt came during the final copy, which was finished first.")
-                raise
+deferring_interrupts = uninterrupted
 
 
 class Portal:

@@ -12,9 +12,10 @@ import torch.distributed as dist
 import trio
 
 from p2psync._errors import StalledError
-from p2psync._fetch.fetch import CatchUp, Fetch
+from p2psync._fetch.fetch import CatchUp
 from p2psync._format.tree import Path
 from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._node.api import Prepared, Request
 from p2psync._node.async_node import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._node.portal import deferring_interrupts
@@ -160,7 +161,7 @@ class TrainingSync:
         timeout: float | None,
         progress: ProgressOption,
         catch_up: CatchUp,
-    ) -> Fetch:
+    ) -> Prepared:
         """A fetch that lacks only its `commit`, at the same step on every rank. It stays open on the stack."""
         node, timeout, started = self._node, checked_timeout(timeout), time.monotonic()
         if ranks.size > 1 and tickets:
@@ -169,7 +170,7 @@ class TrainingSync:
         def time_left() -> float | None:
             return None if timeout is None else round(max(timeout - (time.monotonic() - started), 0), 2)
 
-        def download(step: int | None) -> Fetch:
+        def download(step: int | None) -> Prepared:
             if ranks.size > 1 and step is not None:
                 with ranks.together():  # so that no rank downloads a step that another has missed
                     _reserve(node, tickets, self._name, step, time_left())
@@ -201,7 +202,7 @@ def _ask(
     node: Node, tickets: list[str], name: str, timeout: float | None, question: Callable[[RemotePeer], Awaitable[T]]
 ) -> T:
     engine = node._engine
-    peers = engine.peers(engine.dialers(tickets), name)
+    peers = engine.peers(Request(peers=tickets, name=name))
     (donor,) = peers.named
 
     async def ask(_: object) -> T:

@@ -17,6 +17,7 @@ from hivemind.p2p import PeerID
 from p2psync._display import LOG_INTERVAL_S, describe
 from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError, naming
 from p2psync._fetch.fetch import CatchUp
+from p2psync._node import api
 from p2psync._report import Progress, Report
 from p2psync._text import format_bytes
 from p2psync._wire.keys import peer_name
@@ -189,11 +190,16 @@ class Load:
         destination = Unwrapping(self._expectation, endpoint.engine.stager, on_refusal=refusals.__next__)
         catch_up: CatchUp = "parameters" if self._averager._catches_up else False
         try:
-            with endpoint.engine.new_fetch(dialers, destination, state_name(self._protocol), None, catch_up) as fetch:
-                fetch.tolerance = TOLERATED_LAG
-                endpoint._download(fetch, None, self._watch)
-                fetched = fetch.commit()
-                return fetched.state, fetched.report
+            request = api.Request(
+                peers=dialers,
+                destination=destination,
+                name=state_name(self._protocol),
+                catch_up=catch_up,
+                tolerance=TOLERATED_LAG,
+                progress=self._watch,
+            )
+            fetched = api.of(endpoint).fetch(request)
+            return fetched.state, fetched.report
         except SyncError as error:
             # One error stands for all of these donors, and may be a mismatch although only some are.
             partly = isinstance(error, StateMismatchError) and next(refusals) < len(tickets)

@@ -1,0 +1,54 @@
+"""All that a caller can ask of one fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from p2psync._delivery.delivery import CPU, Destination, NewState
+from p2psync._net.dial.dialer import Dialer
+from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout
+from p2psync._report import Phase, Progress
+
+CatchUp = bool | Literal["parameters"]
+ProgressOption = bool | Callable[[Progress], object] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Checked when it is made. Vary one with `dataclasses.replace`."""
+
+    peers: Sequence[str | Dialer] = field(repr=False)
+    """Tickets, addresses or dialers. The highest step wins, then this order."""
+    destination: Destination = field(default_factory=lambda: NewState(CPU, None))
+    name: str = DEFAULT_NAME
+    step: int | None = None
+    version: bytes | None = None
+    """The only one that will do. A peer that offers another is passed over."""
+    catch_up: CatchUp = False
+    tolerance: int = 0
+    """The steps of lag that are not worth a round of catching up."""
+    cache_dir: Path | None = None
+    """Where to assemble the state, if not in the node's own cache."""
+    wait: bool = False
+    """Wait for a live peer that has yet to publish the state, or the step."""
+    timeout: float | None = None
+    progress: ProgressOption = False
+    watch: Callable[[Phase, Progress], object] | None = None
+    """Like `progress`, for code that acts on the phase. What either raises ends the fetch."""
+
+    def __post_init__(self) -> None:
+        if not self.peers:
+            raise ValueError("the list of tickets is empty. Give at least one")
+        if not (isinstance(self.catch_up, bool) or self.catch_up == "parameters"):
+            raise ValueError(f'catch_up must be False, True or "parameters", not {self.catch_up!r}')
+        if self.catch_up and self.step is not None:
+            raise ValueError("pass step= or catch_up=, not both: catching up moves on to later steps")
+        if not (callable(self.progress) or self.progress in (True, False, None)):
+            raise TypeError(f"progress must be a bool or a callable, not {self.progress!r}")
+        checked_name(self.name)
+        object.__setattr__(self, "peers", (self.peers,) if isinstance(self.peers, str) else tuple(self.peers))
+        object.__setattr__(self, "step", None if self.step is None else checked_step(self.step))
+        object.__setattr__(self, "timeout", checked_timeout(self.timeout))

@@ -1,0 +1,228 @@
+"""The internal interface of a node: the only way into it from a front door.
+
+    core = api.of(node)
+    with core.prepare(Request(peers=[ticket], destination=plan)) as prepared:   # all that can fail
+        fetched = prepared.commit()                                             # what cannot
+
+Any thread but the node's own may call it, unless a method says otherwise. Every wait ends on Ctrl-C, and when the
+node closes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+import trio
+
+from p2psync._errors import StalledError, SyncError, ungrouped
+from p2psync._fetch.fetch import Fetch
+from p2psync._fetch.request import CatchUp, ProgressOption, Request
+from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._net.dial.dialer import Dialer
+from p2psync._net.dial.initiator import OpenSocket
+from p2psync._net.lane import Lane
+from p2psync._node.engine import Engine, destination_for, watching
+from p2psync._node.portal import InCaller, Portal
+from p2psync._options import Settings, checked_name, checked_step
+from p2psync._report import Fetched, Phase, Progress
+from p2psync._signals import uninterrupted
+from p2psync._staging import Streams
+from p2psync._store.catalog import LiveState
+from p2psync._wire.ticket import Ticket, parse_ticket
+
+if TYPE_CHECKING:
+    from p2psync._node.blocking import Node
+
+__all__ = ["CatchUp", "Core", "Phase", "Prepared", "ProgressOption", "Request", "destination_for", "of"]
+
+T = TypeVar("T")
+
+# How often `run` calls its `tick`.
+TICK_S = 0.1
+
+
+def of(node: Node) -> Core:
+    return node._core
+
+
+class Prepared:
+    """One version, downloaded and verified. Nothing of the caller's has changed yet."""
+
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch = fetch
+        self.step = fetch.step
+
+    def commit(self) -> Fetched:
+        """Deliver it, in the calling thread. No signal handler runs meanwhile."""
+        with uninterrupted():
+            return self._fetch.commit()
+
+
+class Core:
+    def __init__(self, settings: Settings) -> None:
+        self._engine = Engine(settings)
+        self._portal = Portal(self._engine.running)
+        self.settings = settings
+        self.stager = self._engine.stager
+        self.catalog = self._engine.catalog
+        """For the sources that `serve_live` takes, which publish into it."""
+        self.network, self.server = self._engine.network, self._engine.server
+        """For the layers below, such as `_collectives`, that a front door puts together."""
+
+    @property
+    def in_forked_child(self) -> bool:
+        return self._engine.in_forked_child
+
+    def check_usable(self) -> None:
+        """Raises `SyncError` if the node is closed, or belongs to the parent process."""
+        self._engine.check_usable()
+
+    def close(self) -> None:
+        if not self.in_forked_child:
+            self._portal.close()
+
+    # Fetching
+
+    @contextlib.contextmanager
+    def prepare(self, request: Request) -> Iterator[Prepared]:
+        """Download and verify. If the block ends without `commit`, the chunks are kept for the next request."""
+        with self._engine.new_fetch(request) as fetch:
+            self._download(fetch, request)
+            yield Prepared(fetch)
+
+    def fetch(self, request: Request) -> Fetched:
+        with self.prepare(request) as prepared:
+            return prepared.commit()
+
+    def peek(self, request: Request) -> int:
+        """The step that the request's one peer would give, at no cost to that peer."""
+        return self._ask(request, lambda peer: peer.peek(request.step))
+
+    def reserve(self, request: Request) -> None:
+        """Have the request's one peer take its snapshot of the step, and hold it for this node."""
+        self._ask(request, lambda peer: peer.describe(request.step))
+
+    def _download(self, fetch: Fetch, request: Request) -> None:
+        with watching(request) as watch:
+
+            async def download(in_caller: InCaller) -> None:
+                async def notify(phase: Phase, progress: Progress) -> None:
+                    assert watch is not None
+                    await in_caller(functools.partial(watch, phase, progress))
+
+                with self._engine.operation():
+                    await fetch.download(notify if watch else None)
+
+            self._portal.call(download)
+
+    def _ask(self, request: Request, question: Callable[[RemotePeer], Awaitable[T]]) -> T:
+        peers = self._engine.peers(request)
+        (peer,) = peers.named
+
+        async def ask() -> T:
+            with trio.move_on_after(float("inf") if request.timeout is None else request.timeout):
+                try:
+                    with peer.failing():
+                        return await question(peer)
+                    raise peers.failure()
+                finally:
+                    peers.close(done=False)
+            raise StalledError(f"the timeout ran out while asking peer {peer.label} for its step.")
+
+        return self.run(ask)
+
+    # Serving
+
+    def publish(self, name: str, state: object, step: int) -> None:
+        """Copy the state, on the calling thread's streams, and make it current."""
+        with uninterrupted("the copy"):
+            self._engine.publish(state, checked_step(step), name, Streams.capture())
+
+    def serve_live(self, name: str, source: LiveState) -> None:
+        """Serve a state that is copied only when a peer asks for it, in place of whatever had that name."""
+        self.check_usable()
+        self.catalog.attach(checked_name(name), source)
+
+    def unpublish(self, name: str) -> None:
+        """Stop serving a name, live or published. A closed node allows it too."""
+        with uninterrupted("the freeing of a state"):
+            self.catalog.unpublish(name)
+
+    def grant(self, name: str) -> bytes:
+        """A new key that opens only the state of this name. The node's own thread may call it too."""
+        return self._engine.network.keyring.grant(name)
+
+    def grant_service(self, serve: Callable[[Lane], Awaitable[None]]) -> bytes:
+        """A new key that opens no state. Lanes under it are admitted like any other, and then go to `serve`."""
+        self._engine.server.delegates[key := self.grant("")] = serve
+        return key
+
+    def revoke(self, key: bytes) -> None:
+        self._engine.network.keyring.revoke(key)
+        self._engine.server.delegates.pop(key, None)
+
+    def ticket(self, key: bytes | None) -> Ticket:
+        """This node's addresses and public key, with a grant or with no key."""
+        return self._engine.network.ticket(key)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no peer has a lane open to this node."""
+        return self._engine.server.is_idle
+
+    # The node's trio loop
+
+    def run(self, work: Callable[[], Awaitable[T]], tick: Callable[[], object] | None = None) -> T:
+        """Wait for trio code. Meanwhile `tick` is called in this thread, and what it raises ends the wait."""
+
+        async def keep_ticking(in_caller: InCaller) -> None:
+            while tick is not None:
+                await trio.sleep(TICK_S)
+                await in_caller(tick)
+
+        async def main(in_caller: InCaller) -> T:
+            with self._engine.operation(), ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(keep_ticking, in_caller)
+                    result = await work()
+                    nursery.cancel_scope.cancel()
+            return result
+
+        self.check_usable()
+        return self._portal.call(main)
+
+    def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
+        """Start trio code that runs until it returns or the node closes. Any thread may call it, and none waits."""
+        self.check_usable()
+        self._portal.soon(functools.partial(self._engine.spawn, work))
+
+    # Reaching peers
+
+    def dialer(self, ticket: Ticket, *, tunnel: OpenSocket | None = None) -> Dialer:
+        """`tunnel` opens a stream whose far end the peer passes to `admit_tunnel`."""
+        return self._engine.network.dialer(ticket, tunnel=tunnel)
+
+    async def admit_tunnel(self, sock: socket.socket, host: str) -> None:
+        """Take over a connected socket, and serve it to its end if it proves to be a peer's."""
+        await self._engine.listener.admit(sock, host, "tunnel")
+
+    def note_outside_host(self, host: str) -> None:
+        """Somebody has seen this node's connections come from this IP address."""
+        self._engine.network.note_outside_host(host)
+
+    async def connect(self, ticket: str, *, offer_ticket: bool = False) -> trio.Event:
+        """Keep a link open to a peer. One that is offered our ticket sets the event when it has finished."""
+        return await self._engine.network.connect(parse_ticket(ticket), offer_ticket=offer_ticket)
+
+    async def first_offer(self) -> str:
+        """The ticket of the first peer to connect and offer one."""
+        return await self._engine.network.guests.first_ticket()
+
+    async def say_finished(self, ticket: str) -> None:
+        """Tell a peer that offered its ticket that we are through with it, once it has a link open."""
+        with contextlib.suppress(SyncError):
+            await (await self._engine.network.guests.wait_for(parse_ticket(ticket).public_key)).say_finished()
