@@ -66,6 +66,7 @@ class Core:
     def __init__(self, settings: Settings) -> None:
         self._engine = Engine(settings)
         self._portal = Portal(self._engine.running)
+        self._farewells: list[Callable[[], Awaitable[object]]] = []
         self.settings = settings
         self.stager = self._engine.stager
         self.catalog = self._engine.catalog
@@ -82,8 +83,18 @@ class Core:
         self._engine.check_usable()
 
     def close(self) -> None:
-        if not self.in_forked_child:
+        if self.in_forked_child:
+            return
+        try:
+            while self._farewells:
+                with contextlib.suppress(SyncError):
+                    self.run(self._farewells.pop())
+        finally:
             self._portal.close()
+
+    def before_close(self, farewell: Callable[[], Awaitable[object]]) -> None:
+        """Have `close` await this while the lanes are still open. It must bound its own waits."""
+        self._farewells.append(farewell)
 
     # Fetching
 
