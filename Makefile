@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test setup demo lint bench bench-targets soak fuzz
+.PHONY: test setup setup-heavy demo lint bench bench-targets soak fuzz
 
 test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 3 --dist worksteal
@@ -23,6 +23,16 @@ $(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	@# It needs an older protobuf than hivemind does, so only the processes that use it put this folder on their path.
 	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft --no-deps torchft==0.2.0
 	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
+	touch $@
+
+# What only the tests marked `heavy` need.
+setup-heavy: $(VENV)/installed-heavy
+
+$(VENV)/installed-heavy: | $(VENV)/installed
+	$(PIP_INSTALL) "$(TORCH)" accelerate bitsandbytes==0.50.2 torchao==0.18.0 torchdata==0.11.0 \
+		einops hjson ninja py-cpuinfo wheel
+	@# It has no wheel. Built beside the packages above, it compiles nothing.
+	DS_ACCELERATOR=cpu $(PIP_INSTALL) --no-build-isolation deepspeed==0.20.3
 	touch $@
 
 demo: setup
