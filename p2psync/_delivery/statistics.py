@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from p2psync._delivery.delivery import blobs_in
+from p2psync._delivery.plan import blobs_in
 from p2psync._format import tree
 
 

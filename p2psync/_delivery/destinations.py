@@ -1,0 +1,162 @@
+"""What `fetch` does with a version: make a new state of it, or write it `into` the caller's tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from p2psync._delivery.mismatch import ADVICE, is_dense, why_unwritable
+from p2psync._delivery.objects import load_entries
+from p2psync._delivery.plan import Create, Load, Overwrite, WritePlan, plan_writes
+from p2psync._delivery.received import CPU
+from p2psync._errors import StateMismatchError
+from p2psync._format import tree
+from p2psync._format.slots import Slot, memory_key
+from p2psync._format.tree import Path
+
+# What DistributedDataParallel and torch.compile put in front of every name.
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+
+
+def select(skeleton: Any, include: Sequence[str] | None) -> Any:
+    if include is None:
+        return skeleton
+    for pattern in include:
+        if tree.prune(skeleton, [pattern]) is tree.NOTHING:
+            paths = [tree.show(path) for (path, _), _ in zip(tree.leaves(skeleton), range(4), strict=False)]
+            raise StateMismatchError(
+                f"the peer has no key that matches include={pattern!r}. Patterns match dotted paths, "
+                f"and its first are: {', '.join(paths)}."
+            )
+    return tree.prune(skeleton, include)
+
+
+class NewState:
+    """Delivers a state as new values on one device."""
+
+    def __init__(self, device: torch.device, include: Sequence[str] | None, earlier: object = None) -> None:
+        """`earlier` is a state from an earlier fetch, whose tensors may spare the link some work."""
+        self._device = device
+        self._earlier = earlier
+        self._include = include
+
+    def plan(self, skeleton: Any) -> WritePlan:
+        wanted = select(skeleton, self._include)
+        earlier = {path: leaf for path, leaf in tree.leaves(self._earlier) if isinstance(leaf, torch.Tensor)}
+        slots = tree.leaves(wanted) if earlier else ()
+        similar = [(earlier[path], slot) for path, slot in slots if isinstance(slot, Slot) and path in earlier]
+        if self._device != CPU:
+            wanted = tree.map_leaves(wanted, lambda _, s: Create(s, self._device) if isinstance(s, Slot) else s)
+        return plan_writes(wanted, similar=similar)
+
+
+class _DerivedEntries:
+    """The entries of a module's state_dict that are made on request, so that writing to them does nothing.
+
+    Extra state is of this kind, and so is what a state_dict hook converts. Only the module can load them.
+    """
+
+    def __init__(self, path: Path, module: Module, state: dict[str, Any]) -> None:
+        live = list(itertools.chain(module.parameters(), module.buffers()))
+        objects = set(map(id, live))
+        storages = {t.untyped_storage().data_ptr() for t in live if is_dense(t) and why_unwritable(t) is None}
+        self.path = path
+        self._module = module
+        self.keys = [
+            key
+            for key, value in state.items()
+            if id(value) not in objects and not (is_dense(value) and value.untyped_storage().data_ptr() in storages)
+        ]
+
+    def load(self, state: Any, undo: contextlib.ExitStack) -> None:
+        theirs = tree.subtree(state, self.path) or {}
+        if entries := {key: theirs[key] for key in self.keys if key in theirs}:
+            load_entries(self._module, entries, undo)
+
+
+class InPlace:
+    """The target is a module, or a tree of tensors, arrays and modules. Its other leaves are left alone."""
+
+    def __init__(self, target: object, include: Sequence[str] | None = None) -> None:
+        self._include = include
+        self._derived: list[_DerivedEntries] = []
+        expanded = tree.map_leaves(target, self._expand)
+        if not any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in tree.leaves(expanded)):
+            raise TypeError(
+                f"into= takes a module or a tree of tensors, and this {type(target).__name__} holds none. "
+                "For an optimizer, fetch its state and call load_state_dict(), or use TrainingSync."
+            )
+        if include is not None:
+            expanded = tree.prune(expanded, include)
+        self._targets: dict[Path, Any] = {
+            path: leaf for path, leaf in tree.leaves(expanded) if isinstance(leaf, torch.Tensor | np.ndarray)
+        }
+
+    def _expand(self, path: Path, leaf: object) -> object:
+        if not isinstance(leaf, Module):
+            return leaf
+        state = leaf.state_dict(keep_vars=True)
+        derived = _DerivedEntries(path, leaf, state)
+        if derived.keys:
+            self._derived.append(derived)
+        return {key: value for key, value in state.items() if key not in derived.keys}
+
+    def plan(self, skeleton: Any) -> WritePlan:
+        selected, targets = select(skeleton, self._include), self._targets
+        derived = {(*entries.path, key) for entries in self._derived for key in entries.keys}
+        theirs: dict[Path, None] = {}
+
+        def place(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Slot) or leaf.kind == "bytes":
+                return leaf
+            if derived and any(path[:length] in derived for length in range(len(path) + 1)):
+                return leaf
+            theirs[path] = None
+            return Overwrite(leaf, targets[path]) if path in targets else leaf
+
+        wanted = tree.map_leaves(selected, place)
+        only_theirs = [path for path in theirs if path not in targets]
+        only_ours = [path for path in derived if self._lacks(selected, path)] + self._left_out(theirs)
+        sides = itertools.zip_longest(
+            (f"{tree.show(path)} is only at the peer" for path in only_theirs),
+            (f"{tree.show(path)} is only in the target" for path in only_ours),
+        )
+        return plan_writes(
+            wanted,
+            loads=[Load(tree.show(e.path) if e.path else "the target", e.load) for e in self._derived],
+            differences=[difference for pair in sides for difference in pair if difference],
+            advice=_advice(only_theirs, only_ours),
+        )
+
+    def _lacks(self, skeleton: Any, path: Path) -> bool:
+        owner = tree.subtree(skeleton, path[:-1])
+        return self._include is None and not (isinstance(owner, dict) and path[-1] in owner)
+
+    def _left_out(self, theirs: dict[Path, None]) -> list[Path]:
+        """A checkpoint may name only one of two tensors that are tied in the target."""
+        others = {path: target for path, target in self._targets.items() if path not in theirs}
+        if not others:
+            return []
+        written = {memory_key(self._targets[path]) for path in theirs if is_dense(self._targets.get(path))}
+        return [path for path, target in others.items() if not (is_dense(target) and memory_key(target) in written)]
+
+
+def _advice(only_theirs: Iterable[Path], only_ours: Iterable[Path]) -> str:
+    theirs, ours = set(map(tree.dotted, only_theirs)), set(map(tree.dotted, only_ours))
+    for prefix in ("".join(_WRAPPER_PREFIXES), "".join(reversed(_WRAPPER_PREFIXES)), *_WRAPPER_PREFIXES):
+        if ours & {name.replace(prefix, "", 1) for name in theirs}:
+            return f"The peer's names have the prefix '{prefix}': have it publish model.{prefix}state_dict()."
+        if theirs & {name.replace(prefix, "", 1) for name in ours}:
+            return f"The target's names have the prefix '{prefix}': pass into=model.{prefix[:-1]}."
+    for name in sorted(theirs):
+        top, _, rest = name.partition(".")
+        if rest in ours:
+            top = tree.show((top,))
+            return f"The peer has these under '{top}': pass into={{'{top}': target}}, include='{top}'."
+    return ADVICE

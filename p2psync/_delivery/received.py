@@ -1,0 +1,90 @@
+"""The verified bytes of a version, and the ways to get values out of them."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from p2psync._errors import ProtocolError
+from p2psync._format.slots import Slot
+from p2psync._staging import Stager, Streams
+from p2psync._store.selection import Selection
+from p2psync._text import printable
+
+CPU = torch.device("cpu")
+
+
+class Received:
+    """A blob is taken from the first of the selections that has it."""
+
+    def __init__(self, parts: Sequence[tuple[Selection, memoryview]], stager: Stager, streams: Streams) -> None:
+        self._parts = parts
+        self.stager = stager
+        self.streams = streams
+        self._built: dict[Slot, Any] = {}
+
+    def bytes_of(self, blob: int) -> memoryview:
+        for selection, data in self._parts:
+            if (start := selection.offsets.get(blob)) is not None:
+                return data[start : start + selection.manifest.blobs[blob].nbytes]
+        return memoryview(b"")
+
+    def _view(self, blob: int) -> torch.Tensor:
+        """It has a storage of its own, so saving it saves no more than it."""
+        dtype, shape, _, nbytes = self._parts[0][0].manifest.blobs[blob]
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype)
+        flat = torch.frombuffer(self.bytes_of(blob), dtype=dtype)
+        # Not `view`: that would leave it tied to `flat` in autograd's eyes.
+        return flat if len(shape) == 1 else flat.resize_(shape)
+
+    def value(self, slot: Slot, device: torch.device = CPU, *, copy: bool = False) -> Any:
+        """Build a slot's value, once. On the CPU it shares these bytes, unless `copy` is set."""
+        if slot not in self._built:
+            view = (lambda blob: self._view(blob).clone()) if copy else self._view
+            try:
+                value = slot.build(view)
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                raise ProtocolError(f"the peer sent an invalid {slot.kind} ({printable(error)}).") from None
+            if device != CPU and isinstance(value, torch.Tensor):
+                with self.streams.activate(device):
+                    value = slot.dress(value.detach().to(device))
+            self._built[slot] = value
+        return self._built[slot]
+
+    def write(
+        self,
+        targets: Iterable[tuple[torch.Tensor, int]],
+        streams: Streams | None = None,
+        unchanged: Collection[int] = (),
+    ) -> None:
+        """Copy blobs into dense tensors, but for the `unchanged` chunks, which go by the manifest's numbers."""
+        left = list(targets)
+        for selection, data in self._parts:
+            offsets = selection.offsets
+            placements = [(tensor, offsets[blob]) for tensor, blob in left if blob in offsets]
+            if unchanged:
+                placements = [piece for whole in placements for piece in _changed(*whole, selection, unchanged)]
+            self.stager.scatter(data, placements, streams or self.streams)
+            left = [(tensor, blob) for tensor, blob in left if blob not in offsets]
+
+
+def _changed(
+    tensor: torch.Tensor, start: int, selection: Selection, unchanged: Collection[int]
+) -> Iterator[tuple[torch.Tensor, int]]:
+    """The parts of a tensor that lie in other chunks. One that is not contiguous has no parts."""
+    bounds, end = selection.bounds, start + tensor.nbytes
+    chunks = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end))
+    for skipped, group in itertools.groupby(chunks, lambda chunk: selection.remote[chunk] in unchanged):
+        if skipped:
+            continue
+        if not tensor.is_contiguous():
+            yield tensor, start
+            return
+        run = list(group)
+        first, last = max(bounds[run[0]], start), min(bounds[run[-1] + 1], end)
+        yield tensor.detach().view(-1)[(first - start) // tensor.itemsize : (last - start) // tensor.itemsize], first
