@@ -7,10 +7,14 @@ TORCH ?= torch==2.13.0
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test setup setup-heavy demo lint bench bench-targets soak fuzz
+.PHONY: test test-heavy setup setup-heavy demo lint bench bench-targets soak fuzz
 
 test: setup
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 3 --dist worksteal
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not heavy" --numprocesses 3 --dist worksteal
+
+# A file's tests share their processes, so each file goes to one worker.
+test-heavy: setup setup-heavy
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m heavy --numprocesses 3 --dist loadfile
 
 setup: $(VENV)/installed
 
@@ -22,7 +26,7 @@ $(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
 	$(PIP_INSTALL) --no-deps lightning-hivemind==0.1.0
 	@# It needs an older protobuf than hivemind does, so only the processes that use it put this folder on their path.
 	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft --no-deps torchft==0.2.0
-	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
+	$(PIP_INSTALL) --upgrade --target $(VENV)/torchft --no-warn-conflicts opentelemetry-exporter-otlp-proto-http==1.39.1
 	touch $@
 
 # What only the tests marked `heavy` need.

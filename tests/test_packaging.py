@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.timeout(900)  # each test compiles the extension
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]  # each test compiles the extension
 
 ROOT = Path(__file__).parents[1]
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
