@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from enum import StrEnum
 
+from p2psync._wire import aegis
+
 
 class Feature(StrEnum):
     """The values go on the wire, and docs/protocol.md specifies each."""
 
+    AEGIS = "aegis-256x2"
+    """Long records are sealed with AEGIS."""
+
 
 def offered() -> frozenset[Feature]:
     """What this process names in its greetings."""
-    return frozenset(Feature)
+    return frozenset(feature for feature in Feature if feature != Feature.AEGIS or aegis.is_available())

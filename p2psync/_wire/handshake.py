@@ -16,6 +16,7 @@ from p2psync._errors import ProtocolError
 from p2psync._packing import pack, unpack_map
 from p2psync._text import printable
 from p2psync._wire import features
+from p2psync._wire.aegis import Aegis
 from p2psync._wire.features import Feature
 from p2psync._wire.keys import SELECTOR_BYTES, selector
 from p2psync._wire.noise import PUBLIC_KEY_BYTES, TAG_BYTES, Garbled, SymmetricState, agree, public_key
@@ -37,6 +38,7 @@ CALLBACK = "callback"
 RELAY = "relay"
 
 _SELECTOR_LABEL = b"p2psync 1 selector"
+_AEGIS_LABEL = b"p2psync 1 aegis-256x2"
 _SEALED_SELECTOR = SELECTOR_BYTES + TAG_BYTES
 _SEALED_KEY = PUBLIC_KEY_BYTES + TAG_BYTES
 _REFUSAL = frame(b"")
@@ -115,6 +117,15 @@ def _greet(role: str) -> Script[tuple[bytes, frozenset[Feature], str]]:
     return MAGIC + frame(body), frozenset(feature for feature in features.offered() if feature in theirs), their_role
 
 
+def _split(noise: SymmetricState, shared: frozenset[Feature]) -> list[RecordCipher]:
+    """The initiator's sending cipher, then the responder's."""
+    keys = noise.side_keys(_AEGIS_LABEL, 2)
+    return [
+        RecordCipher(cipher, Aegis(key) if Feature.AEGIS in shared else None)
+        for cipher, key in zip(noise.split(), keys, strict=True)
+    ]
+
+
 def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, role: str = LANE) -> Script[Session]:
     theirs, shared, _ = yield from _greet(role)
     noise = SymmetricState(greeting(role) + theirs)
@@ -143,7 +154,7 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, 
     yield frame(message + noise.encrypt_and_hash(b""))
 
     # Only this record shows that the responder holds the key.
-    sending, receiving = map(RecordCipher, noise.split())
+    sending, receiving = _split(noise, shared)
     proof = yield from _read_frame()
     if not proof:
         raise Refused
@@ -182,7 +193,7 @@ def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None],
     noise.mix_key_and_hash(key)
     noise.decrypt_and_hash(message[_SEALED_KEY:])
 
-    receiving, sending = map(RecordCipher, noise.split())
+    receiving, sending = _split(noise, shared)
     proof = bytearray(HEADER_BYTES + TAG_BYTES)
     sending.seal(b"", memoryview(proof))
     yield bytes(proof)

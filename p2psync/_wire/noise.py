@@ -39,9 +39,13 @@ class CipherState:
         self._aead = AESGCM(key)
         self._count = 0
 
-    def _next_nonce(self) -> bytes:
+    def next_count(self) -> int:
+        """Use up a message's number."""
         self._count += 1
-        return _nonce(self._count - 1)
+        return self._count - 1
+
+    def _next_nonce(self) -> bytes:
+        return _nonce(self.next_count())
 
     def encrypt(self, plain: bytes, associated: bytes = b"") -> bytes:
         return self._aead.encrypt(self._next_nonce(), plain, associated)
@@ -107,12 +111,15 @@ class SymmetricState:
         self.mix_hash(sealed)
         return plain
 
-    def side_cipher(self, label: bytes) -> CipherState:
-        """A key beside the handshake, which leaves it as it is.
+    def side_keys(self, label: bytes, count: int) -> list[bytes]:
+        """Keys beside the handshake, which leave it as it is.
 
         Noise itself feeds the chaining key 0 or 32 bytes, so a label of another length cannot collide.
         """
-        return CipherState(self._hkdf(label, 1)[0])
+        return self._hkdf(label, count)
+
+    def side_cipher(self, label: bytes) -> CipherState:
+        return CipherState(*self.side_keys(label, 1))
 
     def split(self) -> tuple[CipherState, CipherState]:
         """The initiator's sending cipher, then the responder's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 
+from p2psync._wire.aegis import Aegis
 from p2psync._wire.noise import TAG_BYTES, CipherState, Garbled
 
 # The length, then its complement. Without that check, a damaged length would leave the reader waiting for
@@ -18,6 +19,9 @@ MAX_RECORD = 4 << 20
 MIN_RECORD = 16 << 10
 # TLS 1.3 allows an AES-GCM key about 360 GiB in records of 16 KiB. Long records use the margin up faster.
 REKEY_BYTES = 1 << 30
+# Shorter records stay with AES-GCM, which keeps the GIL for them. AEGIS would give it up, and a busy training
+# thread would then keep it for 5 ms.
+MIN_AEGIS_RECORD = 2 << 10
 
 
 def header(length: int) -> bytes:
@@ -38,24 +42,34 @@ def frame_length(data: bytes | bytearray | memoryview, limit: int) -> int:
 
 
 class RecordCipher:
-    """One direction of a connection. Both ends count its bytes, and so change keys at the same record."""
+    """One direction of a connection. Both ends count its bytes, and so change keys at the same record.
 
-    def __init__(self, cipher: CipherState) -> None:
+    The two ciphers take their nonces from one count of records, so a record cannot be moved past one of the other's.
+    """
+
+    def __init__(self, cipher: CipherState, aegis: Aegis | None = None) -> None:
         self._cipher = cipher
+        self._aegis = aegis
         self._used = 0
 
     def seal(self, plain: bytes | memoryview, out: memoryview) -> int:
         """Write one framed record to the start of `out`, and return its length."""
         end = len(plain) + OVERHEAD
         out[:HEADER_BYTES] = header(end - HEADER_BYTES)
-        self._cipher.encrypt_into(plain, out[HEADER_BYTES:end])
+        if self._aegis and len(plain) >= MIN_AEGIS_RECORD:
+            self._aegis.encrypt_into(self._cipher.next_count(), plain, out[HEADER_BYTES:end])
+        else:
+            self._cipher.encrypt_into(plain, out[HEADER_BYTES:end])
         self._count(len(plain))
         return end
 
     def open(self, sealed: memoryview, out: memoryview) -> int:
         """Decrypt a frame's body to the start of `out`, and return its length. A failure spoils `out`."""
         length = max(0, len(sealed) - TAG_BYTES)
-        self._cipher.decrypt_into(sealed, out[:length])
+        if self._aegis and length >= MIN_AEGIS_RECORD:
+            self._aegis.decrypt_into(self._cipher.next_count(), sealed, out[:length])
+        else:
+            self._cipher.decrypt_into(sealed, out[:length])
         self._count(length)
         return length
 

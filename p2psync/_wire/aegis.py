@@ -1,0 +1,89 @@
+"""AEGIS-256X2 (draft-irtf-cfrg-aegis-aead) from libaegis, through the `aeg` package."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import logging
+from pathlib import Path
+from types import ModuleType
+
+from p2psync._wire.noise import Garbled
+
+logger = logging.getLogger("p2psync")
+
+_NONCE_BYTES = 32
+
+# The specification's test vectors for AEGIS-256X2: associated data, plaintext, and ciphertext with a 128-bit tag.
+_VECTOR_KEY, _VECTOR_NONCE = bytes(range(32)), bytes(range(16, 48))
+_VECTORS = (
+    (b"", b"", "62cdbab084c83dacdb945bb446f049c8"),
+    (
+        bytes([1, 2, 3, 4]) * 2,
+        bytes([4, 5, 6, 7]) * 30,
+        "72120c2ea8236180d67859001f4729077b7064c414384fe3a7b52f1571f4f8a7d0f01e18db4f3bc0adb150702e5d147a"
+        "8d36522132761b994c1bd395589e2ccf0790dfe2a3d12d61cd666b2859827739db4037dd3124c78424459376f6cac08e"
+        "1a7223a2a43e398ce6385cd654a19f481cba3b8f25910b42635d391828520bf1512763f0c8f5cdbd",
+    ),
+)
+
+
+class Aegis:
+    """One key. Every call releases the GIL, however short its data. Needs `is_available()`."""
+
+    def __init__(self, key: bytes) -> None:
+        binding = _binding()
+        assert binding is not None
+        self._binding, self._key = binding, key
+
+    def encrypt_into(self, count: int, plain: bytes | memoryview, out: memoryview) -> None:
+        self._binding.encrypt(self._key, count.to_bytes(_NONCE_BYTES, "big"), plain, into=out)
+
+    def decrypt_into(self, count: int, sealed: memoryview, out: memoryview) -> None:
+        """On failure the contents of `out` are lost."""
+        try:
+            self._binding.decrypt(self._key, count.to_bytes(_NONCE_BYTES, "big"), sealed, into=out)
+        except ValueError:
+            raise Garbled("a record failed authentication") from None
+
+
+def is_available() -> bool:
+    return _binding() is not None
+
+
+@functools.cache
+def _binding() -> ModuleType | None:
+    try:
+        binding = importlib.import_module("aeg.aegis256x2")
+        if not _cpu_has_aes():  # libaegis would do AES in software, slower than OpenSSL does
+            return None
+    except (ImportError, OSError):
+        return None
+    if not _meets_specification(binding):
+        logger.warning("The aeg package fails AEGIS's test vectors, so p2psync uses the slower AES-GCM. Reinstall aeg.")
+        return None
+    return binding
+
+
+def _cpu_has_aes() -> bool:
+    with Path("/proc/cpuinfo").open("rb") as info:
+        return b"aes" in info.read(8192).split()  # the first CPU's flags
+
+
+def _meets_specification(binding: ModuleType) -> bool:
+    def opens(sealed: bytes, associated: bytes) -> bytes | None:
+        out = bytearray(len(sealed))
+        try:
+            return bytes(binding.decrypt(_VECTOR_KEY, _VECTOR_NONCE, sealed, associated, into=out))
+        except ValueError:
+            return None
+
+    for associated, plain, digits in _VECTORS:
+        sealed = bytes.fromhex(digits)
+        binding.encrypt(_VECTOR_KEY, _VECTOR_NONCE, plain, associated, into=(out := bytearray(len(sealed))))
+        forgeries = (bytes([sealed[0] ^ 1]) + sealed[1:], sealed[:-1] + bytes([sealed[-1] ^ 1]))
+        if out != sealed or opens(sealed, associated) != plain:
+            return False
+        if any(opens(forged, associated) is not None for forged in forgeries):
+            return False
+    return True

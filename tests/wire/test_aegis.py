@@ -1,0 +1,159 @@
+"""The negotiated record cipher."""
+
+import hmac
+import struct
+import sys
+import threading
+
+import pytest
+import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from p2psync._wire import aegis, features, handshake, records
+from p2psync._wire.features import Feature
+from p2psync._wire.noise import Garbled
+from p2psync._wire.records import MIN_AEGIS_RECORD, frame
+from tests.wire.test_wire import converse, documented, independent_noise, initiator, responder, seal, unseal
+
+binding = pytest.importorskip("aeg.aegis256x2")
+
+LONG = bytes(MIN_AEGIS_RECORD)
+
+
+@pytest.fixture
+def first_use():
+    aegis._binding.cache_clear()
+    yield
+    aegis._binding.cache_clear()
+
+
+def connected():
+    converse(alice := initiator(), bob := responder())
+    return alice.session, bob.session
+
+
+def test_long_records_follow_the_specification_and_short_ones_stay_noise(monkeypatch):
+    monkeypatch.setattr(records, "REKEY_BYTES", len(LONG) + 1)
+    ours, noise = initiator(), independent_noise(initiates=False)
+    state = noise.noise_protocol.symmetric_state
+    ours.feed()
+    noise.read_message(ours.feed(handshake.greeting())[8:])
+    noise.read_message(ours.feed(frame(bytes(noise.write_message())))[8 + 32 :])
+    ours.feed(frame(noise.encrypt(b"")))
+    secret = hmac.digest(state.ck, b"p2psync 1 aegis-256x2", "sha256")
+    our_key = hmac.digest(secret, b"\1", "sha256")
+    their_key = hmac.digest(secret, our_key + b"\2", "sha256")
+
+    def nonce(count):
+        return struct.pack(">24xQ", count)
+
+    assert unseal(ours.session.receiving, frame(binding.encrypt(their_key, nonce(1), LONG))) == LONG
+    assert binding.decrypt(our_key, nonce(0), seal(ours.session.sending, LONG)[8:]) == LONG
+    noise.noise_protocol.cipher_state_decrypt.n += 1
+    assert noise.decrypt(seal(ours.session.sending, LONG[1:])[8:]) == LONG[1:]
+    assert binding.decrypt(our_key, nonce(2), seal(ours.session.sending, LONG)[8:]) == LONG  # a rekey spares it
+
+
+def test_the_bytes_are_the_documented_ones(monkeypatch):
+    ephemerals = iter(X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (3, 4))
+    monkeypatch.setattr(X25519PrivateKey, "generate", lambda: next(ephemerals))
+    monkeypatch.setattr(features, "offered", lambda: frozenset({Feature.AEGIS}))
+    record = seal(connected()[0].sending, LONG)
+    assert (record[:24] + record[-16:]).hex() == documented("aegis record").hex()
+
+
+@pytest.mark.parametrize("texts", [(LONG, LONG), (LONG, b"short"), (b"short", LONG)], ids=["both", "first", "second"])
+def test_records_cannot_be_dropped_replayed_or_reflected_whichever_cipher_sealed_them(texts):
+    alice, bob = connected()
+    _, second = (seal(alice.sending, text) for text in texts)
+    with pytest.raises(Garbled):
+        unseal(bob.receiving, second)
+
+    alice, bob = connected()
+    first = seal(alice.sending, texts[0])
+    assert unseal(bob.receiving, first) == texts[0]
+    with pytest.raises(Garbled):
+        unseal(bob.receiving, first)
+    seal(bob.sending, b"")  # the proof has put this direction one record ahead
+    with pytest.raises(Garbled):
+        unseal(alice.receiving, seal(alice.sending, texts[1]))
+
+
+@pytest.mark.parametrize("position", [8, 2000, -1])
+def test_a_damaged_record_leaves_none_of_its_plaintext(position):
+    alice, bob = connected()
+    record, out = bytearray(seal(alice.sending, b"s" * len(LONG))), bytearray(len(LONG))
+    record[position] ^= 1
+    with pytest.raises(Garbled):
+        bob.receiving.open(memoryview(record)[8:], memoryview(out))
+    assert b"ssss" not in out
+
+
+def test_striking_the_feature_from_the_greetings_breaks_the_handshake(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(features, "offered", frozenset)
+        stripped = handshake.greeting()
+    alice, bob = initiator(), responder()
+    assert alice.feed() == bob.feed() != stripped
+    with pytest.raises(Garbled):
+        alice.feed(bob.feed(stripped + alice.feed(stripped)))
+
+
+def test_sealing_releases_the_gil_for_long_records_only():
+    def lets_another_thread_run(text, tries):
+        (alice, bob), gate, ran = connected(), threading.Lock(), []
+        gate.acquire()
+        thread = threading.Thread(target=lambda: gate.acquire() and ran.append(True))
+        thread.start()
+        gate.release()
+        while tries and not ran:
+            unseal(bob.receiving, seal(alice.sending, text))
+            tries -= 1
+        result = bool(ran)
+        thread.join()
+        return result
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that the interpreter never takes the GIL away
+    try:
+        assert lets_another_thread_run(bytes(1 << 20), tries=100_000)
+        assert not lets_another_thread_run(b"a request", tries=2000)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def wrong_ciphertext(encrypt):
+    return lambda key, nonce, plain, associated, into: encrypt(key, nonce, plain, None, into=into)
+
+
+def ignores_the_tag(decrypt):
+    def lax(*arguments, into):
+        try:
+            return decrypt(*arguments, into=into)
+        except ValueError:
+            return into
+
+    return lax
+
+
+@pytest.mark.parametrize(("name", "spoil"), [("encrypt", wrong_ciphertext), ("decrypt", ignores_the_tag)])
+def test_a_binding_that_fails_the_test_vectors_is_not_offered(first_use, monkeypatch, caplog, name, spoil):
+    monkeypatch.setattr(binding, name, spoil(getattr(binding, name)))
+    assert Feature.AEGIS not in features.offered()
+    assert "fails AEGIS's test vectors" in caplog.text
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_a_fetch_uses_aegis_if_it_is_installed(first_use, monkeypatch, request, installed):
+    opened = []
+    decrypt_into = aegis.Aegis.decrypt_into
+    monkeypatch.setattr(
+        aegis.Aegis, "decrypt_into", lambda *given: opened.append(len(given[3])) or decrypt_into(*given)
+    )
+    if not installed:
+        monkeypatch.setitem(sys.modules, "aeg.aegis256x2", None)
+    donor, joiner = map(request.getfixturevalue, ("donor", "joiner"))
+    state = torch.randint(256, (1 << 20,), dtype=torch.uint8)
+    donor.publish(state)
+    assert torch.equal(joiner.fetch(donor.ticket).state, state)
+    assert sum(opened) >= state.nbytes if installed else not opened
