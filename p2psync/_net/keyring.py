@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable
 
 from p2psync._wire.keys import KEY_BYTES, selector
 
@@ -13,6 +14,8 @@ class Keyring:
     def __init__(self, swarm_key: bytes) -> None:
         self.swarm_key = swarm_key
         self._keys: dict[bytes, tuple[bytes, str | None]] = {selector(swarm_key): (swarm_key, None)}
+        self.on_revoke: Callable[[bytes], None] = lambda _: None
+        """Called with each key that is revoked, in the thread that revokes it."""
 
     def find(self, key_selector: bytes) -> bytes | None:
         entry = self._keys.get(key_selector)
@@ -31,5 +34,6 @@ class Keyring:
         return key
 
     def revoke(self, key: bytes) -> None:
-        """It takes effect at the next request, on lanes that are open too."""
+        """The lanes that are open under it are closed."""
         self._keys.pop(selector(key), None)
+        self.on_revoke(key)

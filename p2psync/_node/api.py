@@ -24,20 +24,33 @@ from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._lanes.remote_peer import RemotePeer
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
-from p2psync._net.lane import Lane
 from p2psync._node.engine import Engine, destination_for, watching
 from p2psync._node.portal import InCaller, Portal
 from p2psync._options import Settings, checked_name, checked_step
 from p2psync._report import Fetched, Phase, Progress
 from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
-from p2psync._store.catalog import LiveState
+from p2psync._store.live import LiveSource, Patience, Position, Still, Torn
 from p2psync._wire.ticket import Ticket, parse_ticket
 
 if TYPE_CHECKING:
     from p2psync._node.blocking import Node
 
-__all__ = ["CatchUp", "Core", "Phase", "Prepared", "ProgressOption", "Request", "destination_for", "of"]
+__all__ = [
+    "CatchUp",
+    "Core",
+    "LiveSource",
+    "Patience",
+    "Phase",
+    "Position",
+    "Prepared",
+    "ProgressOption",
+    "Request",
+    "Still",
+    "Torn",
+    "destination_for",
+    "of",
+]
 
 T = TypeVar("T")
 
@@ -70,7 +83,7 @@ class Core:
         self.settings = settings
         self.stager = self._engine.stager
         self.catalog = self._engine.catalog
-        """For the sources that `serve_live` takes, which publish into it."""
+        self.services = self._engine.server.services
         self.network, self.server = self._engine.network, self._engine.server
         """For the layers below, such as `_collectives`, that a front door puts together."""
 
@@ -153,10 +166,10 @@ class Core:
         with uninterrupted("the copy"):
             self._engine.publish(state, checked_step(step), name, Streams.capture())
 
-    def serve_live(self, name: str, source: LiveState) -> None:
+    def serve_live(self, name: str, source: LiveSource, *, max_lag: int | None = None) -> None:
         """Serve a state that is copied only when a peer asks for it, in place of whatever had that name."""
         self.check_usable()
-        self.catalog.attach(checked_name(name), source)
+        self.catalog.serve_live(checked_name(name), source, max_lag=max_lag)
 
     def unpublish(self, name: str) -> None:
         """Stop serving a name, live or published. A closed node allows it too."""
@@ -167,14 +180,8 @@ class Core:
         """A new key that opens only the state of this name. The node's own thread may call it too."""
         return self._engine.network.keyring.grant(name)
 
-    def grant_service(self, serve: Callable[[Lane], Awaitable[None]]) -> bytes:
-        """A new key that opens no state. Lanes under it are admitted like any other, and then go to `serve`."""
-        self._engine.server.delegates[key := self.grant("")] = serve
-        return key
-
     def revoke(self, key: bytes) -> None:
         self._engine.network.keyring.revoke(key)
-        self._engine.server.delegates.pop(key, None)
 
     def ticket(self, key: bytes | None) -> Ticket:
         """This node's addresses and public key, with a grant or with no key."""

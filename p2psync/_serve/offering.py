@@ -10,6 +10,7 @@ import trio
 from p2psync._errors import NoStateError, SyncError, ungrouped
 from p2psync._net.lane import Lane
 from p2psync._store.catalog import Catalog
+from p2psync._store.live import COPYING, Patience
 from p2psync._store.served import Gone
 from p2psync._store.snapshot import Snapshot
 from p2psync._text import printable
@@ -57,10 +58,7 @@ async def _with_heartbeats(lane: Lane, work: _Preparation) -> Snapshot:
             nursery.start_soon(beat)
             try:
                 outcome = await stoppable(work.run)
-            except (
-                Gone,
-                SyncError,
-            ) as error:  # raising here would cancel a heartbeat, and the lane with it
+            except (Gone, SyncError) as error:  # raising here would cancel a heartbeat, and the lane with it
                 outcome = error
             ready.set()
     if isinstance(outcome, Exception):
@@ -73,18 +71,19 @@ class _Preparation:
 
     def __init__(self, catalog: Catalog, request: Describe, peer: bytes) -> None:
         self._checkout = functools.partial(catalog.checkout, request.name, request.step, peer)
-        self._phase = "copying its state"
+        self._peer = peer
+        self._patience = Patience()
         self._snapshot: Snapshot | None = None
 
     def run(self, stop: Stop) -> Snapshot:
-        self._snapshot = snapshot = self._checkout(stop, self._waiting_for)
-        self._phase = "copying its state"
+        self._patience.check = stop.check
+        self._snapshot = snapshot = self._checkout(self._patience)
         snapshot.compute_hashes(stop)
         return snapshot
 
-    def _waiting_for(self, phase: str) -> None:
-        self._phase = phase
-
     def status(self) -> Working:
-        hashed = self._snapshot.hashed_chunks if self._snapshot else 0
-        return Working("hashing its state" if hashed else self._phase, hashed)
+        if (snapshot := self._snapshot) is None:
+            return Working(self._patience.phase, self._patience.done)
+        snapshot.lease(self._peer)  # hashing may outlast a lease
+        hashed = snapshot.hashed_chunks
+        return Working("hashing its state" if hashed else COPYING, hashed or snapshot.copied_bytes)

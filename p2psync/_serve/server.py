@@ -12,18 +12,18 @@ from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
 from p2psync._net.throttle import Throttle
 from p2psync._options import Settings
+from p2psync._serve.admission import Admission
 from p2psync._serve.offering import offer
 from p2psync._serve.sending import SMALL_RECORD, ChunkSender, record_buffer
+from p2psync._serve.services import Services
 from p2psync._serve.tracker import Tracker
 from p2psync._store.catalog import Catalog
 from p2psync._store.served import Gone, Seed, Served
 from p2psync._threads import Stop
 from p2psync._wire import messages
-from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Read
+from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Open, Read
 from p2psync._wire.records import MAX_RECORD
 
-# Each lane has a thread. The second half is kept for peers that have fewer than two.
-MAX_LANES = 256
 # A receiver redials at no loss, so an unused lane need not be kept for long.
 _IDLE_S = 120.0
 # A peer that has asked for chunks this recently counts when lanes are shared out.
@@ -33,7 +33,6 @@ _ACTIVE_S = 5.0
 @dataclasses.dataclass
 class _Receiver:
     pace: Callable[[int, Stop], int] | None
-    lanes: int = 0
     read_at: float = float("-inf")
 
 
@@ -48,8 +47,10 @@ class Server:
         self._sender = ChunkSender()
         self._tracker = Tracker()
         self._receivers: dict[bytes, _Receiver] = {}
+        self._admission = Admission(keyring.swarm_key)
+        self.services = Services(keyring)
         self.delegates: dict[bytes, Callable[[Lane], Awaitable[None]]] = {}
-        """Lanes under these keys are admitted like any other, and then served by somebody else."""
+        keyring.on_revoke = self._shut_out
 
     @property
     def is_idle(self) -> bool:
@@ -61,39 +62,51 @@ class Server:
 
     async def serve(self, lane: Lane) -> None:
         """Answer requests until the lane breaks, which raises."""
-        receiver = self._receivers.get(lane.peer_key) or _Receiver(self.pacer())
-        if sum(other.lanes for other in self._receivers.values()) >= MAX_LANES // (1 if receiver.lanes < 2 else 2):
+        if not self._admission.admit(lane):
             lane.patience = 0
             lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
             return
-        buffer = record_buffer(SMALL_RECORD)
-        lane.pace, lane.patience = receiver.pace, max(_IDLE_S, self._settings.stall_timeout)
-        may_read = functools.partial(self._keyring.may_read, lane.key)
-        self._receivers[lane.peer_key] = receiver
-        receiver.lanes += 1
         try:
-            if delegate := self.delegates.get(lane.key):
-                return await delegate(lane)
-            while True:
-                request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
-                answer, payload = await offer(lane, request, self._catalog, may_read)
-                if isinstance(answer, Offer):
-                    encode, alone = self._settings.compression == "on", len(self._receivers) == 1
-                    answer = dataclasses.replace(answer, encode=encode, alone=alone)
-                await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
+            receiver = self._receivers.setdefault(lane.peer_key, _Receiver(self.pacer()))
+            lane.pace, lane.patience = receiver.pace, max(_IDLE_S, self._settings.stall_timeout)
+            if self._keyring.honours(lane.key):  # it may have been revoked since the handshake
+                service = self.delegates.get(lane.key) or self.services.granted(lane.key)
+                await (service or await self._serve_states(lane, receiver))(lane)
         finally:
-            receiver.lanes -= 1
-            if not receiver.lanes:
-                del self._receivers[lane.peer_key]
+            if not self._admission.leave(lane):
+                self._receivers.pop(lane.peer_key, None)
             if not self._receivers:
                 self._sender.trim()
 
-    def _answer_at_once(self, lane: Lane, receiver: _Receiver, buffer: memoryview) -> Describe:
+    def _shut_out(self, key: bytes) -> None:
+        self.services.forget(key)
+        for lane in self._admission.lanes_under(key):
+            lane.abort()
+
+    async def _serve_states(self, lane: Lane, receiver: _Receiver) -> Callable[[Lane], Awaitable[None]]:
+        """Returns only if the peer opens a service, which is to have the lane from then on."""
+        buffer = record_buffer(SMALL_RECORD)
+        may_read = functools.partial(self._keyring.may_read, lane.key)
+        while True:
+            request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
+            if isinstance(request, Open):
+                service = self.services.opened(request.service, lane)
+                await lane.run(functools.partial(lane.send, request if service else Failure(messages.NO_SERVICE)))
+                if service:
+                    return service
+                continue
+            answer, payload = await offer(lane, request, self._catalog, may_read)
+            if isinstance(answer, Offer):
+                encode, alone = self._settings.compression == "on", len(self._receivers) == 1
+                answer = dataclasses.replace(answer, encode=encode, alone=alone)
+            await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
+
+    def _answer_at_once(self, lane: Lane, receiver: _Receiver, buffer: memoryview) -> Describe | Open:
         """The worker thread. Returns the first request that may have to wait, which is trio's business."""
         while True:
             try:
                 match lane.receive():
-                    case Describe() as request:
+                    case Describe() | Open() as request:
                         return request
                     case Read() as request:
                         receiver.read_at = time.monotonic()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2psync import _limits
 from p2psync._errors import LimitExceededError
 from p2psync._text import format_bytes
 
@@ -21,6 +22,12 @@ HUGE_PAGE_BYTES = 2 << 20
 # A block may exceed a request by an eighth, so that a state whose size wavers still finds its last buffer,
 # but by no more than this, so that a large snapshot costs little beyond its size.
 MAX_SLACK_BYTES = 16 << 20
+
+# A smaller buffer is not worth reading the limits for.
+_CHECKED_BYTES = 16 << 20
+# The interpreter, the lanes and the kernel's page tables need some memory beside a new buffer.
+_RESERVE_BYTES = 64 << 20
+_REMEDY = "Free some memory, lower keep_versions on a donor, or give a receiver a cache_dir."
 
 Pin = Callable[[int], memoryview | None]
 
@@ -43,6 +50,10 @@ class Pool:
         self._idle: deque[_Idle] = deque()
         self._closed = False
 
+    @property
+    def idle_bytes(self) -> int:
+        return sum(len(idle.block.memory) for idle in self._idle.copy())
+
     def lend(self, size: int, pin: Pin | None = None) -> memoryview:
         """A buffer of `size` bytes. Where `pin` is given and yields memory, a pinned one."""
         if size == 0:
@@ -51,6 +62,7 @@ class Pool:
         block = self._reuse(capacity, for_gpu=pin is not None)
         if block is None:
             self.trim()  # before allocating, so that idle memory never adds to the peak
+            check_memory(capacity)
             memory = pin(capacity) if pin else None
             block = _Block(memory or _map(capacity), for_gpu=pin is not None)
         lease = np.frombuffer(block.memory, np.uint8, size)  # every view of the result keeps this alive
@@ -87,15 +99,21 @@ class Pool:
             pool._idle.append(_Idle(block, time.monotonic()))
 
 
+def check_memory(size: int, freeing: int = 0) -> None:
+    """Mapping succeeds beyond the limits. It is filling the pages that gets the process killed."""
+    if size - freeing >= _CHECKED_BYTES and size > (room := _limits.memory_available() + freeing - _RESERVE_BYTES):
+        raise LimitExceededError(
+            f"cannot allocate {format_bytes(size)} of host memory: {format_bytes(max(room, 0))} is left of the "
+            f"{format_bytes(_limits.memory_limit())} that this process may use. {_REMEDY}"
+        )
+
+
 def _map(size: int) -> memoryview:
     try:
         # Private, so that a forked child gets a copy that reuse in the parent cannot change.
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise LimitExceededError(
-            f"cannot allocate {format_bytes(size)} of host memory ({error}). Free some memory, lower "
-            "keep_versions on a donor, or give a receiver a cache_dir."
-        ) from None
+        raise LimitExceededError(f"cannot allocate {format_bytes(size)} of host memory ({error}). {_REMEDY}") from None
     if size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from p2psync import _native
+from p2psync import _limits, _native
 from p2psync._errors import SyncError
 from p2psync._native import ALIGNMENT
 from p2psync._staging import torch_copy
 from p2psync._staging.cuda import Gpus
-from p2psync._staging.pool import Pool
+from p2psync._staging.pool import Pool, check_memory
 from p2psync._staging.streams import Streams
 from p2psync._staging.table import Placement, describe
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 # More threads than this only compete for memory bandwidth.
 MAX_THREADS = 16
 
-# Pinned pages cannot be swapped or reclaimed, so by default most of the RAM stays out of reach.
+# Pinned pages cannot be swapped or reclaimed, so by default most of the memory stays out of reach.
 DEFAULT_PINNED_SHARE = 0.25
 
 _CPU = torch.device("cpu")
@@ -52,7 +51,7 @@ class Stager:
 
     def __init__(self, *, pinned_limit: int | None = None) -> None:
         if pinned_limit is None:
-            pinned_limit = int(DEFAULT_PINNED_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+            pinned_limit = int(DEFAULT_PINNED_SHARE * _limits.memory_limit())
         if pinned_limit < 0:
             raise ValueError(f"pinned_limit must be 0 or more bytes, not {pinned_limit}")
         self._pool = Pool()
@@ -70,6 +69,10 @@ class Stager:
         """
         gpu = None if pin_for is None else self._gpus.get(pin_for)
         return self._pool.lend(size, None if gpu is None else functools.partial(self._gpus.pin, gpu))
+
+    def check_room(self, size: int, *, freeing: int) -> None:
+        """Raise now what `allocate` would, if buffers of `freeing` bytes came back before it."""
+        check_memory(size, freeing + self._pool.idle_bytes)
 
     def check_readable(self, devices: Iterable[torch.device], streams: Streams) -> None:
         """Raise now what `gather` would refuse these CUDA devices for."""
@@ -170,7 +173,7 @@ def _unreadable(error: RuntimeError) -> SyncError:
     )
 
 
+@functools.cache
 def _threads() -> int:
     # Not torch's thread count, which torchrun sets to 1: training is waiting for this copy.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return min(_limits.cpu_count(), MAX_THREADS)

@@ -10,17 +10,12 @@ from collections.abc import Sequence
 import torch
 
 from p2psync._format import manifest
+from p2psync._store.leases import Leases
+from p2psync._store.live import POLL_S, Position
 from p2psync._store.served import Gone, Served
 from p2psync._threads import Stop, for_each
 
 __all__ = ["POLL_S", "Gone", "Snapshot"]
-
-# A receiver that has gone quiet may be redialling, or checking a large cache.
-_LEASE_S = 120.0
-# One that has asked for data this recently is certainly still there.
-_ACTIVE_S = 10.0
-# How soon a wait for another thread's work notices cancellation.
-POLL_S = 0.05
 
 
 class Snapshot(Served):
@@ -35,15 +30,17 @@ class Snapshot(Served):
         self.created = time.monotonic()
         self.superseded = False
         """It must not become the current version again."""
+        self.position: Position | None = None
+        """Where its live source stood, once the copy is known to be whole."""
+        self.leases = Leases()
+        self.copied_bytes = 0
         self.manifest = b""
         self.version: bytes | None = None
         self.numbers: dict[bytes, int] = {}
-        """A chunk's number by its hash, once it is sealed."""
+        """A chunk's number by its hash, once it is hashed."""
         self._head = head
         self._hashes: dict[int, bytes] = {}
         self._hashing = threading.Lock()
-        self._leases: dict[bytes, float] = {}
-        self._bases: dict[bytes, float] = {}
 
     @property
     def hashed_chunks(self) -> int:
@@ -74,37 +71,16 @@ class Snapshot(Served):
             self._hashes[chunk] = manifest.digest(data[self.bounds[chunk] : self.bounds[chunk + 1]])
 
     def lease(self, peer: bytes) -> None:
-        """Note that a peer is fetching this version, which makes it the last to be evicted."""
-        with self._changed:
-            _renew(self._leases, peer)
+        self.leases.renew(peer, time.monotonic())
 
     def release(self, peer: bytes, *, keep: bool = False) -> None:
-        """`keep` means that the peer holds this version, and will want deltas against it."""
-        with self._changed:
-            self._leases.pop(peer, None)
-            if keep:
-                _renew(self._bases, peer)
-            else:
-                self._bases.pop(peer, None)
+        self.leases.release(peer, time.monotonic(), keep=keep)
 
     def is_leased_to(self, peer: bytes) -> bool:
-        with self._changed:
-            return time.monotonic() - self._leases.get(peer, float("-inf")) < _LEASE_S
+        return self.leases.is_held_by(peer, time.monotonic())
 
     def is_in_flight(self, now: float) -> bool:
-        return self.demand(now) == 2
+        return self.leases.is_in_flight(now)
 
     def demand(self, now: float) -> int:
-        """2 while a peer is fetching it, 1 while one may come back for it or for deltas against it, else 0."""
-        with self._changed:
-            idle = now - max(self._leases.values(), default=float("-inf"))
-            as_base = now - max(self._bases.values(), default=float("-inf"))
-        return (min(idle, as_base) < _LEASE_S) + (idle < _ACTIVE_S)
-
-
-def _renew(times: dict[bytes, float], peer: bytes) -> None:
-    now = time.monotonic()
-    if peer not in times:
-        for lapsed in [other for other, at in times.items() if now - at >= _LEASE_S]:
-            del times[lapsed]
-    times[peer] = now
+        return self.leases.demand(now)

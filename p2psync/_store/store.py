@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import threading
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 
+from p2psync import _limits
 from p2psync._errors import LimitExceededError
 from p2psync._staging import Stager
 from p2psync._store.selection import Selection
@@ -97,18 +95,7 @@ class MemoryStore:
         self._data = memoryview(b"")
 
 
-def _memory_limits() -> Iterator[int]:
-    yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in (
-        "/sys/fs/cgroup/memory.max",
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-    ):  # in a container
-        with contextlib.suppress(OSError, ValueError):
-            yield int(Path(path).read_text())
-
-
-def host_memory() -> int:
-    return min(_memory_limits())
+host_memory = _limits.memory_limit
 
 
 class MemoryCache:
@@ -122,7 +109,7 @@ class MemoryCache:
         self._unfinished: dict[str, MemoryStore] = {}  # oldest first
 
     def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
-        if selection.size > (memory := host_memory()):
+        if selection.size > (memory := _limits.memory_limit()):
             raise LimitExceededError(
                 f"the peer offers {format_bytes(selection.size)}, and this machine has {format_bytes(memory)} of "
                 "memory. Set cache_dir to fetch it through the disk, or fetch part of it with include=."

@@ -115,6 +115,13 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Open:
+    """Asks that a service take over the lane. The same message comes back if it does."""
+
+    service: str
+
+
+@dataclass(frozen=True)
 class Failure:
     """Answers a request that cannot be met."""
 
@@ -128,12 +135,13 @@ class Unknown:
 
 
 NO_STATE = "no-state"
+NO_SERVICE = "no-service"
 GONE = "gone"
 BUSY = "busy"
 UNSUPPORTED = "unsupported"
 INVALID = "invalid"
 
-Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Share | Failure | Unknown
+Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Share | Open | Failure | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 encode = _VOCABULARY.encode

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync._store.catalog import choose_victim
+from p2psync._store.leases import choose_victim
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 

@@ -39,7 +39,7 @@ def test_donors_may_die_freeze_and_lie_while_a_good_one_remains(make_node, make_
     tickets = publish_on(nodes, state := noise(48))
     with p2psync.Node(listen=None) as other, pytest.raises(ZeroDivisionError):  # has it hash, before it goes bad
         other.fetch(liar.ticket, progress=once(lambda progress: progress.total_bytes, lambda: 1 / 0))
-    with liar._engine.catalog._versions["default"][0].reading() as data:
+    with liar._engine.catalog.snapshots("default")[0].reading() as data:
         torch.frombuffer(data, dtype=torch.uint8).add_(1)
     tickets[1] = make_proxy(frozen, freeze_at=2 * MIB).ticket
     got = joiner.fetch(tickets, progress=once(lambda progress: progress.done_bytes > 4 * MIB, dying.close))
@@ -124,19 +124,19 @@ def test_an_upload_limit_is_shared_equally_whatever_the_lanes(make_node, monkeyp
 
 def test_a_full_donor_is_waited_for_beyond_the_stall_timeout(donor, make_node, monkeypatch):
     donor.publish("at last")
-    monkeypatch.setattr("p2psync._serve.server.MAX_LANES", 0)
+    monkeypatch.setattr("p2psync._serve.admission.MAX_LANES", 0)
     threading.Timer(5, monkeypatch.undo).start()
     assert make_node(listen=None, stall_timeout=1).fetch(donor.ticket).state == "at last"
 
 
 def test_many_receivers_share_a_bounded_number_of_threads(make_node, monkeypatch):
-    monkeypatch.setattr("p2psync._serve.server.MAX_LANES", 8)
+    monkeypatch.setattr("p2psync._serve.admission.MAX_LANES", 8)
     donor = make_node(upload_limit=64 * MIB)
     donor.publish(state := noise(8))
-    receivers, lanes = donor._engine.server._receivers, []
+    admitted, lanes = donor._engine.server._admission._lanes, []
 
     def count(_):
-        lanes.append(sum(receiver.lanes for receiver in list(receivers.values())))
+        lanes.append(len(admitted))
 
     with ThreadPoolExecutor(16) as pool:
         for got in pool.map(

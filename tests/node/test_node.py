@@ -289,7 +289,7 @@ print(node.fetch(node.ticket).state)
 
 def test_a_publish_that_fails_never_brings_an_older_version_back(donor, joiner, monkeypatch):
     donor.publish(1, step=1)
-    donor._engine.catalog._versions["default"][0].lease(b"a slow receiver")
+    donor._engine.catalog.snapshots("default")[0].lease(b"a slow receiver")
     donor.publish(2, step=2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(donor._engine.stager, "gather", mock.Mock(side_effect=KeyboardInterrupt))

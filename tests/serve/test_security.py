@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import p2psync
 from p2psync._format import manifest
 from p2psync._net import listener
-from p2psync._serve import sending, server
+from p2psync._serve import admission, sending
 from p2psync._store.snapshot import Snapshot
 from p2psync._wire.address import parse_address
 from p2psync._wire.handshake import MAGIC
@@ -102,7 +102,7 @@ def test_idle_and_junk_connections_cannot_starve_a_peer(donor, joiner, stack, mo
 
 
 def test_a_donor_short_of_lanes_still_serves(donor, joiner, monkeypatch):
-    monkeypatch.setattr(server, "MAX_LANES", 2)
+    monkeypatch.setattr(admission, "MAX_LANES", 2)
     monkeypatch.setattr(sending, "_LARGE_BUFFERS", 0)
     with p2psync.Node(listen="127.0.0.1:0") as starved:
         starved.publish(state := noise(64))
@@ -123,7 +123,7 @@ def forge(donor, tree, blobs=(), data=b"", **fields):
     snapshot.fill(memoryview(data))
     snapshot.manifest = fields.get("raw") or msgpack.packb(fields)
     snapshot.version = blake3(snapshot.manifest).digest()
-    donor._engine.catalog._versions["default"] = [snapshot]
+    donor._engine.catalog._versions_of("default").snapshots = (snapshot,)
 
 
 def nested(depth):

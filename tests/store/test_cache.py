@@ -86,7 +86,7 @@ def test_the_state_is_held_by_the_file_and_not_by_the_process(donor, tmp_path):
 
 
 def test_a_state_larger_than_memory_needs_the_cache(donor, joiner, make_node, tmp_path, monkeypatch):
-    monkeypatch.setattr("p2psync._store.store._memory_limits", lambda: [MIB])
+    monkeypatch.setattr("p2psync._limits.memory_limit", lambda: MIB)
     donor.publish(state := noise(2))
     with pytest.raises(p2psync.LimitExceededError, match="Set cache_dir"):
         joiner.fetch(donor.ticket)

@@ -130,7 +130,7 @@ def test_weights_swapped_in_while_paused_are_never_served(threads, donor, joiner
 def test_a_lasting_change_while_paused_replaces_the_snapshot(donor, joiner, make_node):
     old = Run(donor, 0).train(2)
     Run(make_node(), 2).sync.load(donor.ticket)
-    wait_until(lambda: not donor._engine.catalog._versions["default"][0].demand(time.monotonic()))
+    wait_until(lambda: not donor._engine.catalog.snapshots("default")[0].demand(time.monotonic()))
     with old.sync.paused(), torch.inference_mode():
         old.model.middle.weight.neg_()
     assert_joins(old, Run(joiner, 1))
@@ -253,7 +253,7 @@ def test_a_snapshot_is_freed_once_training_has_moved_on(donor, joiner):
     old = Run(donor, 0).train()
     joiner.fetch(donor.ticket)
     old.train()
-    wait_until(lambda: not donor._engine.catalog._versions)
+    wait_until(lambda: not donor._engine.catalog.snapshots("default"))
 
 
 def test_back_to_back_blocks_do_not_starve_a_joiner(keep_training, donor, joiner):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import p2psync
+from p2psync._store.live import Patience
 from p2psync._threads import Stop
 from tests.support import once
 
@@ -18,7 +19,7 @@ def test_a_follower_is_never_given_a_snapshot_older_than_its_last(make_node, joi
     donor = make_node(keep_versions=4)
     sync = p2psync.TrainingSync(donor, model=torch.nn.Linear(4, 4))
     for slow_joiner in (b"one", b"other"):
-        donor._engine.catalog.checkout("default", sync.step, slow_joiner, Stop(), print).seal(Stop())
+        donor._engine.catalog.checkout("default", sync.step, slow_joiner, Patience()).compute_hashes(Stop())
         advance(sync, 5)
     versions = joiner.follow(donor.ticket)
     assert [next(versions).step, next(versions).step] == [5, 10]

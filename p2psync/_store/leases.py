@@ -1,0 +1,71 @@
+"""Who needs a version, and so which version is evicted first. No I/O and no clock."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from collections.abc import Sequence
+
+# A receiver that has gone quiet may be redialling, or checking a large cache.
+_LEASE_S = 120.0
+# One that has asked for data this recently is certainly still there.
+_ACTIVE_S = 10.0
+_NEVER = float("-inf")
+
+
+class Demand(enum.IntEnum):
+    NONE = 0
+    EXPECTED = 1
+    """A peer may come back for it, or for deltas against it."""
+    IN_FLIGHT = 2
+
+
+def choose_victim(demands: Sequence[int]) -> int:
+    """Which of the retained versions, oldest first, makes room for a new one.
+
+    The oldest that nobody is fetching goes first. Among versions in flight the newest goes, because its
+    receivers have the least to lose; so one transfer always finishes, however often the donor publishes.
+    """
+    return min(range(len(demands)), key=lambda i: (demands[i], -i if demands[i] else i))
+
+
+class Leases:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fetching: dict[bytes, float] = {}
+        self._holding: dict[bytes, float] = {}
+
+    def renew(self, peer: bytes, now: float) -> None:
+        """Note that a peer is fetching this version, which makes it the last to be evicted."""
+        with self._lock:
+            _renew(self._fetching, peer, now)
+
+    def release(self, peer: bytes, now: float, *, keep: bool = False) -> None:
+        """`keep` means that the peer holds this version, and will want deltas against it."""
+        with self._lock:
+            self._fetching.pop(peer, None)
+            if keep:
+                _renew(self._holding, peer, now)
+            else:
+                self._holding.pop(peer, None)
+
+    def is_held_by(self, peer: bytes, now: float) -> bool:
+        return now - self._fetching.get(peer, _NEVER) < _LEASE_S
+
+    def is_in_flight(self, now: float) -> bool:
+        return self.demand(now) is Demand.IN_FLIGHT
+
+    def demand(self, now: float) -> Demand:
+        with self._lock:
+            idle = now - max(self._fetching.values(), default=_NEVER)
+            as_base = now - max(self._holding.values(), default=_NEVER)
+        return Demand((min(idle, as_base) < _LEASE_S) + (idle < _ACTIVE_S))
+
+
+def _renew(times: dict[bytes, float], peer: bytes, now: float) -> None:
+    if peer not in times:
+        for lapsed in [other for other, at in times.items() if now - at >= _LEASE_S]:
+            del times[lapsed]
+    times[peer] = now

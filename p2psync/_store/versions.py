@@ -1,0 +1,92 @@
+"""The versions that are kept under one name, and making a new one."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from p2psync._format import manifest
+from p2psync._staging import ALIGNMENT, Stager, Streams
+from p2psync._store.leases import choose_victim
+from p2psync._store.snapshot import Snapshot
+
+# A copy goes in windows, so that a waiting peer sees it advance. Each window waits for the GPU's queue anew,
+# so after the first they are as large as can be copied in this time.
+FIRST_WINDOW_BYTES = 256 << 20
+_WINDOW_S = 2.0
+
+
+def first_gpu(placements: Sequence[tuple[torch.Tensor, int]]) -> torch.device | None:
+    return next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
+
+
+class Versions:
+    """Any thread may use it."""
+
+    def __init__(self, stager: Stager, keep: int) -> None:
+        self.stager = stager
+        self.keep = keep
+        self.snapshots: tuple[Snapshot, ...] = ()
+        """Oldest first. It is replaced and never changed, so reading it takes no lock."""
+        self._lock = threading.Lock()
+        self._publishing = threading.Lock()
+
+    def publish(
+        self, state: object, step: int, streams: Streams, advance: Callable[[], object] = lambda: None
+    ) -> Snapshot:
+        """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
+        head, bounds, placements = manifest.draft(state)
+        snapshot = Snapshot(step, head, bounds, [(offset, tensor.dtype) for tensor, offset in placements])
+        self.stager.check_readable((tensor.device for tensor, _ in placements if tensor.is_cuda), streams)
+        with self._publishing:
+            earlier = self.snapshots
+            victims = self._victims()
+            self.stager.check_room(bounds[-1], freeing=sum(victim.bounds[-1] for victim in victims))
+            try:
+                # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
+                # is given the new version, and waits for its copy.
+                self.remove(victims.__contains__, adding=snapshot)
+                self._copy(placements, snapshot, streams, advance)
+            except BaseException:
+                if earlier and earlier[-1] not in self.snapshots:  # or followers would be rolled back
+                    for old in earlier:
+                        old.superseded = True
+                self.discard(snapshot)
+                raise
+        return snapshot
+
+    def discard(self, snapshot: Snapshot) -> None:
+        self.remove(lambda other: other is snapshot)
+
+    def remove(self, doomed: Callable[[Snapshot], bool], *, adding: Snapshot | None = None) -> None:
+        with self._lock:
+            removed = [snapshot for snapshot in self.snapshots if doomed(snapshot)]
+            self.snapshots = tuple(one for one in (*self.snapshots, adding) if one and one not in removed)
+        for snapshot in removed:
+            snapshot.retire()
+
+    def _victims(self) -> list[Snapshot]:
+        kept, victims, now = list(self.snapshots), [], time.monotonic()
+        while len(kept) >= self.keep:
+            victims.append(kept.pop(choose_victim([old.leases.demand(now) for old in kept])))
+        return victims
+
+    def _copy(
+        self,
+        placements: Sequence[tuple[torch.Tensor, int]],
+        snapshot: Snapshot,
+        streams: Streams,
+        advance: Callable[[], object],
+    ) -> None:
+        data = self.stager.allocate(snapshot.bounds[-1], pin_for=first_gpu(placements))
+        size = FIRST_WINDOW_BYTES
+        while (start := snapshot.copied_bytes) < len(data):
+            began = time.monotonic()
+            self.stager.gather(placements, window := data[start : start + size], streams, start=start)
+            snapshot.copied_bytes += len(window)
+            advance()
+            size = max(FIRST_WINDOW_BYTES, int(size * _WINDOW_S / (time.monotonic() - began)) // ALIGNMENT * ALIGNMENT)
+        snapshot.fill(data)
