@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 import trio
 
+from p2psync._errors import out_of_threads
+from p2psync._limits import cpu_count
+
 T = TypeVar("T")
 
 # Beside a thread that is busy in Python, each worker waits about 5 ms for the GIL after every chunk.
 # Those waits overlap, so it takes this many workers to keep even two cores hashing.
-WORKERS = min(32, max(16, os.cpu_count() or 1))
-# Fewer items than this are done sooner than a thread is started.
+WORKERS = min(32, max(16, cpu_count()))
+# Fewer items than this are done sooner than a thread is woken.
 _ITEMS_PER_WORKER = 4
 
 
@@ -28,6 +32,23 @@ class Stop(threading.Event):
     def check(self) -> None:
         if self.is_set():
             raise Stopped
+
+
+async def run_sync(work: Callable[..., T], *args: object, abandon_on_cancel: bool = False) -> T:
+    """`trio.to_thread.run_sync`, with a clear error if there is no thread to be had."""
+    started = False
+
+    def run() -> T:
+        nonlocal started
+        started = True
+        return work(*args)
+
+    try:
+        return await trio.to_thread.run_sync(run, abandon_on_cancel=abandon_on_cancel)
+    except RuntimeError:
+        if started:
+            raise
+        raise out_of_threads() from None
 
 
 async def in_thread(work: Callable[[], T], *, interrupt: Callable[[], object]) -> T:
@@ -56,9 +77,12 @@ async def in_thread(work: Callable[[], T], *, interrupt: Callable[[], object]) -
             errors.append(error)
             return None
 
-    trio.lowlevel.start_thread_soon(
-        run, lambda result: token.run_sync_soon(trio.lowlevel.reschedule, task, result), "p2psync worker"
-    )
+    try:
+        trio.lowlevel.start_thread_soon(
+            run, lambda result: token.run_sync_soon(trio.lowlevel.reschedule, task, result), "p2psync worker"
+        )
+    except RuntimeError:
+        raise out_of_threads() from None
     value = await trio.lowlevel.wait_task_rescheduled(abort)
     if cancellations:
         errors.clear()
@@ -74,10 +98,25 @@ async def stoppable(work: Callable[[Stop], T]) -> T:
     return await in_thread(lambda: work(stop), interrupt=stop.set)
 
 
+def _make_places() -> None:
+    """One for each helper of `for_each`, in the whole process. A forked child inherits none of the helpers."""
+    global _places
+    _places = threading.Semaphore(WORKERS - 1)
+
+
+_places: threading.Semaphore
+_make_places()
+os.register_at_fork(after_in_child=_make_places)
+
+
 def for_each(items: Sequence[T], work: Callable[[T], None], stop: Stop) -> None:
-    """Call `work`, which should release the GIL, on every item, from several threads. Blocks."""
-    remaining = iter(items)
+    """Call `work`, which should release the GIL, on every item. Blocks.
+
+    Threads from trio's pool help, as far as there are any. With none the caller does it all.
+    """
+    remaining, places = iter(items), _places
     errors: list[BaseException] = []
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def drain() -> None:
         try:
@@ -89,12 +128,21 @@ def for_each(items: Sequence[T], work: Callable[[T], None], stop: Stop) -> None:
         except BaseException as error:
             errors.append(error)
 
-    count = min(WORKERS, len(items) // _ITEMS_PER_WORKER) - 1
-    threads = [threading.Thread(target=drain, name="p2psync hasher", daemon=True) for _ in range(count)]
-    for thread in threads:
-        thread.start()
+    def leave(_: object) -> None:
+        places.release()
+        finished.put(None)
+
+    helpers, wanted = 0, len(items) // _ITEMS_PER_WORKER - 1
+    while helpers < wanted and places.acquire(blocking=False):
+        try:
+            trio.lowlevel.start_thread_soon(drain, leave, "p2psync hasher")
+        except RuntimeError:
+            places.release()
+            break
+        helpers += 1
     drain()
-    for thread in threads:
-        thread.join()
+    for _ in range(helpers):
+        finished.get()
     if errors:
-        raise errors[0]
+        del errors[1:]
+        raise errors.pop()

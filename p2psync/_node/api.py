@@ -78,7 +78,11 @@ class Prepared:
 class Core:
     def __init__(self, settings: Settings) -> None:
         self._engine = Engine(settings)
-        self._portal = Portal(self._engine.running)
+        try:
+            self._portal = Portal(self._engine.running)
+        except SyncError:
+            self._engine.network.close()
+            raise
         self._farewells: list[Callable[[], Awaitable[object]]] = []
         self.settings = settings
         self.stager = self._engine.stager

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Unpack
 
 import torch
-import trio
 
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.request import CatchUp, Request
@@ -16,6 +15,7 @@ from p2psync._node.engine import Engine, Follower, destination_for, watching
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, strings
 from p2psync._report import Fetched, Phase, Progress
 from p2psync._staging import Streams
+from p2psync._threads import run_sync
 from p2psync._wire.ticket import parse_ticket
 
 
@@ -51,11 +51,11 @@ class AsyncNode(NodeBase):
 
         Cancellation is deferred once the copy has begun. A state that is refused changes nothing.
         """
-        await trio.to_thread.run_sync(self._engine.publish, state, step, name, Streams.capture())
+        await run_sync(self._engine.publish, state, step, name, Streams.capture())
 
     async def unpublish(self, name: str = DEFAULT_NAME) -> None:
         """Stop serving every version of a state, and free them. An unknown name is no error."""
-        await trio.to_thread.run_sync(self._engine.unpublish, name)
+        await run_sync(self._engine.unpublish, name)
 
     async def connect(self, ticket: str) -> None:
         """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
@@ -123,7 +123,7 @@ class AsyncNode(NodeBase):
                 watch(phase, progress)
 
             await fetch.download(notify if watch else None)
-            return await trio.to_thread.run_sync(fetch.commit)
+            return await run_sync(fetch.commit)
 
 
 class _Repeat(AsyncIterator[Fetched]):

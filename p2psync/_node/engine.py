@@ -16,7 +16,7 @@ import trio
 from p2psync._delivery.delivery import CPU, Destination, NewState
 from p2psync._delivery.in_place import InPlace
 from p2psync._display import show_progress
-from p2psync._errors import SyncError, ungrouped
+from p2psync._errors import LimitExceededError, SyncError, shortage, ungrouped
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.follow import Subscription
 from p2psync._fetch.peers import Peers
@@ -32,6 +32,7 @@ from p2psync._store.catalog import Catalog
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
 from p2psync._store.store import Cache, MemoryCache
+from p2psync._threads import run_sync
 from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
 
 logger = logging.getLogger("p2psync")
@@ -82,7 +83,10 @@ class Engine:
         self._cache_limit = settings.cache_limit
         self._caches: dict[Path | None, Cache] = {}
         cache = self._open_cache(settings.cache_dir)
-        self.network = Network(settings)
+        try:
+            self.network = Network(settings)
+        except OSError as error:
+            raise shortage(error) or error from None
         seeds: dict[bytes, Seed] = {}
         self._resources = Resources(
             stager=self.stager,
@@ -136,7 +140,10 @@ class Engine:
             self._closed = True
             self.network.close()
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self._free_all)
+                try:
+                    await run_sync(self._free_all)
+                except LimitExceededError:  # no thread
+                    self._free_all()
             if raised is not None:
                 raise raised
 
@@ -155,7 +162,8 @@ class Engine:
     async def _keep_house(self) -> None:
         while True:
             await trio.sleep(_HOUSEKEEPING_S)
-            await trio.to_thread.run_sync(self._free_unused)  # freeing pinned memory waits for the GPU
+            with contextlib.suppress(LimitExceededError):  # no thread, this time
+                await run_sync(self._free_unused)  # freeing pinned memory waits for the GPU
 
     def _free_unused(self) -> None:
         self.catalog.sweep()

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import trio
 
-from p2psync._errors import SyncError, ungrouped
+from p2psync._errors import SyncError, out_of_threads, shortage, ungrouped
 from p2psync._signals import uninterrupted
 
 T = TypeVar("T")
@@ -45,14 +45,17 @@ class Portal:
             except BaseException as error:
                 if started.done():
                     raise
-                started.set_exception(error)
+                started.set_exception(shortage(error) or error)
 
         def abandon(_: object) -> None:
             if started.exception() is None:
                 started.result()[0].run_sync_soon(self._closing.set)
 
         self._thread = threading.Thread(target=run, name="p2psync node", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            raise out_of_threads() from None
         try:
             while not futures.wait([started], _SIGNAL_POLL_S).done:
                 pass
@@ -66,23 +69,29 @@ class Portal:
 
         Ctrl-C, or an exception from such a function, cancels the work and is raised once that has ended.
         """
-        result: Future[T] = Future()
+        # Not a `Future`: an interrupt can leave its lock held, and it would tie an error's frames into a cycle.
+        values: list[T] = []
+        errors: list[Exception] = []
         inbox: queue.SimpleQueue[tuple[Callable[[], object], trio.Event] | None] = queue.SimpleQueue()
-        scope, running = trio.CancelScope(), False
+        scope, running, over = trio.CancelScope(), False, False
 
         async def in_caller(function: Callable[[], object]) -> None:
             inbox.put((function, done := trio.Event()))
             await done.wait()  # so the inbox never holds more than one
 
+        def end() -> None:
+            nonlocal over
+            over = True
+            inbox.put(None)
+
         async def run() -> None:
             try:
                 with scope:
-                    result.set_result(await work(in_caller))
+                    values.append(await work(in_caller))
             except Exception as error:
-                result.set_exception(error)
+                errors.append(error)
             finally:
-                result.cancel()
-                inbox.put(None)
+                end()
 
         def start() -> None:
             nonlocal running
@@ -94,12 +103,11 @@ class Portal:
         def cancel() -> None:
             scope.cancel()
             if not running:  # Ctrl-C may also come before `start` is queued
-                result.cancel()
-                inbox.put(None)
+                end()
 
         try:
             self.soon(start)
-            while not result.done() and self._thread.is_alive():
+            while not over and self._thread.is_alive():
                 try:
                     job = inbox.get(timeout=_SIGNAL_POLL_S)
                 except queue.Empty:
@@ -107,14 +115,18 @@ class Portal:
                 if job is not None:
                     job[0]()
                     self.soon(job[1].set)
-        finally:
-            while not result.done() and self._thread.is_alive():
-                self.soon(cancel)
-                with contextlib.suppress(queue.Empty, KeyboardInterrupt):
-                    inbox.get(timeout=_SIGNAL_POLL_S)
-        if not result.done() or result.cancelled():
+        except BaseException:
+            with uninterrupted("the cancellation"):
+                while not over and self._thread.is_alive():
+                    self.soon(cancel)
+                    with contextlib.suppress(queue.Empty):
+                        inbox.get(timeout=_SIGNAL_POLL_S)
+            raise
+        if errors:
+            raise errors.pop()
+        if not values:
             raise SyncError("this node is closed. Open a new one.")
-        return result.result()
+        return values.pop()
 
     def soon(self, function: Callable[[], object]) -> None:
         """Have the loop call a function that cannot fail, without waiting for that. Safe in a finalizer."""
