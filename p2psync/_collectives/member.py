@@ -81,14 +81,14 @@ class Member:
             sender = self._sender(reducer)
             try:
                 await sender.run(round_, reducer, len(reducers))
-                outcome.paths[reducer] = sender.donor.lanes.path or ""
+                outcome.paths[reducer] = sender.pool.path or ""
             except SyncError as error:
                 lost = f"left {1 - sender.share_done:.0%} of its part unaveraged: {naming('it', error)}"
                 outcome.failures.append((reducer, lost))
                 if hosting is not None:
                     hosting.senders[reducer].suspect = True
             if len(round_.spans) > _CROWD:
-                sender.donor.close(done=False)
+                sender.pool.close()
 
         try:
             with ungrouped():
@@ -125,13 +125,13 @@ class Member:
             self._dialer_for(reducer), self._stall_timeout, self._server.pacer()
         )
         if len(self._senders) > _PEERS_KEPT:
-            self._senders.pop(next(iter(self._senders))).donor.close(done=False)
+            self._senders.pop(next(iter(self._senders))).pool.close()
         return self._senders[reducer]
 
     def _close_idle_lanes(self) -> None:
         for sender in self._senders.values():
             if time.monotonic() - sender.heard_at > _IDLE_LANES_S:
-                sender.donor.close(done=False)
+                sender.pool.close()
 
     async def close(self, patience: float) -> None:
         """The others get this many seconds to collect the answers of a round that is over here."""
@@ -142,4 +142,4 @@ class Member:
             self._revoke(member)
         self._reducer.hang_up()
         while self._senders:
-            self._senders.popitem()[1].donor.close(done=False)
+            self._senders.popitem()[1].pool.close()

@@ -11,7 +11,7 @@ import trio
 
 from p2psync._collectives.chunks import Round
 from p2psync._collectives.reduction import Reduction
-from p2psync._lanes.remote_peer import TICK_S
+from p2psync._lanes.health import TICK_S
 
 # A sender whose lanes have all closed gets this long to dial again.
 _REDIAL_S = 5.0

@@ -12,11 +12,11 @@ import trio
 from p2psync._collectives.chunks import Chunk, Round
 from p2psync._collectives.payloads import HEARTBEAT_S, Payloads
 from p2psync._errors import NoStateError, ungrouped
-from p2psync._lanes.lane_count import START, LaneCount
+from p2psync._lanes.health import PeerHealth
 from p2psync._lanes.pool import LanePool
-from p2psync._lanes.remote_peer import RemotePeer, reject
 from p2psync._lanes.schedule import Availability, LaneState, Schedule
-from p2psync._lanes.worker import Board, LaneWorker
+from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
+from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._net.lane import Lane
@@ -26,18 +26,16 @@ from p2psync._wire.messages import Data, Done, Share, Working
 
 # While one share goes up and one answer comes down, the next of each must be waiting.
 _MIN_PIPELINE = 4
-# Assumed until a lane has measured it.
-_ROUND_TRIP_S = 0.1
 
 
 class _InStep(Schedule):
     """An answer waits for the other members' shares, and holds up those behind it."""
 
-    def _has_room(self, flow: LaneState) -> bool:
+    def _has_room(self, lane: LaneState) -> bool:
         # What a broken lane owed must not wait for room: the others may be waiting for it, and we for them.
         unasked = self.missing & ~self._asked
-        is_behind = 0 < unasked & -unasked < flow.owed
-        return len(flow.pending) < _MIN_PIPELINE or is_behind or super()._has_room(flow)
+        is_behind = 0 < unasked & -unasked < lane.owed
+        return len(lane.pending) < _MIN_PIPELINE or is_behind or super()._has_room(lane)
 
 
 class ShareSender:
@@ -46,13 +44,10 @@ class ShareSender:
     def __init__(self, dialer: Dialer, stall_timeout: float, pace: Callable[[int, Stop], int] | None) -> None:
         self._stall_timeout = stall_timeout
         self._pace = pace
-        self._count = LaneCount(0, _ROUND_TRIP_S, bbr=False, start=START)
-        self._round_trip, self._bbr = _ROUND_TRIP_S, False
         self._schedule = _InStep([0], [])
         self._chunks: list[Chunk] = []
         self.heard_at = time.monotonic()
-        self.donor = RemotePeer(dialer, "", stall_timeout, lambda: f"{self.share_done:.0%} of its part")
-        self.donor.is_dispensable = lambda: time.monotonic() - self.heard_at > COMEBACK_S
+        self.pool = LanePool(dialer)
 
     @property
     def share_done(self) -> float:
@@ -62,70 +57,68 @@ class ShareSender:
         """Raises a `SyncError` if the reducer fails. Chunks that it has not answered then stay as they are."""
         self._chunks = chunks = round_.spans[reducer]
         bounds = list(itertools.accumulate((chunk.nbytes for chunk in chunks), initial=0))
-        self._schedule = _InStep(bounds, range(len(chunks)))
-        self.heard_at = now = time.monotonic()
-        self._count = LaneCount(now, self._round_trip, bbr=self._bbr, start=self._count.target)
-        self.donor.start_afresh()
-        self.donor.note_progress()
-        self.donor.stall_timeout = round_.reducer_timeout or self._stall_timeout
-        holder, board = Availability({index: index for index in range(len(chunks))}), Board(self._schedule, crowd)
+        self._schedule = _InStep(bounds, range(len(chunks)), crowd=crowd)
+        self._hear()
+        timeout = round_.reducer_timeout or self._stall_timeout
+        health = PeerHealth(timeout, lambda: time.monotonic() - self.heard_at > COMEBACK_S)
+        transfer = _Shares(self._schedule, health, round_, chunks, self._pace, self._hear)
         try:
-            await LanePool(self.donor, holder, board, self._count, functools.partial(self._pump, round_)).run(
-                "averaging"
-            )
+            await transfer.run(self.pool, lambda: f"while averaging, at {self.share_done:.0%} of its part")
         except Gone:
             raise NoStateError("the peer has left the round, or has gone on without this one.") from None
         finally:
-            self.donor.lanes.tell(Done("", round_.id))
-
-    def _pump(
-        self, round_: Round, lane: Lane, flow: LaneState, board: Board, took: Callable[[Data], None]
-    ) -> LaneWorker:
-        lane.pace = self._pace
-        self._round_trip, self._bbr = lane.round_trip, lane.bbr
-        return _ShareWorker(lane, flow, board, round_, self._chunks, took, self._hear)
+            self.pool.tell(Done("", round_.id))
 
     def _hear(self) -> None:
         self.heard_at = time.monotonic()
 
 
-class _ShareWorker(LaneWorker):
-    """Shares go up on one thread while answers come down on another."""
-
+class _Shares(ScheduledTransfer):
     def __init__(
         self,
-        lane: Lane,
-        flow: LaneState,
-        board: Board,
+        schedule: Schedule,
+        health: PeerHealth,
         round_: Round,
         chunks: list[Chunk],
-        took: Callable[[Data], None],
+        pace: Callable[[int, Stop], int] | None,
         hear: Callable[[], None],
     ) -> None:
-        super().__init__(lane, flow, board)
-        self._round = round_
-        self._chunks = chunks
-        self._took, self._hear = took, hear
+        super().__init__(schedule, Availability({index: index for index in range(len(chunks))}), health)
+        self.round, self.chunks, self.hear = round_, chunks, hear
+        self._pace = pace
+
+    def worker(self, lane: Lane) -> LaneWorker:
+        lane.pace = self._pace
+        return _ShareWorker(lane, self)
+
+
+class _ShareWorker(ScheduledWorker):
+    """Shares go up on one thread while answers come down on another."""
+
+    def __init__(self, lane: Lane, transfer: _Shares) -> None:
+        super().__init__(lane, transfer)
+        self._round, self._chunks = transfer.round, transfer.chunks
+        self._took, self._hear = transfer.note_answer, transfer.hear
         self._payloads = Payloads(lane)
 
-    async def work(self) -> None:
+    async def exchange(self) -> None:
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 for loop in (self._upload, self._download):
                     nursery.start_soon(functools.partial(in_thread, loop, interrupt=self.interrupt))
 
     def _upload(self) -> None:
-        board, round_, spoke_at = self.board, self._round, time.monotonic()
+        schedule, round_, spoke_at = self.schedule, self._round, time.monotonic()
         while not self.lane.aborted.is_set():
-            with board.changed:
+            with schedule.changed:
                 if self.is_through:
                     return
-                requests = [] if self.retiring else board.schedule.top_up(self.flow, time.monotonic(), singly=True)
+                requests = [] if self.retiring else schedule.top_up(self.state, time.monotonic(), singly=True)
                 if requests:
-                    board.changed.notify_all()
+                    schedule.changed.notify_all()
                 else:
-                    board.changed.wait(HEARTBEAT_S)
-                    if not self.flow.pending or time.monotonic() - spoke_at < HEARTBEAT_S:
+                    schedule.changed.wait(HEARTBEAT_S)
+                    if not self.state.pending or time.monotonic() - spoke_at < HEARTBEAT_S:
                         continue
             for request in requests:
                 # If another lane is applying this chunk's answer just now, the reducer has counted us already.
@@ -137,27 +130,27 @@ class _ShareWorker(LaneWorker):
 
     def _download(self) -> None:
         while True:
-            with self.board.changed:
+            with self.schedule.changed:
                 if self.is_through:
                     return
-                if not self.flow.pending:
-                    self.board.changed.wait(HEARTBEAT_S)
+                if not self.state.pending:
+                    self.schedule.changed.wait(HEARTBEAT_S)
                     continue
-            self._receive(self._chunks[self.flow.pending[0].remote])
+            self._receive(self._chunks[self.state.pending[0].remote])
 
     def _receive(self, chunk: Chunk) -> None:
-        board, coding = self.board, self._round.coding
+        schedule, coding = self.schedule, self._round.coding
         while isinstance(answer := self.lane.receive(), Working):
             self._hear()
         if not isinstance(answer, Data):
             reject(answer)
         data = self._payloads.receive(answer.size, coding.limit(chunk))
-        with board.changed:
-            first = board.schedule.claim(self.flow)
+        with schedule.changed:
+            first = schedule.claim(self.state)
         if first and data:  # an empty answer means that no member had any weight
             coding.apply(chunk, data, self._round.alpha)
         self._hear()
-        self._took(answer)
-        with board.changed:
-            board.schedule.answered(self.flow, time.monotonic(), stored=first)
-            board.changed.notify_all()
+        self._took(answer.lanes)
+        with schedule.changed:
+            schedule.answered(self.state, time.monotonic(), stored=first)
+            schedule.changed.notify_all()

@@ -8,6 +8,8 @@ from p2psync._text import format_bytes
 _FRESH_S = 1.0
 # One round that gains nothing may only have been unlucky with the donor's timing.
 _FRUITLESS_ROUNDS = 2
+# After losing this many versions in a row without getting any closer, a fetch never will.
+_FUTILE_EVICTIONS = 8
 
 
 class CatchUpPolicy:
@@ -33,3 +35,19 @@ class CatchUpPolicy:
             f"more steps. Keeping up takes over {format_bytes(rate * lag)}/s, "
             f"and this link gives {format_bytes(rate)}/s"
         )
+
+
+class EvictionGuard:
+    """Tells a fetch that is gaining on a donor's ever newer versions from one that never will."""
+
+    def __init__(self) -> None:
+        self._best = -1
+        self._since = 0.0
+        self._losses = 0
+
+    def is_futile(self, held: int, now: float, patience: float) -> bool:
+        """A version was lost, of which this much had been kept from those before."""
+        if held > self._best:
+            self._best, self._since, self._losses = held, now, 0
+        self._losses += 1
+        return self._losses >= _FUTILE_EVICTIONS and now - self._since >= patience

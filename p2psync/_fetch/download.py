@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import functools
+import random
 import time
 from collections.abc import Callable
 
-from p2psync._delivery.delivery import Plan
-from p2psync._errors import LimitExceededError, NoStateError, StalledError
+import trio
+
+from p2psync._backoff import Backoff
+from p2psync._delivery.plan import WritePlan
+from p2psync._errors import LimitExceededError, NoStateError, StalledError, UnreachableError, ungrouped
+from p2psync._fetch import swarm
+from p2psync._fetch.catch_up import EvictionGuard
 from p2psync._fetch.peers import Peers
-from p2psync._fetch.pull import Pull
+from p2psync._fetch.receiving import ChunkTransfer
+from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest
-from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._lanes.schedule import Availability, Schedule
+from p2psync._report import Phase
 from p2psync._staging import Streams
 from p2psync._store.assembly import Assembly
 from p2psync._store.selection import Selection
@@ -21,31 +29,34 @@ from p2psync._store.store import Store
 from p2psync._text import format_bytes
 from p2psync._threads import Stop, stoppable
 
-# After losing this many versions in a row without getting any closer, a fetch never will.
-_FUTILE_EVICTIONS = 8
+# Each peer that supplies a fetch has to take a snapshot, and costs us several lanes.
+_MAX_SUPPLIERS = 8
+# How soon and how seldom a peer that dropped out is tried again while others carry on.
+_COMEBACK_S, _LONGEST_COMEBACK_S = 1.0, 10.0
+
+MakePlan = Callable[[Manifest], WritePlan]
 
 
 class Download:
-    plan: Plan
+    plan: WritePlan
 
     def __init__(
         self,
         resources: Resources,
         peers: Peers,
-        make_plan: Callable[[Manifest], Plan],
         streams: Streams,
         earlier: Download | None = None,
     ) -> None:
         """`earlier` is a complete download that stays open meanwhile, and lends its chunks."""
         self._resources = resources
         self._peers = peers
-        self._make_plan = make_plan
         self._streams = streams
         self._earlier = earlier
         self._lenders: list[Store] = []
         self.assembly: Assembly | None = None
-        self.phase = "connecting"
+        self.phase = Phase.CONNECTING
         self.step = 0
+        self._evicted = False
 
     @property
     def complete(self) -> Assembly:
@@ -58,43 +69,104 @@ class Download:
             return "0 B"
         return f"{format_bytes(self.assembly.done_bytes)} of {format_bytes(self.assembly.total_bytes)}"
 
-    async def run(self, step: int | None, version: bytes | None = None) -> None:
+    async def run(self, make_plan: MakePlan, step: int | None = None, version: bytes | None = None) -> None:
         """If the version is evicted, or its holders fail, it moves to the best one left and keeps what matches."""
-        self._peers.position = self.position
-        chase = EvictionGuard()
-        while True:
-            self.phase = "connecting"
-            leader = await self._peers.choose(step)
-            with leader.failing():
-                try:
-                    async with leader.lanes.dialling_ahead():
-                        assembly = await self._pin(leader, step, version)
-                        self.phase = "downloading"
-                        if await Pull(self._resources, self._peers, leader, assembly, self.step).run():
+
+        async def describe(peer: RemotePeer) -> tuple[RemotePeer, Described]:
+            nursery.start_soon(peer.pool.dial_ahead)
+            described = await peer.describe(step, self.position)
+            if version not in (None, described.offer.version):
+                raise NoStateError(
+                    "the peer serves another version than the one that this fetch began with. Fetch again."
+                )
+            return peer, described
+
+        guard = EvictionGuard()
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                while True:
+                    self.phase, self._evicted = Phase.CONNECTING, False
+                    leader, described = await self._peers.lead(step, describe, self.position)
+                    with leader.failing():
+                        assembly = await self._open(described, make_plan)
+                        self.phase = Phase.DOWNLOADING
+                        if await self._pull(leader, described, assembly):
                             break
-                except Gone:
-                    held = self.assembly.done_bytes - self.assembly.fetched_bytes if self.assembly else 0
-                    if chase.is_futile(held, time.monotonic(), self._resources.stall_timeout):
-                        raise StalledError(
-                            f"the peer keeps replacing its state before it can be fetched, last at "
-                            f"{self.position()}. Raise its keep_versions, or have it publish less often."
-                        ) from None
+                        held = assembly.done_bytes - assembly.fetched_bytes
+                        if self._evicted and guard.is_futile(held, time.monotonic(), self._resources.stall_timeout):
+                            raise StalledError(
+                                f"the peer keeps replacing its state before it can be fetched, last at "
+                                f"{self.position()}. Raise its keep_versions, or have it publish less often."
+                            )
+                nursery.cancel_scope.cancel()
         self._return_loans()
         self._earlier = None
 
-    async def _pin(self, leader: RemotePeer, step: int | None, version: bytes | None) -> Assembly:
-        described = await leader.describe(step)
-        if version not in (None, described.offer.version):
-            raise NoStateError("the peer serves another version than the one that this fetch began with. Fetch again.")
+    async def _open(self, described: Described, make_plan: MakePlan) -> Assembly:
         self.step = described.offer.step
         if self.assembly and self.assembly.selection.manifest.version == described.offer.version:
             return self.assembly
-        self.phase = "checking what is already here"
-        return await stoppable(functools.partial(self._assemble, described.manifest))
+        self.phase = Phase.CHECKING
+        return await stoppable(functools.partial(self._assemble, described.manifest, make_plan))
 
-    def _assemble(self, manifest: Manifest, stop: Stop) -> Assembly:
+    async def _pull(self, leader: RemotePeer, described: Described, assembly: Assembly) -> bool:
+        """Fetch what is missing from every peer that holds some of it. False if they cannot finish it."""
+        if not (missing := assembly.missing()):
+            return True
+        trades = self._resources.reseed and len(missing) >= swarm.MIN_CHUNKS
+        # Receivers that begin at different places have something to trade. The caller's RNG is not ours to use.
+        listens = trades and self._resources.network.addresses
+        start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
+        crowd = None if listens and not described.offer.alone else 1
+        schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
+        # A peer that has not told its step was too slow to, or was down. It may yet turn up.
+        others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
+        others.sort(key=lambda peer: peer.standing.late)
+
+        def end_unless_supplied() -> None:
+            if not (schedule.missing and self._peers.table.can_finish(schedule.missing)):
+                nursery.cancel_scope.cancel()
+
+        def transfer(peer: RemotePeer, described: Described) -> ChunkTransfer:
+            source = _availability(assembly.selection, described.manifest)
+            self._peers.table.supplies(peer.standing, source.chunks)
+            return ChunkTransfer(peer, described.offer, schedule, source, assembly, self._resources.compression)
+
+        async def supply(peer: RemotePeer, running: ChunkTransfer | None) -> None:
+            backoff = Backoff(_COMEBACK_S, _LONGEST_COMEBACK_S)
+            while isinstance(peer.standing.failure, UnreachableError | StalledError | None):
+                try:
+                    with peer.failing():
+                        try:
+                            if running is None:
+                                offered = await peer.describe(self.step, self.position)
+                                if self._peers.table.pardon(peer.standing, assembly.done_bytes):
+                                    running = transfer(peer, offered)
+                            if running is not None:
+                                await running.receive(self.position)
+                        except (Gone, NoStateError):  # that is no failure: it may have a newer version
+                            self._peers.table.pardon(peer.standing, assembly.done_bytes)
+                            self._evicted |= running is not None
+                            return
+                finally:
+                    self._peers.table.supplies(peer.standing, 0)
+                    end_unless_supplied()
+                running = None
+                await trio.sleep(backoff.next())
+
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(supply, leader, first := transfer(leader, described))
+                for peer in others[: _MAX_SUPPLIERS - 1]:
+                    nursery.start_soon(supply, peer, None)
+                if trades:
+                    trading = swarm.Swarm(self._resources, self._peers, schedule, assembly, end_unless_supplied)
+                    nursery.start_soon(trading.run, leader, first.source, self.position)
+        return not schedule.missing
+
+    def _assemble(self, manifest: Manifest, make_plan: MakePlan, stop: Stop) -> Assembly:
         stager, cache, limit = self._resources.stager, self._resources.cache, self._resources.max_state_size
-        plan = self._make_plan(manifest)
+        plan = make_plan(manifest)
         selection = Selection(manifest, plan.blobs)
         if limit is not None and selection.size > limit:
             raise LimitExceededError(
@@ -132,17 +204,9 @@ class Download:
         self.assembly = None
 
 
-class EvictionGuard:
-    """Tells a fetch that is gaining on a donor's ever newer versions from one that never will."""
-
-    def __init__(self) -> None:
-        self._best = -1
-        self._since = 0.0
-        self._losses = 0
-
-    def is_futile(self, held: int, now: float, patience: float) -> bool:
-        """A version was lost, of which this much had been kept from those before."""
-        if held > self._best:
-            self._best, self._since, self._losses = held, now, 0
-        self._losses += 1
-        return self._losses >= _FUTILE_EVICTIONS and now - self._since >= patience
+def _availability(selection: Selection, offered: Manifest) -> Availability:
+    """Peers at one step often differ in their bits, so chunks are matched by hash."""
+    if offered.version == selection.manifest.version:
+        return Availability(dict(enumerate(selection.remote)))
+    numbers = {chunk_hash: number for number, chunk_hash in enumerate(offered.hashes)}
+    return Availability({chunk: numbers[h] for chunk, h in enumerate(selection.hashes) if h in numbers})

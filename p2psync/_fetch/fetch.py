@@ -12,7 +12,8 @@ from typing import Any
 import trio
 
 from p2psync._delivery import statistics
-from p2psync._delivery.delivery import Plan, Received
+from p2psync._delivery.plan import WritePlan
+from p2psync._delivery.received import Received
 from p2psync._errors import StalledError, SyncError, ungrouped
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.download import Download
@@ -22,11 +23,10 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp as CatchUp
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
-from p2psync._format.manifest import Manifest
-from p2psync._lanes.remote_peer import TICK_S
+from p2psync._format.manifest import Manifest, digest
+from p2psync._lanes.health import TICK_S
 from p2psync._report import Fetched, Phase, Progress, Report
 from p2psync._staging import Streams
-from p2psync._text import printable
 
 logger = logging.getLogger("p2psync")
 
@@ -54,8 +54,8 @@ class Fetch:
         self._subscription = subscription
         self._started = time.monotonic()
         # The last complete version, the newest download that has finished, and the one that is running.
-        self._whole = self._newest = self._running = Download(resources, peers, self._plan_whole, streams)
-        self._phase: str | None = None
+        self._whole = self._newest = self._running = Download(resources, peers, streams)
+        self._phase: Phase | None = None
         self._commit: Callable[[], Any] | None = None
         self._delivered = False
 
@@ -107,8 +107,12 @@ class Fetch:
             step=self.step,
             statistics_step=self._whole.step,
         )
-        version = self._newest.complete.selection.manifest.version.hex()
-        return Fetched(state=state, step=self.step, version=version, report=report)
+        return Fetched(state=state, step=self.step, version=self._version().hex(), report=report)
+
+    def _version(self) -> bytes:
+        """New parameters with older statistics are a state that no peer has published, and get a name of their own."""
+        newest, whole = (download.complete.selection.manifest.version for download in (self._newest, self._whole))
+        return newest if newest == whole else digest(b"p2psync parameters and statistics" + newest + whole)
 
     async def _download(self, timeout: float) -> None:
         deadline = trio.current_time() + timeout
@@ -116,39 +120,39 @@ class Fetch:
             await self._first_version()
         if scope.cancelled_caught:
             raise StalledError(
-                f"the timeout of {timeout:g} s ran out while {self._activity()}, at {self._running.position()} "
-                f"from peer {', '.join(donor.label for donor in self._peers.named)}."
+                f"the timeout of {timeout:g} s ran out while {self._activity()[1]}, at {self._running.position()} "
+                f"from peer {', '.join(peer.label for peer in self._peers.named)}."
             )
         if self._catch_up:
             with trio.move_on_at(deadline) as scope:
-                objection = await self._pursue()
+                objection = await self._follow_up()
             if objection := "the timeout ran out" if scope.cancelled_caught else objection:
                 logger.warning("cannot catch up, and stays at step %d: %s.", self.step, objection.rstrip("."))
-        self._phase = "applying"
+        self._phase = Phase.APPLYING
         self._commit = await trio.to_thread.run_sync(self._prepare)
 
     async def _first_version(self) -> None:
         if (subscription := self._subscription) is None:
-            return await self._whole.run(self._request.step, self._request.version)
+            return await self._whole.run(self._plan_whole, self._request.step, self._request.version)
         while True:
-            self._phase = "waiting for a newer version"
+            self._phase = Phase.UP_TO_DATE
             await subscription.wait(self._peers)
             self._phase, self._started = None, time.monotonic()
-            await self._whole.run(None)
+            await self._whole.run(self._plan_whole)
             self._peers.release(keep=True)
             if subscription.is_news(self.step, self._whole.complete.selection.manifest.version):
                 return
 
-    async def _pursue(self) -> str | None:
+    async def _follow_up(self) -> str | None:
         """Fetch ever newer versions by deltas. If one fails, the last stands. Returns why it fell short."""
-        pursuit, started, received = CatchUpPolicy(), self._started, 0
-        while pursuit.is_worthwhile(seconds := time.monotonic() - started):
+        policy, started, received = CatchUpPolicy(), self._started, 0
+        while policy.is_worthwhile(seconds := time.monotonic() - started):
             self._peers.release(keep=True)
             try:
-                _, newest = await self._peers.survey(None)
+                newest = await self._peers.peek(None, self._running.position)
                 if newest <= self.step + self._request.tolerance:
                     break
-                if objection := pursuit.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
+                if objection := policy.objection(newest - self.step, seconds, self._peers.wire_bytes - received):
                     advice = "" if self._catch_up == "parameters" else '; catch_up="parameters" moves less'
                     return objection + advice
                 started, received = time.monotonic(), self._peers.wire_bytes
@@ -159,9 +163,9 @@ class Fetch:
 
     async def _advance(self) -> None:
         old = {self._whole, self._newest}
-        self._running = newer = Download(self._resources, self._peers, self._plan_newer, self._streams, self._newest)
+        self._running = newer = Download(self._resources, self._peers, self._streams, self._newest)
         try:
-            await newer.run(None)
+            await newer.run(self._plan_newer)
             if newer.step > self.step:
                 self._newest = newer
                 if not self._keeps_statistics(newer.complete.selection.manifest):
@@ -179,10 +183,10 @@ class Fetch:
             and statistics.can_graft(newer.skeleton, whole.skeleton)
         )
 
-    def _plan_whole(self, manifest: Manifest) -> Plan:
+    def _plan_whole(self, manifest: Manifest) -> WritePlan:
         return self._destination.plan(manifest.skeleton)
 
-    def _plan_newer(self, manifest: Manifest) -> Plan:
+    def _plan_newer(self, manifest: Manifest) -> WritePlan:
         if not self._keeps_statistics(manifest):
             return self._plan_whole(manifest)
         older = self._whole.complete.selection.manifest.skeleton
@@ -195,13 +199,16 @@ class Fetch:
         parts = [(assembly.selection, assembly.store.contents()) for assembly in assemblies]
         return self._newest.plan.prepare(Received(parts, self._resources.stager, self._streams))
 
-    def _activity(self) -> str:
+    def _activity(self) -> tuple[Phase, str]:
+        """For code, and for people."""
         phase = self._phase or self._running.phase
-        if phase == "connecting":
-            for donor in self._peers.named:
-                if (working := donor.working) is not None:
-                    return f"waiting for peer {donor.label}, which is {printable(working.phase, 80)}"
-        return "catching up" if phase == "downloading" and self._running is not self._newest else phase
+        if phase is Phase.CONNECTING:
+            for peer in self._peers.named:
+                if (activity := peer.standing.health.activity) is not None:
+                    return Phase.PEER_BUSY, f"waiting for peer {peer.label}, which is {activity}"
+        if phase is Phase.DOWNLOADING and self._running is not self._newest:
+            phase = Phase.CATCHING_UP
+        return phase, phase.value
 
     async def _report(self, notify: Notify, finished: trio.Event) -> None:
         wire, payload, last = Meter(), Meter(), False
@@ -210,16 +217,16 @@ class Fetch:
             done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
             rate = wire.rate(now, self._peers.wire_bytes)
             pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
-            activity = self._activity()
+            phase, text = self._activity()
             await notify(
-                next((phase for phase in Phase if phase.value == activity), Phase.PEER_BUSY),
+                phase,
                 Progress(
-                    phase=activity,
+                    phase=text,
                     done_bytes=done,
                     total_bytes=total,
                     rate=rate,
-                    eta=(total - done) / pace if pace and self._running.phase == "downloading" else None,
-                    peers=tuple(donor.label for donor in self._peers.everyone if donor.lanes.count),
+                    eta=(total - done) / pace if pace and self._running.phase is Phase.DOWNLOADING else None,
+                    peers=tuple(peer.label for peer in self._peers.everyone if peer.pool.lanes),
                 ),
             )
             with trio.move_on_after(TICK_S):

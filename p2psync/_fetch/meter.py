@@ -18,4 +18,4 @@ class Meter:
         while now - self._samples[0][0] > _WINDOW_S and len(self._samples) > 2:
             self._samples.popleft()
         since, before = self._samples[0]
-        return (total - before) / (now - since) if now > since else 0.0
+        return max(0, total - before) / (now - since) if now > since else 0.0

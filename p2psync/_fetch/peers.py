@@ -1,101 +1,192 @@
-"""The peers that a caller named, and the choice between them."""
+"""The peers of a fetch, and the choice between those that the caller named."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import trio
 
-from p2psync._errors import SyncError, combine
-from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._errors import NoStateError, SyncError, combine, ungrouped
+from p2psync._fetch.health_table import HealthTable
+from p2psync._fetch.remote_peer import Position, RemotePeer
+from p2psync._lanes.health import BUSY_TIMEOUTS
+from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._report import Source
 
+T = TypeVar("T")
+
 # Once one peer has told its step, the others get this long, so that a dead address costs no timeout.
 _STRAGGLER_S = 2.0
+# Asking a peer for its step costs it nothing, and also keeps the lane's NAT mappings alive.
+_POLL_S = 0.1
+
+
+def _at_the_start() -> str:
+    return "0 B"
+
+
+def _step(peer: RemotePeer) -> float:
+    return -math.inf if peer.standing.step is None else peer.standing.step
 
 
 class Peers:
     def __init__(self, dialers: Sequence[Dialer], name: str, stall_timeout: float) -> None:
         self.name = name
-        self.position: Callable[[], str] = lambda: "0 B"
-        """Says how far the fetch has come, for errors."""
+        self.table = HealthTable(stall_timeout)
         self._stall_timeout = stall_timeout
-        self.named = [self._donor(dialer) for dialer in dialers]
-        self.introduced: list[RemotePeer] = []
-        """Other receivers. They may bring chunks, but never a manifest."""
-
-    def _donor(self, dialer: Dialer) -> RemotePeer:
-        donor = RemotePeer(dialer, self.name, self._stall_timeout, lambda: self.position())
-        donor.is_dispensable = lambda: donor in self.introduced or self._has_stand_in(donor)
-        return donor
+        self.named = [RemotePeer(LanePool(dialer), name, self.table, named=True) for dialer in dialers]
+        self.everyone = list(self.named)
+        self._peeking: set[RemotePeer] = set()
+        self._peeked = trio.lowlevel.ParkingLot()
+        self._earlier_bytes: dict[RemotePeer, Counter[str]] = {}
 
     def introduce(self, dialer: Dialer) -> RemotePeer:
-        self.introduced.append(self._donor(dialer))
-        return self.introduced[-1]
-
-    @property
-    def everyone(self) -> list[RemotePeer]:
-        return self.named + self.introduced
+        """Another receiver."""
+        self.everyone.append(RemotePeer(LanePool(dialer), self.name, self.table, named=False))
+        return self.everyone[-1]
 
     @property
     def wire_bytes(self) -> int:
-        return sum(donor.lanes.wire_bytes for donor in self.everyone)
+        return sum(self._bytes_by_path(peer).total() for peer in self.everyone)
 
     def sources(self) -> tuple[Source, ...]:
-        return tuple(
-            Source(
-                peer=d.label,
-                wire_bytes=d.lanes.wire_bytes,
-                path=d.lanes.path,
-                error=str(d.failure) if d.failure else None,
-            )
-            for d in self.everyone
-            if d.lanes.path is not None
-        )
+        sources = []
+        for peer in self.everyone:
+            if peer.pool.path is not None:
+                counts, failure = self._bytes_by_path(peer), peer.standing.failure
+                path = max(counts, key=counts.__getitem__, default=peer.pool.path)
+                error = str(failure) if failure else None
+                sources.append(Source(peer=peer.label, wire_bytes=counts.total(), path=path, error=error))
+        return tuple(sources)
 
-    def _has_stand_in(self, donor: RemotePeer) -> bool:
-        """Whether another peer is sound and at least as far on, so that this one need not be waited for."""
-        return donor.step is not None and any(
-            other is not donor and other.failure is None and other.step is not None and other.step >= donor.step
-            for other in self.named
-        )
+    async def peek(self, step: int | None = None, position: Position = _at_the_start) -> int:
+        """The highest step that a peer has, at no cost to any."""
+        if (best := await self._survey(self._candidates(), step, position)) is None:
+            raise self._failure()
+        return int(_step(best))
 
-    def failure(self) -> SyncError:
-        return combine([donor.failure for donor in self.named if donor.failure], "no peer could serve the state")
+    async def reserve(self, step: int | None) -> None:
+        """Have a peer take its snapshot of that step, and hold it for us."""
+        await self.lead(step, lambda peer: peer.describe(step, _at_the_start), _at_the_start)
 
-    async def choose(self, step: int | None) -> RemotePeer:
-        """Like `survey`, but a lone candidate is not asked."""
-        candidates = [donor for donor in self.named if donor.failure is None]
-        return candidates[0] if len(candidates) == 1 else (await self.survey(step))[0]
+    async def lead(self, step: int | None, ask: Callable[[RemotePeer], Awaitable[T]], position: Position) -> T:
+        """The answer of the peer with the highest step, the first of those. Raises when all have failed.
 
-    async def survey(self, step: int | None) -> tuple[RemotePeer, int]:
-        """The peer with the highest step, and the first of those. Raises when all have failed."""
-        candidates = [donor for donor in self.named if donor.failure is None]
-        steps: dict[RemotePeer, int] = {}
+        Whatever holds that peer up, another at its step is asked as well after a stall timeout, and the first answer
+        wins. One at an older step is asked only after as long as a busy peer is waited for.
+        """
+        answers: list[T] = []
+        asked: list[RemotePeer] = []
+        any_step_at = trio.current_time() + BUSY_TIMEOUTS * self._stall_timeout
 
-        async def peek(donor: RemotePeer) -> None:
-            with donor.failing():
-                steps[donor] = await donor.peek(step)
-                scope = nursery.cancel_scope
-                scope.deadline = min(scope.deadline, trio.current_time() + _STRAGGLER_S)
+        async def try_peer(peer: RemotePeer) -> None:
+            with peer.failing():
+                answers.append(await ask(peer))
+                nursery.cancel_scope.cancel()
+            asked.remove(peer)
+            failed.set()
 
-        async with trio.open_nursery() as nursery:
-            for donor in candidates:
-                nursery.start_soon(peek, donor)
-        if not steps:
-            raise self.failure()
-        return max(((donor, steps[donor]) for donor in candidates if donor in steps), key=lambda pair: pair[1])
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                while asked or self._candidates():
+                    failed, others = trio.Event(), [peer for peer in self._candidates() if peer not in asked]
+                    best = others[0] if len(others) == 1 and not asked else await self._survey(others, step, position)
+                    rivals = asked if trio.current_time() < any_step_at else []
+                    if best and all(_step(best) >= _step(rival) for rival in rivals):
+                        asked.append(best)
+                        nursery.start_soon(try_peer, best)
+                    with trio.move_on_after(self._stall_timeout if asked else 0):
+                        await failed.wait()
+                    for peer in asked:
+                        self.table.kept_waiting(peer.standing)
+        if not answers:
+            raise self._failure()
+        return answers[0]
+
+    async def wait_for(self, is_news: Callable[[RemotePeer, int], bool]) -> RemotePeer:
+        """Ask until the peer with the highest step has news. What went before then counts no more: faults or bytes.
+
+        Raises when all have failed, but waits a stall timeout for peers that have nothing published.
+        """
+        give_up_at = trio.current_time() + self._stall_timeout
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                while True:
+                    self.table.start_again()
+                    self.everyone = list(self.named)
+                    self._earlier_bytes = {peer: peer.pool.received_by_path() for peer in self.named}
+                    if best := await self._poll(nursery, self.named, None, _at_the_start, again=True):
+                        if is_news(best, int(_step(best))):
+                            break
+                        give_up_at = trio.current_time() + self._stall_timeout
+                    elif not isinstance(failure := self._failure(), NoStateError) or trio.current_time() >= give_up_at:
+                        raise failure
+                    await trio.sleep(_POLL_S)
+                nursery.cancel_scope.cancel()
+        return best
 
     def release(self, *, keep: bool) -> None:
-        for donor in self.named:
-            donor.release(keep=keep)
-
-    def start_afresh(self) -> None:
-        self.introduced.clear()
-        for donor in self.named:
-            donor.start_afresh()
+        for peer in self.named:
+            peer.release(keep=keep)
 
     def close(self, *, done: bool) -> None:
-        for donor in self.named:
-            donor.close(done=done)
+        """Unless we are `done`, the peers keep their versions for a while, in case we resume."""
+        if done:
+            self.release(keep=False)
+        for peer in self.named:
+            peer.pool.close()
+
+    def _bytes_by_path(self, peer: RemotePeer) -> Counter[str]:
+        return peer.pool.received_by_path() - self._earlier_bytes.get(peer, Counter())
+
+    def _candidates(self) -> list[RemotePeer]:
+        return [peer for peer in self.named if peer.standing.failure is None]
+
+    def _failure(self) -> SyncError:
+        failures = [peer.standing.failure for peer in self.named if peer.standing.failure]
+        return combine(failures, "no peer could serve the state")
+
+    async def _survey(self, peers: list[RemotePeer], step: int | None, position: Position) -> RemotePeer | None:
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                best = await self._poll(nursery, peers, step, position)
+                nursery.cancel_scope.cancel()
+        return best
+
+    async def _poll(
+        self, nursery: trio.Nursery, peers: list[RemotePeer], step: int | None, position: Position, again: bool = False
+    ) -> RemotePeer | None:
+        """The first of the peers with the highest step, or None if all fail. Stragglers go on in the nursery.
+
+        If the peers will be asked `again`, to hear that one has no state yet is answer enough.
+        """
+
+        async def peek(peer: RemotePeer) -> None:
+            try:
+                with peer.failing():
+                    await peer.peek(step, position)
+            finally:
+                self._peeking.remove(peer)
+                self._peeked.unpark_all()
+
+        def answered() -> list[RemotePeer]:
+            return [peer for peer in peers if peer not in self._peeking and peer.standing.failure is None]
+
+        for peer in peers:
+            if peer not in self._peeking:
+                self._peeking.add(peer)
+                nursery.start_soon(peek, peer)
+        while not answered() and self._peeking.intersection(peers):
+            if again and any(isinstance(peer.standing.failure, NoStateError) for peer in peers):
+                break
+            await self._peeked.park()
+        with trio.move_on_after(_STRAGGLER_S):
+            while any(peer in self._peeking and not peer.standing.late for peer in peers):
+                await self._peeked.park()
+        for peer in self._peeking.intersection(peers):
+            self.table.kept_waiting(peer.standing)
+        return max(answered(), key=_step, default=None)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections import deque
-from collections.abc import Callable
 
 from p2psync._codec import Codec, CodecError
-from p2psync._errors import ProtocolError
+from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.codec_choice import CodecChoice
-from p2psync._lanes.lane_count import LaneCount
-from p2psync._lanes.pool import LanePool
-from p2psync._lanes.remote_peer import TICK_S, RemotePeer, reject
-from p2psync._lanes.schedule import Availability, LaneState, Request
-from p2psync._lanes.worker import Board, LaneWorker
+from p2psync._fetch.remote_peer import Position, RemotePeer
+from p2psync._lanes.health import TICK_S
+from p2psync._lanes.schedule import Availability, Request, Schedule
+from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
+from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.lane import Lane, receive_buffer_size, scratch
 from p2psync._store.assembly import Assembly, Base, WrongChunk
 from p2psync._threads import in_thread
@@ -22,45 +20,39 @@ from p2psync._wire.messages import Data, Offer, Read
 from p2psync._wire.records import MAX_RECORD
 
 
-async def receive_chunks(
-    donor: RemotePeer,
-    holder: Availability,
-    board: Board,
-    assembly: Assembly,
-    offer: Offer,
-    round_trip: float,
-    compression: str,
-) -> None:
-    """Returns when nothing is missing any more, whoever brought it."""
-    choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, round_trip)
-    make_pump = functools.partial(_ChunkWorker, assembly, choice, Read(donor.name, offer.version, 0, 0))
-    count = LaneCount(time.monotonic(), round_trip, bbr=offer.bbr)
-    await LanePool(donor, holder, board, count, make_pump).run("downloading")
-
-
-class _ChunkWorker(LaneWorker):
+class ChunkTransfer(ScheduledTransfer):
     def __init__(
         self,
+        peer: RemotePeer,
+        offer: Offer,
+        schedule: Schedule,
+        source: Availability,
         assembly: Assembly,
-        choice: CodecChoice,
-        template: Read,
-        lane: Lane,
-        flow: LaneState,
-        board: Board,
-        took: Callable[[Data], None],
+        compression: str,
     ) -> None:
-        """`template` has the name and the version to ask for."""
-        super().__init__(lane, flow, board)
-        self._assembly = assembly
-        self._choice = choice
-        self._template = template
-        self._took = took
+        super().__init__(schedule, source, peer.standing.health)
+        self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
+        self.assembly = assembly
+        self.choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, peer.pool.round_trip)
+
+    async def receive(self, position: Position) -> None:
+        """Returns when nothing is missing any more, whoever brought it."""
+        await self.run(self.peer.pool, lambda: f"while downloading, at {position()}")
+
+    def worker(self, lane: Lane) -> LaneWorker:
+        return _ChunkWorker(lane, self)
+
+
+class _ChunkWorker(ScheduledWorker):
+    def __init__(self, lane: Lane, transfer: ChunkTransfer) -> None:
+        super().__init__(lane, transfer)
+        self._transfer, self._assembly, self._choice = transfer, transfer.assembly, transfer.choice
         self._asked: deque[tuple[bool, Base | None]] = deque()
+
+    async def exchange(self) -> None:
         self._codec = Codec()
         self._sealed = scratch(receive_buffer_size(MAX_RECORD))
         self._plain, self._old, self._spare = (scratch(MAX_RECORD) for _ in range(3))
-
-    async def work(self) -> None:
         self._choice.lanes += 1
         try:
             await in_thread(self._run, interrupt=self.interrupt)
@@ -68,36 +60,36 @@ class _ChunkWorker(LaneWorker):
             self._choice.lanes -= 1
 
     def _run(self) -> None:
-        board, schedule, flow = self.board, self.board.schedule, self.flow
+        schedule, state = self.schedule, self.state
         while True:
-            with board.changed:
+            with schedule.changed:
                 if self.is_through:
                     return
                 encode = self._choice.encode
-                requests = [] if self.retiring else schedule.top_up(flow, time.monotonic(), singly=encode)
-                if not flow.pending:
-                    board.changed.wait(TICK_S)
+                requests = [] if self.retiring else schedule.top_up(state, time.monotonic(), singly=encode)
+                if not state.pending:
+                    schedule.changed.wait(TICK_S)  # other lanes' requests fall overdue with time alone
                     continue
             if requests:
                 self.lane.send(*(self._read(request, encode) for request in requests))
-            self._receive(flow.pending[0], *self._asked.popleft())
+            self._receive(state.pending[0], *self._asked.popleft())
 
     def _read(self, request: Request, encode: bool) -> Read:
         base = self._assembly.bases.get(request.chunks.start) if encode else None
         self._asked.append((encode, base))
-        name, version = self._template.name, self._template.version
+        name, version = self._transfer.peer.name, self._transfer.version
         return Read(name, version, request.remote, len(request.chunks), encode, base.hash if base else b"")
 
     def _receive(self, request: Request, encode: bool, base: Base | None) -> None:
-        board, lane = self.board, self.lane
+        schedule, lane = self.schedule, self.lane
         answer = lane.receive()
         if not isinstance(answer, Data):
             reject(answer)
         if not (0 < answer.size <= request.size if encode else answer.size == request.size):
             raise ProtocolError(f"the peer sent {answer.size:,} bytes where {request.size:,} were asked for.")
         records = lane.receive_payload(answer.size, self._sealed)
-        with board.changed:
-            stored = board.schedule.claim(self.flow)
+        with schedule.changed:
+            stored = schedule.claim(self.state)
         raw, seconds = answer.size == request.size, answer.cost / 1e6
         window = self._assembly.store.window(request.chunks, self._spare) if stored else self._spare
         lane.decrypt(records, window if raw else self._plain)
@@ -114,13 +106,15 @@ class _ChunkWorker(LaneWorker):
                     ) from None
                 self._assembly.bases.pop(request.chunks.start, None)  # it has changed: ask for the whole chunk
                 stored = False
-        self._took(answer)
-        with board.changed:
+            except (OSError, SyncError) as error:
+                raise _our_fault(error) from None
+        self._transfer.note_answer(answer.lanes)
+        with schedule.changed:
             now = time.monotonic()
-            board.schedule.answered(self.flow, now, stored=stored)
+            schedule.answered(self.state, now, stored=stored)
             self._choice.record(now, encoded=encode, raw=request.size, wire=answer.size, seconds=seconds)
-            if not board.schedule.missing:
-                board.changed.notify_all()
+            if not schedule.missing:
+                schedule.changed.notify_all()
 
     def _decode(self, encoded: memoryview, window: memoryview, base: Base | None) -> float:
         """Returns the seconds that it took."""
@@ -129,3 +123,11 @@ class _ChunkWorker(LaneWorker):
             base.load(old := self._old[: len(window)])
         self._codec.decode(encoded, window, old)
         return time.perf_counter() - started
+
+
+def _our_fault(error: OSError | SyncError) -> SyncError:
+    """Keeping a chunk involves no peer, and neither another lane nor another peer would do better."""
+    if isinstance(error, OSError):
+        error = shortage(error) or SyncError(f"cannot keep what has arrived: {error}. Check this machine's disk.")
+    error.blame, error.transient = Blame.LOCAL, False
+    return error

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from p2psync._delivery.delivery import CPU, Destination, NewState
+from p2psync._delivery.destinations import NewState
+from p2psync._delivery.plan import Destination
+from p2psync._delivery.received import CPU
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import trio
 
+from p2psync._backoff import Backoff
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
 from p2psync._fetch.peers import Peers
-from p2psync._fetch.receiving import receive_chunks
+from p2psync._fetch.receiving import ChunkTransfer
+from p2psync._fetch.remote_peer import Position, RemotePeer
 from p2psync._fetch.resources import Resources
-from p2psync._lanes.remote_peer import RemotePeer, reject
-from p2psync._lanes.schedule import Availability, share_of
-from p2psync._lanes.worker import Board
+from p2psync._lanes.schedule import Availability, Schedule, share_of
+from p2psync._lanes.worker import reject
 from p2psync._net.interfaces import NO_HOST, host_id
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._serve.tracker import MAX_TICKET, NEIGHBOURS
@@ -30,25 +31,31 @@ MIN_CHUNKS = 16
 _DONOR_GOSSIP_S = 0.5
 # A neighbour's new chunk lies unused for half this long on average.
 _NEIGHBOUR_GOSSIP_S = 0.2
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 30.0
 # Neighbours come and go. This bounds how many addresses one donor can have us dial.
 _MAX_INTRODUCTIONS = 8 * NEIGHBOURS
 
 
 class Swarm:
     def __init__(
-        self, resources: Resources, peers: Peers, board: Board, assembly: Assembly, left: Callable[[], None]
+        self,
+        resources: Resources,
+        peers: Peers,
+        schedule: Schedule,
+        assembly: Assembly,
+        supply_changed: Callable[[], None],
     ) -> None:
-        """`left` is called when a neighbour stops supplying, be it because nothing is missing."""
+        """`supply_changed` is called whenever a neighbour tells its chunks, and when it stops supplying."""
         self._resources = resources
         self._peers = peers
-        self._board = board
-        self._left = left
+        self._schedule = schedule
+        self._supply_changed = supply_changed
         self._assembly = assembly
         self._selection = assembly.selection
         self._known: set[bytes | None] = set()
         self._neighbours = self._introductions = 0
 
-    async def run(self, donor: RemotePeer, holder: Availability) -> None:
+    async def run(self, donor: RemotePeer, source: Availability, position: Position) -> None:
         """Serve our chunks, and fetch from whom the donor introduces, until cancelled."""
         split, answers = (0, 1), 0
 
@@ -56,21 +63,19 @@ class Swarm:
             nonlocal split, answers
             answers += 1
             if answers > 1:  # the first answer misses those who began at the same moment
-                self._board.crowd = min(max(1, holdings.members), NEIGHBOURS)
+                self._schedule.crowd = min(max(1, holdings.members), NEIGHBOURS)
             if split != (holdings.rank, holdings.members) and 0 <= holdings.rank < holdings.members:
                 split = (holdings.rank, holdings.members)
-                holder.share = share_of(self._selection.remote, *split)
+                source.share = share_of(self._selection.remote, *split)
             for text in holdings.tickets.split()[:NEIGHBOURS]:
                 if ticket := self._newcomer(text):
                     self._neighbours += 1
-                    nursery.start_soon(self._trade, ticket)
+                    nursery.start_soon(self._trade, ticket, position)
 
         with self._serving() as own_ticket, ungrouped():
             async with trio.open_nursery() as nursery:
-                while True:
-                    with contextlib.suppress(Gone, SyncError):  # the supply from it will find out for itself
-                        await self._gossip(donor, own_ticket, _DONOR_GOSSIP_S, hear)
-                    await trio.sleep(4 * _DONOR_GOSSIP_S)
+                # If the donor fails, the transfer from it will find that out for itself.
+                await self._gossip(donor, own_ticket, _DONOR_GOSSIP_S, hear, despite=(*LANE_FAULTS, Gone, SyncError))
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[str]:
@@ -100,16 +105,15 @@ class Swarm:
         self._introductions += 1
         return dataclasses.replace(ticket, host=ticket.host or NO_HOST)
 
-    async def _trade(self, ticket: Ticket) -> None:
-        board, selection = self._board, self._selection
+    async def _trade(self, ticket: Ticket, position: Position) -> None:
+        schedule, selection, table = self._schedule, self._selection, self._peers.table
         neighbour = self._peers.introduce(self._resources.network.dialer(ticket))
-        holder = Availability(dict(enumerate(selection.remote)), chunks=0)
+        source = Availability(dict(enumerate(selection.remote)), chunks=0)
         supplying = False
 
         async def supply(lane: Lane) -> None:
-            offer = Offer(0, selection.manifest.version, bbr=lane.bbr)
-            compression = self._resources.compression
-            await receive_chunks(neighbour, holder, board, self._assembly, offer, lane.round_trip, compression)
+            offer, compression = Offer(0, selection.manifest.version, bbr=lane.bbr), self._resources.compression
+            await ChunkTransfer(neighbour, offer, schedule, source, self._assembly, compression).receive(position)
             nursery.cancel_scope.cancel()
 
         def hear(_: Holdings, bitmap: memoryview, lane: Lane) -> None:
@@ -118,9 +122,11 @@ class Swarm:
                 np.frombuffer(bitmap, np.uint8), count=len(selection.manifest.hashes), bitorder="little"
             )
             chunks = int.from_bytes(np.packbits(flags[selection.remote], bitorder="little").tobytes(), "little")
-            with board.changed:
-                board.schedule.update_holder(holder, chunks)
-                board.changed.notify_all()
+            with schedule.changed:
+                schedule.update_source(source, chunks)
+                schedule.changed.notify_all()
+            table.supplies(neighbour.standing, chunks)
+            self._supply_changed()
             if not supplying:
                 supplying = True
                 nursery.start_soon(supply, lane)
@@ -128,28 +134,38 @@ class Swarm:
         try:
             with neighbour.failing(), contextlib.suppress(Gone), ungrouped():
                 async with trio.open_nursery() as nursery:
-                    await self._gossip(neighbour, "", _NEIGHBOUR_GOSSIP_S, hear)
+                    await self._gossip(neighbour, "", _NEIGHBOUR_GOSSIP_S, hear, despite=LANE_FAULTS)
+        except SyncError as ours:
+            if not ours.transient:  # else we are short of threads or sockets, and do without this neighbour
+                raise
         finally:
-            neighbour.close(done=False)
+            neighbour.pool.close()
+            table.supplies(neighbour.standing, 0)
             self._neighbours -= 1
-        if supplying:
-            self._left()
-        if isinstance(neighbour.failure, UnreachableError) and neighbour.lanes.path is not None:
+        self._supply_changed()
+        if isinstance(neighbour.standing.failure, UnreachableError) and neighbour.pool.path is not None:
             self._known.discard(ticket.key)  # it could be reached before, so it may be introduced again
 
     async def _gossip(
-        self, peer: RemotePeer, own_ticket: str, interval: float, hear: Callable[[Holdings, memoryview, Lane], None]
+        self,
+        peer: RemotePeer,
+        own_ticket: str,
+        interval: float,
+        hear: Callable[[Holdings, memoryview, Lane], None],
+        despite: tuple[type[Exception], ...],
     ) -> None:
         """Ask again and again, on a lane of its own so that the answers do not queue behind chunks."""
         request = Gossip(peer.name, self._selection.manifest.version, own_ticket)
+        backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
-            with contextlib.suppress(*LANE_FAULTS):
-                async with peer.lanes.borrow(aside=True) as lane:
-                    lane.patience = peer.stall_timeout
+            with contextlib.suppress(*despite):
+                async with peer.pool.borrow(aside=True) as lane:
+                    lane.patience = self._resources.stall_timeout
                     while True:
                         hear(*await lane.run(functools.partial(self._exchange, lane, request)), lane)
+                        backoff.reset()
                         await trio.sleep(interval)
-            await trio.sleep(4 * interval)
+            await trio.sleep(backoff.next())
 
     def _exchange(self, lane: Lane, request: Gossip) -> tuple[Holdings, memoryview]:
         lane.send(request)

@@ -1,154 +1,299 @@
-"""Keeping the right lanes open to one peer while chunks come from it."""
+"""The lanes to one peer: opening them, lending them, and keeping the right number at work."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
+from p2psync._backoff import Backoff
+from p2psync._errors import Blame, NotAuthorizedError, SyncError, UnreachableError, shortage, ungrouped
+from p2psync._lanes.health import REFUSAL_BYTES, TICK_S, PeerHealth
 from p2psync._lanes.lane_count import START, LaneCount
-from p2psync._lanes.remote_peer import REDIAL_PAUSE_S, TICK_S, Busy, RemotePeer
-from p2psync._lanes.schedule import Availability, LaneState
-from p2psync._lanes.worker import Board, LaneWorker
+from p2psync._lanes.traffic import Traffic
+from p2psync._lanes.worker import LaneWorker, Transfer
+from p2psync._net.connection import DETOURS
+from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import LANE_FAULTS, Lane
-from p2psync._wire.messages import Data
+from p2psync._wire.keys import peer_name
+from p2psync._wire.messages import Message
 
+T = TypeVar("T")
+
+# Home routers may forget a mapping that idles for a minute, and a lane through one would then be silently dead.
+_IDLE_S = 45.0
 # While a peer is silent a fresh lane is tried this often, because TCP's own retries back off to minutes.
 _RESCUE_S = 1.0
 # Room for lanes that are silent, on their way out or still dialling, beside those that are wanted.
 _SPARE_LANES = 16
-# A lane's handshake is not worth less than this many chunks. One that joins many others starts slowly, and needs more.
-_CHUNKS_PER_LANE, _CHUNKS_PER_FURTHER_LANE = 2, 6
+# After a lane has failed there is no hurry while others work. With none, the pause is a tenth of the outage so far.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _URGENT_PAUSE_S = 1.0, 30.0, 0.2
+# To a nearer peer a lane opens so soon that it may as well wait until it is known to be needed.
+_FAR_S = 0.02
+# A dial takes four round trips. One that takes this many is given up, since a borrower may be waiting for it.
+_AHEAD_ROUND_TRIPS = 12
 
 
-MakeWorker = Callable[[Lane, LaneState, Board, Callable[[Data], None]], LaneWorker]
-"""The pump tells its last argument of each answer that was sound."""
+def _is_passing(error: Exception) -> bool:
+    """Whether it costs only a lane: one broke, the peer is down, or this machine is short of threads or sockets."""
+    return isinstance(error, (*LANE_FAULTS, UnreachableError)) or (isinstance(error, SyncError) and error.transient)
 
 
 class LanePool:
-    def __init__(
-        self, donor: RemotePeer, holder: Availability, board: Board, count: LaneCount, make_pump: MakeWorker
-    ) -> None:
-        self._donor = donor
-        self._holder = holder
-        self._board = board
-        self._count = count
-        self._make_pump = make_pump
-        self._fair_lanes = 0
-        self._pumps: list[LaneWorker] = []
-        self._silent: set[LaneWorker] = set()
-        self._workers = 0
+    """Its lanes, and what it has learnt of the link, last from one transfer to the next. Use it in the trio thread."""
 
-    async def run(self, phase: str) -> None:
-        """Returns when nothing is missing any more, whoever brought it. `phase` is for errors."""
-        schedule = self._board.schedule
-        with self._board.changed:
-            schedule.add_holder(self._holder)
+    def __init__(self, dialer: Dialer) -> None:
+        self.label = dialer.label
+        self.path: str | None = None
+        """That of the newest lane. None until one has opened."""
+        self._traffic, self._side_traffic = Traffic(), Traffic()
+        self._dialer = dialer
+        self._count: LaneCount | None = None
+        self._newest: Lane | None = None
+        self._opened = trio.Event()
+        self._idle: list[tuple[Lane, float]] = []
+        self._coming = 0
+        self._waiting = trio.lowlevel.ParkingLot()
+        self._workers: list[LaneWorker] = []
+        self._starting = 0
+        self._woken = trio.Event()
+        self._backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        self._failing_since: float | None = None
+        self._retry_at = 0.0
+        self._trial: Lane | None = None
+
+    @property
+    def lanes(self) -> int:
+        return len(self._traffic.open)
+
+    @property
+    def round_trip(self) -> float:
+        return self._newest.round_trip if self._newest else 0.0
+
+    def received_by_path(self) -> Counter[str]:
+        """All the bytes that have ever come."""
+        return self._traffic.received_by_path() + self._side_traffic.received_by_path()
+
+    async def ask(self, exchange: Callable[[Lane], T], health: PeerHealth, where: Callable[[], str]) -> T:
+        """Do a blocking exchange on one lane, and again on another if that breaks.
+
+        A peer that has never answered gets one try. `where` is for errors, as in "while waiting for the manifest".
+        """
+        async with self._watched(health, where, lambda: self.path is not None):
+            while True:
+                while not (self._idle or self._take_turn()):
+                    await trio.sleep_until(self._retry_at)
+                try:
+                    async with self.borrow() as lane:
+                        # The peer speaks several times a second while it works, so a silent lane is a dead one.
+                        lane.patience = max(health.stall_timeout / 3, 5.0)
+                        answer = await lane.run(functools.partial(exchange, lane))
+                except Exception as fault:
+                    self._note_fault(fault, health)
+                    if self.path is None or not _is_passing(fault):
+                        raise
+                    if isinstance(fault, TimeoutError):
+                        self._dialer.note_silence(lane)
+                else:
+                    self._recover()
+                    health.note_progress()
+                    return answer
+
+    async def run(self, transfer: Transfer, health: PeerHealth, where: Callable[[], str]) -> None:
+        """Keep lanes at work until the transfer is finished. One transfer runs at a time.
+
+        Raises a `SyncError` when the peer is given up, and whatever a worker raises that is no lane's fault.
+        Cancellation closes the lanes that are owed something, and keeps the others.
+        """
+
+        def is_owed() -> bool:
+            return any(worker.is_owed for worker in self._workers) if self._workers else transfer.useful_lanes() > 0
+
+        async with self._watched(health, where, is_owed) as nursery:
+            await self._staff(transfer, functools.partial(nursery.start_soon, self._work, transfer, health))
+
+    def wake(self) -> None:
+        """The running transfer is finished or wants more lanes, and that should not wait for the next tick."""
+        self._woken.set()
+
+    @contextlib.asynccontextmanager
+    async def borrow(self, *, aside: bool = False) -> AsyncIterator[Lane]:
+        """An idle lane or a new one. It is kept for the next block unless it broke or was aborted.
+
+        A lane that is `aside` is always new and never kept, and what it brings is no sign that a transfer moves.
+        """
+        self._close_idle(before=trio.current_time() - _IDLE_S)
+        if not (aside or self._idle) and self._coming > len(self._waiting):
+            await self._waiting.park()
+        traffic = self._side_traffic if aside else self._traffic
+        lane = self._idle.pop()[0] if self._idle and not aside else await self._dial(traffic)
         try:
-            async with self._donor.watched(phase, self._expecting):
-                with ungrouped():
-                    async with trio.open_nursery() as nursery:
-                        await self._manage(nursery)
+            yield lane
+        except Exception:
+            lane.abort()
+            raise
         finally:
-            with self._board.changed:
-                schedule.remove_holder(self._holder)
+            if aside or lane.aborted.is_set():
+                traffic.remove(lane)
+                lane.close()
+            else:
+                self._idle.append((lane, trio.current_time()))
 
-    def _useful(self) -> int:
-        return (self._board.schedule.missing & self._holder.chunks).bit_count()
+    async def dial_ahead(self) -> None:
+        """Once a lane shows the peer to be far, open the others, so that they are there when a transfer begins."""
 
-    def _expecting(self) -> bool:
-        return any(pump.flow.pending for pump in self._pumps) if self._pumps else self._useful() > 0
+        async def dial(patience: float) -> None:
+            try:
+                with trio.move_on_after(patience), contextlib.suppress(*LANE_FAULTS, SyncError):
+                    self._idle.append((await self._dial(self._traffic), trio.current_time()))
+            finally:
+                self._coming -= 1
+                self._waiting.unpark()
 
-    def _target(self) -> int:
-        """With many suppliers, each needs fewer lanes for them to fill our link together."""
-        target = self._count.target
-        suppliers = max(self._board.crowd or 1, self._board.schedule.holders)
-        return max(1, min(target, 2 * target // suppliers, self._fair_lanes or target))
+        await self._opened.wait()
+        lane = self._newest
+        if lane and lane.round_trip >= _FAR_S and lane.path not in DETOURS and self._failing_since is None:
+            async with trio.open_nursery() as nursery:
+                for _ in range(START - self.lanes - self._coming):
+                    self._coming += 1
+                    nursery.start_soon(dial, _AHEAD_ROUND_TRIPS * lane.round_trip)
 
-    async def _manage(self, nursery: trio.Nursery) -> None:
-        rescue_at = 0.0
-        while True:
-            now = time.monotonic()
-            # In a crowd, more BBR lanes would gain only what they take from the other receivers.
-            if self._board.crowd == 1 or not self._count.bbr:
-                self._count.observe(now, self._donor.lanes.wire_bytes)
-            self._mark_silent_lanes(now)
-            target = self._target()
-            sound = [pump for pump in self._pumps if pump not in self._silent and not pump.retiring]
-            best = [pump for pump in sound if not self._donor.lanes.dialer.has_better_than(pump.lane)]
+    def tell(self, message: Message) -> None:
+        """If a lane is idle. Its buffer is then empty, so this cannot block."""
+        if self._idle:
+            lane, _ = self._idle[-1]
+            lane.patience, lane.pace = 0, None
+            with contextlib.suppress(*LANE_FAULTS):
+                lane.send(message)
+
+    def close(self) -> None:
+        """Hang up. A later transfer dials again."""
+        self._close_idle(before=float("inf"))
+        self._dialer.close()
+
+    def _close_idle(self, before: float) -> None:
+        while self._idle and self._idle[0][1] < before:
+            lane, _ = self._idle.pop(0)
+            self._traffic.remove(lane)
+            lane.close()
+
+    async def _dial(self, traffic: Traffic) -> Lane:
+        traffic.add(lane := await self._dialer.dial())
+        self.label, self.path, self._newest = peer_name(lane.peer_key), lane.path, lane
+        if self._failing_since is not None and traffic is self._traffic:
+            self._trial = lane
+        self._opened.set()
+        return lane
+
+    def _note_fault(self, fault: Exception, health: PeerHealth) -> None:
+        health.note_fault(shortage(fault) or fault)
+        now = trio.current_time()
+        if self._failing_since is None:
+            self._failing_since, self._retry_at = now, now + self._pause(now)
+        elif not self._workers:  # it has become urgent
+            self._retry_at = min(self._retry_at, now + self._urgent_pause(now))
+
+    def _take_turn(self) -> bool:
+        """Whether one more lane may be dialled now. After a fault they go singly, until one has been served."""
+        if self._trial is not None and self._trial.received > REFUSAL_BYTES and not self._trial.aborted.is_set():
+            self._recover()
+        if self._failing_since is not None:
+            if (now := trio.current_time()) < self._retry_at:
+                return False
+            self._retry_at = now + self._pause(now)
+        return True
+
+    def _pause(self, now: float) -> float:
+        return self._backoff.next(at_most=_LONGEST_PAUSE_S if self._workers else self._urgent_pause(now))
+
+    def _urgent_pause(self, now: float) -> float:
+        return max(_URGENT_PAUSE_S, (now - (self._failing_since or now)) / 10)
+
+    def _recover(self) -> None:
+        self._failing_since = self._trial = None
+        self._backoff.reset()
+
+    @contextlib.asynccontextmanager
+    async def _watched(
+        self, health: PeerHealth, where: Callable[[], str], is_owed: Callable[[], bool]
+    ) -> AsyncIterator[trio.Nursery]:
+        """Raises out of the block once the peer's health says to give up. Its tasks are cancelled when it ends."""
+
+        async def watch() -> None:
+            while not (stall := health.check(trio.current_time(), self._traffic.received, owed=is_owed())):
+                await trio.sleep(TICK_S)
+            raise health.error(stall, f"Peer {self.label} ({self.path})", where())
+
+        health.begin(trio.current_time(), self._traffic.received)
+        with ungrouped():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch)
+                yield nursery
+                nursery.cancel_scope.cancel()
+
+    async def _staff(self, transfer: Transfer, start_worker: Callable[[], None]) -> None:
+        count, rescue_at = None, 0.0
+        silent: set[LaneWorker] = set()
+        while not transfer.is_finished:
+            now, lane = trio.current_time(), self._newest
+            if count is None and lane is not None:
+                bbr = lane.bbr if transfer.bbr is None else transfer.bbr
+                start = self._count.target if self._count else None
+                self._count = count = LaneCount(now, lane.round_trip, bbr=bbr, start=start)
+            # In a crowd, more BBR lanes would gain only what they take from the others.
+            if count is not None and transfer.useful_lanes() and (transfer.is_alone or not count.bbr):
+                count.observe(now, self._traffic.received + self._traffic.sent)
+            target = max(1, transfer.most_lanes(count.target if count else START))
+
+            known, silent = silent, {worker for worker in self._workers if worker.is_silent(now)}
+            for worker in silent - known:
+                self._dialer.note_silence(worker.lane)
+            sound = [worker for worker in self._workers if worker not in silent and not worker.retiring]
+            best = [worker for worker in sound if not self._dialer.has_better_than(worker.lane)]
             # Lanes on a worse path carry on until one on the better path is open.
-            for pump in set(sound) - set(best[:target] or sound):
-                pump.retiring = True
-            useful = self._useful()
-            wanted = min(target, -(-useful // _CHUNKS_PER_LANE), max(START, useful // _CHUNKS_PER_FURTHER_LANE))
-            starts = wanted - len(best) - (self._workers - len(self._pumps))
+            for worker in set(sound) - set(best[:target] or sound):
+                worker.retire()
+
+            wanted = min(target, transfer.useful_lanes())
+            starts = wanted - len(best) - self._starting
             if sound or starts > 0:
-                rescue_at = now + _RESCUE_S + 5 * self._count.round_trip
+                rescue_at = now + _RESCUE_S + 5 * self.round_trip
             elif wanted and now >= rescue_at:
                 rescue_at, starts = now + _RESCUE_S, 1
-            for _ in range(min(starts, target + _SPARE_LANES - self._workers)):
-                self._workers += 1
-                nursery.start_soon(self._work, nursery.cancel_scope)
-            await trio.sleep(TICK_S)
+            for _ in range(min(starts, target + _SPARE_LANES - len(self._workers) - self._starting)):
+                if len(self._idle) <= self._starting and not self._take_turn():
+                    break
+                self._starting += 1
+                start_worker()
+            with trio.move_on_after(TICK_S):
+                await self._woken.wait()
+                self._woken = trio.Event()
 
-    def _mark_silent_lanes(self, now: float) -> None:
-        with self._board.changed:
-            for pump in self._pumps:
-                pump.flow.hear(pump.lane.received, now)
-            silent = {pump for pump in self._pumps if pump.flow.is_silent(now)}
-        for pump in silent - self._silent:
-            self._donor.lanes.dialer.note_silence(pump.lane)
-        self._silent = silent
-
-    async def _work(self, everything: trio.CancelScope) -> None:
-        """The life of one lane. If it breaks, `_manage` starts another."""
-        donor = self._donor
+    async def _work(self, transfer: Transfer, health: PeerHealth) -> None:
+        """The life of one lane. If it breaks, `_staff` starts another."""
         try:
-            async with donor.lanes.borrow() as lane:
-                if await self._is_needed():
-                    await self._use(lane)
-            if not self._board.schedule.missing:
-                everything.cancel()
-        except (*LANE_FAULTS, UnreachableError, NotAuthorizedError) as fault:
-            final = isinstance(fault, NotAuthorizedError) or (isinstance(fault, SyncError) and donor.is_dispensable())
-            if final and not donor.lanes.count:
-                raise
-            donor.note_fault(fault)
-            # A peer that turns a lane away while others work may have too many, so there is no hurry.
-            turned_away = self._pumps and isinstance(fault, Busy | SyncError)
-            await trio.sleep(_RESCUE_S if turned_away else REDIAL_PAUSE_S)
-        finally:
-            self._workers -= 1
-
-    async def _is_needed(self) -> bool:
-        """Until the crowd is known, lanes are dialled but only one asks: others might be asking for the same."""
-        if self._board.crowd is not None:
-            return True
-        while self._board.crowd is None and any(pump not in self._silent for pump in self._pumps):
-            await trio.sleep(TICK_S / 10)
-        return len(self._pumps) < self._target()
-
-    async def _use(self, lane: Lane) -> None:
-        board = self._board
-        lane.patience = self._donor.stall_timeout + 1  # by then the fetch has given up, or has other lanes
-        with board.changed:
-            flow = board.schedule.open_flow(self._holder, lane.round_trip, time.monotonic())
-        self._pumps.append(pump := self._make_pump(lane, flow, board, self._took))
-        try:
-            await pump.work()
-        finally:
-            self._pumps.remove(pump)
-            with board.changed:
-                if flow.pending:
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    lane = await stack.enter_async_context(self.borrow())
+                finally:
+                    self._starting -= 1
+                lane.patience = health.stall_timeout + 1  # by then the peer is given up, or has other lanes
+                self._workers.append(worker := transfer.worker(lane))
+                stack.callback(self._workers.remove, worker)
+                await worker.work()
+                if worker.retiring and not transfer.is_finished:  # it was one too many, or on a worse path
                     lane.abort()
-                board.schedule.close_flow(flow)
-                board.changed.notify_all()
-        if board.schedule.missing:  # it was one too many, or on a worse path
-            lane.abort()
-
-    def _took(self, answer: Data) -> None:
-        self._fair_lanes = max(0, answer.lanes)
-        self._board.crowd = self._board.crowd or 1
-        self._donor.note_progress()
+            if transfer.is_finished:
+                self.wake()
+        except Exception as fault:
+            is_refused = isinstance(fault, NotAuthorizedError)
+            if not (is_refused or _is_passing(fault)):
+                raise
+            is_down = isinstance(fault, SyncError) and fault.blame is Blame.PEER
+            if not self.lanes and (is_refused or (is_down and health.is_dispensable())):
+                raise
+            self._note_fault(fault, health)

@@ -1,4 +1,4 @@
-"""Which chunks to ask of which lane. No I/O, no clock and no locks.
+"""Which chunks to ask of which lane. No I/O and no clock.
 
 Sets of chunks are integers used as bit sets: fast at any size, and they never release the GIL.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,8 +26,6 @@ MAX_PIPELINE = 64
 _SLACK_S = 0.05
 # The rate is that of the past, and the lane must be able to show a higher one.
 _HEADROOM = 1.5
-# A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting.
-_SILENT_S = 1.0
 # Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
 _OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
 # How much of a lane's measured past counts after each request.
@@ -77,10 +76,10 @@ class Request:
 class LaneState:
     """A lane, as the schedule sees it. Answers come in the order of the requests."""
 
-    holder: Availability
+    source: Availability
     round_trip: float
-    heard_at: float
-    heard: int = 0
+    silent: bool = False
+    """Whether it has been owed an answer for a while, and has brought nothing."""
     pending: deque[Request] = field(default_factory=deque)
     owed: int = 0
     """The chunks of the pending requests. None is in two of them."""
@@ -99,15 +98,6 @@ class LaneState:
     def backlog(self) -> int:
         return sum(request.size for request in self.pending)
 
-    def hear(self, received: int, now: float) -> None:
-        """`received` is the lane's running total of bytes."""
-        if received != self.heard:
-            self.heard, self.heard_at = received, now
-
-    def is_silent(self, now: float) -> bool:
-        quiet = now - max(self.heard_at, self.head_since)
-        return bool(self.pending) and quiet > _SILENT_S + 4 * self.round_trip
-
     def arrivals(self, now: float) -> Iterator[tuple[Request, float]]:
         """Each pending request, and how long from now its answer may take."""
         waited, head, ahead = now - self.head_since, self.pending[0].size, 0
@@ -118,106 +108,105 @@ class LaneState:
             yield request, ahead / self.rate - waited if on_time else waited * ahead / head
 
 
-def _mean_rate(flows: Iterable[LaneState]) -> float:
-    rates = [flow.rate for flow in flows if flow.rate]
+def _mean_rate(lanes: Iterable[LaneState]) -> float:
+    rates = [lane.rate for lane in lanes if lane.rate]
     return sum(rates) / len(rates) if rates else 0.0
 
 
 class Schedule:
-    def __init__(self, bounds: Sequence[int], missing: Iterable[int], start: int = 0) -> None:
+    def __init__(self, bounds: Sequence[int], missing: Iterable[int], start: int = 0, crowd: int | None = 1) -> None:
         """Among equals, chunks are asked for in order from `start`, and round."""
+        self.changed = threading.Condition()
+        """Threads hold it while they use the schedule, and wait on it while they have nothing to ask for."""
+        self.crowd = crowd
+        """How many transfers share the link. None while that may be many, and nothing has told yet."""
         self._bounds = bounds
         self._start = start
         self.missing = bits(missing)
-        self._holders: list[Availability] = []
-        self._flows: list[LaneState] = []
+        self._sources: list[Availability] = []
+        self._lanes: list[LaneState] = []
         self._asked = 0
         self._held = [0] * _RARITIES
         self._last_stored: dict[Availability, tuple[float, int]] = {}  # when, and how many bytes
 
-    @property
-    def coverable(self) -> bool:
-        """Whether the holders between them have every missing chunk."""
-        return not self.missing & ~self._held[0]
+    def add_source(self, source: Availability) -> None:
+        self._sources.append(source)
+        self._count_sources()
 
-    def add_holder(self, holder: Availability) -> None:
-        self._holders.append(holder)
-        self._count_holders()
+    def remove_source(self, source: Availability) -> None:
+        self._sources.remove(source)
+        self._last_stored.pop(source, None)
+        self._count_sources()
 
-    def remove_holder(self, holder: Availability) -> None:
-        self._holders.remove(holder)
-        self._last_stored.pop(holder, None)
-        self._count_holders()
+    def update_source(self, source: Availability, chunks: int) -> None:
+        source.chunks = chunks
+        self._count_sources()
 
-    def update_holder(self, holder: Availability, chunks: int) -> None:
-        holder.chunks = chunks
-        self._count_holders()
-
-    def _count_holders(self) -> None:
+    def _count_sources(self) -> None:
         """Entry `n` of `_held` is the chunks that more than `n` peers hold."""
         self._held = held = [0] * _RARITIES
-        for holder in self._holders:
+        for source in self._sources:
             for level in range(_RARITIES - 1, 0, -1):
-                held[level] |= held[level - 1] & holder.chunks
-            held[0] |= holder.chunks
+                held[level] |= held[level - 1] & source.chunks
+            held[0] |= source.chunks
 
     @property
-    def holders(self) -> int:
-        return len(self._holders)
+    def sources(self) -> int:
+        return len(self._sources)
 
-    def open_flow(self, holder: Availability, round_trip: float, now: float) -> LaneState:
-        self._flows.append(LaneState(holder, round_trip, now))
-        return self._flows[-1]
+    def open_lane(self, source: Availability, round_trip: float) -> LaneState:
+        self._lanes.append(LaneState(source, round_trip))
+        return self._lanes[-1]
 
-    def close_flow(self, flow: LaneState) -> None:
+    def close_lane(self, lane: LaneState) -> None:
         """What it still owed is wanted again."""
-        self._flows.remove(flow)
+        self._lanes.remove(lane)
         self._recount()
 
     def _recount(self) -> None:
-        self._asked = functools.reduce(operator.or_, (flow.owed for flow in self._flows), 0)
+        self._asked = functools.reduce(operator.or_, (lane.owed for lane in self._lanes), 0)
 
-    def top_up(self, flow: LaneState, now: float, *, singly: bool = False) -> list[Request]:
+    def top_up(self, lane: LaneState, now: float, *, singly: bool = False) -> list[Request]:
         """The requests that this lane should send now."""
         requests = []
-        while len(flow.pending) < MAX_PIPELINE and self._has_room(flow):
-            useful = self.missing & flow.holder.chunks
+        while len(lane.pending) < MAX_PIPELINE and self._has_room(lane):
+            useful = self.missing & lane.source.chunks
             choice = self._rarest(useful & ~self._asked)
-            if choice and not choice & flow.holder.share and self._others_keep_up(flow.holder, now):
+            if choice and not choice & lane.source.share and self._others_keep_up(lane.source, now):
                 break
-            choice = choice & flow.holder.share or choice or (0 if flow.pending else self._overdue(flow, useful, now))
+            choice = choice & lane.source.share or choice or (0 if lane.pending else self._overdue(lane, useful, now))
             if not choice:
                 break
-            request = self._cut(flow, choice, 0 if singly else MAX_RECORD)
-            if not flow.pending:
-                flow.head_since = now
-            flow.pending.append(request)
-            flow.owed |= request.mask
+            request = self._cut(lane, choice, 0 if singly else MAX_RECORD)
+            if not lane.pending:
+                lane.head_since = now
+            lane.pending.append(request)
+            lane.owed |= request.mask
             self._asked |= request.mask
             requests.append(request)
         return requests
 
-    def _has_room(self, flow: LaneState) -> bool:
+    def _has_room(self, lane: LaneState) -> bool:
         """A lane asks again only when its next answer is whole. What is behind that must last a round trip."""
-        behind = flow.backlog - flow.pending[0].size if len(flow.pending) >= _MIN_PIPELINE else -1
-        return behind < _HEADROOM * flow.rate * (flow.round_trip + _SLACK_S) and not self._has_its_share(flow)
+        behind = lane.backlog - lane.pending[0].size if len(lane.pending) >= _MIN_PIPELINE else -1
+        return behind < _HEADROOM * lane.rate * (lane.round_trip + _SLACK_S) and not self._has_its_share(lane)
 
-    def _has_its_share(self, flow: LaneState) -> bool:
+    def _has_its_share(self, lane: LaneState) -> bool:
         """Whether one more chunk would have this lane finish after the others. Then it had better stay unasked."""
-        if not flow.pending:
+        if not lane.pending:
             return False
-        busy = [other for other in self._flows if other.pending]
+        busy = [other for other in self._lanes if other.pending]
         usual = _mean_rate(busy) or 1.0
-        share = (flow.rate or usual) / sum(other.rate or usual for other in busy)
-        return flow.owed.bit_count() + 0.5 > share * self.missing.bit_count()
+        share = (lane.rate or usual) / sum(other.rate or usual for other in busy)
+        return lane.owed.bit_count() + 0.5 > share * self.missing.bit_count()
 
-    def _others_keep_up(self, holder: Availability, now: float) -> bool:
+    def _others_keep_up(self, source: Availability, now: float) -> bool:
         """Whether other peers bring chunks as fast as this one would.
 
         Then it is not asked beyond our share, which would slow the receivers that are fetching the same for all.
         """
-        rate = sum(flow.rate for flow in self._flows if flow.holder is holder)
-        latest = (entry for other, entry in self._last_stored.items() if other is not holder)
+        rate = sum(lane.rate for lane in self._lanes if lane.source is source)
+        latest = (entry for other, entry in self._last_stored.items() if other is not source)
         return rate > 0 and any((now - at) * rate < size for at, size in latest)
 
     def _rarest(self, chunks: int) -> int:
@@ -227,16 +216,16 @@ class Schedule:
     def _overdue(self, idle: LaneState, useful: int, now: float) -> int:
         """Chunks that are asked for already, but that this idle lane would bring much sooner."""
         late = timely = 0
-        rivals = [other for other in self._flows if other.owed & useful]
+        rivals = [other for other in self._lanes if other.owed & useful]
         if not rivals:
             return 0
         # An untried lane is like the others to its peer, and an untried peer may be the best.
-        siblings = [flow for flow in self._flows if flow.holder is idle.holder]
-        rate = idle.rate or _mean_rate(siblings) or max(flow.rate for flow in self._flows)
+        siblings = [lane for lane in self._lanes if lane.source is idle.source]
+        rate = idle.rate or _mean_rate(siblings) or max(lane.rate for lane in self._lanes)
         # While most lanes to a peer are busy, asking it twice only takes from the link what the first answer needs.
-        has_room = 2 * sum(bool(flow.pending) for flow in siblings) <= len(siblings)
+        has_room = 2 * sum(bool(lane.pending) for lane in siblings) <= len(siblings)
         for other in rivals:
-            silent, may_race = other.is_silent(now), has_room or other.holder is not idle.holder
+            silent, may_race = other.silent, has_room or other.source is not idle.source
             for request, seconds in other.arrivals(now):
                 own_time = request.size / rate + idle.round_trip if rate else float("inf")
                 if silent or (may_race and seconds > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S):
@@ -245,34 +234,34 @@ class Schedule:
                     timely |= request.mask
         return useful & late & ~timely
 
-    def _cut(self, flow: LaneState, choice: int, most: int) -> Request:
-        """The first run of these chunks that is also consecutive at the holder, as far as suits the lane."""
-        limit = min(most, flow.rate * _REQUEST_S, _BUFFER_BYTES / len(self._flows))
-        bounds, remote = self._bounds, flow.holder.remote
+    def _cut(self, lane: LaneState, choice: int, most: int) -> Request:
+        """The first run of these chunks that is also consecutive at the peer, as far as suits the lane."""
+        limit = min(most, lane.rate * _REQUEST_S, _BUFFER_BYTES / len(self._lanes))
+        bounds, remote = self._bounds, lane.source.remote
         first = _lowest(choice >> self._start << self._start or choice)
         end, following = first + 1, choice >> first + 1
         while following & 1 and remote[end] == remote[end - 1] + 1 and bounds[end + 1] - bounds[first] <= limit:
             end, following = end + 1, following >> 1
         return Request(range(first, end), remote[first], bounds[end] - bounds[first])
 
-    def claim(self, flow: LaneState) -> bool:
+    def claim(self, lane: LaneState) -> bool:
         """The lane's next answer has arrived. Whether it may be stored: not if another lane was first."""
-        mask = flow.pending[0].mask
-        if mask & ~self.missing or any(mask & other.claimed for other in self._flows):
+        mask = lane.pending[0].mask
+        if mask & ~self.missing or any(mask & other.claimed for other in self._lanes):
             return False
-        flow.claimed = mask
+        lane.claimed = mask
         return True
 
-    def answered(self, flow: LaneState, now: float, *, stored: bool) -> None:
+    def answered(self, lane: LaneState, now: float, *, stored: bool) -> None:
         """The lane's next answer is dealt with."""
-        request = flow.pending.popleft()
-        flow.recent_bytes = flow.recent_bytes * _MEMORY + request.size
-        flow.recent_seconds = flow.recent_seconds * _MEMORY + max(now - flow.head_since, 1e-6)
-        flow.head_since = now
-        flow.owed &= ~request.mask
-        flow.claimed = 0
+        request = lane.pending.popleft()
+        lane.recent_bytes = lane.recent_bytes * _MEMORY + request.size
+        lane.recent_seconds = lane.recent_seconds * _MEMORY + max(now - lane.head_since, 1e-6)
+        lane.head_since = now
+        lane.owed &= ~request.mask
+        lane.claimed, lane.silent = 0, False
         if stored:
             self.missing &= ~request.mask
-            self._last_stored[flow.holder] = now, request.size
+            self._last_stored[lane.source] = now, request.size
         else:
             self._recount()

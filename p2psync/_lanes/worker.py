@@ -1,44 +1,89 @@
-"""What the lanes of one transfer share, and the asking end of one lane."""
+"""What a user of the lane pool provides: a transfer, and a worker for each of its lanes."""
 
 from __future__ import annotations
 
 import abc
-import threading
+from typing import NoReturn
 
-from p2psync._lanes.schedule import LaneState, Schedule
+from p2psync._errors import NoStateError, ProtocolError
+from p2psync._lanes.health import Busy
 from p2psync._net.lane import Lane
+from p2psync._store.served import Gone
+from p2psync._text import printable
+from p2psync._wire import messages
+from p2psync._wire.messages import Failure, Message
+
+# A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting.
+_SILENT_S = 1.0
 
 
-class Board:
-    def __init__(self, schedule: Schedule, crowd: int | None = 1) -> None:
-        self.schedule = schedule
-        self.crowd = crowd
-        """How many transfers share the link. None while that may be many, and nothing has told yet."""
-        self.changed = threading.Condition()
-        """Guards the schedule and the codec choices. Idle lanes wait on it."""
+class Transfer(abc.ABC):
+    """A piece of work for the lanes to one peer. The pool calls it in the trio thread."""
+
+    bbr: bool | None = None
+    """Whether the end that sends the bulk runs BBR. None if that is this end."""
+
+    @property
+    @abc.abstractmethod
+    def is_finished(self) -> bool: ...
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other transfer is known to share its link."""
+        return True
+
+    def most_lanes(self, target: int) -> int:
+        """How many lanes it may have, if `target` would fill the link. The pool retires the rest."""
+        return target
+
+    @abc.abstractmethod
+    def useful_lanes(self) -> int:
+        """How many lanes the work that is left is worth opening. While that is 0, the peer may be out of reach."""
+
+    @abc.abstractmethod
+    def worker(self, lane: Lane) -> LaneWorker: ...
 
 
 class LaneWorker(abc.ABC):
-    def __init__(self, lane: Lane, flow: LaneState, board: Board) -> None:
+    """Drives one lane for a transfer."""
+
+    def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self.flow = flow
-        self.board = board
         self.retiring = False
-        """Set it to have `work` return once the lane owes nothing."""
+        self._heard, self._heard_at = -1, 0.0
 
     @abc.abstractmethod
     async def work(self) -> None:
-        """Returns when the pump `is_through`. Raises what breaks the lane."""
+        """Return when nothing is owed, and either the transfer is finished or the worker is retiring.
+
+        Raise what breaks the lane, and the pool opens another. What the lane owed must then be asked for again.
+        """
 
     @property
-    def is_through(self) -> bool:
-        """The lane owes nothing, and either nothing is missing or it has retired. Hold the board's lock."""
-        return not self.flow.pending and (self.retiring or not self.board.schedule.missing)
+    @abc.abstractmethod
+    def is_owed(self) -> bool:
+        """Whether the peer should be sending on this lane, be it only heartbeats."""
 
-    def interrupt(self) -> None:
-        """Make the pump's threads end soon. A lane that owes nothing stays usable."""
-        with self.board.changed:
-            self.retiring = True
-            if self.flow.pending:
-                self.lane.abort()
-            self.board.changed.notify_all()
+    def retire(self) -> None:
+        """Take on nothing more."""
+        self.retiring = True
+
+    def is_silent(self, now: float) -> bool:
+        """The pool asks several times a second, and opens a lane beside those that are."""
+        if not self.is_owed or self.lane.received != self._heard:
+            self._heard, self._heard_at = self.lane.received, now
+        return now - self._heard_at > _SILENT_S + 4 * self.lane.round_trip
+
+
+def reject(message: Message) -> NoReturn:
+    """Raise what an answer means, when it is not the one that was hoped for."""
+    if not isinstance(message, Failure):
+        raise ProtocolError(f"the peer sent {type(message).__name__} out of turn.")
+    text = printable(message.text, 400)
+    if message.code == messages.GONE:
+        raise Gone
+    if message.code == messages.BUSY:
+        raise Busy("it is serving all the peers that it can")
+    if message.code == messages.NO_STATE:
+        raise NoStateError(f"the peer cannot serve that state: {text}")
+    raise ProtocolError(f"the peer refused a request ({printable(message.code, 40)}): {text}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import socket
 from collections.abc import Callable
@@ -72,7 +73,7 @@ class Lane:
         """A call raises `TimeoutError` once it has moved no byte, and none has come, for this many seconds."""
         self.pace: Callable[[int, Stop], int] | None = None
         """Waits until some of so many bytes may be sent, and says how many."""
-        self.received = 0
+        self.received = self.sent = 0
         block_for_at_most(sock, _TICK_S)
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -178,7 +179,9 @@ class Lane:
 
     def _send_all(self, data: memoryview) -> None:
         while data:
-            data = data[self._patiently(lambda: self._sock.send(data)) :]  # noqa: B023
+            count = self._patiently(functools.partial(self._sock.send, data))
+            self.sent += count
+            data = data[count:]
 
     def _patiently(self, call: Callable[[], int]) -> int:
         # Ticks are counted, not timed, so that a process that was suspended does not blame its peer.

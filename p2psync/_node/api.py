@@ -20,8 +20,8 @@ import trio
 
 from p2psync._errors import StalledError, SyncError, ungrouped
 from p2psync._fetch.fetch import Fetch
+from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
-from p2psync._lanes.remote_peer import RemotePeer
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._node.engine import Engine, destination_for, watching
@@ -128,11 +128,11 @@ class Core:
 
     def peek(self, request: Request) -> int:
         """The step that the request's one peer would give, at no cost to that peer."""
-        return self._ask(request, lambda peer: peer.peek(request.step))
+        return self._ask(request, lambda peers: peers.peek(request.step))
 
     def reserve(self, request: Request) -> None:
         """Have the request's one peer take its snapshot of the step, and hold it for this node."""
-        self._ask(request, lambda peer: peer.describe(request.step))
+        self._ask(request, lambda peers: peers.reserve(request.step))
 
     def _download(self, fetch: Fetch, request: Request) -> None:
         with watching(request) as watch:
@@ -147,16 +147,14 @@ class Core:
 
             self._portal.call(download)
 
-    def _ask(self, request: Request, question: Callable[[RemotePeer], Awaitable[T]]) -> T:
+    def _ask(self, request: Request, question: Callable[[Peers], Awaitable[T]]) -> T:
         peers = self._engine.peers(request)
         (peer,) = peers.named
 
         async def ask() -> T:
             with trio.move_on_after(float("inf") if request.timeout is None else request.timeout):
                 try:
-                    with peer.failing():
-                        return await question(peer)
-                    raise peers.failure()
+                    return await question(peers)
                 finally:
                     peers.close(done=False)
             raise StalledError(f"the timeout ran out while asking peer {peer.label} for its step.")

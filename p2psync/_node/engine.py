@@ -253,7 +253,7 @@ class Follower:
         self._include = None if include is None else strings("include", include)
         destination_for(into, device, self._include)  # so that bad options show at once
         self._peers = engine.peers(request)
-        self._subscription = Subscription(engine._resources.stall_timeout)
+        self._subscription = Subscription()
         self._earlier: object = None
 
     def next_fetch(self) -> Fetch:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import trio
 
-from p2psync._errors import StalledError
 from p2psync._fetch.fetch import CatchUp
 from p2psync._format.tree import Path
-from p2psync._lanes.remote_peer import RemotePeer
+from p2psync._node import api
 from p2psync._node.api import Prepared, Request
 from p2psync._node.async_node import ProgressOption
 from p2psync._node.blocking import Node
@@ -27,8 +25,6 @@ from p2psync._training.ranks import Ranks
 from p2psync._training.serving import LOADING, PAUSED, UPDATING, LiveRun
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
-
-T = TypeVar("T")
 
 
 class TrainingSync:
@@ -173,7 +169,7 @@ class TrainingSync:
         def download(step: int | None) -> Prepared:
             if ranks.size > 1 and step is not None:
                 with ranks.together():  # so that no rank downloads a step that another has missed
-                    _reserve(node, tickets, self._name, step, time_left())
+                    api.of(node).reserve(Request(peers=tickets, name=self._name, step=step, timeout=time_left()))
             with contextlib.ExitStack() as attempt:
                 with ranks.together():
                     dialers = node._engine.dialers(tickets)
@@ -185,34 +181,6 @@ class TrainingSync:
 
         if ranks.size == 1 or step is not None:
             return download(step)
-        return ranks.at_one_step(lambda: _peek(node, tickets, self._name, time_left()), download)
-
-
-def _peek(node: Node, tickets: list[str], name: str, timeout: float | None) -> int:
-    """The step of the one peer in `tickets`, at no cost to it."""
-    return _ask(node, tickets, name, timeout, lambda donor: donor.peek(None))
-
-
-def _reserve(node: Node, tickets: list[str], name: str, step: int, timeout: float | None) -> None:
-    """Have the one peer in `tickets` take its snapshot of that step, and hold it for us."""
-    _ask(node, tickets, name, timeout, lambda donor: donor.describe(step))
-
-
-def _ask(
-    node: Node, tickets: list[str], name: str, timeout: float | None, question: Callable[[RemotePeer], Awaitable[T]]
-) -> T:
-    engine = node._engine
-    peers = engine.peers(Request(peers=tickets, name=name))
-    (donor,) = peers.named
-
-    async def ask(_: object) -> T:
-        with engine.operation(), trio.move_on_after(float("inf") if timeout is None else timeout):
-            try:
-                with donor.failing():
-                    return await question(donor)
-                raise peers.failure()
-            finally:
-                peers.close(done=False)
-        raise StalledError(f"the timeout ran out while asking peer {donor.label} for its step.")
-
-    return node._portal.call(ask)
+        return ranks.at_one_step(
+            lambda: api.of(node).peek(Request(peers=tickets, name=self._name, timeout=time_left())), download
+        )

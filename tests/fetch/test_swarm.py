@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import p2psync
+from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._wire.ticket import format_ticket
 from tests.support import MIB, assert_same, noise, once, wait_until
 
@@ -104,7 +105,9 @@ def test_an_upload_limit_is_shared_equally_whatever_the_lanes(make_node, monkeyp
     donor = make_node(upload_limit=16 * MIB)
     donor.publish(noise(200))
     greedy, modest = make_node(listen=None), make_node(listen=None, stall_timeout=31)
-    monkeypatch.setattr("p2psync._lanes.pool.Supply._target", lambda s: 1 if s._donor.stall_timeout == 31 else 8)
+    monkeypatch.setattr(
+        ChunkTransfer, "most_lanes", lambda s, _: 1 if s.peer.standing.health.stall_timeout == 31 else 8
+    )
     rates, stop = {}, threading.Event()
 
     def watch(node):

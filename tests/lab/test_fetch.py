@@ -140,7 +140,7 @@ def test_bench_runs_between_two_machines(lab):
 def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
     far, near = lab.host("donor", link=Link(delay_ms=50)), lab.host("joiner")
     hashed, seal = threading.Event(), Snapshot.compute_hashes
-    monkeypatch.setattr(Snapshot, "seal", lambda *args: (hashed.wait(60), seal(*args)))
+    monkeypatch.setattr(Snapshot, "compute_hashes", lambda *args: (hashed.wait(60), seal(*args)))
     with far.entered(), Node(listen=f"{far.ip}:0") as donor, near.entered(), Node(listen=None) as joiner:
         donor.publish(state := random_state(SIZE))
         with ThreadPoolExecutor(1) as threads:

@@ -23,28 +23,28 @@ class Peer:
     """One lane to a peer, which may die (its lane closes) or freeze (its lane goes silent) at some time."""
 
     def __init__(self, chunks, rate, fate=None, at=0.0, offset=0):
-        self.holder = Availability({chunk: chunk + offset for chunk in chunks})
+        self.source = Availability({chunk: chunk + offset for chunk in chunks})
         self.rate, self.fate, self.at, self.offset = rate, fate, at, offset
         self.brought = self.sent = 0
         self.busy = False
 
 
 def fetch(chunks, peers):
-    """Returns when it ended. Checks on the way that each chunk is stored once, and asked only of its holders."""
+    """Returns when it ended. Checks on the way that each chunk is stored once, and asked only of its sources."""
     schedule = Schedule([MB * n for n in range(chunks + 1)], range(chunks))
     stored, order = set(), itertools.count()
     for peer in peers:
-        schedule.add_holder(peer.holder)
-        peer.flow = schedule.open_flow(peer.holder, 0.01, 0.0)
+        schedule.add_source(peer.source)
+        peer.lane = schedule.open_lane(peer.source, 0.01)
     events, alive = [(0.0, next(order), None)], list(peers)
 
     def feed(peer, now):
-        for request in schedule.top_up(peer.flow, now):
-            assert all(chunk in peer.holder.remote for chunk in request.chunks)
+        for request in schedule.top_up(peer.lane, now):
+            assert all(chunk in peer.source.remote for chunk in request.chunks)
             assert request.remote == request.chunks.start + peer.offset
-        if peer.flow.pending and not peer.busy:
+        if peer.lane.pending and not peer.busy:
             peer.busy = True
-            heapq.heappush(events, (now + peer.flow.pending[0].size / peer.rate, next(order), peer))
+            heapq.heappush(events, (now + peer.lane.pending[0].size / peer.rate, next(order), peer))
 
     while schedule.missing:
         now, _, peer = heapq.heappop(events)
@@ -54,19 +54,20 @@ def fetch(chunks, peers):
             for other in list(alive):
                 if other.fate == "dies" and now >= other.at:
                     alive.remove(other)
-                    schedule.close_flow(other.flow)
-                    schedule.remove_holder(other.holder)
+                    schedule.close_lane(other.lane)
+                    schedule.remove_source(other.source)
                 elif other.fate is None or now < other.at:
-                    other.flow.hear(round(now * other.rate), now)
                     feed(other, now)
+                else:
+                    other.lane.silent = now > other.at + 1
         elif peer.fate is None or now < peer.at:
-            request, first = peer.flow.pending[0], schedule.claim(peer.flow)
+            request, first = peer.lane.pending[0], schedule.claim(peer.lane)
             peer.sent += len(request.chunks)
             if first:
                 assert stored.isdisjoint(request.chunks)
                 stored.update(request.chunks)
                 peer.brought += len(request.chunks)
-            schedule.answered(peer.flow, now, stored=first)
+            schedule.answered(peer.lane, now, stored=first)
             peer.busy = False
             feed(peer, now)
     assert stored == set(range(chunks))
@@ -118,27 +119,26 @@ def swarm(members, chunks):
     for rank, name in enumerate(names):
         schedules[name] = schedule = Schedule(range(chunks + 1), range(chunks), rng.randrange(chunks))
         for other in [b"donor", *rng.sample(names[:rank] + names[rank + 1 :], min(NEIGHBOURS, members - 1))]:
-            holder = Availability({chunk: chunk for chunk in range(chunks)}, None if other == b"donor" else 0)
+            source = Availability({chunk: chunk for chunk in range(chunks)}, None if other == b"donor" else 0)
             if other == b"donor":
-                holder.share = share_of(range(chunks), rank, members)
-            schedule.add_holder(holder)
-            links[other].append((name, schedule.open_flow(holder, 0, 0)))
+                source.share = share_of(range(chunks), rank, members)
+            schedule.add_source(source)
+            links[other].append((name, schedule.open_lane(source, 0)))
     rounds = from_donor = 0
     while any(schedule.missing for schedule in schedules.values()):
         rounds += 1
         before = dict(held)
-        for source, takers in links.items():
-            for name, flow in (taker for taker in takers if schedules[taker[0]].missing):
-                if source != b"donor" and flow.holder.chunks != before[source]:
-                    schedules[name].update_holder(flow.holder, before[source])
-                flow.hear(rounds, rounds)
-                schedules[name].top_up(flow, rounds, singly=True)
+        for giver, takers in links.items():
+            for name, lane in (taker for taker in takers if schedules[taker[0]].missing):
+                if giver != b"donor" and lane.source.chunks != before[giver]:
+                    schedules[name].update_source(lane.source, before[giver])
+                schedules[name].top_up(lane, rounds, singly=True)
             if turn := next((taker for taker in takers if taker[1].pending), None):
                 takers.append(takers.pop(takers.index(turn)))
-                name, flow = turn
-                held[name] |= flow.pending[0].mask
-                schedules[name].answered(flow, rounds, stored=schedules[name].claim(flow))
-                from_donor += source == b"donor"
+                name, lane = turn
+                held[name] |= lane.pending[0].mask
+                schedules[name].answered(lane, rounds, stored=schedules[name].claim(lane))
+                from_donor += giver == b"donor"
     return rounds, from_donor
 
 
@@ -190,43 +190,41 @@ def test_without_bbr_a_longer_round_trip_starts_with_more_lanes():
 
 
 def lanes_to_one_peer(count, chunks):
-    schedule, holder = (
+    schedule, source = (
         Schedule([MB * n for n in range(chunks + 1)], range(chunks)),
         Availability({n: n for n in range(chunks)}),
     )
-    schedule.add_holder(holder)
-    return schedule, [schedule.open_flow(holder, 0.1, 0) for _ in range(count)]
+    schedule.add_source(source)
+    return schedule, [schedule.open_lane(source, 0.1) for _ in range(count)]
 
 
 def test_what_is_behind_the_next_answer_lasts_a_round_trip():
-    schedule, [flow] = lanes_to_one_peer(1, 100)
-    schedule.top_up(flow, 0, singly=True)
-    schedule.answered(flow, 0.16, stored=True)  # 6.25 MB/s, a quarter of 200 Mbit/s
-    schedule.top_up(flow, 0.16, singly=True)
-    assert flow.backlog - MB > 2 * flow.rate * flow.round_trip
+    schedule, [lane] = lanes_to_one_peer(1, 100)
+    schedule.top_up(lane, 0, singly=True)
+    schedule.answered(lane, 0.16, stored=True)  # 6.25 MB/s, a quarter of 200 Mbit/s
+    schedule.top_up(lane, 0.16, singly=True)
+    assert lane.backlog - MB > 2 * lane.rate * lane.round_trip
 
 
 def test_a_busy_peer_is_asked_twice_only_once_most_of_its_lanes_are_idle():
-    schedule, flows = lanes_to_one_peer(4, 8)
-    for flow in flows:
-        assert len(schedule.top_up(flow, 0)) == 2
+    schedule, lanes = lanes_to_one_peer(4, 8)
+    for lane in lanes:
+        assert len(schedule.top_up(lane, 0)) == 2
 
-    def finishes_and_asks(flow):
-        while flow.pending:
-            schedule.answered(flow, 0.2, stored=True)
-        for other in flows:
-            other.hear(1, 5)  # slow, but not silent
-        return schedule.top_up(flow, 5)
+    def finishes_and_asks(lane):
+        while lane.pending:
+            schedule.answered(lane, 0.2, stored=True)
+        return schedule.top_up(lane, 5)
 
-    assert not finishes_and_asks(flows[0])
-    assert finishes_and_asks(flows[1])
+    assert not finishes_and_asks(lanes[0])
+    assert finishes_and_asks(lanes[1])
 
 
 def test_a_slow_lane_does_not_queue_the_last_chunks():
     schedule, (slow, fast) = lanes_to_one_peer(2, 8)
-    for flow, seconds in ((slow, 1.0), (fast, 0.1)):
-        schedule.top_up(flow, 0, singly=True)
-        schedule.answered(flow, seconds, stored=True)
+    for lane, seconds in ((slow, 1.0), (fast, 0.1)):
+        schedule.top_up(lane, 0, singly=True)
+        schedule.answered(lane, seconds, stored=True)
     assert not schedule.top_up(slow, 1, singly=True)
     assert schedule.top_up(fast, 1, singly=True)
 
@@ -273,9 +271,9 @@ def test_a_late_lane_is_relieved_of_its_last_chunk_and_not_of_the_one_that_is_ne
 
 def test_the_donor_is_asked_beyond_our_share_only_while_neighbours_are_slower():
     schedule, [donor] = lanes_to_one_peer(1, 8)
-    donor.holder.share = 0b11
-    schedule.add_holder(neighbour := Availability({7: 7}))
-    trade = schedule.open_flow(neighbour, 0.1, 0)
+    donor.source.share = 0b11
+    schedule.add_source(neighbour := Availability({7: 7}))
+    trade = schedule.open_lane(neighbour, 0.1)
     assert schedule.top_up(trade, 0) and len(schedule.top_up(donor, 0)) == 2
     schedule.answered(donor, 1, stored=True)
     schedule.answered(donor, 2, stored=True)  # a chunk a second

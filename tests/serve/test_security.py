@@ -194,7 +194,7 @@ def test_sizes_are_refused_before_they_are_allocated(donor, joiner, make_node, m
     donor.publish(noise(2))
     with pytest.raises(p2psync.LimitExceededError, match="max_state_size is 1.0 MB"):
         make_node(listen=None, max_state_size=10**6).fetch(donor.ticket)
-    monkeypatch.setattr("p2psync._lanes.remote_peer.MAX_MANIFEST_BYTES", 10)
+    monkeypatch.setattr("p2psync._fetch.remote_peer.MAX_MANIFEST_BYTES", 10)
     with pytest.raises(p2psync.LimitExceededError, match="offers a manifest of"):
         joiner.fetch(donor.ticket)
 

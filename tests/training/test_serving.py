@@ -291,7 +291,7 @@ def test_a_joiner_waits_out_a_long_update_and_shows_it(threads, make_node):
 
 
 def test_a_donor_stuck_in_an_update_is_reported_as_such(monkeypatch, make_node):
-    monkeypatch.setattr("p2psync._lanes.remote_peer.BUSY_TIMEOUTS", 2)
+    monkeypatch.setattr("p2psync._lanes.health.BUSY_TIMEOUTS", 2)
     old, new = (Run(make_node(stall_timeout=1), seed) for seed in range(2))
     with old.sync.updating(), pytest.raises(p2psync.StalledError, match="is stuck: it is still inside an update"):
         new.sync.load(old.node.ticket)

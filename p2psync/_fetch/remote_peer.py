@@ -1,0 +1,110 @@
+"""A fetch's view of one peer: asking what it offers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import trio
+
+from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
+from p2psync._fetch.health_table import HealthTable
+from p2psync._format import manifest
+from p2psync._format.manifest import MAX_MANIFEST_BYTES, Manifest
+from p2psync._lanes.pool import LanePool
+from p2psync._lanes.worker import reject
+from p2psync._net.lane import Lane
+from p2psync._text import format_bytes
+from p2psync._wire import messages
+from p2psync._wire.messages import Describe, Done, Failure, Offer, Working
+
+Position = Callable[[], str]
+"""Says how far the fetch has come, for errors."""
+
+
+class Described(NamedTuple):
+    offer: Offer
+    manifest: Manifest
+
+
+class RemotePeer:
+    def __init__(self, pool: LanePool, name: str, table: HealthTable, *, named: bool) -> None:
+        self.pool = pool
+        self.name = name
+        self.standing = table.add(named=named)
+        self.serial = 0
+        """From the last `peek`. It changes with every publication."""
+        self._table = table
+        self._version: bytes | None = None
+
+    @property
+    def label(self) -> str:
+        return self.pool.label
+
+    @contextlib.contextmanager
+    def failing(self) -> Iterator[None]:
+        """An error from the block gives this peer up, so that another can be tried, unless the fault is ours."""
+        try:
+            yield
+        except SyncError as error:
+            if error.blame is Blame.LOCAL:
+                raise
+            error.peer = self.label
+            self._table.give_up(self.standing, error.with_traceback(None))
+
+    async def peek(self, step: int | None, position: Position) -> int:
+        """Its step, at no cost to it."""
+        offer, _ = await self._ask(Describe(self.name, step, peek=True), position)
+        self.serial = offer.serial
+        return offer.step
+
+    async def describe(self, step: int | None, position: Position) -> Described:
+        """It takes a snapshot if need be, and holds it for us."""
+        offer, data = await self._ask(Describe(self.name, step), position)
+        if manifest.digest(data) != offer.version:
+            raise ProtocolError("the peer sent a manifest that is not the version it named.")
+        self._version = offer.version
+        return Described(offer, await trio.to_thread.run_sync(manifest.parse, data, abandon_on_cancel=True))
+
+    def release(self, *, keep: bool) -> None:
+        """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
+        if self._version is not None:
+            self.pool.tell(Done(self.name, self._version, keep))
+
+    async def _ask(self, request: Describe, position: Position) -> tuple[Offer, memoryview]:
+        answer = await self.pool.ask(
+            functools.partial(self._exchange, request),
+            self.standing.health,
+            lambda: f"while waiting for the manifest, at {position()}",
+        )
+        if isinstance(answer, Failure):
+            reject(answer)
+        offer, _ = answer
+        if request.step not in (None, offer.step):
+            raise ProtocolError(f"the peer offered step {offer.step} when asked for step {request.step}.")
+        self._table.answered(self.standing, offer.step)
+        return answer
+
+    def _exchange(self, request: Describe, lane: Lane) -> tuple[Offer, memoryview] | Failure:
+        """That the peer has no such state is returned and not raised, since it leaves the lane sound."""
+        health = self.standing.health
+        lane.send(request)
+        while isinstance(answer := lane.receive(), Working):
+            health.note_working(answer.phase, answer.done)
+        health.note_answering()
+        if isinstance(answer, Failure) and answer.code == messages.GONE:
+            raise OSError("the version was gone. It keeps replacing its state: raise its keep_versions")
+        if isinstance(answer, Failure) and answer.code == messages.NO_STATE:
+            if health.was_down and self._version and request.step is None:
+                raise OSError("it is back, but has not published the state again")
+            return answer
+        if not isinstance(answer, Offer):
+            reject(answer)
+        if not 0 <= answer.size <= MAX_MANIFEST_BYTES:
+            raise LimitExceededError(
+                f"the peer offers a manifest of {format_bytes(answer.size)}, and the limit is "
+                f"{format_bytes(MAX_MANIFEST_BYTES)}. Have it publish the state in parts, under several names."
+            )
+        return answer, lane.receive_bytes(answer.size)
