@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -61,7 +62,27 @@ def one_step(settings: Settings) -> Iterator[Result]:
     before, after = (leading(bf16_weights(before_last_step=early), settings.size) for early in (True, False))
     changed = sum(int((before[name].view(torch.int16) != after[name].view(torch.int16)).sum()) for name in after)
     sent, _ = _last_fetch(before, after)
-    yield Result("bf16 after one step", sent / 1000, "a byte per change", changed / 1000, "kB", at_most=1.4)
+    yield Result("bf16 after one step", sent / 1000, "a byte per change", changed / 1000, "kB", at_most=0.95)
+
+    chunks, bases = (_chunks(state) for state in (after, before))
+    codec, out = Codec(), memoryview(bytearray(CHUNK))
+    to_encode, to_decode = (itertools.cycle(map(memoryview, bases)) for _ in range(2))
+
+    def encode(chunk: memoryview) -> bytes:
+        return codec.encode(chunk, Element(2, floating=True), next(to_encode), numeric=True)
+
+    def decode(encoded: memoryview, size: int) -> memoryview:
+        codec.decode(encoded, out[:size], next(to_decode))
+        return out[:size]
+
+    race = _Race(chunks, encode, decode)
+    for what, speed in zip(("encode", "decode"), medians(settings.runs, race.encoding, race.decoding), strict=True):
+        yield Result(f"{what} that delta", speed, "a gigabyte a second", 1000, "MB/s", at_least=1)
+
+
+def _chunks(state: State) -> list[bytes]:
+    data = torch.cat([tensor.flatten() for tensor in state.values()]).view(torch.uint8)
+    return [chunk.numpy().tobytes() for chunk in data.split(CHUNK)]
 
 
 class _Race:
@@ -109,9 +130,8 @@ def against_zipnn(settings: Settings) -> Iterator[Result]:
         return out[:size]
 
     for dtype, build in (("bfloat16", bf16_weights), ("float32", trained_state)):
-        tensors = leading(build(), min(settings.size, SPEED_SIZE)).values()
-        data = torch.cat([tensor.flatten() for tensor in tensors]).view(torch.uint8)
-        chunks = [chunk.numpy().tobytes() for chunk in data.split(CHUNK)]
+        state = leading(build(), min(settings.size, SPEED_SIZE))
+        tensors, chunks = state.values(), _chunks(state)
         zipnn = ZipNN(bytearray_dtype=dtype, threads=1)
         element = Element(getattr(torch, dtype).itemsize, floating=True)
         ours = _Race(chunks, functools.partial(codec.encode, element=element), decode)

@@ -41,34 +41,35 @@ def pin(runtime: _Runtime, device: _Device, size: int, /) -> Buffer | None:
 def pinned_bytes(runtime: _Runtime, /) -> int: ...
 
 # The codec; docs/codec.md gives the format. Sizes that do not fit each other, and malformed changes, raise ValueError.
+# `transform` is a `Transform` of _codec/choice.py.
 # `vectorised=False` forces the portable kernels. The functions that touch a whole chunk release the GIL once.
 
 def is_vectorised() -> bool:
     """Whether there are vectorised kernels for this CPU."""
 
 def survey(
-    chunk: Buffer, base: Buffer | None, width: int, rotate: bool, vectorised: bool, /
+    chunk: Buffer, base: Buffer | None, width: int, transform: int, vectorised: bool, /
 ) -> tuple[float, tuple[float, ...]]:
-    """From a sample of chunk XOR base: the share of non-zero elements, and 8 planes' entropies in bits per byte."""
+    """From a transformed sample: the share of non-zero elements, and 8 planes' entropies in bits per byte."""
 
 def split_planes(
     chunk: Buffer,
     base: Buffer | None,
     width: int,
-    rotate: bool,
+    transform: int,
     mask: int,
     packed: Buffer,
     stored: Buffer,
     vectorised: bool,
     /,
 ) -> None:
-    """Write the planes of chunk XOR base: those whose bits are set in `mask` to `packed`, the rest to `stored`."""
+    """Write the transformed chunk's planes: those whose bits are set in `mask` to `packed`, the rest to `stored`."""
 
 def join_planes(
     chunk: Buffer,
     base: Buffer | None,
     width: int,
-    rotate: bool,
+    transform: int,
     mask: int,
     packed: Buffer,
     stored: Buffer,
@@ -77,7 +78,11 @@ def join_planes(
 ) -> None:
     """The inverse of `split_planes`."""
 
-def encode_sparse(chunk: Buffer, base: Buffer, width: int, changes: Buffer, vectorised: bool, /) -> int | None:
-    """Write to `changes` and return the size, or None if they do not fit."""
+def encode_sparse(
+    chunk: Buffer, base: Buffer, width: int, allow_by_exponent: bool, changes: Buffer, vectorised: bool, /
+) -> tuple[int, bool] | None:
+    """Write to `changes`. Returns their size and whether they are coded by exponent, or None if they do not fit."""
 
-def decode_sparse(chunk: Buffer, base: Buffer | None, width: int, changes: Buffer, /) -> None: ...
+def decode_sparse(
+    chunk: Buffer, base: Buffer | None, width: int, by_exponent: bool, changes: Buffer, vectorised: bool, /
+) -> None: ...

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 
 namespace p2psync::codec {
@@ -25,6 +26,8 @@ struct Code {
   Code(unsigned length, unsigned order)
       : excess(std::max(length, order) - order), payload(std::max(length, order + 1) - 1) {}
 
+  unsigned size() const { return excess + 1 + payload; }
+
   unsigned excess;   // the bits by which it is longer than the order
   unsigned payload;  // how many of its low bits follow; the top bit goes without saying if there is an excess
 };
@@ -36,23 +39,33 @@ class OrderChooser {
 
   unsigned best() const {
     unsigned best = 0;
-    for (unsigned order = 1; order < kNumberBits; ++order) {
-      if (cost(order) < cost(best)) best = order;
+    uint64_t least = cost(0);
+    for (unsigned order = 1; order <= std::min(longest(), kNumberBits - 1); ++order) {
+      const uint64_t bits = cost(order);
+      if (bits < least) best = order, least = bits;
     }
     return best;
   }
 
- private:
   uint64_t cost(unsigned order) const {
     uint64_t bits = 0;
-    for (unsigned length = 0; length <= kNumberBits; ++length) {
-      const Code code(length, order);
-      bits += lengths_[length] * (code.excess + 1 + code.payload);
+    for (unsigned length = 0, last = longest(); length <= last; ++length) {
+      bits += uint64_t{lengths_[length]} * Code(length, order).size();
     }
     return bits;
   }
 
-  std::array<uint64_t, kNumberBits + 1> lengths_{};
+  uint64_t count() const { return std::accumulate(lengths_.begin(), lengths_.end(), uint64_t{0}); }
+
+  // The bits of the greatest number.
+  unsigned longest() const {
+    unsigned length = kNumberBits;
+    while (length > 0 && !lengths_[length]) --length;
+    return length;
+  }
+
+ private:
+  std::array<uint32_t, kNumberBits + 1> lengths_{};
 };
 
 class BitWriter {

@@ -31,12 +31,15 @@ const Kernels& kernels(bool vectorised) {
 // A chunk seen as elements, with its base unless that is None.
 class Chunk {
  public:
-  Chunk(PyObject* chunk, int flags, PyObject* base, size_t width, bool rotate) : buffer_(chunk, flags) {
+  Chunk(PyObject* chunk, int flags, PyObject* base, size_t width, uint8_t transform = 0)
+      : buffer_(chunk, flags) {
     require(width == 1 || width == 2 || width == 4 || width == 8, "the width is not 1, 2, 4 or 8");
     require(buffer_.size() % width == 0, "the chunk is not a whole number of elements");
     require(buffer_.size() > 0 && buffer_.size() <= UINT32_MAX, "the chunk is empty or too long");
-    require(width > 1 || !rotate, "single bytes cannot be rotated");
-    shape_ = {buffer_.size() / width, width, rotate};
+    shape_ = {buffer_.size() / width, width, Transform{transform}};
+    require(shape_.transform <= Transform::kSubtract, "the transform is unknown");
+    require(width > 1 || shape_.transform != Transform::kRotate, "single bytes cannot be rotated");
+    require(base != Py_None || shape_.transform != Transform::kSubtract, "there is no base to subtract");
     if (base == Py_None) return;
     require(base_.emplace(base, PyBUF_SIMPLE).size() == buffer_.size(), "the base has another length");
   }
@@ -68,7 +71,8 @@ Pointers locate_planes(Shape shape, unsigned mask, const Buffer& packed, const B
   return planes;
 }
 
-void require_sparse(const Chunk& chunk) {
+void require_sparse(const Chunk& chunk, bool by_exponent) {
+  require(!by_exponent || chunk.shape().width > 1, "single bytes have no exponent");
   require(chunk.base(), "a sparse delta needs a base");
   require(chunk.shape().width <= kMaxSparseWidth, "the width is too great for a sparse delta");
 }
@@ -81,21 +85,21 @@ PyObject* is_vectorised(PyObject*) {
 
 PyObject* survey(PyObject* arguments) {
   PyObject *source, *base;
-  unsigned char width;
-  int rotate, vectorised;
-  checked(PyArg_ParseTuple(arguments, "OObpp", &source, &base, &width, &rotate, &vectorised));
-  const Chunk chunk(source, PyBUF_SIMPLE, base, width, rotate);
+  unsigned char width, transform;
+  int vectorised;
+  checked(PyArg_ParseTuple(arguments, "OObbp", &source, &base, &width, &transform, &vectorised));
+  const Chunk chunk(source, PyBUF_SIMPLE, base, width, transform);
   const auto [nonzero, e] = take_survey(kernels(vectorised), chunk.shape(), chunk.data(), chunk.base());
   return Py_BuildValue("d(dddddddd)", nonzero, e[0], e[1], e[2], e[3], e[4], e[5], e[6], e[7]);
 }
 
 PyObject* split_planes(PyObject* arguments) {
   PyObject *source, *base, *packed_object, *stored_object;
-  unsigned char width, mask;
-  int rotate, vectorised;
-  checked(PyArg_ParseTuple(arguments, "OObpbOOp", &source, &base, &width, &rotate, &mask, &packed_object,
+  unsigned char width, transform, mask;
+  int vectorised;
+  checked(PyArg_ParseTuple(arguments, "OObbbOOp", &source, &base, &width, &transform, &mask, &packed_object,
                            &stored_object, &vectorised));
-  const Chunk chunk(source, PyBUF_SIMPLE, base, width, rotate);
+  const Chunk chunk(source, PyBUF_SIMPLE, base, width, transform);
   const Buffer packed(packed_object, PyBUF_WRITABLE), stored(stored_object, PyBUF_WRITABLE);
   const auto planes = locate_planes<Planes>(chunk.shape(), mask, packed, stored);
   without_gil([&] { kernels(vectorised).split(chunk.shape(), chunk.data(), chunk.base(), planes); });
@@ -104,11 +108,11 @@ PyObject* split_planes(PyObject* arguments) {
 
 PyObject* join_planes(PyObject* arguments) {
   PyObject *target, *base, *packed_object, *stored_object;
-  unsigned char width, mask;
-  int rotate, vectorised;
-  checked(PyArg_ParseTuple(arguments, "OObpbOOp", &target, &base, &width, &rotate, &mask, &packed_object,
+  unsigned char width, transform, mask;
+  int vectorised;
+  checked(PyArg_ParseTuple(arguments, "OObbbOOp", &target, &base, &width, &transform, &mask, &packed_object,
                            &stored_object, &vectorised));
-  const Chunk chunk(target, PyBUF_WRITABLE, base, width, rotate);
+  const Chunk chunk(target, PyBUF_WRITABLE, base, width, transform);
   const Buffer packed(packed_object, PyBUF_SIMPLE), stored(stored_object, PyBUF_SIMPLE);
   const auto planes = locate_planes<ConstPlanes>(chunk.shape(), mask, packed, stored);
   without_gil([&] { kernels(vectorised).join(chunk.shape(), planes, chunk.base(), chunk.data()); });
@@ -118,29 +122,35 @@ PyObject* join_planes(PyObject* arguments) {
 PyObject* encode_sparse(PyObject* arguments) {
   PyObject *source, *base, *changes_object;
   unsigned char width;
-  int vectorised;
-  checked(PyArg_ParseTuple(arguments, "OObOp", &source, &base, &width, &changes_object, &vectorised));
-  const Chunk chunk(source, PyBUF_SIMPLE, base, width, false);
-  require_sparse(chunk);
+  int by_exponent, vectorised;
+  checked(PyArg_ParseTuple(arguments, "OObpOp", &source, &base, &width, &by_exponent, &changes_object,
+                           &vectorised));
+  const Chunk chunk(source, PyBUF_SIMPLE, base, width);
+  require_sparse(chunk, by_exponent);
   const Buffer changes(changes_object, PyBUF_WRITABLE);
-  std::optional<size_t> size;
+  std::optional<Written> written;
   without_gil([&] {
-    size = write_changes(kernels(vectorised), chunk.shape(), chunk.data(), chunk.base(), bytes(changes),
-                         changes.size());
+    written = write_changes(kernels(vectorised), chunk.shape(), by_exponent, chunk.data(), chunk.base(),
+                            bytes(changes), changes.size());
   });
-  if (!size) Py_RETURN_NONE;
-  return PyLong_FromSize_t(*size);
+  if (!written) Py_RETURN_NONE;
+  return Py_BuildValue("nO", static_cast<Py_ssize_t>(written->size),
+                       written->by_exponent ? Py_True : Py_False);
 }
 
 PyObject* decode_sparse(PyObject* arguments) {
   PyObject *target, *base, *changes_object;
   unsigned char width;
-  checked(PyArg_ParseTuple(arguments, "OObO", &target, &base, &width, &changes_object));
-  const Chunk chunk(target, PyBUF_WRITABLE, base, width, false);
-  require_sparse(chunk);
+  int by_exponent, vectorised;
+  checked(PyArg_ParseTuple(arguments, "OObpOp", &target, &base, &width, &by_exponent, &changes_object,
+                           &vectorised));
+  const Chunk chunk(target, PyBUF_WRITABLE, base, width);
+  require_sparse(chunk, by_exponent);
   const Buffer changes(changes_object, PyBUF_SIMPLE);
-  without_gil(
-      [&] { apply_changes(chunk.shape(), bytes(changes), changes.size(), chunk.base(), chunk.data()); });
+  without_gil([&] {
+    apply_changes(kernels(vectorised), chunk.shape(), by_exponent, bytes(changes), changes.size(),
+                  chunk.base(), chunk.data());
+  });
   Py_RETURN_NONE;
 }
 

@@ -18,8 +18,9 @@ void split(Shape shape, const uint8_t* chunk, const uint8_t* base, Planes planes
   with_width(shape.width, [=](auto width) {
     for (size_t i = 0; i < shape.count; ++i) {
       uint64_t value = element<width>(chunk, i);
-      if (base) value ^= element<width>(base, i);
-      if (shape.rotate) value = rotate_top_left<width>(value, 1);
+      const uint64_t old = base ? element<width>(base, i) : 0;
+      value = shape.transform == Transform::kSubtract ? fold<width>(value - old) : value ^ old;
+      if (shape.transform == Transform::kRotate) value = rotate_top_left<width>(value, 1);
 #pragma GCC unroll 8
       for (size_t p = 0; p < width.value; ++p) planes[p][i] = static_cast<uint8_t>(value >> 8 * p);
     }
@@ -32,8 +33,9 @@ void join(Shape shape, ConstPlanes planes, const uint8_t* base, uint8_t* chunk) 
       uint64_t value = 0;
 #pragma GCC unroll 8
       for (size_t p = 0; p < width.value; ++p) value |= uint64_t{planes[p][i]} << 8 * p;
-      if (shape.rotate) value = rotate_top_left<width>(value, 15);
-      if (base) value ^= element<width>(base, i);
+      if (shape.transform == Transform::kRotate) value = rotate_top_left<width>(value, 15);
+      const uint64_t old = base ? element<width>(base, i) : 0;
+      value = shape.transform == Transform::kSubtract ? old + unfold(value) : value ^ old;
       std::memcpy(chunk + i * width, &value, width);
     }
   });
@@ -51,8 +53,24 @@ void compare(Shape shape, const uint8_t* chunk, const uint8_t* base, uint64_t* c
   });
 }
 
+void match(const uint8_t* bytes, size_t count, Range range, uint64_t* matched, uint32_t* before) {
+  const auto span = static_cast<uint8_t>(range.high - range.low);
+  for (size_t first = 0; first < count; first += 64, ++before) {
+    // A byte for each, in a loop that compilers vectorise. A multiplication then gathers eight to a byte.
+    uint8_t flags[64] = {};
+    const size_t size = std::min<size_t>(64, count - first);
+    size == 64 ? std::memcpy(flags, bytes + first, 64) : std::memcpy(flags, bytes + first, size);
+    for (uint8_t& flag : flags) flag = static_cast<uint8_t>(flag - range.low) <= span;
+    uint64_t word = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < 8; ++i) word |= element<8>(flags, i) * 0x0102040810204080 >> 56 << 8 * i;
+    matched[first / 64] = word &= ~uint64_t{0} >> (64 - size);
+    before[1] = before[0] + static_cast<uint32_t>(__builtin_popcountll(word));
+  }
+}
+
 }  // namespace
 
-const Kernels kPortable = {split, join, compare};
+const Kernels kPortable = {split, join, compare, match};
 
 }  // namespace p2psync::codec

@@ -39,7 +39,7 @@ Survey take_survey(const Kernels& kernels, Shape shape, const uint8_t* chunk, co
   const size_t size = std::min(shape.count, kSampleSize);
   for (size_t taken = 0; taken < size; taken += kRunLength) {
     const size_t start = size == shape.count ? taken : start_of_run(taken / kRunLength, shape.count);
-    const Shape run{std::min(kRunLength, size - taken), shape.width, shape.rotate};
+    const Shape run{std::min(kRunLength, size - taken), shape.width, shape.transform};
     Planes planes;
     for (size_t p = 0; p < kMaxWidth; ++p) planes[p] = sample[p] + taken;
     kernels.split(run, chunk + start * shape.width, base ? base + start * shape.width : nullptr, planes);

@@ -5,6 +5,8 @@
 
 #include <immintrin.h>
 
+#include <tuple>
+
 #define AVX2 __attribute__((target("avx2")))
 // A loop over registers keeps them out of memory only if it is unrolled.
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -66,9 +68,31 @@ AVX2 inline void rotate_top_left(Vector (&planes)[Width]) {
   }
 }
 
+// A vector as unsigned elements, on which the compiler does the arithmetic.
+template <size_t Width>
+struct Elements {
+  using Element =
+      std::tuple_element_t<__builtin_ctz(Width), std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>;
+  typedef Element Type __attribute__((vector_size(kLanes)));
+};
+
+// As `fold` of the differences.
+template <size_t Width>
+AVX2 inline Vector subtract(Vector values, Vector base) {
+  using Type = typename Elements<Width>::Type;
+  const Type differences = Type(values) - Type(base);
+  return Vector((differences + differences) ^ -(differences >> (8 * Width - 1)));
+}
+
+template <size_t Width>
+AVX2 inline Vector add(Vector folded, Vector base) {
+  using Type = typename Elements<Width>::Type;
+  return Vector(Type(base) + (Type(folded) >> 1 ^ -(Type(folded) & 1)));
+}
+
 // The portable kernels finish the elements that do not fill a vector.
 Shape rest(Shape shape, size_t done) {
-  return {shape.count - done, shape.width, shape.rotate};
+  return {shape.count - done, shape.width, shape.transform};
 }
 
 template <size_t Width>
@@ -78,10 +102,13 @@ AVX2 void split(Shape shape, const uint8_t* chunk, const uint8_t* base, Planes p
     Vector vectors[Width];
     UNROLLED for (size_t i = 0; i < Width; ++i) {
       vectors[i] = load(chunk + done * Width + i * kLanes);
-      if (base) vectors[i] ^= load(base + done * Width + i * kLanes);
+      if (!base) continue;
+      const Vector old = load(base + done * Width + i * kLanes);
+      vectors[i] =
+          shape.transform == Transform::kSubtract ? subtract<Width>(vectors[i], old) : vectors[i] ^ old;
     }
     unzip(vectors);
-    if (shape.rotate) rotate_top_left<1>(vectors);
+    if (shape.transform == Transform::kRotate) rotate_top_left<1>(vectors);
     UNROLLED for (size_t p = 0; p < Width; ++p) store(planes[p] + done, vectors[p]);
   }
   Planes ends{};
@@ -95,10 +122,13 @@ AVX2 void join(Shape shape, ConstPlanes planes, const uint8_t* base, uint8_t* ch
   for (; done + kLanes <= shape.count; done += kLanes) {
     Vector vectors[Width];
     UNROLLED for (size_t p = 0; p < Width; ++p) vectors[p] = load(planes[p] + done);
-    if (shape.rotate) rotate_top_left<15>(vectors);
+    if (shape.transform == Transform::kRotate) rotate_top_left<15>(vectors);
     zip(vectors);
     UNROLLED for (size_t i = 0; i < Width; ++i) {
-      if (base) vectors[i] ^= load(base + done * Width + i * kLanes);
+      if (base) {
+        const Vector old = load(base + done * Width + i * kLanes);
+        vectors[i] = shape.transform == Transform::kSubtract ? add<Width>(vectors[i], old) : vectors[i] ^ old;
+      }
       store(chunk + done * Width + i * kLanes, vectors[i]);
     }
   }
@@ -127,12 +157,29 @@ AVX2 void compare(Shape shape, const uint8_t* chunk, const uint8_t* base, uint64
   kPortable.compare(rest(shape, done), chunk, base, changed);
 }
 
+AVX2 inline uint64_t within(const uint8_t* bytes, Vector low, Vector span) {
+  const Vector above = _mm256_sub_epi8(load(bytes), low);
+  return static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(_mm256_min_epu8(above, span), above)));
+}
+
+AVX2 void match(const uint8_t* bytes, size_t count, Range range, uint64_t* matched, uint32_t* before) {
+  const Vector low = _mm256_set1_epi8(static_cast<char>(range.low));
+  const Vector span = _mm256_set1_epi8(static_cast<char>(range.high - range.low));
+  for (uint32_t total = *before; count >= 2 * kLanes; count -= 2 * kLanes, bytes += 2 * kLanes) {
+    const uint64_t word = within(bytes, low, span) | within(bytes + kLanes, low, span) << kLanes;
+    *matched++ = word;
+    *++before = total += static_cast<uint32_t>(__builtin_popcountll(word));
+  }
+  kPortable.match(bytes, count, range, matched, before);
+}
+
 const Kernels kAvx2 = {
     [](Shape shape, auto... others) { with_width(shape.width, [&](auto w) { split<w>(shape, others...); }); },
     [](Shape shape, auto... others) { with_width(shape.width, [&](auto w) { join<w>(shape, others...); }); },
     [](Shape shape, auto... others) {
       with_width(shape.width, [&](auto w) { compare<w>(shape, others...); });
     },
+    match,
 };
 
 }  // namespace

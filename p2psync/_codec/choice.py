@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -22,25 +23,38 @@ class Element(NamedTuple):
     floating: bool
 
 
+class Transform(enum.IntEnum):
+    """What becomes of an element before it is split into planes, as in csrc/codec/kernels.h."""
+
+    XOR = 0
+    ROTATE = 1
+    SUBTRACT = 2
+
+
 class Choice(NamedTuple):
     width: int
-    rotate: bool
+    transform: Transform
     mask: int  # a bit for each plane that is worth packing
     delta: bool
     sparse: bool
 
 
-def choose(chunk: memoryview, element: Element, base: memoryview | None, vectorised: bool) -> Choice:
+def choose(chunk: memoryview, element: Element, base: memoryview | None, numeric: bool, vectorised: bool) -> Choice:
     """Takes tens of microseconds, too few to release the GIL for."""
     width = math.gcd(element.width, chunk.nbytes, 8)
-    rotate = element.floating and width > 1
-    _, entropies = _native.survey(chunk, None, width, rotate, vectorised)
+    transform = Transform.ROTATE if element.floating and width > 1 else Transform.XOR
+    _, entropies = _native.survey(chunk, None, width, transform, vectorised)
     delta = sparse = False
     if base is not None:
-        changed, delta_entropies = _native.survey(chunk, base, width, rotate, vectorised)
+        best = transform
+        changed, delta_entropies = _native.survey(chunk, base, width, best, vectorised)
+        if numeric and changed > _SPARSE_UP_TO:
+            _, difference_entropies = _native.survey(chunk, base, width, Transform.SUBTRACT, vectorised)
+            if sum(difference_entropies) < sum(delta_entropies):
+                best, delta_entropies = Transform.SUBTRACT, difference_entropies
         if sum(delta_entropies) + _BASE_MUST_SAVE_BITS < sum(entropies):
-            entropies, delta, sparse = delta_entropies, True, changed <= _SPARSE_UP_TO
+            transform, entropies, delta, sparse = best, delta_entropies, True, changed <= _SPARSE_UP_TO
     worth_packing = [bits < _WORTH_PACKING_BITS for bits in entropies[:width]]
     if not element.floating and any(worth_packing):
         worth_packing = [True] * width  # a counter's low byte looks like noise to a histogram, yet it repeats
-    return Choice(width, rotate, sum(worth << plane for plane, worth in enumerate(worth_packing)), delta, sparse)
+    return Choice(width, transform, sum(worth << plane for plane, worth in enumerate(worth_packing)), delta, sparse)

@@ -9,7 +9,7 @@ import struct
 import zstandard
 
 from p2psync import _native
-from p2psync._codec.choice import Choice, Element, choose
+from p2psync._codec.choice import Choice, Element, Transform, choose
 from p2psync._errors import ProtocolError
 
 _PLANES_HEADER = struct.Struct("BBBB")  # method, width, rotate, mask
@@ -27,6 +27,13 @@ class _Method(enum.IntEnum):
     PLANES = 1
     XOR_PLANES = 2
     SPARSE = 3
+    SPARSE_BY_EXPONENT = 4
+    DIFFERENCE_PLANES = 5
+
+
+def is_numeric(encoded: bytes | memoryview) -> bool:
+    """Whether only a peer with the feature `numeric-deltas` can decode this."""
+    return encoded[0] in (_Method.SPARSE_BY_EXPONENT, _Method.DIFFERENCE_PLANES)
 
 
 class CodecError(ProtocolError):
@@ -42,15 +49,19 @@ class Codec:
         self._decompressor = zstandard.ZstdDecompressor()
         self._memory = memoryview(b"")
 
-    def encode(self, chunk: memoryview, element: Element, base: memoryview | None = None) -> bytes | None:
+    def encode(
+        self, chunk: memoryview, element: Element, base: memoryview | None = None, *, numeric: bool = False
+    ) -> bytes | None:
         """Self-describing bytes that are shorter than the chunk, or None if encoding does not pay.
 
-        `base`, of the same length, is used only if it helps. The GIL is released at most twice, unless the
-        sample misleads.
+        `base`, of the same length, is used only if it helps. `numeric` allows the methods of the feature
+        `numeric-deltas`. The GIL is released at most twice, unless the sample misleads.
         """
-        choice = choose(chunk, element, base, self._vectorised)
-        if base is not None and choice.sparse and (encoded := self._encode_sparse(chunk, base, choice)):
-            return encoded
+        choice = choose(chunk, element, base, numeric, self._vectorised)
+        if base is not None and choice.sparse:
+            by_exponent = numeric and element.floating and 1 < choice.width <= _MAX_SPARSE_WIDTH
+            if encoded := self._encode_sparse(chunk, base, choice.width, by_exponent):
+                return encoded
         return self._encode_planes(chunk, base if choice.delta else None, choice) if choice.mask else None
 
     def decode(self, encoded: memoryview, out: memoryview, base: memoryview | None = None) -> None:
@@ -64,41 +75,50 @@ class Codec:
             match encoded[0]:
                 case _Method.PLANES:
                     self._decode_planes(encoded, out, None)
-                case _Method.XOR_PLANES | _Method.SPARSE if base is None:
-                    raise ValueError("it is a delta, and there is no base")
-                case _Method.XOR_PLANES:
-                    self._decode_planes(encoded, out, base)
-                case _Method.SPARSE:
-                    _, width = _SPARSE_HEADER.unpack_from(encoded)
-                    _native.decode_sparse(out, base, width, encoded[_SPARSE_HEADER.size :])
-                case unknown:
+                case unknown if not 0 < unknown <= max(_Method):
                     raise ValueError(f"its method, {unknown}, is unknown to this release")
+                case _ if base is None:
+                    raise ValueError("it is a delta, and there is no base")
+                case _Method.XOR_PLANES | _Method.DIFFERENCE_PLANES:
+                    self._decode_planes(encoded, out, base)
+                case _Method.SPARSE | _Method.SPARSE_BY_EXPONENT:
+                    method, width = _SPARSE_HEADER.unpack_from(encoded)
+                    changes = encoded[_SPARSE_HEADER.size :]
+                    _native.decode_sparse(out, base, width, method != _Method.SPARSE, changes, self._vectorised)
         except (ValueError, struct.error, zstandard.ZstdError) as error:
             raise CodecError(f"the peer sent a chunk that cannot be decoded: {error}") from None
 
-    def _encode_sparse(self, chunk: memoryview, base: memoryview, choice: Choice) -> bytes | None:
-        width = min(choice.width, _MAX_SPARSE_WIDTH)
+    def _encode_sparse(self, chunk: memoryview, base: memoryview, width: int, allow_by_exponent: bool) -> bytes | None:
+        width = min(width, _MAX_SPARSE_WIDTH)
         # Changes that fill half the chunk are not sparse, whatever the sample said.
         changes = self._scratch(chunk.nbytes)[: chunk.nbytes // 2]
-        size = _native.encode_sparse(chunk, base, width, changes, self._vectorised)
-        return None if size is None else _SPARSE_HEADER.pack(_Method.SPARSE, width) + changes[:size]
+        written = _native.encode_sparse(chunk, base, width, allow_by_exponent, changes, self._vectorised)
+        if written is None:
+            return None
+        size, by_exponent = written
+        method = _Method.SPARSE_BY_EXPONENT if by_exponent else _Method.SPARSE
+        return _SPARSE_HEADER.pack(method, width) + changes[:size]
 
     def _encode_planes(self, chunk: memoryview, base: memoryview | None, choice: Choice) -> bytes | None:
-        width, rotate, mask = choice.width, choice.rotate, choice.mask
+        width, transform, mask = choice.width, choice.transform, choice.mask
         scratch = self._scratch(chunk.nbytes)
         packed_size = _packed_size(chunk, width, mask)
         packed, stored = scratch[:packed_size], scratch[packed_size:]
-        _native.split_planes(chunk, base, width, rotate, mask, packed, stored, self._vectorised)
+        _native.split_planes(chunk, base, width, transform, mask, packed, stored, self._vectorised)
         frame = self._compressor.compress(packed)
         if _PLANES_HEADER.size + len(frame) >= packed_size:
             return None
-        header = _PLANES_HEADER.pack(_Method.PLANES if base is None else _Method.XOR_PLANES, width, rotate, mask)
+        delta = _Method.DIFFERENCE_PLANES if transform == Transform.SUBTRACT else _Method.XOR_PLANES
+        header = _PLANES_HEADER.pack(
+            _Method.PLANES if base is None else delta, width, transform == Transform.ROTATE, mask
+        )
         # The one copy under the GIL. It takes tens of microseconds, and getting the GIL back can take 5 ms.
         return b"".join((header, stored, frame))
 
     def _decode_planes(self, encoded: memoryview, out: memoryview, base: memoryview | None) -> None:
-        _, width, rotate, mask = _PLANES_HEADER.unpack_from(encoded)
-        if width == 0 or rotate > 1 or not 0 < mask < 1 << width:
+        method, width, rotate, mask = _PLANES_HEADER.unpack_from(encoded)
+        subtract = method == _Method.DIFFERENCE_PLANES
+        if width == 0 or rotate > (0 if subtract else 1) or not 0 < mask < 1 << width:
             raise ValueError("its header is invalid")
         packed_size = _packed_size(out, width, mask)
         frame_start = _PLANES_HEADER.size + out.nbytes - packed_size
@@ -107,7 +127,8 @@ class Codec:
         if zstandard.frame_content_size(frame) != packed_size:
             raise ValueError("its zstd frame does not declare the size of the packed planes")
         packed = self._decompressor.decompress(frame, allow_extra_data=False)
-        _native.join_planes(out, base, width, bool(rotate), mask, packed, stored, self._vectorised)
+        transform = Transform.SUBTRACT if subtract else Transform(rotate)
+        _native.join_planes(out, base, width, transform, mask, packed, stored, self._vectorised)
 
     def _scratch(self, size: int) -> memoryview:
         if len(self._memory) < size:

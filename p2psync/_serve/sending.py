@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from p2psync._codec import Codec
 from p2psync._net.lane import Lane, scratch, send_buffer_size
 from p2psync._store.served import Gone, Served
+from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data
 from p2psync._wire.records import MAX_RECORD
 
@@ -85,14 +86,15 @@ class ChunkSender:
         """Falls back to raw bytes where encoding does not pay. Raises `Gone` before it has sent anything."""
         with self._places.borrow(wait=False) as place:
             started = time.perf_counter()
-            encoded = self._encode(source, span, base) if place else None
+            numeric = Feature.NUMERIC_DELTAS in lane.features
+            encoded = self._encode(source, span, base, numeric) if place else None
             data = Data(len(encoded or span), round((time.perf_counter() - started) * 1e6), lanes)
             if encoded:
                 with self._buffers.borrow(wait=False) as buffer:
                     return lane.send_with_bytes(data, encoded, buffer or own_buffer)
         self.send_raw(lane, source, span, data, own_buffer)
 
-    def _encode(self, source: Served, span: range, base: tuple[Served, range] | None) -> bytes | None:
+    def _encode(self, source: Served, span: range, base: tuple[Served, range] | None, numeric: bool) -> bytes | None:
         with self._codecs.borrow(wait=True) as codec, source.reading() as data, contextlib.ExitStack() as stack:
             assert codec is not None
             old = None
@@ -100,4 +102,4 @@ class ChunkSender:
                 with contextlib.suppress(Gone):
                     old = stack.enter_context(stack.enter_context(base[0].reading())[base[1].start : base[1].stop])
             with data[span.start : span.stop] as chunk:
-                return codec.encode(chunk, source.element(span.start), old)
+                return codec.encode(chunk, source.element(span.start), old, numeric=numeric)

@@ -12,6 +12,8 @@ class Feature(StrEnum):
 
     AEGIS = "aegis-256x2"
     """Long records are sealed with AEGIS."""
+    NUMERIC_DELTAS = "numeric-deltas"
+    """Chunks may be encoded with the codec's methods 4 and 5."""
 
 
 def offered() -> frozenset[Feature]:

@@ -43,9 +43,9 @@ def decode(codec, encoded, size, base=None):
     return bytes(out)
 
 
-def round_trip(codec, data, element, base=None):
+def round_trip(codec, data, element, base=None, **options):
     chunk = view(data)
-    encoded = codec.encode(chunk, element, None if base is None else view(base, 5))
+    encoded = codec.encode(chunk, element, None if base is None else view(base, 5), **options)
     if encoded is not None:
         assert len(encoded) < len(chunk)
         assert decode(codec, encoded, len(chunk), base) == bytes(chunk)
@@ -229,7 +229,7 @@ ZEROS_64 = "28b52ffd 2040 030200 00"  # a zstd frame
         ("", "takes 0 bytes"),
         ("01" * 64, "takes 64 bytes"),
         ("00", "method, 0, is unknown"),
-        ("04 02 00 03" + ZEROS_64, "method, 4, is unknown"),
+        ("06 02 00 03" + ZEROS_64, "method, 6, is unknown"),
         ("01 00 00 00" + ZEROS_64, "header is invalid"),
         ("01 02 02 03" + ZEROS_64, "header is invalid"),
         ("01 02 00 00" + ZEROS_64, "header is invalid"),

@@ -207,12 +207,14 @@ def manifests(data):
 
 _stager = functools.cache(Stager)
 _weights = torch.randn(1024, generator=torch.Generator().manual_seed(0))
+_halves = _weights.view(torch.int16)
 BASE = memoryview(_weights.numpy().tobytes())
 
 
-def _encoded(values, base=None, cut=0):
+def _encoded(values, base=None, cut=0, width=4, numeric=False):
     data = values.numpy().tobytes()[: len(BASE) - cut]
-    return Codec().encode(memoryview(data), Element(4, True), base and base[: len(data)]) + bytes([cut])
+    element = Element(width, True)
+    return Codec().encode(memoryview(data), element, base and base[: len(data)], numeric=numeric) + bytes([cut])
 
 
 @target(
@@ -220,6 +222,9 @@ def _encoded(values, base=None, cut=0):
     _encoded(_weights.bfloat16().float(), cut=28),
     _encoded(_weights * 1.00001, BASE, cut=100),
     _encoded(torch.where(_weights > 2, 0, _weights), BASE),
+    _encoded(_weights * 1.00001, BASE, cut=100, numeric=True),
+    _encoded(_halves + ((_halves >> 7 & 255) == 127), BASE, width=2, numeric=True),
+    bytes.fromhex("04 04 81 d7 37 00 24 9a bf bf 00 83 90 0a 00"),  # by exponent, 4 bytes wide
 )
 def codecs(data):
     """The last byte shortens the chunk. Each buffer is an allocation of its own, so a sanitizer sees a step beyond."""

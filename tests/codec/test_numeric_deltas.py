@@ -1,0 +1,184 @@
+"""Methods 4 and 5. `.ci/native` runs this file under the sanitizers too, so it uses no shared fixtures."""
+
+import contextlib
+import struct
+
+import numpy as np
+import pytest
+
+from p2psync import _native
+from p2psync._codec import Codec, CodecError, is_numeric
+from tests.codec import test_codec
+from tests.codec.test_codec import BF16, FP32, MIB, SPARSE, bf16, decode, fp32, nudged, random_case, round_trip, view
+
+codec, rng = test_codec.codec, test_codec.rng
+BY_EXPONENT, DIFFERENCE_PLANES = 4, 5
+
+
+def as_bf16(values):
+    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+
+
+def stepped(rng, count, rate, cast=as_bf16):
+    """Weights after and before a step that moves each by about `rate`, as Adam's does."""
+    weights = fp32(rng, 4 * count)
+    return cast(weights + rng.normal(0, rate, count).astype(np.float32)), cast(weights)
+
+
+def scattered(rng, width, count):
+    """Any exponents, each with its own chance of a change and its own size of one."""
+    exponents = rng.choice(rng.integers(0, 256, int(rng.choice([1, 3, 20, 300]))), count)
+    base = rng.integers(0, 1 << 8 * width, count) & ~(255 << 8 * width - 9) | exponents << 8 * width - 9
+    chance, bits = rng.choice([0, 0.01, 0.1, 1], 256, p=[0.3, 0.3, 0.3, 0.1]), rng.integers(1, 8 * width + 1, 256)
+    steps = rng.integers(1, 1 << bits[exponents]) * rng.choice([-1, 1], count) * (rng.random(count) < chance[exponents])
+    return (base + steps).astype(f"u{width}"), base.astype(f"u{width}")
+
+
+def as_documented(encoded, base):
+    """Method 4, decoded by the words of docs/codec.md."""
+    width, bits = encoded[1], iter(np.unpackbits(np.frombuffer(encoded[2:], np.uint8), bitorder="little").tolist())
+
+    def field(length):
+        return sum(next(bits) << place for place in range(length))
+
+    def number(code):
+        if code >= 32:
+            return field(code - 32)
+        zeros = next(zeros for zeros in range(33) if next(bits))
+        return 1 << code + zeros - 1 | field(code + zeros - 1) if zeros else field(code)
+
+    exponents, out = base >> 8 * width - 9 & 255, base.astype(np.int64)
+    for _ in range(field(4) + 1):
+        low, high, count, gaps, ranks = field(8), field(8), number(8) + 1, field(7), field(7)
+        members, position = np.flatnonzero((low <= exponents) & (exponents <= high)), -1
+        for _ in range(count):
+            position += number(gaps) + 1
+            rank = number(ranks)
+            out[members[position]] += (rank // 2 + 1) * (1 if rank % 2 else -1)
+    assert not any(rest := list(bits)) and len(rest) < 8
+    return out.astype(base.dtype)
+
+
+def test_changes_by_exponent_follow_the_specification_under_both_kernels(rng):
+    vectorised, portable, seen = Codec(), Codec(vectorised=False), 0
+    for _ in range(150):
+        element = (BF16, FP32)[rng.integers(2)]
+        data, base = scattered(rng, element.width, int(rng.integers(1000, 12000)))
+        encoded = round_trip(vectorised, data, element, base, numeric=True)
+        assert encoded == round_trip(portable, data, element, base, numeric=True)
+        if encoded and encoded[0] == BY_EXPONENT:
+            assert np.array_equal(as_documented(encoded, base), data)
+            assert len(encoded) <= len(round_trip(vectorised, data, element, base))
+            seen += 1
+    assert seen > 30
+
+
+def test_any_chunk_comes_back_exactly_and_a_released_peer_gets_no_new_method(rng):
+    vectorised, portable, widths = Codec(), Codec(vectorised=False), set()
+    for _ in range(500):
+        case = random_case(rng)
+        encoded, released = round_trip(vectorised, *case, numeric=True), round_trip(vectorised, *case)
+        assert encoded == round_trip(portable, *case, numeric=True)
+        assert not released or (released[0] <= SPARSE and not is_numeric(released))
+        if encoded and encoded[0] == DIFFERENCE_PLANES:
+            assert is_numeric(encoded)
+            widths.add(encoded[1])
+    assert widths == {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize("vectorised", [True, False])
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+def test_difference_planes_follow_their_definition_at_every_length(rng, width, vectorised):
+    for count in range(1, 100):
+        chunk, base = (np.frombuffer(rng.bytes(count * width), f"i{width}") for _ in range(2))
+        expected = [2 * each if each >= 0 else -2 * each - 1 for each in (chunk - base).tolist()]
+        planes, out = np.empty((width, count), np.uint8), np.empty_like(chunk)
+        _native.split_planes(view(chunk), view(base), width, 2, 0, bytearray(), planes, vectorised)
+        assert planes.T.copy().view(f"u{width}").ravel().tolist() == expected
+        _native.join_planes(out, view(base), width, 2, 0, b"", view(planes), vectorised)
+        assert np.array_equal(out, chunk)
+
+
+@pytest.mark.parametrize(
+    ("rate", "cast", "element", "method", "at_most"),
+    [
+        pytest.param(1e-6, as_bf16, BF16, BY_EXPONENT, 0.75, id="bf16"),
+        pytest.param(1e-6, np.float16, BF16, BY_EXPONENT, 0.8, id="fp16"),
+        pytest.param(5e-4, as_bf16, BF16, DIFFERENCE_PLANES, 0.9, id="bf16 at a high rate"),
+        pytest.param(1e-6, np.float32, FP32, DIFFERENCE_PLANES, 0.95, id="fp32"),
+    ],
+)
+def test_an_optimizer_step_takes_fewer_bytes_than_before(codec, rng, rate, cast, element, method, at_most):
+    data, base = stepped(rng, MIB // element.width, rate, cast)
+    encoded = round_trip(codec, data, element, base, numeric=True)
+    assert encoded[0] == method and is_numeric(encoded)
+    assert len(encoded) <= at_most * len(round_trip(codec, data, element, base))
+
+
+def test_a_handful_of_changes_stays_plainly_sparse(codec, rng):
+    base = bf16(rng)
+    assert round_trip(codec, nudged(rng, base, 0.0001), BF16, base, numeric=True)[0] == SPARSE
+
+
+# Golden bytes, which docs/codec.md explains. Every later release must decode them; never regenerate them.
+BASE = struct.pack("<32H", *[0x3F80, 0x3C00] * 16)  # bf16: 1 and 1/128 in turn
+MOVED = struct.pack("<32H", *((0x3F80, 0x3C00)[i % 2] + {1: 2, 3: -1, 20: 1}.get(i, 0) for i in range(32)))
+GOLDEN = {
+    "by exponent": ("04 02 81 87 37 00 24 9a bf bf 00 83 90 0a", MOVED),
+    "difference planes": (
+        "05 02 00 02" + "01" * 32 + "28b52ffd 2020 030100 00",
+        struct.pack("<32H", *[0x3F7F, 0x3BFF] * 16),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_golden_bytes_decode_and_need_their_base(codec, name):
+    encoded, expected = GOLDEN[name]
+    assert decode(codec, bytes.fromhex(encoded), 64, BASE) == expected
+    with pytest.raises(CodecError, match="there is no base"):
+        decode(codec, bytes.fromhex(encoded), 64)
+
+
+def groups(*listed, width=2):
+    """Each is a range of exponents, a count, two codes, and further fields as (value, bits)."""
+    fields = [(len(listed) - 1, 4)]
+    for low, high, count, gaps, ranks, *others in listed:
+        fields += [(low, 8), (high, 8), (1, 1), (count - 1, 8), (gaps, 7), (ranks, 7), *others]
+    bits = [value >> place & 1 for value, length in fields for place in range(length)]
+    return bytes([BY_EXPONENT, width]) + np.packbits(bits, bitorder="little").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("encoded", "reason"),
+    [
+        (groups((0, 255, 1, 32, 32), width=1), "no exponent"),
+        (groups((0, 255, 1, 32, 32), width=8), "width is too great"),
+        (groups((127, 120, 1, 32, 32)), "out of order"),
+        (groups((0, 127, 1, 32, 32), (127, 255, 1, 32, 32)), "out of order"),
+        (groups((0, 255, 1, 65, 32)), "code is unknown"),
+        (groups((127, 127, 17, 32, 32)), "beyond its group"),
+        (groups((5, 5, 1, 32, 32)), "beyond its group"),
+        (groups((0, 255, 1, 64, 32, (2**32 - 1, 32))), "beyond its group"),
+        (groups((0, 255, 1, 32, 48, (2**16 - 1, 16))), "wider than its element"),
+        (groups((0, 255, 1, 32, 32)) + b"\0", "do not end"),
+        (groups((0, 255, 9, 32, 40)), "do not end"),
+        (bytes.fromhex("05 02 01 03 28b52ffd 2040 030200 00"), "header is invalid"),
+    ],
+)
+def test_malformed_input_is_named(codec, encoded, reason):
+    with pytest.raises(CodecError, match=reason):
+        decode(codec, encoded, 64, BASE)
+
+
+def test_damage_raises_only_codec_errors(codec, rng):
+    data, base = stepped(rng, 5000, 1e-5)
+    encoded = round_trip(codec, data, BF16, base, numeric=True)
+    assert encoded[0] == BY_EXPONENT
+    for at in range(len(encoded)):
+        with pytest.raises(CodecError):
+            decode(codec, encoded[:at], data.nbytes, base)
+        mutant = bytearray(encoded)
+        mutant[at] ^= 1 << int(rng.integers(8))
+        with contextlib.suppress(CodecError):
+            decode(codec, mutant, data.nbytes, base)
