@@ -25,34 +25,37 @@ logger = logging.getLogger("p2psync")
 _KEEPALIVES_PER_STALL = 6
 _MIN_KEEPALIVE_S = 0.5
 # Connections being made at the request of other peers. Each takes a few descriptors.
-_MAX_ERRANDS = 32
+_MAX_REQUESTS = 32
 # Holders of grants have their own allowance, so that they cannot keep the swarm waiting.
-_MAX_STRANGERS_ERRANDS = 12
+_MAX_GRANTEE_REQUESTS = 12
 
 
 class NetContext:
-    def __init__(
-        self, settings: Settings, static: X25519PrivateKey, keyring: Keyring, whereabouts: LocalAddresses
-    ) -> None:
+    def __init__(self, settings: Settings, static: X25519PrivateKey, keyring: Keyring, local: LocalAddresses) -> None:
         self.static = static
         self.keyring = keyring
-        self.whereabouts = whereabouts
+        self.local = local
         self.timeout = min(settings.stall_timeout, HANDSHAKE_TIMEOUT_S)
         self.keepalive = min(max(settings.stall_timeout / _KEEPALIVES_PER_STALL, _MIN_KEEPALIVE_S), KEEPALIVE_S)
         self.callbacks = Rendezvous()
-        self.errands = trio.CapacityLimiter(_MAX_ERRANDS)
-        self.strangers_errands = trio.CapacityLimiter(_MAX_STRANGERS_ERRANDS)
+        self.requests = trio.CapacityLimiter(_MAX_REQUESTS)
+        self.grantee_requests = trio.CapacityLimiter(_MAX_GRANTEE_REQUESTS)
         self.relays = [self.relay_client(ticket) for ticket in settings.relays]
         self._running: tuple[trio.Nursery, Listener] | None = None
 
-    def caller(self, ticket: Ticket) -> Initiator:
+    def initiator(self, ticket: Ticket) -> Initiator:
         return Initiator(ticket, self.static, self.keyring.swarm_key, self.timeout)
 
     def relay_client(self, ticket: Ticket) -> RelayClient:
-        return RelayClient(self.caller(ticket), self.whereabouts.note_outside_host)
+        return RelayClient(self.initiator(ticket), self.local.note_outside_host)
 
     def start(self, nursery: trio.Nursery, listener: Listener) -> None:
         self._running = nursery, listener
+
+    @property
+    def listener(self) -> Listener:
+        assert self._running is not None
+        return self._running[1]
 
     def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
         """Run something in the background, until the node closes at the latest."""
@@ -71,6 +74,4 @@ class NetContext:
 
     def admit(self, sock: socket.socket, host: str, path: str) -> None:
         """Serve a connection that we made, as if it had come in."""
-        assert self._running is not None
-        listener = self._running[1]
-        self.spawn(lambda: listener.admit(sock, host, path))
+        self.spawn(lambda: self.listener.admit(sock, host, path))

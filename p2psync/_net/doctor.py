@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import ipaddress
 import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,12 +17,13 @@ from p2psync._net.connection import DIRECT, PUNCHED, RELAYED, REVERSED
 from p2psync._net.dial.initiator import Call
 from p2psync._net.dial.routes import Route
 from p2psync._net.interfaces import own_addresses
+from p2psync._net.nat.port_mapping import CARRIER_SPACE
 from p2psync._net.nat.port_mapping import REMEDY as MAPPING_REMEDY
 from p2psync._net.nat.providers import forwards
 from p2psync._net.nat.punch import Hole
 from p2psync._net.network import Network
 from p2psync._net.relay.client import RelayClient
-from p2psync._net.sockets import tune
+from p2psync._net.sockets import resolve, tune
 from p2psync._wire.address import Address
 from p2psync._wire.noise import public_key
 from p2psync._wire.ticket import Ticket
@@ -31,8 +31,6 @@ from p2psync._wire.ticket import Ticket
 T = TypeVar("T")
 Status = Literal["yes", "no", "not checked"]
 
-# Where carriers number the inside of their NAT (RFC 6598).
-_SHARED_SPACE = ipaddress.ip_network("100.64.0.0/10")
 _NEEDS_RELAY = "Pass --relay TICKET: only a host outside can tell."
 
 
@@ -77,7 +75,7 @@ async def _all(checks: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
 
 
 def _addresses(network: Network) -> Finding:
-    where = network.whereabouts
+    where = network.local
     addresses = [str(address) for address in where.addresses]
     facts = {"addresses": addresses}
     if not where.announced and (unused := [inside for inside, _ in forwards(os.environ) if inside != 22]):
@@ -142,7 +140,7 @@ def _nat(seen: _Seen | None, *, has_relay: bool) -> Finding:
         kind, verdict, status, remedy = "cone", "The outside port is predictable, so punching can work.", "yes", None
     else:
         kind, verdict = "port-changing", "It is probably symmetric, which defeats punching. A second relay would tell."
-    if local.ip and local.ip in _SHARED_SPACE and kind != "none":
+    if local.ip and local.ip in CARRIER_SPACE and kind != "none":
         verdict += " The inside address is a carrier's, so no port can be forwarded."
     detail = f"{kind}: {local} is seen as {', '.join(map(str, dict.fromkeys(seen.outside)))}. {verdict}"
     return Finding("nat", status, detail, remedy, {"kind": kind, "outside_host": first.host})
@@ -154,7 +152,7 @@ def _mapping(network: Network) -> Finding:
         return Finding("port mapping", "not checked", "It changes the router.", "Pass --port-mapping to try it.")
     if keeper.granted_by is None:
         return Finding("port mapping", "no", keeper.problem or "The router did not answer.", MAPPING_REMEDY)
-    mapped, protocol = network.whereabouts.mapped, keeper.granted_by.name
+    mapped, protocol = keeper.address, keeper.granted_by.name
     facts, detail = {"protocol": protocol, "address": str(mapped)}, f"The router forwards {mapped}, by {protocol}."
     if mapped and mapped.ip and not mapped.ip.is_global:
         return Finding("port mapping", "no", f"{detail} That address is behind another NAT.", "Use a relay.", facts)
@@ -165,7 +163,7 @@ async def _reachability(
     network: Network, peer: Ticket | None, relays: Sequence[RelayClient], seen: _Seen | None
 ) -> list[Finding]:
     """Of our own port, or else of the peer's if it shares our outside address."""
-    where = network.whereabouts
+    where = network.local
     if not relays or not where.outside_hosts:
         why = "No relay outside this host answered." if relays else "No relay was given."
         return [Finding("reachable", "not checked", why, _NEEDS_RELAY)]
@@ -182,7 +180,7 @@ async def _probe(relays: Sequence[RelayClient], address: Address, outside: str, 
     facts = {"address": str(address)}
     hosts = {address.host}
     with contextlib.suppress(OSError, UnicodeError):
-        hosts |= {str(entry[4][0]) for entry in await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)}
+        hosts |= {found.host for found in await resolve(address)}
     if outside not in hosts:
         detail = f"{address} is not at {outside}, where this host is seen, and a relay dials nobody else."
         return Finding("reachable", "not checked", detail, f"From another host, run: p2psync doctor {address}", facts)
@@ -207,7 +205,7 @@ async def _paths(network: Network, peer: Ticket | None, has_key: bool) -> list[F
         # One ticket for each address and each relay, so that none hides behind another that works.
         checks, keyless = [], not (has_key or peer.public_key)
         for address in peer.addresses:
-            if dialer.routes.caller.may_dial_loopback or not address.is_loopback:
+            if dialer.routes.initiator.may_dial_loopback or not address.is_loopback:
                 routes = network.dialer(dataclasses.replace(peer, addresses=(address,))).routes
                 checks.append(functools.partial(_path, routes.direct, str(address), keyless=keyless))
         for relay in peer.relays:

@@ -10,6 +10,7 @@ from pathlib import Path
 import ifaddr
 from blake3 import blake3
 
+from p2psync._net.sockets import naming_shortages
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES
 
@@ -17,19 +18,35 @@ from p2psync._wire.ticket import MAX_ADDRESSES
 NO_HOST = bytes(8)
 
 
+def _boot_id() -> str | None:
+    with contextlib.suppress(OSError):  # Linux only
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return None
+
+
+# Random, and known only on this host. It is read now, since descriptors may have run out when it is needed.
+BOOT_ID = _boot_id()
+
+
 def host_id() -> bytes:
     """Equal for two processes exactly when they share a loopback interface, as far as can be told."""
     facts = socket.gethostname()
-    with contextlib.suppress(OSError):  # Linux only
-        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/thread-self/ns/net")
+    if BOOT_ID is not None:
+        with contextlib.suppress(OSError):
+            facts = BOOT_ID + os.readlink("/proc/thread-self/ns/net")
     return blake3(facts.encode()).digest(8)
+
+
+def interface_addresses(port: int = 0) -> list[Address]:
+    """This port on every interface."""
+    with naming_shortages():
+        entries = [entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips]
+    return [Address(entry if isinstance(entry, str) else entry[0], port) for entry in entries]
 
 
 def own_addresses(port: int) -> list[Address]:
     """This port on every interface that leads anywhere, public addresses first."""
-    entries = [entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips]
-    addresses = [Address(entry if isinstance(entry, str) else entry[0], port) for entry in entries]
-    usable = [address for address in addresses if may_dial(address, same_host=False)]
+    usable = [address for address in interface_addresses(port) if may_dial(address, same_host=False)]
     return sorted(usable, key=lambda address: not (address.ip and address.ip.is_global))
 
 

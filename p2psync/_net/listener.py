@@ -13,9 +13,9 @@ from pathlib import Path
 
 import trio
 
-from p2psync._errors import SyncError
+from p2psync._errors import SyncError, shortage
 from p2psync._identity import Identity, load_identity, save_identity
-from p2psync._net.connection import DIRECT, Connection
+from p2psync._net.connection import DIRECT, TUNNEL, Connection
 from p2psync._net.lane import LANE_FAULTS
 from p2psync._net.sockets import Handshake, shut_down
 from p2psync._wire.address import Address
@@ -29,6 +29,9 @@ MAX_UNAUTHENTICATED = 256
 HANDSHAKE_TIMEOUT_S = 10.0
 # When out of descriptors, accepting again at once would only spin.
 _ACCEPT_PAUSE_S = 0.1
+
+Preface = Callable[[socket.socket], Awaitable[str | None]]
+"""Reads what precedes the handshake on a tunnel. Returns whose it is, or None if no handshake follows."""
 
 
 def bind(address: Address) -> socket.socket:
@@ -44,6 +47,8 @@ def bind(address: Address) -> socket.socket:
             (host, address.port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::"
         )
     except (OSError, UnicodeError) as error:
+        if lacking := shortage(error):
+            raise lacking from None
         reasons = {
             errno.EADDRINUSE: "the port is in use. Stop what holds it, or choose another; 0 picks a free one",
             errno.EACCES: "ports below 1024 need privileges. Choose a higher one",
@@ -100,27 +105,31 @@ class Listener:
         self._serve = serve
         self._strangers: list[_Stranger] = []
 
-    async def accept_forever(self, listener: socket.socket) -> None:
+    async def accept_forever(self, listener: socket.socket, preface: Preface | None = None) -> None:
+        """With a `preface`, the connections are tunnels that a local process hands over."""
+        warned = False
         async with trio.open_nursery() as nursery:
             while True:
-                await trio.lowlevel.wait_readable(listener)
                 try:
+                    await trio.lowlevel.wait_readable(listener)
                     sock, origin = listener.accept()
                 except (BlockingIOError, ConnectionError):
                     continue
                 except OSError as error:
-                    logger.debug("cannot accept a connection: %s", error)
+                    level, warned = logging.DEBUG if warned else logging.WARNING, True
+                    logger.log(level, "p2psync cannot accept connections for now: %s", shortage(error) or error)
                     self._evict()
                     await trio.sleep(_ACCEPT_PAUSE_S)
                     continue
-                nursery.start_soon(self.admit, sock, origin[0], DIRECT)
+                host, path = (TUNNEL, TUNNEL) if preface else (origin[0], DIRECT)
+                nursery.start_soon(self.admit, sock, host, path, preface)
 
-    async def admit(self, sock: socket.socket, host: str, path: str) -> None:
+    async def admit(self, sock: socket.socket, host: str, path: str, preface: Preface | None = None) -> None:
         """Take over a connected socket, and serve it to its end if it proves to be a peer's."""
         try:
             sock.setblocking(False)
             handshake = Handshake(sock)
-            if session := await self._authenticate(handshake, host):
+            if session := await self._authenticate(handshake, host, preface):
                 await self._serve(Connection(sock, session, path, handshake.round_trip))
         except (*LANE_FAULTS, Foreign, Refused, WrongRole, SyncError) as error:
             logger.debug("dropped a connection from %s: %s", host, type(error).__name__)
@@ -130,13 +139,17 @@ class Listener:
             shut_down(sock)
             sock.close()
 
-    async def _authenticate(self, handshake: Handshake, host: str) -> Session | None:
+    async def _authenticate(self, handshake: Handshake, host: str, preface: Preface | None) -> Session | None:
         if len(self._strangers) >= MAX_UNAUTHENTICATED:
             self._evict()
         stranger = _Stranger(host, handshake, trio.move_on_after(HANDSHAKE_TIMEOUT_S))
         self._strangers.append(stranger)
         try:
             with stranger.scope:
+                if preface is not None:
+                    if (owner := await preface(handshake.sock)) is None:
+                        return None
+                    stranger.host = owner
                 return await handshake.run(self._respond())
             return None
         finally:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import socket
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, combine
-from p2psync._net.connection import RELAYED, Connection
+from p2psync._net.connection import RELAYED, Connection, closed_on_error
 from p2psync._net.context import NetContext
 from p2psync._net.control.control_connection import LINK_CALL, ControlConnection, take_callback
 from p2psync._net.control.inbound_links import InboundLinks
@@ -18,9 +19,10 @@ from p2psync._net.dial.initiator import OpenSocket
 from p2psync._net.dial.paths import PathDialer
 from p2psync._net.dial.redial import redial
 from p2psync._net.dial.routes import Routes
+from p2psync._net.interfaces import BOOT_ID
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
-from p2psync._net.listener import Listener, bind_with_identity
+from p2psync._net.listener import Listener, Preface, bind_with_identity
 from p2psync._net.local_addresses import LocalAddresses
 from p2psync._net.nat.port_mapping import MappingKeeper
 from p2psync._net.relay.registration import Registration
@@ -45,48 +47,51 @@ class Network:
         self._socket, identity = bind_with_identity(settings.listen, settings.identity)
         self.static = identity.static
         self.keyring = Keyring(settings.key or identity.swarm_key)
-        self.whereabouts = LocalAddresses(self._socket, settings.announce)
-        self._station = station = NetContext(settings, self.static, self.keyring, self.whereabouts)
-        self.spawn = station.spawn
-        self.guests = InboundLinks(station)
+        with closed_on_error(self):
+            self.local = LocalAddresses(self._socket, settings.announce)
+        self._context = context = NetContext(settings, self.static, self.keyring, self.local)
+        self.spawn = context.spawn
+        self.inbound = self.guests = InboundLinks(context)
         self.registrations = [
-            Registration(relay, functools.partial(station.admit, host=relay.name, path=RELAYED), station.keepalive)
-            for relay in station.relays
+            Registration(relay, functools.partial(context.admit, host=relay.name, path=RELAYED), context.keepalive)
+            for relay in context.relays
         ]
-        self.mapping = MappingKeeper(self.whereabouts) if settings.port_mapping else None
+        # Either secret outlasts a process that is killed.
+        lasting = BOOT_ID.encode() if BOOT_ID and not settings.identity else self.static.private_bytes_raw()
+        self.mapping = MappingKeeper(self.local, lasting) if settings.port_mapping else None
         self._started = trio.Event()
         self._connections: dict[bytes, trio.CancelScope] = {}
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        return self.whereabouts.addresses
+        return self.local.addresses
 
     def ticket(self, key: bytes | None) -> Ticket:
         own_key = public_key(self.static)
-        relays = tuple(relay.ticket_for(own_key) for relay in self._station.relays)
+        relays = tuple(relay.ticket_for(own_key) for relay in self._context.relays)
         chose_loopback = any(r.host is None and any(a.is_loopback for a in r.addresses) for r in relays)
-        return Ticket(self.addresses, own_key, key, None if chose_loopback else self.whereabouts.host, relays)
+        return Ticket(self.addresses, own_key, key, None if chose_loopback else self.local.host, relays)
 
     def note_outside_host(self, host: str) -> None:
         """Somebody has seen our connections come from this IP address. Any thread may call this."""
-        self.whereabouts.note_outside_host(host)
+        self.local.note_outside_host(host)
 
     def dialer(self, ticket: Ticket, *, tunnel: OpenSocket | None = None) -> PathDialer:
         """`tunnel` opens a stream whose far end the peer passes to `Listener.admit`."""
-        return PathDialer(self._station, self.guests, _of_a_node(ticket), tunnel)
+        return PathDialer(self._context, self.inbound, _of_a_node(ticket), tunnel)
 
     def listener(self, serve: Callable[[Lane], Awaitable[None]]) -> Listener:
         def find_key(selector: bytes) -> bytes | None:
-            return self.keyring.find(selector) or self._station.callbacks.find(selector)
+            return self.keyring.find(selector) or self._context.callbacks.find(selector)
 
         async def dispatch(connection: Connection) -> None:
             role = connection.session.role
             if role == handshake.CALLBACK:
-                await take_callback(self._station, connection)
+                await take_callback(self._context, connection)
             elif not self.keyring.honours(connection.session.key):
                 return
             elif role == handshake.LINK:
-                await self.guests.serve(connection)
+                await self.inbound.serve(connection)
             elif role == handshake.LANE:
                 await serve(connection.lane())
 
@@ -95,15 +100,19 @@ class Network:
     async def run(self, listener: Listener) -> None:
         """Accept connections, stay registered and keep the port mapped, until cancelled."""
         async with trio.open_nursery() as nursery:
-            self._station.start(nursery, listener)
+            self._context.start(nursery, listener)
             self._started.set()
             if self._socket is not None:
                 nursery.start_soon(listener.accept_forever, self._socket)
             if self.mapping is not None:
                 nursery.start_soon(self.mapping.run)
             for registration in self.registrations:
-                self._station.spawn(registration.run)
+                self._context.spawn(registration.run)
             await trio.sleep_forever()
+
+    async def accept_tunnels(self, listener: socket.socket, preface: Preface) -> None:
+        """Serve the streams that a local process hands over on this socket, until cancelled."""
+        await self._context.listener.accept_forever(listener, preface)
 
     async def ready(self) -> None:
         """Wait, briefly, until the ticket works. What fails is logged and tried again, unless it never can work."""
@@ -134,10 +143,10 @@ class Network:
         finished. The event tells of that.
         """
         await self._started.wait()
-        routes = Routes(self._station, _of_a_node(ticket))
+        routes = Routes(self._context, _of_a_node(ticket))
         dial = functools.partial(routes.first_of, [routes.direct, *routes.detours], LINK_CALL)
         offer = format_ticket(self.ticket(self.keyring.swarm_key)) if offer_ticket else ""
-        greet = functools.partial(ControlConnection.open, self._station, routes=routes, standing=True, ticket=offer)
+        greet = functools.partial(ControlConnection.open, self._context, routes=routes, standing=True, ticket=offer)
         link = await greet(await dial())
         if earlier := self._connections.get(link.peer_key):
             earlier.cancel()
@@ -149,7 +158,7 @@ class Network:
             nonlocal warned
             refused = isinstance(error, NotAuthorizedError)  # unlike an outage, this will not pass by itself
             level = logging.WARNING if refused and not warned else logging.DEBUG
-            logger.log(level, "cannot connect to peer %s again: %s", routes.caller.label, error)
+            logger.log(level, "cannot connect to peer %s again: %s", routes.initiator.label, error)
             warned |= refused
 
         async def run(link: ControlConnection) -> None:
@@ -164,7 +173,7 @@ class Network:
                     with contextlib.suppress(SyncError):
                         await run(await greet(await redial(dial, note)))
 
-        self._station.spawn(keep)
+        self._context.spawn(keep)
         return finished
 
     def close(self) -> None:

@@ -6,20 +6,51 @@ import contextlib
 import os
 import socket
 import struct
+from collections.abc import Iterator
 
 import trio
 
+from p2psync._errors import out_of_threads, shortage
 from p2psync._wire.address import Address
 from p2psync._wire.handshake import Script, Session
 
 # With its headers this fits the 1,280 bytes that every IPv6 link, and nearly every tunnel, must carry.
 _SMALL_SEGMENT = 1200
+# Home routers may forget a mapping that idles for a minute.
+_TCP_KEEPALIVE_S = 20
+
+
+@contextlib.contextmanager
+def naming_shortages() -> Iterator[None]:
+    """Turn a lack of descriptors or memory into an error that blames this machine, before an address gets the blame."""
+    try:
+        yield
+    except OSError as error:
+        if lacking := shortage(error):
+            raise lacking from None
+        raise
+
+
+async def resolve(address: Address) -> list[Address]:
+    """Raises `OSError` or `UnicodeError` for a name that does not resolve."""
+    with naming_shortages():
+        try:
+            found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        except RuntimeError:  # a name is looked up on a thread
+            raise out_of_threads() from None
+        except socket.gaierror:
+            socket.socket().close()  # the resolver calls a name unknown when it cannot open its files
+            raise
+    return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))
 
 
 async def connect(target: Address, *, small_segments: bool = False, source_port: int = 0) -> socket.socket:
     """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions."""
-    family, _, _, _, where = socket.getaddrinfo(*target, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)[0]
-    sock = socket.socket(family, socket.SOCK_STREAM)
+    host = target.host.encode()  # a str would have Python import a codec, which takes a descriptor
+    with naming_shortages():
+        found = socket.getaddrinfo(host, target.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        family, _, _, _, where = found[0]
+        sock = socket.socket(family, socket.SOCK_STREAM)
     try:
         sock.setblocking(False)
         if small_segments and not target.is_loopback:
@@ -78,6 +109,9 @@ def tune(sock: socket.socket) -> bool:
     """
     with contextlib.suppress(OSError):  # a tunnel need not be TCP
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_S)
         if hasattr(socket, "TCP_CONGESTION"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
             return True
@@ -105,7 +139,7 @@ class Handshake:
     """Runs a script on a non-blocking socket, and remembers how it went for the sake of errors."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self._sock = sock
+        self.sock = sock
         self.heard = b""
         self.round_trip = 0.0
         """How long the last answer took."""
@@ -128,10 +162,10 @@ class Handshake:
                 await self.send(step)
 
     async def send(self, data: bytes) -> None:
-        await send_all(self._sock, data)
+        await send_all(self.sock, data)
 
     async def receive(self, count: int) -> bytes:
         start = len(self.heard)
         while (missing := start + count - len(self.heard)) > 0:
-            self.heard += await receive_some(self._sock, missing)
+            self.heard += await receive_some(self.sock, missing)
         return self.heard[start:]

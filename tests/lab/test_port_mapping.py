@@ -1,7 +1,9 @@
 """Port mapping, against miniupnpd on the site's router."""
 
+import subprocess
 import sys
 
+import miniupnpc
 import pytest
 
 from netlab.router import start_miniupnpd
@@ -46,11 +48,76 @@ def test_another_outside_port_is_taken_if_ours_is_mapped_already(internet, monke
     monkeypatch.setattr(keeper, "PROTOCOLS", [protocol])
     home = internet.site("cone", upnp=True)
     with home.entered():
-        neighbour = NatPmp(7001)
+        neighbour = NatPmp(7001, b"")
         neighbour._outside_port = 7000
         assert neighbour.request(600)[0].port == 7000
     donor = internet.donor(home, 1, listen=":7000", port_mapping=True)
     assert internet.path_of(internet.node(internet.site()).fetch(donor.ticket)) == "direct"
+
+
+def test_a_passing_upnp_error_neither_moves_the_port_nor_leaves_a_mapping(internet, monkeypatch):
+    real, faults, granted = miniupnpc.UPnP, [], []
+
+    class Flaky:
+        def __init__(self):
+            self._real = real(discoverdelay=500)
+
+        def __getattr__(self, name):
+            return getattr(self._real, name)
+
+        def addportmapping(self, port, *rest):
+            if faults:
+                raise Exception(faults.pop())
+            self._real.addportmapping(port, *rest)
+            granted.append(port)
+
+    monkeypatch.setattr(miniupnpc, "UPnP", Flaky)
+    monkeypatch.setattr(keeper, "PROTOCOLS", [Upnp, NatPmp])
+    monkeypatch.setattr(keeper, "RENEW_S", 0.5)
+    home = internet.site("cone", upnp=True)
+    faults += ["Action Failed"]
+    node = internet.node(home, listen=":7000", port_mapping=True)
+    wait_until(lambda: granted)
+    faults += ["Action Failed"] * 7  # more than one renewal tries
+    wait_until(lambda: not faults)
+    renewals = len(granted)
+    wait_until(lambda: len(granted) > renewals)
+    assert set(granted) == {7000} and f"{home.public_ip}:7000" in node.addresses and forwards(home) == 1
+    node.close()
+    assert forwards(home) == 0
+
+
+def test_a_router_without_upnp_is_not_called_a_success(internet, caplog):
+    internet.node(internet.site("cone"), port_mapping=True)
+    wait_until(lambda: "cannot map" in caplog.text)
+    assert "UPnP: no router answered" in caplog.text and "Success" not in caplog.text
+
+
+MAP_BY_PCP = """
+import trio
+from p2psync._net.nat import pcp, port_mapping
+from p2psync._net.network import Network
+from p2psync._options import Settings
+
+async def main():
+    keeper = Network(Settings(listen=":7000", port_mapping=True)).mapping
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(keeper.run)
+        await keeper.tried.wait()
+        print(keeper.address, keeper.problem, flush=True)
+
+port_mapping.PROTOCOLS = [pcp.Pcp]
+trio.run(main)
+"""
+
+
+def test_a_restart_after_sigkill_takes_over_its_pcp_mapping(internet):
+    home = internet.site("cone", upnp=True)
+    for _ in range(2):
+        with home.spawn(sys.executable, "-c", MAP_BY_PCP, stdout=subprocess.PIPE, text=True) as process:
+            line = process.stdout.readline()
+            process.kill()
+        assert line.split() == [f"{home.public_ip}:7000", "None"] and forwards(home) == 1
 
 
 def test_the_router_is_left_alone_by_default(internet):

@@ -7,7 +7,7 @@ import trio
 
 import p2psync
 from p2psync import NotAuthorizedError, UnreachableError
-from p2psync._net.control.control_connection import LINK_CALL, Link
+from p2psync._net.control.control_connection import LINK_CALL, ControlConnection
 from p2psync._wire.ticket import parse_ticket
 from tests.net.support import Transfer, path_of
 from tests.support import MIB, assert_same, noise, rewrite, wait_until
@@ -78,7 +78,7 @@ def test_the_donor_comes_back_to_a_restarted_receiver(make_node, outbound, tmp_p
     outbound.connect(first.ticket)
     first.close()
     second = make_node(identity=tmp_path / "receiver")
-    wait_until(lambda: second._engine.network.guests.standing(parse_ticket(outbound.ticket).public_key))
+    wait_until(lambda: second._engine.network.inbound.standing(parse_ticket(outbound.ticket).public_key))
     assert second.fetch(outbound.ticket).state == {"step": 1}
 
 
@@ -107,8 +107,8 @@ def test_a_grant_sends_the_donor_to_no_loopback_port_and_ends_when_revoked(make_
 
     async def link_with(key):
         routes = network.dialer(donor._engine.network.ticket(key)).routes
-        link = await Link.open(network._station, await routes.direct.open(LINK_CALL), routes)
-        network._station.spawn(link.run)
+        link = await ControlConnection.open(network._context, await routes.direct.open(LINK_CALL), routes)
+        network._context.spawn(link.run)
         return link
 
     def call_back(link):
@@ -125,17 +125,19 @@ def test_a_grant_sends_the_donor_to_no_loopback_port_and_ends_when_revoked(make_
 
 
 def test_a_receiver_dials_nothing_for_the_donor_that_it_has_linked_to(donor, receiver, monkeypatch):
-    network, accepted, accept = receiver._engine.network, [], Link.accept
+    network, accepted, accept = receiver._engine.network, [], ControlConnection.accept
 
-    async def note(station, connection):
-        accepted.append(await accept(station, connection))
+    async def note(context, connection):
+        accepted.append(await accept(context, connection))
         return accepted[0]
 
     async def open_link(_):
         routes = network.dialer(parse_ticket(donor.ticket)).routes
-        network._station.spawn((await Link.open(network._station, await routes.direct.open(LINK_CALL), routes)).run)
+        network._context.spawn(
+            (await ControlConnection.open(network._context, await routes.direct.open(LINK_CALL), routes)).run
+        )
 
-    monkeypatch.setattr(Link, "accept", note)
+    monkeypatch.setattr(ControlConnection, "accept", note)
     receiver._portal.call(open_link)
     wait_until(lambda: accepted)
     with pytest.raises(UnreachableError, match="does not take that request"):

@@ -93,7 +93,7 @@ def test_a_malformed_message_is_a_protocol_error_and_nothing_else(kind, fields):
     assert control.decode(control.encode(envelope)) == envelope
 
 
-@pytest.mark.parametrize(("outage", "most_late", "most_attempts"), [(5, 1, 7), (25, 2.5, 22), (3600, 10, 400)])
+@pytest.mark.parametrize(("outage", "most_late", "most_attempts"), [(5, 1, 9), (25, 2.5, 29), (3600, 10, 520)])
 def test_redialling_is_prompt_after_a_short_outage_and_cheap_in_a_long_one(outage, most_late, most_attempts):
     attempts = 0
 

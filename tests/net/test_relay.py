@@ -27,8 +27,8 @@ def impatient(monkeypatch):
     monkeypatch.setattr(client, "COMEBACK_S", 0)
 
 
-def client_for(ticket):
-    return RelayClient(Initiator(ticket, X25519PrivateKey.generate(), b"", 10), lambda host: None)
+def client_for(ticket, timeout=10):
+    return RelayClient(Initiator(ticket, X25519PrivateKey.generate(), b"", timeout), lambda host: None)
 
 
 def test_a_joiner_needs_nothing_but_the_donors_ticket(hidden, joiner):
@@ -146,10 +146,46 @@ def test_a_full_relay_takes_a_peer_once_another_has_left(make_relay, make_node, 
     assert joiner.fetch(second.ticket).state == {"step": 2}
 
 
+@pytest.fixture
+def failed_dials(monkeypatch):
+    failures, join = [], RelayClient._join
+
+    async def noting(self, *args):
+        try:
+            return await join(self, *args)
+        except UnreachableError as error:
+            failures.append(str(error))
+            raise
+
+    monkeypatch.setattr(RelayClient, "_join", noting)
+    return failures
+
+
+def test_a_first_dial_waits_for_a_relay_that_is_restarting(make_relay, make_node, joiner, tmp_path, failed_dials):
+    relay = make_relay(identity=tmp_path / "relay")
+    donor = make_node(listen=None, relay=relay.ticket)
+    donor.publish({"step": 1})
+    relay.close()
+    transfer = Transfer(joiner, donor.ticket)
+    wait_until(lambda: failed_dials)
+    make_relay(identity=tmp_path / "relay")
+    assert transfer.result().state == {"step": 1}
+
+
+def test_a_first_dial_waits_for_room_at_a_full_relay(make_relay, make_node, joiner, failed_dials):
+    donor = make_node(listen=None, relay=make_relay(connections=2).ticket)
+    donor.publish({"step": 1})
+    caller = client_for(parse_ticket(donor.ticket).relays[0])
+    with trio.run(lambda: caller.dial(small_segments=False)):
+        transfer = Transfer(joiner, donor.ticket)
+        wait_until(lambda: any("--max-connections" in failure for failure in failed_dials))
+    assert transfer.result().state == {"step": 1}
+
+
 def test_one_donors_callers_leave_room_for_the_others(make_relay, make_node, joiner, stack):
     relay = make_relay(connections=8)
     popular, other = (make_node(listen=None, relay=relay.ticket) for _ in range(2))
-    caller = client_for(parse_ticket(popular.ticket).relays[0])
+    caller = client_for(parse_ticket(popular.ticket).relays[0], timeout=3)
 
     async def fill():
         for _ in range(5):

@@ -125,7 +125,7 @@ class Joiner(Peer):
         engine = self.node._engine
         engine.use_cache(cache_dir)
         engine._resources = dataclasses.replace(engine._resources, stall_timeout=stall_timeout)
-        engine.network._station.timeout = stall_timeout
+        engine.network._context.timeout = stall_timeout
 
     def fetch(self, ticket, in_place=True, **options):
         """The step and the report, or the error's class and message."""

@@ -29,17 +29,17 @@ LINK_CALL = Call(handshake.LINK, small_segments=True)
 # The other side has one timeout for each of its steps, and its account of a failure is worth waiting for.
 _TIMEOUTS_PER_REQUEST = 2
 # As many lanes as a fetch starts with. Further requests wait their turn.
-_ERRANDS_PER_STRANGER = 4
+_REQUESTS_PER_GRANTEE = 4
 
 
 class ControlConnection:
     """The receiver asks and the donor answers. Either of them may have opened it."""
 
     def __init__(
-        self, station: NetContext, channel: RpcChannel, hello: Hello, routes: Routes | None, *, obliging: bool
+        self, context: NetContext, channel: RpcChannel, hello: Hello, routes: Routes | None, *, obliging: bool
     ) -> None:
         """`routes` are those by which we dialled the peer. None if it dialled us. `obliging` lets it ask for lanes."""
-        self._station = station
+        self._context = context
         self._channel = channel
         self._dialled = routes is not None
         self._obliging = obliging
@@ -47,34 +47,34 @@ class ControlConnection:
         self.peer_key = channel.connection.session.peer_key
         self.is_detour = channel.connection.path in DETOURS
         # A grant goes to strangers, who must not use us to explore this host or its network.
-        self._trusted = self._dialled or channel.connection.session.key == station.keyring.swarm_key
+        self._trusted = self._dialled or channel.connection.session.key == context.keyring.swarm_key
         host = hello.host if self._trusted else NO_HOST
-        if routes is not None and routes.caller.ticket.host is not None:
-            host = routes.caller.ticket.host
+        if routes is not None and routes.initiator.ticket.host is not None:
+            host = routes.initiator.ticket.host
         self.ticket = Ticket(hello.addresses, self.peer_key, host=host)
         """Where the peer says that it can be dialled now."""
         self.on_finished: Callable[[], None] = lambda: None
-        self._turns = trio.CapacityLimiter(math.inf if self._trusted else _ERRANDS_PER_STRANGER)
-        self._routes = routes or Routes(station, self.ticket)
+        self._turns = trio.CapacityLimiter(math.inf if self._trusted else _REQUESTS_PER_GRANTEE)
+        self._routes = routes or Routes(context, self.ticket)
 
     @classmethod
     async def open(
-        cls, station: NetContext, connection: Connection, routes: Routes, *, standing: bool = False, ticket: str = ""
+        cls, context: NetContext, connection: Connection, routes: Routes, *, standing: bool = False, ticket: str = ""
     ) -> ControlConnection:
         channel = _channel(connection)
-        with closed_on_error(connection), _patience(station, channel):
-            hello = await channel.exchange(Hello(station.whereabouts.guesses, host_id(), standing, ticket), Hello)
-        return cls(station, channel, hello, routes, obliging=standing)
+        with closed_on_error(connection), _patience(context, channel):
+            hello = await channel.exchange(Hello(context.local.guesses, host_id(), standing, ticket), Hello)
+        return cls(context, channel, hello, routes, obliging=standing)
 
     @classmethod
-    async def accept(cls, station: NetContext, connection: Connection) -> ControlConnection:
+    async def accept(cls, context: NetContext, connection: Connection) -> ControlConnection:
         channel = _channel(connection)
-        with _patience(station, channel):
+        with _patience(context, channel):
             hello, reply = await channel.question()
         if not isinstance(hello, Hello):
             raise unsupported()
-        reply(Hello(station.whereabouts.guesses, host_id()))
-        return cls(station, channel, hello, None, obliging=True)
+        reply(Hello(context.local.guesses, host_id()))
+        return cls(context, channel, hello, None, obliging=True)
 
     @property
     def closed(self) -> bool:
@@ -90,26 +90,26 @@ class ControlConnection:
             async with trio.open_nursery() as nursery:
                 if not self._trusted:
                     nursery.start_soon(self._end_with_grant)
-                await self._channel.run(answer, keepalive=self._station.keepalive if self._dialled else None)
+                await self._channel.run(answer, keepalive=self._context.keepalive if self._dialled else None)
                 nursery.cancel_scope.cancel()
 
     @property
     def _revoked(self) -> bool:
-        return not (self._trusted or self._station.keyring.honours(self._channel.connection.session.key))
+        return not (self._trusted or self._context.keyring.honours(self._channel.connection.session.key))
 
     async def _end_with_grant(self) -> None:
         while not self._revoked:
-            await trio.sleep(self._station.keepalive)
+            await trio.sleep(self._context.keepalive)
         self.close()
 
     async def callback(self, *, relayed: bool, small_segments: bool) -> socket.socket:
         """Have the peer dial us."""
-        with self._station.callbacks.expecting() as expected, _patience(self._station, self._channel):
+        with self._context.callbacks.expecting() as expected, _patience(self._context, self._channel):
             await self._channel.ask(Callback(expected.key, relayed, small_segments), Ok)
             return await expected.arrival()
 
     async def punch(self, *, small_segments: bool) -> socket.socket:
-        with self._hole() as hole, _patience(self._station, self._channel):
+        with self._hole() as hole, _patience(self._context, self._channel):
             ours = await self._candidates(hole)
             theirs = await self._channel.ask(Punch(ours, small_segments), Punch)
             return await hole.first(targets_among(theirs.addresses), small_segments=small_segments)
@@ -120,7 +120,7 @@ class ControlConnection:
     async def _answer(self, question: Control, reply: Reply) -> None:
         if self._revoked:
             raise NotAuthorizedError("the key has been revoked.")
-        async with self._turns, self._station.errands if self._trusted else self._station.strangers_errands:
+        async with self._turns, self._context.requests if self._trusted else self._context.grantee_requests:
             if isinstance(question, Callback):
                 await self._call_back(question, reply)
             elif isinstance(question, Punch):
@@ -140,7 +140,7 @@ class ControlConnection:
             if self._trusted:
                 raise
             raise UnreachableError("it reached this node at none of its addresses.") from None
-        with closed_on_error(connection), _patience(self._station, self._channel):
+        with closed_on_error(connection), _patience(self._context, self._channel):
             # Several of the addresses may have answered. This tells the peer which connection we keep.
             await _channel(connection).exchange(Ok(), Ok)
         self._admit(RELAYED if request.relayed else REVERSED)(connection.detach())
@@ -168,19 +168,19 @@ class ControlConnection:
             yield hole
 
     async def _candidates(self, hole: Hole) -> tuple[Address, ...]:
-        relays = [*self._routes.relays, *self._station.relays]
-        return await hole.candidates(relays, self._station.whereabouts.outside_hosts)
+        relays = [*self._routes.relays, *self._context.relays]
+        return await hole.candidates(relays, self._context.local.outside_hosts)
 
     def _admit(self, path: str) -> Callable[[socket.socket], None]:
-        return functools.partial(self._station.admit, host=self._channel.name, path=path)
+        return functools.partial(self._context.admit, host=self._channel.name, path=path)
 
 
-async def take_callback(station: NetContext, connection: Connection) -> None:
+async def take_callback(context: NetContext, connection: Connection) -> None:
     """Hand a connection that a peer made at our request to whoever asked for it."""
     channel = _channel(connection)
-    with _patience(station, channel):
+    with _patience(context, channel):
         _, reply = await channel.question()
-    if expected := station.callbacks.claim(connection.session.key):
+    if expected := context.callbacks.claim(connection.session.key):
         reply(Ok())
         expected.deliver(connection)
 
@@ -190,8 +190,8 @@ def _channel(connection: Connection) -> RpcChannel:
 
 
 @contextlib.contextmanager
-def _patience(station: NetContext, channel: RpcChannel) -> Iterator[None]:
-    seconds = _TIMEOUTS_PER_REQUEST * station.timeout
+def _patience(context: NetContext, channel: RpcChannel) -> Iterator[None]:
+    seconds = _TIMEOUTS_PER_REQUEST * context.timeout
     with trio.move_on_after(seconds) as scope:
         yield
     if scope.cancelled_caught:

@@ -14,19 +14,19 @@ MAX_LINKS = 256
 
 
 class InboundLinks:
-    def __init__(self, station: NetContext) -> None:
-        self._station = station
+    def __init__(self, context: NetContext) -> None:
+        self._context = context
         self._standing: dict[bytes, ControlConnection] = {}
         self._count = 0
         self._changed = trio.Event()
 
     async def serve(self, connection: Connection) -> None:
-        in_swarm = connection.session.key == self._station.keyring.swarm_key
+        in_swarm = connection.session.key == self._context.keyring.swarm_key
         if self._count >= (MAX_LINKS if in_swarm else MAX_LINKS // 2):
             return
         self._count += 1
         try:
-            link = await ControlConnection.accept(self._station, connection)
+            link = await ControlConnection.accept(self._context, connection)
             await (self._keep(link) if link.hello.standing else link.run())
         finally:
             self._count -= 1

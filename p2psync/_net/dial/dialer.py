@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Protocol
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, SyncError, combine, ungrouped
+from p2psync._errors import Blame, NotAuthorizedError, SyncError, combine, ungrouped
 from p2psync._net.connection import C
 from p2psync._net.lane import Lane
 
@@ -39,6 +40,17 @@ class KeyRefusedError(NotAuthorizedError):
     """The very node that the ticket names has refused its key, so no other way to it is worth waiting for."""
 
 
+@contextlib.contextmanager
+def labelled(way: str) -> Iterator[None]:
+    """Put the name of the way that was tried before the text of its failure."""
+    try:
+        yield
+    except SyncError as error:
+        if error.blame is not Blame.LOCAL:
+            error.args = (f"{way}: {error}",)
+        raise
+
+
 async def race(
     attempts: Sequence[Callable[[], Awaitable[C]]],
     *,
@@ -67,7 +79,9 @@ async def race(
                     with trio.move_on_after(stagger):
                         await failed.wait()
         if not opened:
-            raise combine([errors[index] for index in sorted(errors)], heading)
+            failures = [errors[index] for index in sorted(errors)]
+            # What this machine lacks comes first: the attempt that it spoiled might have worked.
+            raise combine([error for error in failures if error.blame is Blame.LOCAL] or failures, heading)
         return opened.pop(0)
     finally:
         for loser in opened:

@@ -13,7 +13,7 @@ from p2psync._net.dial import diagnosis
 from p2psync._net.dial.dialer import race
 from p2psync._net.dial.initiator import Call, Initiator, Mute
 from p2psync._net.interfaces import may_dial
-from p2psync._net.sockets import connect
+from p2psync._net.sockets import connect, resolve
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES
 
@@ -21,23 +21,23 @@ from p2psync._wire.ticket import MAX_ADDRESSES
 class Direct:
     """Races a ticket's addresses, with the one that worked last in front."""
 
-    def __init__(self, caller: Initiator) -> None:
-        self._caller = caller
-        self._addresses = list(caller.ticket.addresses)
+    def __init__(self, initiator: Initiator) -> None:
+        self._initiator = initiator
+        self._addresses = list(initiator.ticket.addresses)
 
     async def open(self, call: Call) -> Connection:
-        same_host = self._caller.may_dial_loopback
+        same_host = self._initiator.may_dial_loopback
         addresses = [address for address in self._addresses if same_host or not address.is_loopback]
         if not addresses:
             raise UnreachableError(
-                f"the ticket of peer {self._caller.label} has no address that can be dialled from here. "
+                f"the ticket of peer {self._initiator.label} has no address that can be dialled from here. "
                 "Start that node with listen=, and with announce= if it is behind a port forward."
             )
         return await race([functools.partial(self._open_address, a, call, same_host) for a in addresses])
 
     async def _open_address(self, address: Address, call: Call, same_host: bool) -> Connection:
         targets = await self._resolve(address)
-        if self._caller.ticket.public_key is not None:  # so a peer chose this address, and not the user
+        if self._initiator.ticket.public_key is not None:  # so a peer chose this address, and not the user
             targets = [target for target in targets if may_dial(target, same_host=same_host)]
         if not targets:
             raise UnreachableError(
@@ -51,24 +51,23 @@ class Direct:
 
     async def _resolve(self, address: Address) -> list[Address]:
         try:
-            with trio.fail_after(self._caller.timeout):
-                found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+            with trio.fail_after(self._initiator.timeout):
+                return (await resolve(address))[:MAX_ADDRESSES]
         except (OSError, UnicodeError, trio.TooSlowError) as error:
             reason = getattr(error, "strerror", None) or str(error) or "no answer"
             raise UnreachableError(f"cannot resolve {address.host} ({reason}). Check the host name.") from None
-        return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))[:MAX_ADDRESSES]
 
     async def _open_target(self, address: Address, target: Address, call: Call) -> Connection:
         async def open_socket() -> socket.socket:
             try:
-                with trio.move_on_after(self._caller.timeout):
+                with trio.move_on_after(self._initiator.timeout):
                     return await connect(target, small_segments=call.small_segments, source_port=call.source_port)
             except OSError as error:
                 raise diagnosis.not_connected(address, error) from None
-            raise diagnosis.silent(address, self._caller.timeout, connected=False)
+            raise diagnosis.silent(address, self._initiator.timeout, connected=False)
 
         try:
-            return await self._caller.call(open_socket, address, DIRECT, call)
+            return await self._initiator.call(open_socket, address, DIRECT, call)
         except Mute:
             with await open_socket() as sock:
                 raise diagnosis.foreign(address, await diagnosis.answer_to_tls(sock)) from None

@@ -24,11 +24,11 @@ from p2psync._net.dial.routes import Route, Routes
 class Introduced:
     """Uses the link that the peer keeps open, or else opens one by a detour."""
 
-    def __init__(self, station: NetContext, guests: InboundLinks, routes: Routes) -> None:
-        self._station = station
-        self._guests = guests
+    def __init__(self, context: NetContext, inbound: InboundLinks, routes: Routes) -> None:
+        self._context = context
+        self._inbound = inbound
         self._routes = routes
-        self._ticket = routes.caller.ticket
+        self._ticket = routes.initiator.ticket
         self._own_link: ControlConnection | None = None
         self._opening = trio.Lock()
         self.reversed = Route(REVERSED, self._reversed)
@@ -40,14 +40,14 @@ class Introduced:
 
     @property
     def standing_link(self) -> ControlConnection | None:
-        return self._guests.standing(self._ticket.public_key)
+        return self._inbound.standing(self._ticket.public_key)
 
     def close(self) -> None:
         if self._own_link is not None:
             self._own_link.close()
 
     async def _reversed(self, call: Call) -> Connection:
-        if not self._station.whereabouts.port:
+        if not self._context.local.port:
             raise UnreachableError("this node accepts no connections. Start it with listen=.")
         return await self._call(
             REVERSED, call, lambda to: to.callback(relayed=False, small_segments=call.small_segments)
@@ -63,13 +63,13 @@ class Introduced:
         told = (await self._link()).ticket
         addresses = tuple(address for address in told.addresses if address not in self._ticket.addresses)
         ticket = dataclasses.replace(told, addresses=addresses, key=self._ticket.key)
-        return await Direct(self._station.caller(ticket)).open(call)
+        return await Direct(self._context.initiator(ticket)).open(call)
 
     async def _call(
         self, path: str, call: Call, arrange: Callable[[ControlConnection], Awaitable[socket.socket]]
     ) -> Connection:
-        caller = self._routes.caller
-        return await caller.call(functools.partial(self._arranged, arrange), f"peer {caller.label}", path, call)
+        initiator = self._routes.initiator
+        return await initiator.call(functools.partial(self._arranged, arrange), f"peer {initiator.label}", path, call)
 
     async def _arranged(self, arrange: Callable[[ControlConnection], Awaitable[socket.socket]]) -> socket.socket:
         try:
@@ -82,11 +82,11 @@ class Introduced:
             return link
         if not self._routes.detours:
             with trio.move_on_after(COMEBACK_S):
-                return await self._guests.wait_for(self._ticket.public_key)
-            raise UnreachableError(f"peer {self._routes.caller.label} is no longer connected to this node.")
+                return await self._inbound.wait_for(self._ticket.public_key)
+            raise UnreachableError(f"peer {self._routes.initiator.label} is no longer connected to this node.")
         async with self._opening:
             if self._own_link is None or self._own_link.closed:
                 connection = await self._routes.first_of(self._routes.detours, LINK_CALL)
-                self._own_link = await ControlConnection.open(self._station, connection, self._routes)
-                self._station.spawn(self._own_link.run)
+                self._own_link = await ControlConnection.open(self._context, connection, self._routes)
+                self._context.spawn(self._own_link.run)
             return self._own_link

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import trio
 
+from p2psync._backoff import Backoff
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
 from p2psync._net.connection import DETOURS, Connection
 from p2psync._net.context import NetContext
@@ -25,7 +26,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 60.0
 _MIN_HEAD_START_S = 1.5
 # Some paths pass a handshake and then no data. A lane that falls silent before this much suggests one.
 _PROVEN_BYTES = 256 << 10
-# The detours then go first for this long, and for twice as long each time that it happens again.
+# The detours then go first for about this long, and for twice as long each time that it happens again.
 _FIRST_DOUBT_S = 3.0
 
 _NOT_INTRODUCED = "reversed and punched: not tried, as they have to be arranged over another path."
@@ -45,18 +46,18 @@ class _Shortcut(NamedTuple):
 class PathDialer:
     """The `Dialer` for a ticket."""
 
-    def __init__(self, station: NetContext, guests: InboundLinks, ticket: Ticket, tunnel: OpenSocket | None) -> None:
-        self._station = station
-        self.routes = Routes(station, ticket, tunnel)
-        self.introduced = Introduced(station, guests, self.routes)
-        self.label = self.routes.caller.label
+    def __init__(self, context: NetContext, inbound: InboundLinks, ticket: Ticket, tunnel: OpenSocket | None) -> None:
+        self._context = context
+        self.routes = Routes(context, ticket, tunnel)
+        self.introduced = Introduced(context, inbound, self.routes)
+        self.label = self.routes.initiator.label
         self._call = Call()
         self._shortcut: _Shortcut | None = None
         self._shortcut_lost = trio.Event()
         self._spare: Connection | None = None
         self._search: trio.CancelScope | None = None
         self._was_linked = False
-        self._doubt = _FIRST_DOUBT_S
+        self._doubt = Backoff(_FIRST_DOUBT_S, _LONGEST_PAUSE_S)
         self._doubted_until = float("-inf")
 
     async def dial(self) -> Lane:
@@ -83,8 +84,7 @@ class PathDialer:
             return
         self._lose_shortcut()
         if lane.received < _PROVEN_BYTES and not self._in_doubt():
-            self._doubted_until = trio.current_time() + self._doubt
-            self._doubt = min(2 * self._doubt, _LONGEST_PAUSE_S)
+            self._doubted_until = trio.current_time() + self._doubt.next()
 
     def close(self) -> None:
         if self._search is not None:
@@ -124,17 +124,17 @@ class PathDialer:
                 return await self.routes.first_of([*detours, *routes], self._call, stagger=_FIRST_DOUBT_S)
             return await self.routes.first_of([*routes, *detours], self._call)
         except UnreachableError as error:
-            if self.routes.caller.ticket.public_key is None or link:
+            if self.routes.initiator.ticket.public_key is None or link:
                 raise
             if detours:
-                raise UnreachableError(f"{error}\n  - {_NOT_INTRODUCED}") from None
+                raise UnreachableError(f"{error}\n  - {_NOT_INTRODUCED}", transient=error.transient) from None
             reasons = "direct: " + str(error).replace("\n", "\n    "), _NO_RELAY, _NOT_INTRODUCED
             raise UnreachableError("\n  - ".join([f"no path to peer {self.label} worked:", *reasons])) from None
 
     async def _take_detour(self, detour: Route, call: Call) -> Connection:
         if self._search is None:
             self._search = trio.CancelScope()
-            self._station.spawn(functools.partial(self._search_shortcuts, self._search))
+            self._context.spawn(functools.partial(self._search_shortcuts, self._search))
         return await detour.open(call)
 
     async def _search_shortcuts(self, scope: trio.CancelScope) -> None:
@@ -147,18 +147,17 @@ class PathDialer:
 
     async def _keep_trying(self, route: Route, worse: list[Route]) -> None:
         """Each route has a task, so that one that hangs delays no other."""
-        pause = _FIRST_PAUSE_S
+        backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
             while self._shortcut is not None:
                 await self._shortcut_lost.wait()
-                pause = _FIRST_PAUSE_S
+                backoff.reset()
             await trio.sleep_until(self._doubted_until)
             began = trio.current_time()
             try:
                 connection = await route.open(self._call)
             except SyncError:
-                await trio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_S)
+                await trio.sleep(backoff.next())
                 continue
             if self._search is not None and (self._shortcut is None or self._shortcut.route in worse):
                 self._drop_spare()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 
-from p2psync._errors import SyncError, UnreachableError
+from p2psync._errors import UnreachableError
 from p2psync._net.connection import DIRECT, RELAYED, TUNNEL, Connection
 from p2psync._net.context import NetContext
-from p2psync._net.dial.dialer import STAGGER_S, race
+from p2psync._net.dial.dialer import STAGGER_S, labelled, race
 from p2psync._net.dial.direct import Direct
 from p2psync._net.dial.initiator import Call, OpenSocket
 from p2psync._net.relay.client import RelayClient
@@ -25,11 +26,11 @@ class Route:
 class Routes:
     """To its addresses, through its relays, and through a tunnel if there is one."""
 
-    def __init__(self, station: NetContext, ticket: Ticket, tunnel: OpenSocket | None = None) -> None:
-        self.caller = station.caller(ticket)
+    def __init__(self, context: NetContext, ticket: Ticket, tunnel: OpenSocket | None = None) -> None:
+        self.initiator = context.initiator(ticket)
         # The ticket's word on who may dial loopback holds for its relays too.
-        self.relays = [station.relay_client(dataclasses.replace(r, host=ticket.host or r.host)) for r in ticket.relays]
-        self.direct = Route(DIRECT, Direct(self.caller).open)
+        self.relays = [context.relay_client(dataclasses.replace(r, host=ticket.host or r.host)) for r in ticket.relays]
+        self.direct = Route(DIRECT, Direct(self.initiator).open)
         self.detours = [Route(RELAYED, self._relayed)] if self.relays else []
         if tunnel is not None:
             self.detours.append(Route(TUNNEL, functools.partial(self._tunnelled, tunnel)))
@@ -38,13 +39,11 @@ class Routes:
         """Race them. If all fail, the error has a reason under the name of each."""
 
         async def attempt(route: Route) -> Connection:
-            try:
+            with labelled(route.path) if len(routes) > 1 else contextlib.nullcontext():
                 return await route.open(call)
-            except SyncError as error:
-                raise type(error)(f"{route.path}: {error}" if len(routes) > 1 else str(error)) from None
 
         attempts = [functools.partial(attempt, route) for route in routes]
-        return await race(attempts, stagger=stagger, heading=f"no path to peer {self.caller.label} worked")
+        return await race(attempts, stagger=stagger, heading=f"no path to peer {self.initiator.label} worked")
 
     async def _relayed(self, call: Call) -> Connection:
         attempts = [functools.partial(self._through, relay, call) for relay in self.relays]
@@ -52,12 +51,12 @@ class Routes:
 
     async def _through(self, relay: RelayClient, call: Call) -> Connection:
         dial = functools.partial(relay.dial, small_segments=call.small_segments)
-        connection = await self.caller.call(dial, f"peer {self.caller.label} behind {relay.name}", RELAYED, call)
+        connection = await self.initiator.call(dial, f"peer {self.initiator.label} behind {relay.name}", RELAYED, call)
         self.relays.sort(key=lambda other: other is not relay)
         return connection
 
     async def _tunnelled(self, tunnel: OpenSocket, call: Call) -> Connection:
         try:
-            return await self.caller.call(tunnel, f"peer {self.caller.label}", TUNNEL, call)
+            return await self.initiator.call(tunnel, f"peer {self.initiator.label}", TUNNEL, call)
         except OSError as error:
-            raise UnreachableError(f"no stream to peer {self.caller.label}: {error.strerror or error}.") from None
+            raise UnreachableError(f"no stream to peer {self.initiator.label}: {error.strerror or error}.") from None

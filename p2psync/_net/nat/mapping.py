@@ -12,7 +12,7 @@ class MappingError(Exception):
 
 
 class Mapper(Protocol):
-    """One protocol, for one TCP port."""
+    """One protocol, for one TCP port. It is made from that port, and a secret that is the same after a restart."""
 
     name: str
 

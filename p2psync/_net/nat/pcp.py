@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import secrets
 import socket
 import struct
 from collections.abc import Callable
 from pathlib import Path
 
+from blake3 import blake3
+
 from p2psync._net.nat.mapping import MappingError
+from p2psync._net.sockets import naming_shortages
 from p2psync._wire.address import Address
 
 _PORT = 5351
@@ -37,7 +39,7 @@ _PMP_RESULTS = {2: "it is not allowed", 3: "it has no usable outside address", 4
 
 
 def default_gateway() -> str:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), naming_shortages():
         rows = [line.split() for line in Path("/proc/thread-self/net/route").read_text().splitlines()[1:]]
         defaults = [
             row for row in rows if int(row[1], 16) == int(row[7], 16) == 0 and int(row[3], 16) & _ROUTE_VIA_GATEWAY
@@ -51,7 +53,7 @@ def _ask(build: Callable[[str], bytes], size: int, is_ours: Callable[[bytes], bo
     """Send what `build` makes of our own address, and return the first `size` bytes of the answer."""
     gateway = default_gateway()
     try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        with naming_shortages(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
             sock.connect((gateway, _PORT))
             request = build(sock.getsockname()[0])
             for wait in _WAITS_S:
@@ -80,9 +82,10 @@ def _mapped(host: str) -> bytes:
 class Pcp:
     name = "PCP"
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, secret: bytes) -> None:
         self._port = self._outside_port = port
-        self._nonce = secrets.token_bytes(12)
+        # A router lets only the same nonce renew or remove a mapping, and that may outlive the process that made it.
+        self._nonce = blake3(secret + port.to_bytes(2, "big"), derive_key_context="p2psync 1 PCP nonce").digest(12)
 
     def request(self, lifetime: int) -> tuple[Address, float]:
         def build(own: str) -> bytes:
@@ -93,7 +96,8 @@ class Pcp:
         answer = _ask(build, _PCP_ANSWER.size, lambda answer: self._nonce in answer)
         _, _, result, granted, _, _, _, _, port, host = _PCP_ANSWER.unpack(answer)
         _check(result, _PCP_RESULTS)
-        self._outside_port = port
+        if lifetime:
+            self._outside_port = port
         return Address(str(ipaddress.IPv6Address(host)), port).unmapped(), granted
 
     def remove(self) -> None:
@@ -103,7 +107,7 @@ class Pcp:
 class NatPmp:
     name = "NAT-PMP"
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, secret: bytes) -> None:
         self._port = self._outside_port = port
 
     def request(self, lifetime: int) -> tuple[Address, float]:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 
 import trio
 
+from p2psync._backoff import Backoff
 from p2psync._errors import SyncError, UnreachableError
 from p2psync._net.connection import closed_on_error
 from p2psync._net.dial.dialer import race
 from p2psync._net.interfaces import may_dial, own_addresses
 from p2psync._net.relay.client import Observation, RelayClient
-from p2psync._net.sockets import connect, share_port
+from p2psync._net.sockets import connect, naming_shortages, share_port
 from p2psync._wire.address import Address
 
 # Covers the first retransmission of a SYN, a second in. After that a fresh port has better odds.
@@ -31,7 +32,8 @@ class Hole:
     """A fresh local port, from which one lane is punched."""
 
     def __init__(self) -> None:
-        self._holder = socket.socket()
+        with naming_shortages():
+            self._holder = socket.socket()
         with closed_on_error(self._holder):
             self._holder.bind(("0.0.0.0", 0))
             share_port(self._holder)  # only now, or the kernel might pick a port that is shared already
@@ -75,12 +77,11 @@ class Hole:
                     nursery.start_soon(dial, target)
 
     async def _dial(self, target: Address, small_segments: bool) -> socket.socket:
-        pause = _RETRY_S
+        backoff = Backoff(_RETRY_S, _WINDOW_S)
         while True:
             with contextlib.suppress(OSError):
                 return await connect(target, small_segments=small_segments, source_port=self.port)
-            await trio.sleep(pause)
-            pause *= 2
+            await trio.sleep(backoff.next())
 
 
 def targets_among(addresses: Sequence[Address]) -> list[Address]:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
+from p2psync._backoff import Backoff
+from p2psync._errors import NotAuthorizedError, UnreachableError
 from p2psync._net.connection import Connection, closed_on_error
 from p2psync._net.control.rpc_channel import M, RpcChannel
-from p2psync._net.dial.dialer import KeyRefusedError
+from p2psync._net.dial.dialer import KeyRefusedError, labelled
 from p2psync._net.dial.direct import Direct
 from p2psync._net.dial.initiator import Call, Initiator
 from p2psync._net.dial.redial import COMEBACK_S
@@ -26,7 +27,7 @@ from p2psync._wire.ticket import Ticket
 
 # Longer than the relay takes over any request, so that its own account of a failure arrives.
 _ANSWER_S = 20.0
-_RETRY_PAUSE_S = 0.25
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 1.0
 
 
 class Observation(NamedTuple):
@@ -42,10 +43,11 @@ class Observation(NamedTuple):
 class RelayClient:
     """Its ticket holds the relay's secret, or else a token that only allows `dial` and `observe`."""
 
-    def __init__(self, caller: Initiator, note_outside_host: Callable[[str], None]) -> None:
-        self.name = f"relay {caller.label}"
-        self._ticket = caller.ticket
-        self._direct = Direct(caller)
+    def __init__(self, initiator: Initiator, note_outside_host: Callable[[str], None]) -> None:
+        self.name = f"relay {initiator.label}"
+        self._ticket = initiator.ticket
+        self._patience = initiator.timeout
+        self._direct = Direct(initiator)
         self._note_outside_host = note_outside_host
 
     def ticket_for(self, public_key: bytes) -> Ticket:
@@ -54,10 +56,8 @@ class RelayClient:
         return dataclasses.replace(self._ticket, key=dial_token(self._ticket.key, public_key), is_relay=False)
 
     async def connect(self, *, small_segments: bool = True, source_port: int = 0) -> Connection:
-        try:
+        with labelled(self.name):
             return await self._direct.open(Call(RELAY, None, small_segments, source_port))
-        except SyncError as error:
-            raise type(error)(f"{self.name}: {error}") from None
 
     async def register(self, connection: Connection) -> RpcChannel:
         channel = RpcChannel(connection, self.name)
@@ -65,21 +65,27 @@ class RelayClient:
         return channel
 
     async def dial(self, *, small_segments: bool) -> socket.socket:
-        """A socket whose far end is the node that the token names."""
-        # The relay knows a token only while its node is registered, and the node may be on its way back.
-        give_up_at = trio.current_time() + COMEBACK_S
+        """A socket whose far end is the node that the token names. A relay that is down or full is tried again."""
+        backoff, began = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S), trio.current_time()
+        answering_since = began
         while True:
             try:
                 return await self._join(Dial(small_segments), small_segments)
             except KeyRefusedError:
-                if trio.current_time() >= give_up_at:
+                # The relay knows a token only while its node is registered, and the node may be on its way back.
+                if trio.current_time() - answering_since >= COMEBACK_S:
                     raise UnreachableError(
                         f"{self.name} answers, but the peer is not registered there. Check that the peer is "
                         "running and can reach the relay. If it was restarted, ask for its new ticket."
                     ) from None
             except NotAuthorizedError as error:  # not the peer's verdict, and so no reason to give up on it
                 raise UnreachableError(str(error)) from None
-            await trio.sleep(_RETRY_PAUSE_S)
+            except UnreachableError as error:
+                answering_since = trio.current_time()
+                if answering_since - began >= self._patience:
+                    error.transient = True
+                    raise
+            await trio.sleep(backoff.next())
 
     async def accept(self, incoming: Incoming) -> socket.socket:
         return await self._join(Accept(incoming.call), incoming.small_segments)

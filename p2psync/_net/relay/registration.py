@@ -8,13 +8,17 @@ from collections.abc import Callable
 
 import trio
 
+from p2psync._backoff import Backoff
 from p2psync._errors import SyncError
 from p2psync._net.control.rpc_channel import Reply, unsupported
-from p2psync._net.dial.redial import pause_after, redial
+from p2psync._net.dial.redial import redial
 from p2psync._net.relay.client import RelayClient
 from p2psync._wire.control import Control, Incoming, Ok
 
 logger = logging.getLogger("p2psync")
+
+# After a relay has refused us, as when it is full.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 5.0
 
 
 class Registration:
@@ -27,13 +31,15 @@ class Registration:
         """Why the last attempt failed, if it did."""
 
     async def run(self) -> None:
+        backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
             try:
                 channel = await self.relay.register(await redial(self.relay.connect, self._note))
             except SyncError as error:
                 self._note(error)
-                await trio.sleep(pause_after(0))
+                await trio.sleep(backoff.next())
                 continue
+            backoff.reset()
             if self.problem is not None:
                 logger.info("registered at %s again", self.relay.name)
             self.problem = None

@@ -167,11 +167,11 @@ class Relay:
         """Why that node does not answer there, if it does not. Refusing a random key proves who it is."""
         if not 0 < target.port <= 65535 or len(peer) != KEY_BYTES:
             raise unsupported()
-        caller = Initiator(Ticket((target,), peer), self._static, secrets.token_bytes(KEY_BYTES), _PROBE_TIMEOUT_S)
+        initiator = Initiator(Ticket((target,), peer), self._static, secrets.token_bytes(KEY_BYTES), _PROBE_TIMEOUT_S)
         async with self._probes:
             await trio.sleep(_PROBE_PAUSE_S)
             try:
-                (await Direct(caller).open(Call())).close()
+                (await Direct(initiator).open(Call())).close()
             except KeyRefusedError:
                 pass
             except SyncError as error:
