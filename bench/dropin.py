@@ -90,7 +90,7 @@ class Peer(HivemindPeer):
             for tensor in (parameter, *state.values()):
                 tensor.detach().zero_()
         if variant != STOCK:
-            optimizer.state_averager._endpoint.engine.stager.trim()
+            optimizer.state_averager._endpoint.core.stager.trim()
 
     def _await_donor(self, prefix: str) -> None:
         deadline, own = time.monotonic() + DISCOVERY_S, self.dht.peer_id.to_bytes()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,20 +13,19 @@ import torch
 from hivemind.averaging import averager as stock
 from hivemind.utils import MPFuture, get_dht_time
 
-from p2psync._errors import SyncError
+from p2psync._errors import SyncError, out_of_threads
+from p2psync._node.api import Patience
 from p2psync._options import NodeOptions, Settings
 from p2psync._report import Report
-from p2psync._staging import Streams
+from p2psync._staging import Stager, Streams
 from p2psync.hivemind._averaging.rounds import Rounds, suits_lanes
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._libp2p.endpoint import Endpoint, acquire_endpoint, release_endpoint
 from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._state.envelope import LoadedState, Schema, wrap
+from p2psync.hivemind._state.envelope import Schema, wrap
 from p2psync.hivemind._state.load import Abandoned, Load
-from p2psync.hivemind._state.sharing import Patience, Sharing
-
-AVERAGING = "waiting for an averaging round to end"
+from p2psync.hivemind._state.sharing import AVERAGING, Sharing
 
 default_options: NodeOptions = {}
 """What `install` was given."""
@@ -58,6 +56,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
     last_report: Report | None = None
     _last_load: Load | None = None
+    _loads = 0  # of those that replaced the state
     _catches_up = False
     _endpoint: Endpoint | None = None
     _sharing: Sharing | None = None
@@ -107,7 +106,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
             wait: If False, return a future at once. Cancelling it ends the download and keeps what has arrived.
             timeout: With `wait`, raise `TimeoutError` after this many seconds in which nothing has arrived.
         """
-        return self._load(wait, timeout, self._expectation, lambda arrival, _: (arrival.metadata, arrival.tensors))
+        return self._load(wait, timeout)
 
     async def _step(self, *, step: object, **kwargs: Any) -> None:
         with self._rounds.stepping(self, step) if self._rounds else contextlib.nullcontext():
@@ -170,21 +169,21 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         with patience.holding(self.lock_averaged_tensors, AVERAGING):
             yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors)
 
-    def _expectation(self) -> Schema:
-        custom = type(self).get_current_state is not DecentralizedAverager.get_current_state
-        return Schema(self.serializer, self._averaged_tensors, custom=custom)
+    @property
+    def _sends_custom_state(self) -> bool:
+        return type(self).get_current_state is not DecentralizedAverager.get_current_state
 
-    def _load(
-        self,
-        wait: bool,
-        timeout: float | None,
-        expect: Callable[[], Schema],
-        deliver: Callable[[LoadedState, Patience], Any],
-    ) -> Any:
+    def _preview(self) -> object:
+        return None if self._sends_custom_state else [tensor.detach() for tensor in self._averaged_tensors]
+
+    def _schema(self, stager: Stager, streams: Streams) -> Schema:
+        return Schema(self.serializer, self._averaged_tensors, custom=self._sends_custom_state)
+
+    def _load(self, wait: bool, timeout: float | None) -> Any:
         endpoint = self._endpoint
         if endpoint is None:
             raise SyncError("this averager is not running. Start it with start=True or run_in_background().")
-        endpoint.engine.check_usable()
+        endpoint.core.check_usable()
         future, streams = None if wait else MPFuture(), Streams.capture()
 
         def is_wanted() -> bool:
@@ -193,19 +192,20 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         def run() -> Any:
             with contextlib.suppress(Abandoned):
                 # As in hivemind, a caller who does not wait sets its own deadline on the future.
-                load = Load(self, endpoint, expect(), timeout if wait else None, is_wanted)
-                patience = Patience(load.check_wanted)
-                with patience.holding(self._loading, "waiting for another load"):
+                load = Load(self, endpoint, streams, timeout if wait else None, is_wanted)
+                with Patience(load.check_wanted).holding(self._loading, "waiting for another load"):
                     self._last_load, self.last_report = load, None
-                    if loaded := load.run():
-                        result = deliver(dataclasses.replace(loaded[0], streams=streams), patience)
-                        self.last_report = load.finish(loaded[1])
-                        return result
+                    result = load.run()
+                    self.last_report = load.report
+                    return result
             return None
 
         if future is None:
             return run()
-        threading.Thread(target=_fulfil, args=(future, run), name="p2psync load", daemon=True).start()
+        try:
+            threading.Thread(target=_fulfil, args=(future, run), name="p2psync load", daemon=True).start()
+        except RuntimeError:
+            raise out_of_threads() from None
         return future
 
 

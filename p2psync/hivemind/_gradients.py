@@ -8,6 +8,7 @@ from hivemind.optim.grad_averager import GradientAverager
 from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
 from p2psync._options import NodeOptions
+from p2psync._staging import Stager, Streams
 from p2psync.hivemind._averager import DecentralizedAverager
 from p2psync.hivemind._state.envelope import Schema
 from p2psync.hivemind._state.schemas import LikeOurs
@@ -20,9 +21,9 @@ def uses_loaded_state(averager: GradientAverager) -> bool:
 
 
 class _Adopted(DecentralizedAverager):
-    def _expectation(self) -> Schema:
+    def _schema(self, stager: Stager, streams: Streams) -> Schema:
         if not isinstance(self, PowerSGDGradientAverager):
-            return super()._expectation()
+            return super()._schema(stager, streams)
         _, tensors, *_ = self.get_current_state()
         return LikeOurs(self.serializer, [(f"PowerSGD matrix {n}", tensor) for n, tensor in enumerate(tensors)])
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from typing import Any
 
 from hivemind.optim import optimizer as stock
 
+from p2psync._backoff import Backoff
 from p2psync._options import NodeOptions
 from p2psync._report import Report
 from p2psync.hivemind._averager import DecentralizedAverager, resolve_options
@@ -43,7 +45,7 @@ class Optimizer(_Stock):
         # hivemind replaces client_mode=True by the DHT's mode, but the user has asked not to be reached.
         self._wants_client_mode = bool(kwargs.get("client_mode"))
         self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)
-        self._pause = _FIRST_PAUSE_S
+        self._backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         super().__init__(**kwargs)
         self.state_averager._catches_up = catch_up
 
@@ -82,9 +84,9 @@ class Optimizer(_Stock):
             untrained = self._lacks_the_runs_weights()
             self._rejoin(untrained)
         if not untrained and (self.is_synchronized_with_peers() or self.last_report is not None):
-            self._pause = _FIRST_PAUSE_S
+            self._backoff.reset()
         else:  # the next step will be back here at once
-            self._back_off(f"Nothing was loaded: the run is at epoch {self.tracker.global_epoch}")
+            self._back_off(f"Nothing was loaded: the run is at epoch {self.tracker.global_epoch}", self._backoff.next())
 
     def _load_persistently(self, averager: Any, timeout: float | None) -> None:
         if not isinstance(averager, DecentralizedAverager):  # a subclass has built its own
@@ -99,16 +101,16 @@ class Optimizer(_Stock):
                 return
             if load.most_bytes > most_bytes:
                 attempts, most_bytes, progressed_at = 1, load.most_bytes, time.monotonic()
-            if timeout is not None and time.monotonic() + self._pause - progressed_at > timeout:
+            pause = self._backoff.next()
+            if timeout is not None and time.monotonic() + pause - progressed_at > timeout:
                 return
             if self.local_epoch >= self.tracker.global_epoch and attempts >= _ATTEMPTS_WHEN_LEVEL:
                 return
-            self._back_off("No donor has served yet")
+            self._back_off("No donor has served yet", pause)
 
-    def _back_off(self, reason: str) -> None:
-        logger.warning("%s, and this peer is at epoch %d. Retrying in %g s", reason, self.local_epoch, self._pause)
-        time.sleep(self._pause)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE_S)
+    def _back_off(self, reason: str, pause: float) -> None:
+        logger.warning("%s, and this peer is at epoch %d. Retrying in %d s", reason, self.local_epoch, math.ceil(pause))
+        time.sleep(pause)
 
     def _lacks_the_runs_weights(self) -> bool:
         """Whether this is a newcomer whose donors have failed. It would average its initial weights into the run."""

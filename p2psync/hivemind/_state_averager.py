@@ -12,19 +12,18 @@ from typing import Any
 import torch
 from hivemind.compression import CompressionInfo, TensorRole
 from hivemind.optim import state_averager as stock
-from hivemind.utils import nested_pack
 
 from p2psync._format.manifest import padded
-from p2psync._node.portal import deferring_interrupts
+from p2psync._node.api import Patience
 from p2psync._staging import Stager, Streams
-from p2psync.hivemind._averager import AVERAGING, DecentralizedAverager
+from p2psync.hivemind._averager import DecentralizedAverager
 from p2psync.hivemind._compatibility import require
-from p2psync.hivemind._state.envelope import LoadedState, wrap
+from p2psync.hivemind._state.envelope import wrap
 from p2psync.hivemind._state.schemas import TrainingState
-from p2psync.hivemind._state.sharing import Patience
+from p2psync.hivemind._state.sharing import AVERAGING, STEPPING
 from p2psync.hivemind._state.step_ledger import StepLedger
+from p2psync.hivemind._state.takeover import Takeover
 
-_STEPPING = "waiting for its optimizer step"
 # hivemind's default averaging_timeout, which bounds a delayed step. After it the epoch before is served.
 _DELAYED_STEP_S = 60.0
 
@@ -92,7 +91,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
             wait: If False, return a future at once. The state is applied in the background.
             timeout: With `wait`, raise `TimeoutError` after this many seconds in which nothing has arrived.
         """
-        return self._load(wait, timeout, self._training_state, self._apply)
+        return self._load(wait, timeout)
 
     def _update_scheduler(self) -> None:
         super()._update_scheduler()
@@ -110,15 +109,18 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
     def _sends_custom_state(self) -> bool:
         return type(self).get_current_state is not TrainingStateAverager.get_current_state
 
-    def _training_state(self) -> TrainingState:
+    def _schema(self, stager: Stager, streams: Streams) -> Takeover:
         with self.lock_optimizer:
-            return TrainingState(self, custom=self._sends_custom_state)
+            return Takeover(self, stager, streams, custom=self._sends_custom_state)
+
+    def _preview(self) -> object:
+        return None if self._sends_custom_state else [tensor.detach() for tensor in TrainingState(self).tensors]
 
     @contextlib.contextmanager
     def _standing_still(self, patience: Patience) -> Iterator[None]:
         """All-reduce holds its lock for a whole round, but touches the state only if it works in the same memory."""
         with (
-            patience.holding(self.lock_optimizer, _STEPPING),
+            patience.holding(self.lock_optimizer, STEPPING),
             patience.holding(self.lock_averaged_tensors, AVERAGING) if self.reuse_tensors else contextlib.nullcontext(),
         ):
             yield
@@ -126,9 +128,9 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
     @contextlib.contextmanager
     def _held_state(self, patience: Patience) -> Iterator[tuple[int, object]]:
         stepped, deadline = self.step_executor.waiter(), time.monotonic() + _DELAYED_STEP_S
-        patience.until(lambda seconds: stepped(seconds) or time.monotonic() > deadline, _STEPPING)
+        patience.until(lambda seconds: stepped(seconds) or time.monotonic() > deadline, STEPPING)
         group_bits = self.get_group_bits()
-        with patience.holding(self.lock_optimizer, _STEPPING):
+        with patience.holding(self.lock_optimizer, STEPPING):
             custom = self.get_current_state() if self._sends_custom_state else None
             with self._standing_still(patience):
                 state = TrainingState(self)
@@ -151,48 +153,6 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         flat = torch.empty(offsets[-1], dtype=torch.uint8, device="cpu")
         with contextlib.ExitStack() as stack:
             endpoint = self._endpoint
-            stager = endpoint.engine.stager if endpoint else stack.enter_context(contextlib.closing(Stager()))
+            stager = endpoint.core.stager if endpoint else stack.enter_context(contextlib.closing(Stager()))
             stager.gather(placements, flat.numpy().data, Streams.capture())
         return [flat[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape) for tensor, at in placements]
-
-    def _apply(self, arrival: LoadedState, patience: Patience) -> None:
-        with (
-            patience.holding(self.lock_optimizer, _STEPPING),
-            patience.holding(self.lock_averaged_tensors, AVERAGING),
-            deferring_interrupts(),
-            torch.no_grad(),
-        ):
-            state = self._training_state()
-            # With wait=False, training may have moved on since the first check.
-            state.check(arrival.metadata, None, [(tensor.dtype, tuple(tensor.shape)) for tensor in arrival.tensors])
-            scheduled = self._advance_to(arrival.metadata["epoch"])
-            arrival.write([*zip(state.tensors, itertools.count()), *self._mirrors(state)])
-            entries = zip(arrival.metadata["optimizer_metadata"], state.entries, strict=True)
-            values = [theirs.get("value", ours) for theirs, (_, ours) in entries]  # our tensors, and its other values
-            self.optimizer.load_state_dict(nested_pack(values, state.state_dict))
-            for group, settings in zip(self.optimizer.param_groups, scheduled, strict=True):
-                group.update(settings)
-
-    def _mirrors(self, state: TrainingState) -> Iterator[tuple[torch.Tensor, int]]:
-        """The copies that hivemind keeps of the state's tensors, each with the index of its original."""
-        if self.offload_optimizer:
-            yield from zip(self.main_parameters, itertools.count())
-        if not self.reuse_tensors:
-            indices = {id(tensor): index for index, tensor in enumerate(state.tensors)}
-            for local, averaged in zip(self._local_tensors(), self._averaged_tensors, strict=True):
-                if id(local) in indices:  # if not, the next averaging round refreshes it
-                    yield averaged, indices[id(local)]
-
-    def _advance_to(self, epoch: int) -> list[dict[str, Any]]:
-        """Take over the epoch. Returns what the scheduler then set in each parameter group.
-
-        It starts from this peer's own rates. Most schedulers multiply the current rate, and would apply the
-        decay a second time to the donor's.
-        """
-        before = [dict(group) for group in self.optimizer.param_groups]
-        self.local_epoch = epoch
-        self._update_scheduler()
-        return [
-            {key: value for key, value in group.items() if value is not old.get(key)}
-            for group, old in zip(self.optimizer.param_groups, before, strict=True)
-        ]

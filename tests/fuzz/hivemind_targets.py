@@ -14,13 +14,14 @@ from p2psync._collectives.chunks import Chunk, TensorPart
 from p2psync._format import manifest
 from p2psync._options import Settings
 from p2psync._packing import pack
+from p2psync._staging import Streams
 from p2psync._wire import ticket
 from p2psync.hivemind._averaging.lossy import Lossy
 from p2psync.hivemind._libp2p import daemon, introduction
 from p2psync.hivemind._state import stock_download
 from p2psync.hivemind._state.envelope import Schema, Unwrapping, wrap
 from p2psync.hivemind._state.schemas import TrainingState
-from tests.fuzz.targets import KEY, _manifest_of, _stager, target
+from tests.fuzz.targets import KEY, _manifest_of, target
 
 
 @contextlib.contextmanager
@@ -69,7 +70,7 @@ _metadata = MSGPackSerializer.dumps({"epoch": 1, "optimizer_metadata": _expected
 
 @target(_manifest_of(wrap(_metadata, _expected.tensors, _expected.layout, _expected.statistics)))
 def averager_states(data):
-    Unwrapping(_expected, _stager(), lambda: None).plan(manifest.parse(data).skeleton)
+    Unwrapping(_expected, Streams.capture()).plan(manifest.parse(data).skeleton)
 
 
 @target(_metadata)

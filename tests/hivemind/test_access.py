@@ -23,7 +23,7 @@ def introduce(peer, other, prefix):
 
 
 def swarm_key(peer):
-    return bytes.fromhex(peer.averager._endpoint.key)
+    return peer.averager._endpoint.core.network.keyring.swarm_key
 
 
 def test_a_grant_opens_one_run_until_sharing_stops(peers, joiner, run):

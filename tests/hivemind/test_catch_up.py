@@ -14,7 +14,7 @@ def train_briefly(peer, epochs):
     peer.history = {peer.averager.local_epoch: peer.state()}
 
     def run():
-        while not peer.averager._sharing._snapshots:
+        while not peer.averager._endpoint.core.catalog.snapshots(peer.averager._sharing.name):
             time.sleep(0.01)
         for _ in range(epochs):
             peer.step()

@@ -77,7 +77,7 @@ def state_of(averager, parameter):
 
 
 def pinned_bytes(peer):
-    return peer.averager._endpoint.engine.stager.pinned_bytes
+    return peer.averager._endpoint.core.stager.pinned_bytes
 
 
 def health(peer):

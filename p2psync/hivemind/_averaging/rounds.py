@@ -58,11 +58,11 @@ class Rounds:
         self._originals = averager._averaged_tensors  # so that their ids stay theirs
         self._shared = shared.keys()
         self._errands = ParentRpc(shared | {id(option): option for option in options if option is not None})
-        engine = endpoint.engine
+        core = endpoint.core
         self._member = Member(
-            engine.network,
-            engine.server,
-            engine.stager,
+            core.network,
+            core.server,
+            core.stager,
             Reducer(self._is_expecting, averager.allreduce_kwargs["reducer_timeout"]),
             lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
             endpoint.settings.stall_timeout,

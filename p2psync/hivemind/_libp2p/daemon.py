@@ -19,7 +19,7 @@ from hivemind.proto import p2pd_pb2
 from hivemind.utils.multiaddr import Multiaddr
 
 from p2psync._errors import UnreachableError
-from p2psync._net.sockets import receive_exactly, send_all, shut_down
+from p2psync._net.sockets import naming_shortages, receive_exactly, send_all, shut_down
 from p2psync._text import printable
 
 # The longest of the daemon's answers is an error that lists every address it dialled.
@@ -65,6 +65,7 @@ class Daemon:
         if response.type == p2pd_pb2.Response.OK:
             return _stream(sock, response.streamInfo)
         sock.close()
+        # The daemon has no error codes. These are the words of libp2p's protocol negotiation.
         if "not supported" in response.error.msg:
             raise UnknownProtocol("the peer does not run this averager.")
         raise UnreachableError(f"the peer cannot be reached by libp2p ({printable(response.error.msg, 300)}).")
@@ -90,7 +91,8 @@ class Daemon:
         request = p2pd_pb2.Request(**fields).SerializeToString()
         with contextlib.ExitStack() as on_failure:
             try:
-                sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                with naming_shortages():
+                    sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
                 sock.setblocking(False)
                 sock.connect(str(self.path))  # on a Unix socket this never has to wait
                 await send_all(sock, _varint(len(request)) + request)

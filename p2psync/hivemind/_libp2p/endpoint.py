@@ -8,32 +8,29 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import trio
 from hivemind.dht import DHT
 from hivemind.p2p import PeerID
 
-from p2psync._errors import StalledError, SyncError, UnreachableError, ungrouped
+from p2psync import Node
+from p2psync._errors import StalledError, SyncError, UnreachableError
+from p2psync._net.connection import closed_on_error
 from p2psync._net.dial.dialer import Dialer
-from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, MAX_UNAUTHENTICATED
-from p2psync._net.sockets import shut_down
-from p2psync._node.blocking import Node
-from p2psync._node.portal import InCaller
-from p2psync._options import NodeOptions, Settings
+from p2psync._net.sockets import naming_shortages, shut_down
+from p2psync._node import api
+from p2psync._options import NodeOptions
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind._libp2p import introduction
-from p2psync.hivemind._libp2p.daemon import Daemon, Stream, accept_stream
-from p2psync.hivemind._log import logger
+from p2psync.hivemind._libp2p.daemon import Daemon, accept_stream
 
-T = TypeVar("T")
-
-TICK_S = 0.1
+# The daemon is a local process, which answers at once unless it is frozen.
+_DAEMON_TIMEOUT_S = 10.0
 
 
-class Endpoint(Node):
+class Endpoint:
     """The averagers of one DHT that have the same options share one, and so one port."""
 
     def __init__(self, dht: DHT, options: NodeOptions) -> None:
@@ -46,43 +43,24 @@ class Endpoint(Node):
         own_ips = [address and address.ip for address in visible]
         if own_ips and all(ip and ip.is_loopback for ip in own_ips):  # be no more exposed than the DHT is
             options = {"listen": "127.0.0.1:0", **options}
-        self.settings = Settings(**options)
         self._grants: dict[str, Callable[[PeerID], bytes | None]] = {}
-        self._handler_path = Path(tempfile.mkdtemp(prefix="p2psync-", dir=self.daemon.path.parent), "streams")
         self.users = 0
-        try:
-            super().__init__(**options)
-        except BaseException:
-            shutil.rmtree(self._handler_path.parent)
-            raise
-        self.engine = self._engine
-        for ip in own_ips:
-            if ip and ip.is_global:
-                self.engine.network.note_outside_host(str(ip))
-        self.run(self._start_accepting)
-
-    def close(self) -> None:
-        super().close()
-        if not self.engine.in_forked_child:
-            shutil.rmtree(self._handler_path.parent, ignore_errors=True)
-
-    def run(self, work: Callable[[], Awaitable[T]], tick: Callable[[], object] = lambda: None) -> T:
-        """Wait for trio code. Meanwhile `tick` is called in this thread, and what it raises ends the wait."""
-
-        async def keep_ticking(in_caller: InCaller) -> None:
-            while True:
-                await trio.sleep(TICK_S)
-                await in_caller(tick)
-
-        async def main(in_caller: InCaller) -> T:
-            with self.engine.operation(), ungrouped():
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(keep_ticking, in_caller)
-                    result = await work()
-                    nursery.cancel_scope.cancel()
-            return result
-
-        return self._portal.call(main)
+        with contextlib.ExitStack() as closing, naming_shortages():
+            folder = tempfile.mkdtemp(prefix="p2psync-", dir=self.daemon.path.parent)
+            closing.callback(shutil.rmtree, folder, ignore_errors=True)
+            self._handler_path = Path(folder, "streams")
+            self._listener = closing.enter_context(socket.socket(socket.AF_UNIX))
+            closing.callback(shut_down, self._listener)
+            self._listener.bind(str(self._handler_path))
+            self._listener.listen(socket.SOMAXCONN)
+            self._listener.setblocking(False)
+            self.core = api.of(closing.enter_context(Node(**options)))
+            self.core.spawn(lambda: self.core.network.accept_tunnels(self._listener, self._greet))
+            for ip in own_ips:
+                if ip and ip.is_global:
+                    self.core.note_outside_host(str(ip))
+            self.close = closing.pop_all().close
+        self.settings, self.run = self.core.settings, self.core.run
 
     def answer(self, protocol: str, grant: Callable[[PeerID], bytes | None]) -> None:
         """Give each peer that asks under this protocol a ticket with the key that `grant` then returns."""
@@ -91,7 +69,7 @@ class Endpoint(Node):
 
     def stop_answering(self, protocol: str) -> None:
         async def remove() -> None:
-            with trio.move_on_after(HANDSHAKE_TIMEOUT_S):
+            with trio.move_on_after(_DAEMON_TIMEOUT_S):
                 await self.daemon.remove_handler(protocol, self._handler_path)
 
         del self._grants[protocol]
@@ -110,64 +88,21 @@ class Endpoint(Node):
 
     def dialer(self, peer: PeerID, protocol: str, ticket: Ticket) -> Dialer:
         async def open_tunnel() -> socket.socket:
-            stream = await self.daemon.open_stream(peer, protocol)
-            try:
+            with closed_on_error(await self.daemon.open_stream(peer, protocol)) as stream:
                 await introduction.ask(stream, introduction.TUNNEL)
-            except BaseException:
-                stream.close()
-                raise
             return stream.socket
 
-        return self.engine.network.dialer(ticket, tunnel=open_tunnel)
+        return self.core.dialer(ticket, tunnel=open_tunnel)
 
-    async def _start_accepting(self) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(self._handler_path))
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-        trio.lowlevel.spawn_system_task(self._accept, listener)
-
-    async def _accept(self, listener: socket.socket) -> None:
-        newcomers = trio.Semaphore(MAX_UNAUTHENTICATED)
-        try:
-            with contextlib.suppress(SyncError), self.engine.operation():
-                async with trio.open_nursery() as nursery:
-                    while True:
-                        await newcomers.acquire()
-                        await trio.lowlevel.wait_readable(listener)
-                        try:
-                            nursery.start_soon(self._serve, listener.accept()[0], newcomers)
-                        except OSError:  # out of descriptors, for now
-                            newcomers.release()
-                            await trio.sleep(TICK_S)
-        finally:
-            shut_down(listener)
-            listener.close()
-
-    async def _serve(self, sock: socket.socket, newcomers: trio.Semaphore) -> None:
-        try:
-            try:
-                with trio.fail_after(HANDSHAKE_TIMEOUT_S):
-                    stream = await accept_stream(sock)
-                    want = await introduction.read_want(stream)
-                    if want == introduction.TICKET:
-                        await introduction.give_ticket(stream, self._ticket_for(stream))
-            finally:
-                newcomers.release()
-            if want == introduction.TUNNEL:
-                await self.engine.listener.admit(sock, str(stream.peer), "tunnel")
-        except (OSError, EOFError, SyncError, trio.TooSlowError) as error:
-            logger.debug("Dropped a stream: %s", type(error).__name__)
-        except Exception:  # one stream must not take down the node
-            logger.exception("Dropped a stream after an unexpected error")
-        finally:
-            shut_down(sock)
-            sock.close()
-
-    def _ticket_for(self, stream: Stream) -> Ticket | None:
-        grant = self._grants.get(stream.protocol)
-        key = grant(stream.peer) if grant else None
-        return None if key is None else self.engine.network.ticket(key)
+    async def _greet(self, sock: socket.socket) -> str | None:
+        """Answer a stream that the daemon hands over. If it is a tunnel, say whose."""
+        stream = await accept_stream(sock)
+        want = await introduction.read_want(stream)
+        if want == introduction.TICKET:
+            grant = self._grants.get(stream.protocol)
+            key = grant(stream.peer) if grant else None
+            await introduction.give_ticket(stream, None if key is None else self.core.ticket(key))
+        return str(stream.peer) if want == introduction.TUNNEL else None
 
 
 _endpoints: list[Endpoint] = []

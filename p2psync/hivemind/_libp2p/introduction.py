@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import socket
 from typing import Any
 
-import ifaddr
 import trio
 
 from p2psync._errors import BadTicketError, NoStateError, ProtocolError
-from p2psync._net.interfaces import NO_HOST, host_id, may_dial
+from p2psync._net.interfaces import NO_HOST, host_id, interface_addresses, may_dial
+from p2psync._net.sockets import resolve
 from p2psync._packing import pack, unpack_map
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket, parse_ticket
@@ -76,8 +75,7 @@ def ip_in(multiaddr: str) -> Address | None:
 def _is_own(address: Address | None) -> bool:
     if address is None or address.ip is None:
         return False
-    own = {entry.ip if entry.is_IPv4 else entry.ip[0] for adapter in ifaddr.get_adapters() for entry in adapter.ips}
-    return address.ip.is_loopback or str(address.ip) in own
+    return address.ip.is_loopback or address.ip in {own.ip for own in interface_addresses()}
 
 
 async def _dialable(addresses: tuple[Address, ...], same_host: bool, deadline: float) -> tuple[Address, ...]:
@@ -88,8 +86,7 @@ async def _dialable(addresses: tuple[Address, ...], same_host: bool, deadline: f
             resolved.append(address)
             continue
         with trio.move_on_at(deadline), contextlib.suppress(OSError, UnicodeError):
-            found = await trio.socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-            resolved += [Address(str(entry[4][0]), address.port) for entry in found]
+            resolved += await resolve(address)
     specified = (address for address in dict.fromkeys(resolved) if address.ip and not address.ip.is_unspecified)
     allowed = [address for address in specified if may_dial(address, same_host=same_host)]
     return tuple(allowed[:MAX_ADDRESSES])

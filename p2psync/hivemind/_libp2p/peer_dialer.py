@@ -5,7 +5,7 @@ from __future__ import annotations
 import trio
 from hivemind.p2p import PeerID
 
-from p2psync._errors import SyncError, UnreachableError
+from p2psync._errors import Blame, SyncError, UnreachableError
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync.hivemind._libp2p.endpoint import Endpoint
@@ -32,6 +32,8 @@ class PeerDialer:
         except SyncError as error:
             if dialer is self._dialer:
                 self.close()
+            if error.blame is Blame.LOCAL:
+                raise
             raise UnreachableError(str(error)) from None
 
     def has_better_than(self, lane: Lane) -> bool:

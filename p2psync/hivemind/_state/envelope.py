@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from p2psync._delivery.delivery import Plan, Received, blobs_in
+from p2psync._delivery.plan import WritePlan, plan_writes
 from p2psync._errors import NoStateError, ProtocolError, StateMismatchError
 from p2psync._format.slots import Slot
-from p2psync._staging import Stager, Streams
+from p2psync._node.api import Patience
+from p2psync._staging import Streams
 from p2psync._text import printable
 
 FORMAT = 1
 
 Spec = tuple[torch.dtype, tuple[int, ...]]
-Write = tuple[torch.Tensor, int]
-"""A tensor of ours, and the index of the peer's tensor that belongs in it."""
+Incoming = Slot | torch.Tensor
+"""One of a peer's tensors. That of a stock peer is here already."""
 
 
 def wrap(
@@ -40,10 +43,7 @@ def wrap(
 
 
 class Schema:
-    """What a peer's state must be like. This one takes any."""
-
-    gpu: torch.device | None = None
-    """Where most of it is bound, if not for the CPU."""
+    """What a peer's state must be like, and what becomes of it. This one takes any, and returns it."""
 
     def __init__(self, serializer: Any, own: Sequence[torch.Tensor], *, custom: bool = False) -> None:
         """`own` are the tensors that this peer would send, unless its `get_current_state` is `custom`."""
@@ -77,64 +77,35 @@ class Schema:
         """Of metadata that has been checked."""
         return 0
 
-    def likely_equal(self) -> list[Write]:
-        """Our tensors that may hold the peer's bytes already, as frozen layers do."""
-        return []
+    def plan(self, metadata: Any, tensors: Sequence[Incoming]) -> WritePlan:
+        """Of a state that has been checked. The commit gives what `load_state_from_peers` returns."""
+        return plan_writes(list(tensors), finish=lambda values: (metadata, values))
 
-
-@dataclass(frozen=True)
-class LoadedState:
-    """A whole state, on the CPU."""
-
-    metadata: Any
-    tensors: list[torch.Tensor]
-    stager: Stager
-    streams: Streams
-    received: Received | None = None
-    slots: Sequence[Slot] = ()
-
-    def write(self, writes: Iterable[Write]) -> None:
-        """Copy into tensors on any device, through the stager, and convert dtypes on the way."""
-        as_they_are = []
-        for target, index in writes:
-            source = self.tensors[index]
-            if self.slots and source.dtype == target.dtype:
-                as_they_are.append((target, self.slots[index].blobs[0]))
-            elif target.numel():
-                data = source.detach().to(target.dtype).contiguous().view(-1).view(torch.uint8)
-                self.stager.scatter(data.numpy().data, [(target, 0)], self.streams)
-        if self.received is not None:
-            self.received.streams = self.streams
-            self.received.write(as_they_are)
+    def committing(self, patience: Patience) -> contextlib.AbstractContextManager[object]:
+        """Surrounds the commit."""
+        return contextlib.nullcontext()
 
 
 class Unwrapping:
-    """The destination of a fetch: it holds each donor's manifest against an expectation, and gives an `LoadedState`."""
+    """The destination of a fetch: it holds each donor's manifest against a schema."""
 
-    def __init__(self, expectation: Schema, stager: Stager, on_refusal: Callable[[], object]) -> None:
-        self._expectation = expectation
-        self._stager = stager
-        self._on_refusal = on_refusal
+    def __init__(self, schema: Schema, streams: Streams) -> None:
+        """`streams` are those of the thread that asked for the load."""
+        self._schema = schema
+        self._streams = streams
+        self.refusals = 0
 
-    def plan(self, skeleton: Any) -> Plan:
+    def plan(self, skeleton: Any) -> WritePlan:
         data, layout, slots = _unwrap(skeleton)
-        metadata = self._expectation.read_metadata(data)
+        metadata = self._schema.read_metadata(data)
         try:
-            self._expectation.check(metadata, layout, [(slot.dtype, slot.shape) for slot in slots])
+            self._schema.check(metadata, layout, [(slot.dtype, slot.shape) for slot in slots])
+            plan = self._schema.plan(metadata, slots)
         except (StateMismatchError, NoStateError):
-            self._on_refusal()
+            self.refusals += 1
             raise
-        own = [(tensor, slots[index]) for tensor, index in self._expectation.likely_equal()]
-
-        def prepare(received: Received) -> Callable[[], LoadedState]:
-            tensors = [received.value(slot) for slot in slots]
-            return lambda: LoadedState(metadata, tensors, self._stager, received.streams, received, slots)
-
-        return Plan(
-            blobs_in(slots),
-            prepare,
-            own=[(tensor, slot.blobs[0]) for tensor, slot in own if tensor.dtype == slot.dtype],
-            gpu=self._expectation.gpu,
+        return dataclasses.replace(
+            plan, prepare=lambda received: functools.partial(plan.prepare(received), streams=self._streams)
         )
 
 

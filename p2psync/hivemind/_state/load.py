@@ -14,19 +14,21 @@ from typing import Any
 import trio
 from hivemind.p2p import PeerID
 
+from p2psync._delivery.received import Received
 from p2psync._display import LOG_INTERVAL_S, describe
-from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError, naming
-from p2psync._fetch.fetch import CatchUp
-from p2psync._node import api
+from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError
+from p2psync._node.api import TICK_S, Patience, Phase, Request
 from p2psync._report import Progress, Report
+from p2psync._signals import uninterrupted
+from p2psync._staging import Streams
 from p2psync._text import format_bytes
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind._libp2p.daemon import UnknownProtocol
-from p2psync.hivemind._libp2p.endpoint import TICK_S, Endpoint
+from p2psync.hivemind._libp2p.endpoint import Endpoint
 from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._state.envelope import LoadedState, Schema, Unwrapping
+from p2psync.hivemind._state.envelope import Unwrapping
 from p2psync.hivemind._state.sharing import TOLERATED_LAG, state_name
 from p2psync.hivemind._state.stock_download import StockDownload
 
@@ -38,12 +40,16 @@ _STRAGGLER_S = 1.0
 _DONORS_PER_FETCH = 3
 # A donor that says it is busy is believed for this many stall timeouts: by default two of hivemind's longest rounds.
 _BUSY_STALLS = 4
-
-Loaded = tuple[LoadedState, Report]
+# In these phases only arriving data shows that the donor is alive.
+_AWAITING_DATA = (Phase.CONNECTING, Phase.DOWNLOADING, Phase.CATCHING_UP)
 
 
 class Abandoned(Exception):
     """Nobody waits for the load any more."""
+
+
+def _is_lasting(failure: SyncError) -> bool:
+    return isinstance(failure, StateMismatchError | LimitExceededError) and not failure.transient
 
 
 class Load:
@@ -51,14 +57,15 @@ class Load:
         self,
         averager: Any,
         endpoint: Endpoint,
-        expectation: Schema,
+        streams: Streams,
         timeout: float | None,
         is_wanted: Callable[[], bool],
     ) -> None:
-        """`timeout` bounds the time in which no data arrives."""
+        """`timeout` bounds the time in which no data arrives. `streams` are the caller's."""
         self._averager = averager
         self._endpoint = endpoint
-        self._expectation = expectation
+        self._streams = streams
+        self._schema = averager._schema(endpoint.core.stager, streams)
         self._timeout = math.inf if timeout is None else timeout
         self._is_wanted = is_wanted
         self._protocol = self._handle_name(PROTOCOL)
@@ -66,40 +73,40 @@ class Load:
         self._log_at = self._began + LOG_INTERVAL_S
         self._names: dict[str, str] = {}  # p2psync's names for the peers, and hivemind's
         self._doing = "looking for donors in the DHT"
-        self._phase, self._phase_began = "", self._began
+        self._busy_since: float | None = None
+        self._result: object = None
+        self.report: Report | None = None
         self.failures: list[SyncError] = []
         self.most_bytes = 0
         """The furthest that any transfer got."""
 
-    def run(self) -> Loaded | None:
-        """None if no donor served. Raises if the state of every donor is one that this peer can never take."""
+    def run(self) -> object:
+        """What the schema makes of the state, or None. Raises if no donor's state is one that this peer can take."""
         for waiting in self._tiers():
             while waiting:
                 tickets, stock, waiting = self._introduce(waiting)
                 peers = list(tickets)
                 for start in range(0, len(peers), _DONORS_PER_FETCH):
-                    if loaded := self._fetch({p: tickets[p] for p in peers[start : start + _DONORS_PER_FETCH]}):
-                        return loaded
-                for peer in stock:
-                    if loaded := self._download_from_stock(peer):
-                        return loaded
+                    if self._fetch({peer: tickets[peer] for peer in peers[start : start + _DONORS_PER_FETCH]}):
+                        return self._result
+                if any(map(self._download_from_stock, stock)):
+                    return self._result
         if not self.failures:
             logger.info("No other peer shares its state under %s", self._averager.prefix)
             return None
         message = f"No donor could serve the state of {self._averager.prefix}:{self._reasons()}"
         offers = [f for f in self.failures if not isinstance(f, NoStateError)]  # a peer that is behind is no donor
-        if offers and all(isinstance(failure, StateMismatchError | LimitExceededError) for failure in offers):
+        if offers and all(map(_is_lasting, offers)):
             raise type(offers[0])(message)
         logger.error("%s", message)
         return None
 
     @property
     def is_worth_repeating(self) -> bool:
-        lasting = StateMismatchError | LimitExceededError | NoStateError
-        return not all(isinstance(failure, lasting) for failure in self.failures)
+        return not all(_is_lasting(failure) or isinstance(failure, NoStateError) for failure in self.failures)
 
-    def finish(self, report: Report) -> Report:
-        """The report as the user sees it, once the state is applied."""
+    def _finish(self, result: object, report: Report) -> None:
+        """Make the report that the user sees, once the state is applied."""
         sources = tuple(
             dataclasses.replace(
                 source, peer=self._renamed(source.peer), error=source.error and self._renamed(source.error)
@@ -107,6 +114,7 @@ class Load:
             for source in report.sources
         )
         report = dataclasses.replace(report, sources=sources, seconds=time.monotonic() - self._began)
+        self._result, self.report = result, report
         logger.info(
             "Finished downloading state in %.3fs from %s: %s, of which %s travelled, at %s/s",
             report.seconds,
@@ -122,7 +130,6 @@ class Load:
                 report.step,
                 report.statistics_step,
             )
-        return report
 
     def check_wanted(self) -> None:
         if not self._is_wanted():
@@ -179,47 +186,56 @@ class Load:
             elif isinstance(answer, UnknownProtocol):
                 stock.append(peer)
             else:
-                self._note_failure(naming(f"peer {peer}", answer))
+                self._note_failure(answer, peer)
         return tickets, stock, [peer for peer in peers if peer not in answers]
 
-    def _fetch(self, tickets: dict[PeerID, Ticket]) -> Loaded | None:
-        endpoint, refusals = self._endpoint, itertools.count()
+    def _fetch(self, tickets: dict[PeerID, Ticket]) -> bool:
         self._names |= {peer_name(ticket.public_key or b""): str(peer) for peer, ticket in tickets.items()}
         self._announce(*tickets)
-        dialers = [endpoint.dialer(peer, self._protocol, ticket) for peer, ticket in tickets.items()]
-        destination = Unwrapping(self._expectation, endpoint.engine.stager, on_refusal=refusals.__next__)
-        catch_up: CatchUp = "parameters" if self._averager._catches_up else False
+        request = Request(
+            peers=[self._endpoint.dialer(peer, self._protocol, ticket) for peer, ticket in tickets.items()],
+            destination=(destination := Unwrapping(self._schema, self._streams)),
+            name=state_name(self._protocol),
+            catch_up="parameters" if self._averager._catches_up else False,
+            tolerance=TOLERATED_LAG,
+            watch=self._watch,
+        )
         try:
-            request = api.Request(
-                peers=dialers,
-                destination=destination,
-                name=state_name(self._protocol),
-                catch_up=catch_up,
-                tolerance=TOLERATED_LAG,
-                progress=self._watch,
-            )
-            fetched = api.of(endpoint).fetch(request)
-            return fetched.state, fetched.report
+            with self._endpoint.core.prepare(request) as prepared, self._schema.committing(Patience(self.check_wanted)):
+                fetched = prepared.commit()
         except SyncError as error:
             # One error stands for all of these donors, and may be a mismatch although only some are.
-            partly = isinstance(error, StateMismatchError) and next(refusals) < len(tickets)
-            self._note_failure((SyncError if partly else type(error))(self._renamed(str(error))))
-            return None
+            partly = isinstance(error, StateMismatchError) and len(tickets) > max(destination.refusals, 1)
+            kind = SyncError if partly else type(error)
+            self._note_failure(kind(self._renamed(str(error)), blame=error.blame, transient=error.transient))
+            return False
+        self._finish(fetched.state, fetched.report)
+        return True
 
-    def _download_from_stock(self, peer: PeerID) -> Loaded | None:
+    def _download_from_stock(self, peer: PeerID) -> bool:
         self._announce(peer)
         try:
-            return StockDownload(self._endpoint, peer, self._handle_name, self._expectation, self._watch).run()
+            download = StockDownload(self._endpoint, peer, self._handle_name, self._schema, self._watch)
+            metadata, tensors, report = download.run()
+            self._schema.check(metadata, None, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
+            commit = self._schema.plan(metadata, tensors).prepare(
+                Received((), self._endpoint.core.stager, self._streams)
+            )
+            with self._schema.committing(Patience(self.check_wanted)), uninterrupted():
+                result = commit()
         except SyncError as error:
-            self._note_failure(naming(f"peer {peer}", error))
-            return None
+            self._note_failure(error, peer)
+            return False
+        self._finish(result, report)
+        return True
 
     def _announce(self, *peers: PeerID) -> None:
         self._doing = f"waiting for data from peer {', '.join(map(str, peers))}"
         logger.info("Downloading parameters from peer %s", ", ".join(map(str, peers)))
 
-    def _note_failure(self, error: SyncError) -> None:
+    def _note_failure(self, error: SyncError, peer: PeerID | None = None) -> None:
         self.check_wanted()  # if the averager was shut down, the donor is not to blame
+        error.peer = peer and str(peer)
         self.failures.append(error)
         logger.info("Could not download state: %s", error)
 
@@ -231,15 +247,14 @@ class Load:
             text = text.replace(name, peer)
         return text
 
-    def _watch(self, progress: Progress) -> None:
+    def _watch(self, phase: Phase, progress: Progress) -> None:
         self.most_bytes = max(self.most_bytes, progress.done_bytes)
         now = time.monotonic()
-        if progress.phase != self._phase:
-            self._phase, self._phase_began = progress.phase, now
-        if progress.phase.startswith("waiting for peer"):
-            if now - self._phase_began > (limit := _BUSY_STALLS * self._endpoint.settings.stall_timeout):
+        self._busy_since = (self._busy_since or now) if phase is Phase.PEER_BUSY else None
+        if self._busy_since is not None:
+            if now - self._busy_since > (limit := _BUSY_STALLS * self._endpoint.settings.stall_timeout):
                 raise StalledError(f"gave up after {limit:g} s of {progress.phase}.")
-        elif progress.rate or progress.phase not in ("connecting", "downloading", "catching up"):
+        elif progress.rate or phase not in _AWAITING_DATA:
             self._alive_at = now
         self._tick(progress)
 

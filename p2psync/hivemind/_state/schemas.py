@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from p2psync._delivery.in_place import describe, mismatch
+from p2psync._delivery.mismatch import describe, mismatch
 from p2psync._errors import NoStateError, StateMismatchError
 from p2psync._text import printable
-from p2psync.hivemind._state.envelope import Schema, Spec, Write
+from p2psync.hivemind._state.envelope import Schema, Spec
 
 # Four months at an epoch a second. A scheduler is stepped once for every epoch, so a wild number would hang.
 MAX_EPOCHS_AHEAD = 10_000_000
 
-_ADVICE = "Build the model, the optimizer and extra_tensors as the other peers do, or join another run."
+ADVICE = "Build the model, the optimizer and extra_tensors as the other peers do, or join another run."
 
 
 def entries(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -39,14 +39,14 @@ class LikeOurs(Schema):
         if len(specs) < len(self.tensors) or (len(specs) > len(self.tensors) and not self._custom):
             differences.insert(0, f"it has {len(specs):,} tensors, and this peer has {len(self.tensors):,}")
         if differences:
-            raise mismatch(differences, _ADVICE)
+            raise mismatch(differences, ADVICE)
 
     def check_tensor(self, index: int, spec: Spec) -> None:
         if index >= len(self.tensors):
             if not self._custom:
-                raise mismatch([f"it has more tensors than this peer's {len(self.tensors):,}"], _ADVICE)
+                raise mismatch([f"it has more tensors than this peer's {len(self.tensors):,}"], ADVICE)
         elif difference := self._difference(index, spec):
-            raise mismatch([difference], _ADVICE)
+            raise mismatch([difference], ADVICE)
 
     def is_complete(self, specs: Sequence[Spec]) -> bool | None:
         return len(specs) >= len(self.tensors)
@@ -73,7 +73,6 @@ class TrainingState(LikeOurs):
         named += [(f"optimizer {path}", value) for path, value in self.entries if isinstance(value, torch.Tensor)]
         super().__init__(averager.serializer, named, custom=custom)
         self._epoch, self._least_epoch = averager.local_epoch, averager._least_epoch
-        self.gpu = next((t.device for t in (*self.tensors, *averager.main_parameters) if t.is_cuda), None)
 
     @property
     def layout(self) -> list[str]:
@@ -102,7 +101,7 @@ class TrainingState(LikeOurs):
             raise mismatch(
                 [f"optimizer {printable(path)} is only at the peer" for path in layout if path not in ours]
                 + [f"optimizer {path} is only here" for path in self.layout if path not in theirs],
-                _ADVICE,
+                ADVICE,
             )
         self._check_optimizer(metadata)
         super().check(metadata, layout, specs)
@@ -113,9 +112,6 @@ class TrainingState(LikeOurs):
 
     def epoch_in(self, metadata: Any) -> int:
         return int(metadata["epoch"])
-
-    def likely_equal(self) -> list[Write]:
-        return [(tensor, index) for index, tensor in enumerate(self.tensors[: self.model_count])]
 
     def _check_epoch(self, metadata: Any) -> None:
         """This comes first, so that a newcomer with the wrong model is no error to the peers that lead the run."""
@@ -134,18 +130,20 @@ class TrainingState(LikeOurs):
         theirs = metadata.get("optimizer_metadata")
         count = len(theirs) if isinstance(theirs, list) else 0
         if not isinstance(theirs, list) or count != len(self.entries):
-            raise mismatch([f"its optimizer has {count:,} entries, and this peer's has {len(self.entries):,}"], _ADVICE)
+            raise mismatch([f"its optimizer has {count:,} entries, and this peer's has {len(self.entries):,}"], ADVICE)
         differences = [
             f"optimizer {path} is {printable(there, 80)} at the peer, and {printable(here, 80)} here"
             for path, there, here in zip(self.layout, theirs, self.optimizer_metadata(), strict=True)
             if not _fits(path, there, here)
         ]
         if differences:
-            raise mismatch(differences, _ADVICE)
+            raise mismatch(differences, ADVICE)
 
 
 def _fits(path: str, there: Any, here: dict[str, Any]) -> bool:
     """Settings and counters may differ. Where the tensors stand, and which group has which parameter, may not."""
     if here["type"] == "tensor" or path.split(".")[0:3:2] == ["param_groups", "params"]:
         return bool(there == here)
-    return isinstance(there, dict) and there.get("type") == "value" and "value" in there
+    if not (isinstance(there, dict) and there.get("type") == "value" and "value" in there):
+        return False
+    return not isinstance(here["value"], int | float) or isinstance(there["value"], int | float | None)

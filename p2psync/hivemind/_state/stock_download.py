@@ -21,15 +21,15 @@ from hivemind.utils.streaming import combine_from_streaming
 from p2psync._errors import LimitExceededError, ProtocolError, StalledError, SyncError, UnreachableError
 from p2psync._fetch.meter import Meter
 from p2psync._format.dtypes import DTYPES
+from p2psync._limits import memory_limit
 from p2psync._net.sockets import block_for_at_most
-from p2psync._report import Progress, Report, Source
-from p2psync._staging import Streams
-from p2psync._store.store import host_memory
+from p2psync._node.api import TICK_S
+from p2psync._report import Phase, Progress, Report, Source
 from p2psync._text import format_bytes, printable
 from p2psync.hivemind._libp2p.daemon import Stream
-from p2psync.hivemind._libp2p.endpoint import TICK_S, Endpoint
+from p2psync.hivemind._libp2p.endpoint import Endpoint
 from p2psync.hivemind._log import logger
-from p2psync.hivemind._state.envelope import LoadedState, Schema, Spec
+from p2psync.hivemind._state.envelope import Schema, Spec
 
 # A message is 64 KiB of a tensor. The first also holds the metadata.
 _MAX_MESSAGE = 64 << 20
@@ -47,20 +47,21 @@ class StockDownload:
         endpoint: Endpoint,
         peer: PeerID,
         handle_name: Callable[[str], str],
-        expectation: Schema,
-        watch: Callable[[Progress], None],
+        schema: Schema,
+        watch: Callable[[Phase, Progress], None],
     ) -> None:
         self._endpoint = endpoint
         self._peer = peer
         self._handle_name = handle_name
-        self._expectation = expectation
+        self._schema = schema
         self._watch = watch
         self._meter = Meter()
         self._tick_at = 0.0
         self._received = 0
         self._specs: list[Spec] = []
 
-    def run(self) -> tuple[LoadedState, Report]:
+    def run(self) -> tuple[Any, list[torch.Tensor], Report]:
+        """The metadata, the tensors and what they cost."""
         began = time.monotonic()
         metadata = None
         tensors: list[torch.Tensor] = []
@@ -73,12 +74,12 @@ class StockDownload:
             messages = self._messages(sock, averaging_pb2.DownloadData)
             for first in messages:
                 if not tensors:
-                    metadata = self._expectation.read_metadata(first.metadata)
-                    self._expectation.check_metadata(metadata)
+                    metadata = self._schema.read_metadata(first.metadata)
+                    self._schema.check_metadata(metadata)
                 tensors.append(self._read_tensor(first.tensor_part, messages))
         self._check_complete()
         source = Source(peer=str(self._peer), wire_bytes=self._received, path="tunnel")
-        epoch = self._expectation.epoch_in(metadata)
+        epoch = self._schema.epoch_in(metadata)
         report = Report(
             total_bytes=sum(tensor.nbytes for tensor in tensors),
             wire_bytes=self._received,
@@ -88,13 +89,13 @@ class StockDownload:
             step=epoch,
             statistics_step=epoch,
         )
-        return LoadedState(metadata, tensors, self._endpoint.engine.stager, Streams.capture()), report
+        return metadata, tensors, report
 
     def _read_tensor(self, head: Any, messages: Iterator[Any]) -> torch.Tensor:
         if head.dtype not in DTYPES:
             raise ProtocolError(f"the peer sent a tensor of the unknown dtype '{printable(head.dtype, 40)}'.")
         spec = DTYPES[head.dtype], tuple(head.size)
-        self._expectation.check_tensor(len(self._specs), spec)
+        self._schema.check_tensor(len(self._specs), spec)
         parts, most = [head], self._received + _MAX_ELEMENT * math.prod(spec[1]) + _MAX_CODEC_TABLES
         for message in itertools.islice(messages, max(0, head.chunks - 1)):
             if self._received > most:
@@ -114,7 +115,7 @@ class StockDownload:
     def _check_complete(self) -> None:
         if not self._specs:
             raise UnreachableError("the peer sent nothing. It has stopped sharing its state, or its program is gone.")
-        complete = self._expectation.is_complete(self._specs)
+        complete = self._schema.is_complete(self._specs)
         if not (self._still_answers() if complete is None else complete):
             raise self._cut_off()
 
@@ -147,7 +148,7 @@ class StockDownload:
             yield stream.socket
 
     def _messages(self, sock: socket.socket, kind: Any) -> Iterator[Any]:
-        limit, memory = self._endpoint.settings.max_state_size, host_memory()
+        limit, memory = self._endpoint.settings.max_state_size, memory_limit()
         while header := self._read(sock, 1 + P2P.HEADER_LEN):
             length = int.from_bytes(header[1:], P2P.BYTEORDER)
             if length > _MAX_MESSAGE:
@@ -198,16 +199,17 @@ class StockDownload:
             return
         self._tick_at = now + TICK_S / 2
         rate = self._meter.rate(now, self._received)
-        total = max(self._expectation.likely_bytes, self._received)
+        total = max(self._schema.likely_bytes, self._received)
         self._watch(
+            Phase.DOWNLOADING,
             Progress(
-                phase="downloading",
+                phase=Phase.DOWNLOADING.value,
                 done_bytes=self._received,
                 total_bytes=total,
                 rate=rate,
                 eta=(total - self._received) / rate if rate else None,
                 peers=(str(self._peer),),
-            )
+            ),
         )
 
 

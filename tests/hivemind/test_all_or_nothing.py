@@ -1,0 +1,110 @@
+"""A load that is interrupted or refused leaves one whole state: the donor's, or the joiner's own."""
+
+import functools
+import os
+import signal
+
+import pytest
+import torch
+
+from p2psync import StateMismatchError
+
+SCHEDULER = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5)
+DONORS = pytest.mark.parametrize("stock", [False, True], ids=["our donor", "stock donor"])
+
+
+class Preempted(Exception):
+    pass
+
+
+def meet(peers, run, stock=False):
+    donor, joiner, _ = peers
+    donor.build("state", run, stock=stock, scheduler=SCHEDULER)
+    donor.step(3)
+    joiner.build("state", run, seed=1, scheduler=SCHEDULER, offload_optimizer=True)
+    joiner.await_donors(1)
+    return donor, joiner
+
+
+def load_until_preempted(peer):
+    def preempt(*_):
+        raise Preempted
+
+    handler = signal.signal(signal.SIGTERM, preempt)
+    peer.averager.optimizer.register_load_state_dict_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    try:
+        peer.load()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def locks_are_free(peer):
+    return not peer.averager._loading.locked() and not peer.averager.lock_optimizer._is_owned()
+
+
+@DONORS
+def test_a_raising_signal_handler_runs_once_the_state_is_whole(peers, run, stock):
+    donor, joiner = meet(peers, run, stock)
+    with pytest.raises(Preempted):
+        joiner.run(load_until_preempted)
+    assert joiner.state() == donor.state() and joiner.run(locks_are_free)
+
+
+def refuse_other_rates(peer):
+    own = peer.averager.optimizer.param_groups[0]["lr"]
+
+    def check(_, state):
+        if state["param_groups"][0]["lr"] != own:
+            raise ValueError("not that rate")
+
+    peer.averager.optimizer.register_load_state_dict_pre_hook(check)
+
+
+def everything(peer):
+    return peer.state(), peer.tensors(), peer.averager.scheduler.state_dict()
+
+
+@DONORS
+def test_an_optimizer_that_refuses_the_state_changes_nothing(peers, run, stock):
+    _, joiner = meet(peers, run, stock)
+    joiner.run(refuse_other_rates)
+    before = joiner.run(everything)
+    with pytest.raises(StateMismatchError, match="the optimizer refused the peer's state .*not that rate"):
+        joiner.load()
+    assert joiner.run(everything) == before
+
+
+def spoil_the_rate(peer):
+    peer.averager.optimizer.param_groups[0]["lr"] = "fast"
+
+
+def test_a_setting_that_is_no_number_is_refused(peers, run):
+    donor, joiner = meet(peers, run)
+    donor.run(spoil_the_rate)
+    before = joiner.run(everything)
+    with pytest.raises(StateMismatchError, match="param_groups.0.lr is .*fast"):
+        joiner.load()
+    assert joiner.run(everything) == before
+
+
+def note_allocations(peer):
+    stager, peer.allocations = peer.averager._endpoint.core.stager, []
+    allocate = stager.allocate
+
+    def noting(size, **options):
+        peer.allocations.append((size, peer.averager.lock_optimizer._is_owned()))
+        return allocate(size, **options)
+
+    stager.allocate = noting
+
+
+def allocations(peer):
+    return peer.allocations
+
+
+def test_the_donors_buffer_is_made_before_its_training_is_paused(peers, run):
+    donor, joiner = meet(peers, run)
+    donor.run(note_allocations)
+    joiner.load()
+    (warmed, paused_then), (used, paused_later) = donor.run(allocations)
+    assert warmed == used and paused_later and not paused_then
