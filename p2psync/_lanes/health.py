@@ -58,7 +58,8 @@ class PeerHealth:
         """What the peer says that it is doing, while it keeps us waiting."""
         self._furthest: dict[str, int] = {}
         self._fault: Exception | None = None
-        self._fruitless = self._since_fault = 0
+        self._fruitless = 0
+        self._heard_at_fault: int | None = None
         self._busy = self._stuck = self._broken = 0.0
 
     def note_working(self, activity: str, done: int) -> None:
@@ -73,7 +74,7 @@ class PeerHealth:
 
     def note_fault(self, fault: Exception) -> None:
         """A lane broke, or could not be had."""
-        self.activity, self._fault, self._since_fault = None, fault.with_traceback(None), 0
+        self.activity, self._fault, self._heard_at_fault = None, fault.with_traceback(None), None
         self.was_down |= isinstance(fault, UnreachableError)
         self._fruitless += not isinstance(fault, SyncError | Busy)
 
@@ -81,9 +82,9 @@ class PeerHealth:
         """Why the peer should be given up, if it should. Call it every tick."""
         passed = min(now - self._checked_at, 5 * TICK_S)  # our own suspension is not its silence
         news, self._checked_at, self._heard = heard - self._heard, now, heard
-        self._since_fault += news
-        is_full = isinstance(self._fault, Busy) and self._since_fault <= REFUSAL_BYTES
-        self._quiet = self._quiet + passed if owed and not (news or is_full) else 0.0
+        self._heard_at_fault = at_fault = heard if self._heard_at_fault is None else self._heard_at_fault
+        is_full = isinstance(self._fault, Busy) and heard - at_fault <= REFUSAL_BYTES
+        self._quiet = 0.0 if news else self._quiet + (passed if owed and not is_full else 0.0)
         if is_full or self.activity is not None:
             self._busy += passed
             self._stuck += passed

@@ -192,6 +192,7 @@ def test_catching_up_on_parameters_keeps_the_first_statistics_and_says_so(run, j
     old, new = run.states
     assert_same(got.state, {**new, "adam": {**new["adam"], "state": old["adam"]["state"]}})
     assert got.report.wire_bytes < 1.1 * got.report.total_bytes
+    assert got.version not in {joiner.fetch(run.node.ticket, step=step, include="*.bias").version for step in (0, 1)}
 
 
 def test_a_donor_lost_while_catching_up_leaves_the_last_whole_version(run, make_node, caplog):
