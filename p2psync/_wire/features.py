@@ -14,6 +14,8 @@ class Feature(StrEnum):
     """Long records are sealed with AEGIS."""
     NUMERIC_DELTAS = "numeric-deltas"
     """Chunks may be encoded with the codec's methods 4 and 5."""
+    CHANNELS = "channels"
+    """A lane may carry a channel: pieces of messages, both ways."""
 
 
 def offered() -> frozenset[Feature]:

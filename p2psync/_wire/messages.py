@@ -122,6 +122,52 @@ class Open:
 
 
 @dataclass(frozen=True)
+class Attach:
+    """Makes the lane one of a channel's. Each end sends it first, and then only `Piece` and `Got`."""
+
+    origin: bytes
+    """Names the sender's end of the channel, which is new after a restart."""
+    peer: bytes = b""
+    """The other end's, if the sender knows it."""
+    bbr: bool = False
+    decodes: bool = False
+    """Pieces may come encoded."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Followed by `length` bytes of a message's payload, as a payload of `size`. If that is short, they are encoded."""
+
+    message: int
+    floor: int
+    """No message with a lower number will come again."""
+    head: bytes
+    total: int
+    start: int
+    length: int
+    size: int
+    got: int
+    """As in `Got`."""
+
+
+@dataclass(frozen=True)
+class Got:
+    """The sender has dealt with so many of this lane's pieces."""
+
+    pieces: int
+    last: bool = False
+    """It will send no more on this lane, which the other end is to close once its own are confirmed."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Asks a job's first machine for a stream to another machine, or picks up the call with this token."""
+
+    machine: int = 0
+    token: bytes = b""
+
+
+@dataclass(frozen=True)
 class Failure:
     """Answers a request that cannot be met."""
 
@@ -141,7 +187,24 @@ BUSY = "busy"
 UNSUPPORTED = "unsupported"
 INVALID = "invalid"
 
-Message = Describe | Working | Offer | Read | Data | Done | Gossip | Holdings | Share | Open | Failure | Unknown
+Message = (
+    Describe
+    | Working
+    | Offer
+    | Read
+    | Data
+    | Done
+    | Gossip
+    | Holdings
+    | Share
+    | Open
+    | Attach
+    | Piece
+    | Got
+    | Forward
+    | Failure
+    | Unknown
+)
 
 _VOCABULARY = Vocabulary[Message](Message)
 encode = _VOCABULARY.encode
