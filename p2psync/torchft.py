@@ -9,14 +9,18 @@ from typing import TypeVar, Unpack
 
 try:
     from torchft.checkpointing.transport import CheckpointTransport
-except ModuleNotFoundError as error:
-    if error.name != "torchft":
-        raise
-    raise ModuleNotFoundError("p2psync.torchft needs torchft. Run: pip install torchft", name="torchft") from None
+except ImportError as error:
+    # torchft does not ask for the exporter that it imports, and fails with later releases of OpenTelemetry.
+    raise type(error)(
+        f"p2psync.torchft cannot import torchft ({error}). Run: pip install 'torchft>=0.2,<0.3' "
+        "'opentelemetry-sdk<1.40' 'opentelemetry-exporter-otlp-proto-http<1.40'",
+        name=error.name,
+    ) from error
 
 from p2psync._errors import NoStateError, StalledError
+from p2psync._node import api
 from p2psync._node.blocking import Node
-from p2psync._options import NodeOptions, Settings
+from p2psync._options import NodeOptions
 from p2psync._report import Report
 from p2psync._training import replica
 from p2psync._wire.ticket import format_ticket
@@ -49,15 +53,14 @@ class Transport(CheckpointTransport[T]):
             raise TypeError("state_dict must be a function that returns the state, as Manager's is")
         options.setdefault("keep_versions", 1)
         options.setdefault("reseed", False)  # it would serve chunks after disallow_checkpoint
-        has_key = Settings(**options).key is not None
         self._state_dict = state_dict
         self._node = Node(**options)
-        self._network = self._node._engine.network
-        self._grant = None if has_key else self._network.keyring.grant(_NAME)
+        self._core = api.of(self._node)
+        self._grant = self._core.grant(_NAME) if self._core.settings.key is None else None
 
     def metadata(self) -> str:
         """This replica's addresses and public key. It passes through torchft's coordinator in the clear."""
-        return format_ticket(self._network.ticket(self._grant))
+        return format_ticket(self._core.ticket(self._grant))
 
     def send_checkpoint(self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta) -> None:
         """Copy the state, and serve it until `disallow_checkpoint`. It waits for no peer."""
@@ -65,7 +68,7 @@ class Transport(CheckpointTransport[T]):
 
     def disallow_checkpoint(self) -> None:
         """Stop serving, and free the copy. A receiver that is cut off keeps what it has for its next attempt."""
-        self._node._engine.catalog.unpublish(_NAME)  # which a closed node allows too
+        self._core.unpublish(_NAME)
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
         """Fetch exactly this step, waiting for it if need be. On any error the tensors of `state_dict` are untouched.
@@ -77,9 +80,10 @@ class Transport(CheckpointTransport[T]):
         destination = replica.Recovery(self._state_dict() if self._state_dict else None)
         waiting = f"waiting for replica {src_rank} to send step {step}"
         while True:
-            dialers, left = self._node._engine.dialers(metadata), max(0.0, deadline - time.monotonic())
+            left = max(0.0, deadline - time.monotonic())
+            request = api.Request(peers=[metadata], destination=destination, name=_NAME, step=step, timeout=left)
             try:
-                fetched = self._node._fetch(dialers, destination, _NAME, step, left, progress=False)
+                fetched = self._core.fetch(request)
             except NoStateError as error:
                 if deadline - time.monotonic() < _ASK_AGAIN_S:
                     raise StalledError(f"the timeout of {allowed:g} s ran out while {waiting}: {error}") from None

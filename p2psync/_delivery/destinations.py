@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from p2psync._delivery.mismatch import ADVICE, is_dense, why_unwritable
-from p2psync._delivery.objects import load_entries
-from p2psync._delivery.plan import Create, Load, Overwrite, WritePlan, plan_writes
+from p2psync._delivery import tensors
+from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, why_unwritable
+from p2psync._delivery.objects import ModuleEntries
+from p2psync._delivery.plan import Create, Load, WritePlan, plan_writes
 from p2psync._delivery.received import CPU
 from p2psync._errors import StateMismatchError
 from p2psync._format import tree
@@ -56,36 +58,12 @@ class NewState:
         return plan_writes(wanted, similar=similar)
 
 
-class _DerivedEntries:
-    """The entries of a module's state_dict that are made on request, so that writing to them does nothing.
-
-    Extra state is of this kind, and so is what a state_dict hook converts. Only the module can load them.
-    """
-
-    def __init__(self, path: Path, module: Module, state: dict[str, Any]) -> None:
-        live = list(itertools.chain(module.parameters(), module.buffers()))
-        objects = set(map(id, live))
-        storages = {t.untyped_storage().data_ptr() for t in live if is_dense(t) and why_unwritable(t) is None}
-        self.path = path
-        self._module = module
-        self.keys = [
-            key
-            for key, value in state.items()
-            if id(value) not in objects and not (is_dense(value) and value.untyped_storage().data_ptr() in storages)
-        ]
-
-    def load(self, state: Any, undo: contextlib.ExitStack) -> None:
-        theirs = tree.subtree(state, self.path) or {}
-        if entries := {key: theirs[key] for key in self.keys if key in theirs}:
-            load_entries(self._module, entries, undo)
-
-
 class InPlace:
     """The target is a module, or a tree of tensors, arrays and modules. Its other leaves are left alone."""
 
     def __init__(self, target: object, include: Sequence[str] | None = None) -> None:
         self._include = include
-        self._derived: list[_DerivedEntries] = []
+        self._modules: dict[Path, ModuleEntries] = {}
         expanded = tree.map_leaves(target, self._expand)
         if not any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in tree.leaves(expanded)):
             raise TypeError(
@@ -101,24 +79,31 @@ class InPlace:
     def _expand(self, path: Path, leaf: object) -> object:
         if not isinstance(leaf, Module):
             return leaf
-        state = leaf.state_dict(keep_vars=True)
-        derived = _DerivedEntries(path, leaf, state)
-        if derived.keys:
-            self._derived.append(derived)
-        return {key: value for key, value in state.items() if key not in derived.keys}
+        entries = ModuleEntries(leaf)
+        if entries.derived:
+            self._modules[path] = entries
+        return {key: value for key, value in entries.state.items() if key not in entries.derived}
+
+    def _load(self, path: Path, state: Any, undo: contextlib.ExitStack) -> None:
+        module, theirs = self._modules[path], tree.subtree(state, path) or {}
+        if entries := {key: theirs[key] for key in module.derived if key in theirs}:
+            module.load(entries, undo)
 
     def plan(self, skeleton: Any) -> WritePlan:
         selected, targets = select(skeleton, self._include), self._targets
-        derived = {(*entries.path, key) for entries in self._derived for key in entries.keys}
+        derived = {(*path, key) for path, entries in self._modules.items() for key in entries.derived}
+        if any(map(tensors.is_wrapper, targets.values())):
+            with invalid("tensor subclass"):
+                selected = tensors.recognise(selected, lambda _: None)
         theirs: dict[Path, None] = {}
 
         def place(path: Path, leaf: Any) -> Any:
-            if not isinstance(leaf, Slot) or leaf.kind == "bytes":
+            if not isinstance(leaf, Slot | tensors.Wrapper) or leaf.kind == "bytes":
                 return leaf
             if derived and any(path[:length] in derived for length in range(len(path) + 1)):
                 return leaf
             theirs[path] = None
-            return Overwrite(leaf, targets[path]) if path in targets else leaf
+            return tensors.overwrite(leaf, targets[path]) if path in targets else leaf
 
         wanted = tree.map_leaves(selected, place)
         only_theirs = [path for path in theirs if path not in targets]
@@ -129,7 +114,7 @@ class InPlace:
         )
         return plan_writes(
             wanted,
-            loads=[Load(tree.show(e.path) if e.path else "the target", e.load) for e in self._derived],
+            loads=[Load(tree.dotted(at) or "the target", functools.partial(self._load, at)) for at in self._modules],
             differences=[difference for pair in sides for difference in pair if difference],
             advice=_advice(only_theirs, only_ours),
         )
@@ -143,8 +128,12 @@ class InPlace:
         others = {path: target for path, target in self._targets.items() if path not in theirs}
         if not others:
             return []
-        written = {memory_key(self._targets[path]) for path in theirs if is_dense(self._targets.get(path))}
-        return [path for path, target in others.items() if not (is_dense(target) and memory_key(target) in written)]
+        written = {_identity(self._targets[path]) for path in theirs if path in self._targets}
+        return [path for path, target in others.items() if _identity(target) not in written]
+
+
+def _identity(target: Any) -> object:
+    return memory_key(target) if is_dense(target) and not why_unwritable(target) else id(target)
 
 
 def _advice(only_theirs: Iterable[Path], only_ours: Iterable[Path]) -> str:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import Parameter
 
-from p2psync._errors import StateMismatchError
+from p2psync._errors import ProtocolError, StateMismatchError
 from p2psync._format.slots import signature
+from p2psync._text import printable
 
 ADVICE = "Build the target as the peer built its own, or fetch only the part that fits with include=."
 _DIFFERENCES_SHOWN = 12
@@ -21,6 +23,15 @@ def mismatch(differences: Sequence[str], advice: str = ADVICE) -> StateMismatchE
     if len(differences) > len(lines):
         lines.append(f"  - and {len(differences) - len(lines):,} more")
     return StateMismatchError("\n".join(["the peer has a state that does not fit the target:", *lines, advice]))
+
+
+@contextlib.contextmanager
+def invalid(what: str) -> Iterator[None]:
+    """For reading the notes in a peer's skeleton, where anything may be missing or of another type."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ProtocolError(f"the peer sent an invalid {what} ({printable(repr(error))}).") from None
 
 
 def describe(kind: str, dtype: object, shape: tuple[int, ...]) -> str:

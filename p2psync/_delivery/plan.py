@@ -1,7 +1,7 @@
 """The write plan: the one way in which a version reaches the caller, whole or not at all.
 
 A destination says what it wants as a tree. Each leaf is a plain value, a `Slot` (a new value on the CPU), an
-`Overwrite`, a `Create` or a `Compose`. `plan_writes` takes it from there, in three stages:
+`Overwrite`, a `Create`, a `Compose` or a `Misfit`. `plan_writes` takes it from there, in three stages:
 
     plan      compares the peer's skeleton with the targets        may fail; no data has moved
     prepare   builds and fills all new values, on any thread       may fail; nothing of the caller's has changed
@@ -62,6 +62,15 @@ class Compose:
     build: Callable[[Any], Any]
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Misfit:
+    """A value of the peer's that has no place here. It fails the plan."""
+
+    reason: str
+    """Follows the value's path in a sentence."""
+    advice: str = ""
+
+
 class Load(NamedTuple):
     """Code that may fail. It is given the state, and puts what reverses it on the stack before it changes anything."""
 
@@ -100,6 +109,17 @@ def blobs_in(wanted: Any) -> list[int]:
     return [blob for slot in slots if isinstance(slot, Slot) for blob in slot.blobs]
 
 
+def can_write(wanted: Any, taken: set[object]) -> bool:
+    """Whether these overwrites fit, into dense memory that is not `taken`. If so, it is taken now."""
+    leaves = [leaf for _, leaf in _leaves(wanted)]
+    if any(isinstance(o, Misfit) or o.slot.kind != "tensor" or why_unfit(o.slot.signature, o.target) for o in leaves):
+        return False
+    memory = {memory_key(overwrite.target) for overwrite in leaves}
+    if free := taken.isdisjoint(memory):
+        taken |= memory
+    return free
+
+
 def plan_writes(
     wanted: Any,
     *,
@@ -121,10 +141,11 @@ def plan_writes(
         differences: What the destination has found not to fit. It is raised along with what is found here.
         advice: The last line of a mismatch.
     """
-    leaves = list(_leaves(wanted))
+    leaves = [(path, leaf) for path, leaf in _leaves(wanted) if isinstance(leaf, Overwrite | Create | Misfit)]
     overwrites = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Overwrite)]
-    if found := [*_misfits(overwrites), *differences]:
-        raise mismatch(found, advice)
+    misfits = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Misfit)]
+    if found := [*(f"{tree.show(path)} {leaf.reason}" for path, leaf in misfits), *_unfit(overwrites), *differences]:
+        raise mismatch(found, next((leaf.advice for _, leaf in misfits if leaf.advice), advice))
     creations = [leaf for _, leaf in leaves if isinstance(leaf, Create)]
     candidates = [*((new.replaces, new.slot) for new in creations if new.replaces is not None), *similar]
     own = [(leaf.target, leaf.slot.blobs[0]) for _, leaf in overwrites if leaf.slot.kind == "tensor"]
@@ -142,7 +163,7 @@ def plan_writes(
     return WritePlan(blobs_in(wanted), prepare, own, next((d for d in devices if d.type == "cuda"), None))
 
 
-def _misfits(overwrites: Sequence[tuple[Path, Overwrite]]) -> list[str]:
+def _unfit(overwrites: Sequence[tuple[Path, Overwrite]]) -> list[str]:
     return [f"{tree.show(path)} {why}" for path, o in overwrites if (why := why_unfit(o.slot.signature, o.target))]
 
 
@@ -243,8 +264,8 @@ class _Delivery:
             with agree():
                 for load in (*self._structured, *loads):
                     self._run(load, state, undo)
-                if misfits := _misfits(self._overwrites):  # a target may have been converted or freed since
-                    raise mismatch(misfits, self._advice)
+                if unfit := _unfit(self._overwrites):  # a target may have been converted or freed since
+                    raise mismatch(unfit, self._advice)
                 self._received.stager.check_readable((t.device for t, _ in self._dense if t.is_cuda), streams)
             self._received.write(self._dense, streams, unchanged)
             for target, value in self._arrays:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from p2psync._format import tree
+from p2psync._signals import uninterrupted
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 # Summing this much on every step takes about a millisecond. More, such as a quantized base, is summed only once.
@@ -142,19 +143,21 @@ class ChangeTracker:
         copies: list[Tensor] = []
         in_place: list[_Large] = []
         if tensors:
-            with torch.inference_mode(False), torch.no_grad():
-                self._arrange(tensors)
-                for positions, batch in self._batches:
-                    sources = [tensors[position] for position in positions]
-                    torch._foreach_copy_(batch, sources)
-                    originals += sources
-                    copies += batch
-                for position, large in self._large.items():
-                    if self._renew(large, tensors[position]):
-                        in_place.append(large)
-                    else:
-                        originals.append(large.tensor)
-                        copies.append(large.tensor.clone())
+            if (forms := list(map(_form, tensors))) != self._forms:
+                with uninterrupted("the end of a block"), torch.inference_mode(False):
+                    self._arrange(tensors, forms)
+            # Not `no_grad`: a Ctrl-C at its edge would leave the training thread without gradients.
+            for positions, batch in self._batches:
+                sources = [tensors[position] for position in positions]
+                torch._foreach_copy_(batch, [source.detach() if source.requires_grad else source for source in sources])
+                originals += sources
+                copies += batch
+            for position, large in self._large.items():
+                if self._renew(large, tensors[position]):
+                    in_place.append(large)
+                else:
+                    originals.append(large.tensor)
+                    copies.append(large.tensor.detach().clone())
         return Kept(state, originals, copies, [*parameters, *(large.tensor for large in in_place)], in_place)
 
     def _renew(self, large: _Large, tensor: Tensor) -> bool:
@@ -168,11 +171,8 @@ class ChangeTracker:
             large.checksum = _checksum(tensor)
         return True
 
-    def _arrange(self, tensors: Sequence[Tensor]) -> None:
+    def _arrange(self, tensors: Sequence[Tensor], forms: list[Any]) -> None:
         """Batch the small tensors by dtype and device, since each such batch is one kernel on a GPU."""
-        forms: list[object] = list(map(_form, tensors))
-        if forms == self._forms:
-            return
         alike: defaultdict[object, list[int]] = defaultdict(list)
         larges = {}
         for position, tensor in enumerate(tensors):

@@ -4,65 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
+import torch.distributed as dist
 
-from p2psync._delivery.delivery import Plan, Received
-from p2psync._delivery.in_place import InPlace, mismatch
-from p2psync._errors import LimitExceededError, ProtocolError, StateMismatchError
+from p2psync._delivery import shards, tensors
+from p2psync._delivery.mismatch import invalid, is_dense, mismatch
+from p2psync._delivery.objects import NotUndone
+from p2psync._delivery.plan import Load, WritePlan, plan_writes
+from p2psync._errors import ProtocolError, StateMismatchError
 from p2psync._format import tree
-from p2psync._format.slots import Slot, signature
+from p2psync._format.slots import memory_key
 from p2psync._text import printable
-from p2psync._training import shards
-from p2psync._training.part import Create, Overwrite, tensors_in
-from p2psync._training.shards import ShardLayout
-from p2psync._training.state import FORMAT, HEADER, Parts
+from p2psync._training.part import tensors_in
+from p2psync._training.ranks import Ranks
+from p2psync._training.state import FORMAT, HEADER, LOOSE, Parts
 
 _ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
-_SHARDING_ADVICE = "Shard the model as the peer does, over as many ranks, and give each rank its counterpart's ticket."
 
 
 class Loading:
-    """A `Destination`. Once the fetch has downloaded, call `load`, and then the fetch's `commit`."""
+    """The destination of one `TrainingSync.load`."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, group: dist.ProcessGroup | None) -> None:
         """Call it in the training thread."""
         self._parts = parts
         self._own = {path: part.own() for path, part in parts.items()}
-        self._states: dict[tree.Path, Any] = {}
+        sharded = any(map(shards.is_sharded, tensors_in(self._own).values()))
+        self.ranks = Ranks(dist.group.WORLD if group is None and sharded else group)
+        self._has_agreed = False
 
-    @property
-    def is_sharded(self) -> bool:
-        return any(map(shards.is_sharded, tensors_in(self._own).values()))
-
-    def plan(self, skeleton: Any) -> Plan:
+    def plan(self, skeleton: Any) -> WritePlan:
         header = _header(skeleton)
-        try:
-            wanted = self._wanted(skeleton, header["parts"])
-            targets = {(*top, *path): leaf for top, state in wanted.items() for path, leaf in tree.leaves(state)}
-            layouts = {
-                name: ShardLayout(*map(tuple, map(fields.get, ShardLayout._fields)))
-                for name, fields in header["shards"].items()
-            }
-            _compare_layouts(targets, layouts)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise ProtocolError(f"the peer sent an invalid training state ({printable(repr(error))}).") from None
-        in_place = _in_place({p: leaf for p, leaf in targets.items() if isinstance(leaf, Overwrite)})
-        creations = [leaf for leaf in targets.values() if isinstance(leaf, Create)]
-        slots = [leaf.slot if isinstance(leaf, Overwrite | Create) else leaf for leaf in targets.values()]
-        replaced = [(shards.local(new.replaces), new.slot) for new in creations if new.replaces is not None]
-        alike = [
-            (old, slot.blobs[0]) for old, slot in replaced if slot.kind == "tensor" and signature(old) == slot.signature
-        ]
-        return Plan(
-            blobs=[blob for slot in slots if isinstance(slot, Slot) for blob in slot.blobs],
-            prepare=functools.partial(self._prepare, wanted, layouts, in_place, skeleton.get("step")),
-            own=[*in_place.own, *alike],
-            gpu=in_place.gpu,
+        with invalid("training state"):
+            fields = shards.ShardLayout._fields
+            layouts = {name: shards.ShardLayout.parse(map(note.get, fields)) for name, note in header["shards"].items()}
+            theirs = tensors.recognise(skeleton, lambda path: layouts.get(tree.dotted(path)) if layouts else None)
+            wanted = self._wanted(theirs, header["parts"])
+        return plan_writes(
+            tree.nested(wanted),
+            loads=[Load(tree.dotted(path), functools.partial(self._load, path)) for path in self._parts],
+            agree=self._agreement,
+            finish=lambda state: {**state, "step": skeleton.get("step")},
+            advice=_ADVICE,
         )
+
+    def was_undone(self, error: BaseException) -> bool:
+        """Whether this failure of the commit has left all as it was."""
+        return not self._has_agreed and not isinstance(error, NotUndone)
 
     def _wanted(self, skeleton: Any, notes: dict[str, Any]) -> dict[tree.Path, Any]:
         names = set(map(tree.dotted, self._parts))
@@ -70,60 +60,34 @@ class Loading:
         wanted = {}
         for path, part in self._parts.items():
             name = tree.dotted(path)
-            found = [] if name in notes else ["is only here"]
+            own = self._loose(skeleton) if path == LOOSE else self._own[path]
+            if path == LOOSE and (differences or not own):
+                continue
+            found = [] if name in notes or path == LOOSE else ["is only here"]
             if not found:
-                wanted[path] = part.plan(self._own[path], tree.subtree(skeleton, path), notes[name], found)
+                wanted[path] = part.plan(own, tree.subtree(skeleton, path), notes.get(name, {}), found)
             differences += [f"{name} {difference}" for difference in found]
         if differences:
             raise mismatch(differences, _ADVICE)
         return wanted
 
-    def _prepare(
-        self,
-        wanted: dict[tree.Path, Any],
-        layouts: dict[str, ShardLayout],
-        in_place: Plan,
-        step: int,
-        received: Received,
-    ) -> Callable[[], Any]:
-        overwrite = in_place.prepare(received)
-        created: dict[object, Tensor] = {}
-        writes: list[tuple[Tensor, int]] = []
+    def _loose(self, skeleton: Any) -> Any:
+        """An earlier release sends none. That is right as long as other objects have them in their state."""
+        if LOOSE[0] in skeleton or not self._own[LOOSE]:
+            return self._own[LOOSE]
+        others = tensors_in({path: own for path, own in self._own.items() if path != LOOSE}).values()
+        covered = {memory_key(shards.local(tensor)) for tensor in others if is_dense(tensor)}
+        loose = tensors_in(self._own[LOOSE])
+        return tree.nested({path: t for path, t in loose.items() if memory_key(shards.local(t)) not in covered})
 
-        def build(path: tree.Path, leaf: Any) -> Any:
-            if isinstance(leaf, Overwrite):
-                return leaf.tensor
-            if isinstance(leaf, Create) and leaf.slot.kind == "tensor":
-                if (key := (leaf.slot, leaf.device)) not in created:
-                    shard = _allocate(leaf, received)
-                    writes.append((shard, leaf.slot.blobs[0]))
-                    layout = layouts.get(tree.dotted(path))
-                    created[key] = leaf.slot.dress(shard if layout is None else shards.wrap(shard, leaf.like, layout))
-                return created[key]
-            if isinstance(leaf, Create):
-                return received.value(leaf.slot, leaf.device, copy=True)
-            return received.value(leaf, copy=True) if isinstance(leaf, Slot) else leaf
+    def _load(self, path: tree.Path, state: Any, undo: contextlib.ExitStack) -> None:
+        self._parts[path].load(tree.subtree(state, path), undo)
 
-        self._states = states = {path: tree.map_leaves(state, build, path) for path, state in wanted.items()}
-        received.write(writes)
-
-        def commit() -> Any:
-            overwrite()
-            for path, part in self._parts.items():
-                part.commit(states[path])
-            return {**tree.nested(states), "step": step}
-
-        return commit
-
-    def load(self, undo: contextlib.ExitStack) -> None:
-        """Run the objects' own loading code, which may fail. What reverses it goes on the stack."""
-        for path, part in self._parts.items():
-            try:
-                part.load(self._states[path], undo)
-            except Exception as error:
-                raise StateMismatchError(
-                    f"{tree.dotted(path)} refused the peer's state ({printable(repr(error), 400)}). {_ADVICE}"
-                ) from error
+    @contextlib.contextmanager
+    def _agreement(self) -> Iterator[None]:
+        with self.ranks.together():
+            yield
+        self._has_agreed = True
 
 
 def _header(skeleton: Any) -> dict[str, Any]:
@@ -137,48 +101,3 @@ def _header(skeleton: Any) -> dict[str, Any]:
             f"the peer sent a training state in format {printable(header.get('format'), 20)}. Upgrade p2psync."
         )
     return header
-
-
-def _compare_layouts(targets: dict[tree.Path, Any], layouts: dict[str, ShardLayout]) -> None:
-    differences = []
-    for path, target in targets.items():
-        theirs = layouts.get(tree.dotted(path))
-        if isinstance(target, Overwrite):
-            ours = shards.layout_of(target.tensor)
-            fits = ours == theirs
-        elif isinstance(target, Create) and theirs is not None:
-            ours = shards.layout_of(target.like)
-            fits = shards.placements_beside(target.like, theirs) is not None
-        else:
-            continue
-        if not fits:
-            there, here = shards.describe(theirs), shards.describe(ours)
-            differences.append(f"{tree.show(path)} is {there} at the peer, and {here} here")
-    if differences:
-        raise mismatch(differences, _SHARDING_ADVICE)
-
-
-def _in_place(overwrites: dict[tree.Path, Overwrite]) -> Plan:
-    if not overwrites:
-        return Plan([], lambda _: lambda: None)
-    try:
-        destination = InPlace(tree.nested({path: shards.local(own.tensor) for path, own in overwrites.items()}))
-        return destination.plan(tree.nested({path: own.slot for path, own in overwrites.items()}))
-    except StateMismatchError as error:  # its last line advises the options of `fetch`
-        raise StateMismatchError("\n".join([*str(error).splitlines()[:-1], _ADVICE])) from None
-
-
-def _allocate(new: Create, received: Received) -> Tensor:
-    """As torch would have. Kernels may round otherwise, or be slower, for other strides or alignments."""
-    assert isinstance(new.slot.dtype, torch.dtype)
-    like = None if new.like is None else shards.local(new.like)
-    try:
-        with received.streams.activate(new.device):
-            if like is not None and like.layout == torch.strided and like.shape == new.slot.shape:
-                return torch.empty_like(like, dtype=new.slot.dtype, device=new.device)
-            return torch.empty(new.slot.shape, dtype=new.slot.dtype, device=new.device)
-    except torch.OutOfMemoryError:
-        raise LimitExceededError(
-            f"{new.device} has no room for the optimizer's and the other objects' state. Free some of its memory. "
-            "What has arrived is kept."
-        ) from None

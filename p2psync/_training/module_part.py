@@ -9,16 +9,17 @@ import operator
 from collections import OrderedDict
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import DataParallel, Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
+from p2psync._delivery import tensors
+from p2psync._delivery.mismatch import is_dense
+from p2psync._delivery.objects import ModuleEntries
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._training.change_tracker import ChangeTracker, Kept, detached
-from p2psync._training.part import Overwrite, Part, is_tensor_slot
-from p2psync._training.shards import local
+from p2psync._training.part import Part
 
 # Above any normalisation layer's statistics, and below masks, tables and queues.
 _SMALL_BUFFER_BYTES = 256 << 10
@@ -48,9 +49,10 @@ def _ties(state: dict[str, Any]) -> dict[str, str]:
     first: dict[object, str] = {}
     ties = {}
     for name, value in state.items():
-        if isinstance(value, Slot) and value.kind == "tensor" and 0 not in value.shape:
-            ties[name] = first.setdefault(value.blobs, name)
-        elif isinstance(value, Tensor) and value.layout == torch.strided and (shard := local(value)).numel():
+        shard: Any = value.local if isinstance(value, tensors.Shard) else tensors.plain(value)
+        if isinstance(shard, Slot) and shard.kind == "tensor" and 0 not in shard.shape:
+            ties[name] = first.setdefault(shard.blobs, name)
+        elif is_dense(shard) and shard.numel():
             ties[name] = first.setdefault(memory_key(shard), name)
     return ties
 
@@ -59,34 +61,34 @@ class _Scan:
     """One call of `state_dict`, which is too slow to repeat on every step."""
 
     def __init__(self, module: Module) -> None:
-        self._module = module
-        self._raw = module.state_dict(keep_vars=True)
-        self._names, metadata = _plain_names(module, self._raw)
-        self.state = OrderedDict((self._names[key], value) for key, value in self._raw.items())
+        self._entries = entries = ModuleEntries(module)
+        self._names, metadata = _plain_names(module, entries.state)
+        self.state = OrderedDict((self._names[key], value) for key, value in entries.state.items())
         self.state._metadata = metadata  # type: ignore[attr-defined]
         tables = [table for m in module.modules() for table in (m._modules, m._parameters, m._buffers)]
         self._views = [table.values() for table in tables]
-        self._views_are_live = all(isinstance(table, dict) for table in tables)  # TorchScript's are not
         self._members = list(itertools.chain.from_iterable(self._views))
-        members = set(map(id, self._members))
-        live = {id(value): value for value in self.state.values() if isinstance(value, Tensor) and id(value) in members}
-        self.parameters = [tensor for tensor in live.values() if isinstance(tensor, Parameter)]
-        self.buffers = [tensor for tensor in live.values() if not isinstance(tensor, Parameter)]
-        self.derived = {name for name, value in self.state.items() if id(value) not in live}
-        """Extra state and what hooks make. It is made anew by each call, and only the module can load it."""
+        self.derived = {self._names[key] for key in entries.derived}
+        self.constants = {self._names[key] for key in entries.constants}
+        self.remade = {self._names[key] for key in entries.others} - self.constants
+        """The entries that each call makes anew."""
+        # TorchScript's tables give no live views.
+        self._lasts = not self.remade and all(isinstance(table, dict) for table in tables)
+        lasting = {name: value for name, value in self.state.items() if name not in self.remade}
+        fixed = {id(t): t for name, t in lasting.items() if isinstance(t, Parameter) or name in self.constants}
+        self.parameters = list(fixed.values())
+        self.buffers = list({id(tensor): tensor for tensor in lasting.values() if id(tensor) not in fixed}.values())
+        self.parameter_names = {id(value): name for name, value in reversed(self.state.items())}
 
     def is_current(self) -> bool:
         members = list(itertools.chain.from_iterable(self._views))
-        same = len(members) == len(self._members) and all(map(operator.is_, members, self._members))
-        return same and self._views_are_live and not self.derived
+        return self._lasts and len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in self.state.items() if name in self.derived}
-
-    def load_state_dict(self, derived: dict[str, Any]) -> None:
-        whole = copy.copy(self._raw)  # with its `_metadata`, and all its keys, on which some modules insist
-        whole.update({key: derived[name] for key, name in self._names.items() if name in derived})
-        self._module.load_state_dict(whole, strict=False)
+    def load(self, state: dict[str, Any], undo: contextlib.ExitStack) -> None:
+        entries = {key: state[name] for key, name in self._names.items() if name in self.derived and name in state}
+        if entries:
+            self._lasts = False
+            self._entries.load(entries, undo)
 
 
 class ModulePart(Part):
@@ -94,11 +96,13 @@ class ModulePart(Part):
         super().__init__(subject)
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in subject.modules()):
             raise TypeError("FullyShardedDataParallel has no state without a collective. Use fully_shard (FSDP2)")
-        self._keeper = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
+        self._tracker = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
         self._trainable_only = trainable_only
         self._scan = _Scan(subject)
         # The base: parameters that have been frozen at the end of every block so far.
-        self._base = {name for name, value in self._scan.state.items() if trainable_only and _is_frozen(value)}
+        self._base: set[str] = set()
+        if trainable_only:
+            self._base = {name for name, value in self._scan.state.items() if _is_frozen(value)} | self._scan.constants
 
     def _scanned(self) -> _Scan:
         if not self._scan.is_current():
@@ -112,7 +116,7 @@ class ModulePart(Part):
         return self._scanned().state
 
     def parameter_names(self) -> dict[int, str]:
-        return {id(value): name for name, value in reversed(self._scan.state.items())}
+        return self._scan.parameter_names
 
     def notes(self) -> dict[str, Any]:
         return {"trainable_only": self._trainable_only}
@@ -120,9 +124,9 @@ class ModulePart(Part):
     def keep(self) -> Kept:
         scan = self._scanned()
         made: dict[int, Tensor] = {}
-        for name in scan.derived:
+        for name in scan.remade:
             scan.state[name] = detached(scan.state[name], made)
-        return self._keeper.keep(scan.state, [*scan.buffers, *made.values()], scan.parameters)
+        return self._tracker.keep(scan.state, [*scan.buffers, *made.values()], scan.parameters)
 
     def finished(self, kept: Any) -> Any:
         return _without(kept, self._base)
@@ -140,21 +144,20 @@ class ModulePart(Part):
         live = [name for name in own if name in wanted and name not in derived]
         here, there = _ties({name: own[name] for name in live}), _ties({name: wanted[name] for name in live})
         for name in live:
-            if not is_tensor_slot(wanted[name]):
+            if not tensors.is_tensor(wanted[name]):
                 differences.append(f"has a tensor {name} here, and another kind of value at the peer")
-            elif here.get(name, name) != there.get(name, name):
+                continue
+            if here.get(name, name) != there.get(name, name):
                 other, where = (there[name], "at the peer") if name != there.get(name, name) else (here[name], "here")
                 differences.append(f"ties {name} to {other} only {where}")
-            wanted[name] = Overwrite(wanted[name], own[name])
+            wanted[name] = tensors.overwrite(wanted[name], own[name])
         for name in derived & wanted.keys():
             wanted[name] = super().plan(own[name], wanted[name], notes, differences)
         return wanted
 
     def load(self, state: Any, undo: contextlib.ExitStack) -> None:
-        if self._scan.derived:
-            Part(self._scan).load({name: state[name] for name in self._scan.derived}, undo)
-
-    def commit(self, state: Any) -> None:
+        self._scan.load(state, undo)
+        undo.callback(setattr, self, "_base", self._base)
         self._base = self._base - state.keys()
 
 
@@ -163,7 +166,8 @@ def _is_frozen(value: object) -> bool:
 
 
 def _is_trainable_slot(leaf: object) -> bool:
-    return isinstance(leaf, Slot) and leaf.dress(torch.empty(0)).requires_grad
+    slot = leaf.local if isinstance(leaf, tensors.Shard) else leaf
+    return isinstance(slot, Slot) and slot.dress(Tensor()).requires_grad
 
 
 def _without(state: Any, names: set[str]) -> Any:

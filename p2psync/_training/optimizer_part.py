@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import ASGD, Optimizer
 
-from p2psync._delivery.delivery import CPU
+from p2psync._delivery import tensors
+from p2psync._delivery.plan import can_write
+from p2psync._delivery.received import CPU
 from p2psync._format import tree
-from p2psync._format.slots import memory_key, signature
 from p2psync._text import printable
 from p2psync._training.change_tracker import Kept, detached
-from p2psync._training.part import Create, Overwrite, Part, is_tensor_slot, tensors_in
-from p2psync._training.shards import local
+from p2psync._training.part import Part, tensors_in
 from p2psync._training.small_parts import compare_classes
 
 # Torch reads these on every step, so it keeps them on the host unless its kernels read them instead.
@@ -36,6 +36,11 @@ class OptimizerPart(Part):
     def _note_groups(self) -> None:
         self._groups = [list(group["params"]) for group in self.subject.param_groups]
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        """As they were when the state was last read, in the order in which a state_dict numbers them."""
+        return list(itertools.chain.from_iterable(self._groups))
+
     def notes(self) -> dict[str, Any]:
         names = self._parameter_names()
         groups = [[names.get(id(p), f"a tensor of shape {list(p.shape)}") for p in group] for group in self._groups]
@@ -50,13 +55,13 @@ class OptimizerPart(Part):
             state = {"by_parameter": self.subject.state.copy(), "groups": detached(groups, settings)}
         else:
             state = {key: value if key == "state" else detached(value, settings) for key, value in self.own().items()}
-        return self._keeper.keep(state, list(settings.values()), ())
+        return self._tracker.keep(state, list(settings.values()), ())
 
     def finished(self, kept: Any) -> Any:
         if "by_parameter" not in kept:
             return kept
         numbers: dict[object, int] = {}
-        for number, parameter in enumerate(itertools.chain.from_iterable(self._groups)):
+        for number, parameter in enumerate(self.parameters):
             numbers.setdefault(parameter, number)
         groups = zip(kept["groups"], self._groups, strict=True)
         return {
@@ -66,7 +71,7 @@ class OptimizerPart(Part):
 
     @property
     def _is_stock(self) -> bool:
-        """Whether it is saved and loaded by torch's own code. `commit` then takes the place of `load_state_dict`.
+        """Whether it is saved and loaded by torch's own code. `load` then takes the place of `load_state_dict`.
 
         That casts every tensor to its parameter's dtype, which rounds the float32 scalars of NAdam and
         ASGD in a bfloat16 run, and replaces tensors to which a CUDA graph may point.
@@ -86,32 +91,36 @@ class OptimizerPart(Part):
             differences += _compare_groups(notes["parameters"], self.notes()["parameters"])
         if differences:
             return {}
+        in_place = self._is_stock
+        if in_place:
+            _check_form(theirs, own)
         owners = {  # none if the optimizer saves itself in a form of its own
             number: (parameter, group)
             for parameters, group in zip(self._groups, theirs.get("param_groups", ()), strict=False)
             for parameter, number in zip(parameters, group["params"], strict=True)
         }
-        existing, in_place = tensors_in(own), self._is_stock
-        targets: dict[object, Overwrite | Create] = {}  # by slot, so that what is tied there is tied here
+        existing = tensors_in(own)
+        targets: dict[object, object] = {}  # by the peer's tensor, so that what is tied there is tied here
         taken: set[object] = set()
 
-        def target(path: tree.Path, slot: Any) -> Overwrite | Create:
+        def target(path: tree.Path, leaf: Any) -> object:
             old = like = existing.get(path)
             device = CPU if old is None else old.device
             if len(path) > 2 and path[0] == "state" and path[1] in owners:
                 like, group = owners[path[1]]
                 device = CPU if self._stays_on_host(path[-1], group) else like.device
-            if in_place and old is not None and slot.kind == "tensor" and old.device == device:
-                shard = local(old)
-                if signature(shard) == slot.signature and memory_key(shard) not in taken:
-                    taken.add(memory_key(shard))
-                    return Overwrite(slot, old)
-            return Create(slot, device, like, old)
+            if in_place and old is not None and old.device == device:
+                overwrite = tensors.overwrite(leaf, old)
+                if can_write(overwrite, taken):
+                    return overwrite
+            return tensors.create(leaf, device, like, old)
 
         def replace(path: tree.Path, leaf: Any) -> Any:
-            if is_tensor_slot(leaf) and leaf not in targets:
+            if not tensors.is_tensor(leaf):
+                return leaf
+            if leaf not in targets:
                 targets[leaf] = target(path, leaf)
-            return targets[leaf] if is_tensor_slot(leaf) else leaf
+            return targets[leaf]
 
         return tree.map_leaves(theirs, replace)
 
@@ -120,23 +129,75 @@ class OptimizerPart(Part):
         return key in _HOST_SCALARS and not on_device
 
     def load(self, state: Any, undo: contextlib.ExitStack) -> None:
+        optimizer = self.subject
         if not self._is_stock:
-            super().load(state, undo)
-
-    def commit(self, state: Any) -> None:
-        if not self._is_stock:
-            return
+            return super().load(state, undo)
+        for table in (vars(optimizer), optimizer.state, *optimizer.param_groups):
+            undo.callback(_refill, table, dict(table))
         state = tree.map_leaves(state, lambda _, leaf: leaf)  # the optimizer gets containers of its own
         parameters: dict[int, Tensor] = {}
-        for group, theirs in zip(self.subject.param_groups, state["param_groups"], strict=True):
-            parameters.update(zip(theirs.pop("params"), group["params"], strict=True))
+        for group, own, theirs in zip(optimizer.param_groups, self._groups, state["param_groups"], strict=True):
+            parameters.update(zip(theirs.pop("params"), own, strict=True))
             theirs.pop("param_names", None)  # they may have a wrapper's prefix
             group.update(theirs)
         # Torch's own optimizers set this only when they are built, and GradScaler goes by it.
-        if "fused" in self.subject.defaults and type(self.subject).step.__module__.startswith("torch.optim."):
-            vars(self.subject)["_step_supports_amp_scaling"] = any(g["fused"] for g in self.subject.param_groups)
-        self.subject.state.clear()
-        self.subject.state.update({parameters.get(key, key): value for key, value in state["state"].items()})
+        if "fused" in optimizer.defaults and type(optimizer).step.__module__.startswith("torch.optim."):
+            vars(optimizer)["_step_supports_amp_scaling"] = any(group["fused"] for group in optimizer.param_groups)
+        _refill(optimizer.state, {parameters.get(key, key): value for key, value in state["state"].items()})
+
+
+class LooseParameters(Part):
+    """The tensors that an optimizer steps and no synced module holds, such as those of DiLoCo's outer optimizer.
+
+    They are under the optimizer's dotted path, by their numbers in its state_dict.
+    """
+
+    def __init__(self, optimizers: dict[str, OptimizerPart], held_by_modules: Callable[[], set[int]]) -> None:
+        super().__init__(optimizers)
+        self._held_by_modules = held_by_modules
+
+    def own(self) -> Any:
+        held = self._held_by_modules()
+        loose = {
+            name: {number: tensor for number, tensor in enumerate(part.parameters) if id(tensor) not in held}
+            for name, part in self.subject.items()
+        }
+        return {name: numbered for name, numbered in loose.items() if numbered}
+
+    def keep(self) -> Kept:
+        own = self.own()
+        return self._tracker.keep(own, (), [tensor for numbered in own.values() for tensor in numbered.values()])
+
+    def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
+        wanted: dict[str, dict[int, object]] = {name: {} for name in own}
+        for (name, number), tensor in tensors_in(own).items():
+            if tensors.is_tensor(leaf := (theirs or {}).get(name, {}).get(number)):
+                wanted[name][number] = tensors.overwrite(leaf, tensor)
+            else:
+                differences.append(
+                    f"of {name} include number {number}, which belongs to no synced module and which the peer "
+                    "does not send: upgrade its p2psync, or put such tensors in an nn.ParameterList in extra="
+                )
+        return wanted
+
+    def load(self, state: Any, undo: contextlib.ExitStack) -> None:
+        """They are all overwritten."""
+
+
+def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(contents)
+
+
+def _check_form(theirs: Any, own: Any) -> None:
+    """Raises a built-in exception unless the peer's state_dict is one that our optimizer could have written."""
+    numbers = set()
+    for group, ours in zip(theirs["param_groups"], own["param_groups"], strict=True):
+        if group["params"] != ours["params"] or ("lr" in ours and "lr" not in group):
+            raise ValueError("a parameter group that contradicts the optimizer's notes")
+        numbers.update(group["params"])
+    if not all(isinstance(entry, dict) for number, entry in theirs["state"].items() if number in numbers):
+        raise TypeError("a parameter's statistics that are not a dict")
 
 
 def _compare_groups(theirs: list[list[str]], ours: list[list[str]]) -> list[str]:

@@ -3,41 +3,34 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from p2psync._delivery.delivery import Plan, Received, blobs_in
-from p2psync._delivery.in_place import InPlace, mismatch
+from p2psync._delivery import shards, tensors
+from p2psync._delivery.mismatch import invalid, is_dense
+from p2psync._delivery.plan import Misfit, WritePlan, plan_writes
+from p2psync._delivery.received import CPU
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
-from p2psync._format.slots import Slot
-from p2psync._text import printable
-from p2psync._training import shards
+from p2psync._format.slots import checked_shape
 
 FORMAT = 1
 
 
 def wrap(state: object) -> dict[str, Any]:
-    """What a replica publishes: each DTensor as its local shard, and by its path a note of the rest."""
+    """What a replica publishes: each DTensor as its local shard, and by its path its layout, strides and mesh."""
     notes: dict[tree.Path, Any] = {}
 
     def localise(path: tree.Path, leaf: Any) -> Any:
-        if not shards.is_sharded(leaf):
-            return leaf
-        notes[path] = note = _note(leaf)
-        if None in shards.placements_named(note["layout"][1]):
-            raise UnsupportedValueError(f"cannot publish {tree.show(path)}: its placement is of an unknown kind.")
-        return shards.local(leaf)
+        if layout := shards.layout_of(leaf):
+            if shards.placements_named(layout.placements) is None:
+                raise UnsupportedValueError(f"cannot publish {tree.show(path)}: its placement is of an unknown kind.")
+            notes[path] = {"layout": tuple(layout), "stride": leaf.stride(), "mesh": _mesh_key(leaf.device_mesh)}
+        return tensors.plain(leaf)
 
     return {"format": FORMAT, "state": tree.map_leaves(state, localise), "sharded": notes}
-
-
-def _note(tensor: Any) -> dict[str, Any]:
-    layout = shards.layout_of(tensor)
-    assert layout is not None
-    return {"layout": tuple(layout), "stride": tensor.stride(), "mesh": _mesh_key(tensor.device_mesh)}
 
 
 def _mesh_key(mesh: Any) -> tuple[Any, ...]:
@@ -51,28 +44,31 @@ class Recovery:
         self._target = target
         self._meshes: dict[str, Any] = {}
 
-    def plan(self, skeleton: Any) -> Plan:
-        state, notes = _unwrap(skeleton)
+    def plan(self, skeleton: Any) -> WritePlan:
+        with invalid("state for a replica"):
+            if skeleton["format"] != FORMAT:
+                raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
+            notes = skeleton["sharded"]
+            layouts = {path: shards.ShardLayout.parse(note["layout"]) for path, note in notes.items()}
+            meshes = {path: (note["mesh"], checked_shape(note["stride"])) for path, note in notes.items()}
+            state = tensors.recognise(skeleton["state"], layouts.get)
         own = self._tensors_for(state)
-        slots = {path: leaf for path, leaf in tree.leaves(state) if isinstance(leaf, Slot) and path in own}
-        _compare_layouts({path: (notes.get(path), own[path]) for path in slots})
-        builders = {path: self._builder(path, note, own) for path, note in notes.items() if path not in slots}
-        # Through `data`: the trainer may be in a forward pass that it will discard, and whose backward must not fail.
-        targets = {path: shards.local(own[path]).data for path in slots}
-        in_place = InPlace(tree.nested(targets)).plan(tree.nested(slots)) if slots else None
 
-        def prepare(received: Received) -> Callable[[], Any]:
-            def build(path: tree.Path, leaf: Any) -> Any:
-                if path in slots or not isinstance(leaf, Slot):
-                    return own[path] if path in slots else leaf
-                value = received.value(leaf, copy=bool(slots))  # a few leftovers must not hold the whole buffer
-                return builders[path](value) if path in builders else value
+        def place(path: tree.Path, leaf: Any) -> Any:
+            if not tensors.is_tensor(leaf):
+                return leaf
+            if path in own:
+                # Through `data`: the trainer may be in a forward pass whose backward must not fail.
+                return tensors.overwrite(leaf, own[path], lambda tensor: tensor.data if is_dense(tensor) else tensor)
+            if not isinstance(leaf, tensors.Shard):
+                return tensors.create(leaf, CPU, None) if isinstance(leaf, tensors.Wrapper) else leaf
+            key, stride = meshes[path]
+            if (mesh := self._mesh(key, own)) is None:
+                reason = f"is {shards.describe(leaf.layout)} at the peer, and this process has no such mesh"
+                return Misfit(reason, "Shard all replicas alike, and build the mesh before recovering.")
+            return tensors.create_on_mesh(leaf, mesh, stride, CPU)
 
-            result = tree.map_leaves(state, build)
-            write = in_place.prepare(received) if in_place else lambda: None
-            return lambda: (write(), result)[1]
-
-        return Plan(blobs_in(state), prepare, in_place.own if in_place else (), in_place.gpu if in_place else None)
+        return plan_writes(tree.map_leaves(state, place), advice="Build and shard all replicas alike.")
 
     def _tensors_for(self, state: Any) -> dict[tree.Path, Any]:
         """torchft puts what the user's function returns beside its own state. The target may be of either form."""
@@ -81,58 +77,19 @@ class Recovery:
             target = {"user": {"default": target}}
         return {path: leaf for path, leaf in tree.leaves(target) if isinstance(leaf, torch.Tensor)}
 
-    def _builder(self, path: tree.Path, note: Any, own: dict[tree.Path, Any]) -> Callable[[torch.Tensor], Any]:
-        layout, key = shards.ShardLayout(*note["layout"]), repr(note["mesh"])
-        if key not in self._meshes:
-            self._meshes[key] = next((mesh for mesh in _live_meshes(own) if _mesh_key(mesh) == note["mesh"]), None)
-        mesh, placements = self._meshes[key], shards.placements_named(layout.placements)
-        if mesh is None or None in placements:
-            raise mismatch(
-                [f"{tree.show(path)} is {shards.describe(layout)} at the peer, and this process has no such mesh"],
-                "Shard all replicas alike, and build the mesh before recovering.",
-            )
-
-        def build(shard: torch.Tensor) -> Any:
-            try:
-                return shards.as_dtensor(shard, mesh, placements, layout.shape, note["stride"])
-            except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-                raise ProtocolError(f"the peer sent an invalid DTensor ({printable(error)}).") from None
-
-        return build
+    def _mesh(self, key: object, own: dict[tree.Path, Any]) -> Any:
+        if repr(key) not in self._meshes:
+            self._meshes[repr(key)] = next((mesh for mesh in _live_meshes(own) if _mesh_key(mesh) == key), None)
+        return self._meshes[repr(key)]
 
 
 def _live_meshes(own: dict[tree.Path, Any]) -> Iterator[Any]:
-    """Making a mesh is a collective, and a copy would lack its process groups. Torch keeps no list of them."""
+    """Those of the target, and only then all others.
+
+    Making a mesh is a collective, a copy would lack its process groups, and torch keeps no list of them. So without a
+    target that has the mesh, asking the garbage collector is the only way. That changes nothing in it.
+    """
     from torch.distributed.device_mesh import DeviceMesh
 
     yield from (tensor.device_mesh for tensor in own.values() if shards.is_sharded(tensor))
     yield from (thing for thing in reversed(gc.get_objects()) if issubclass(type(thing), DeviceMesh))
-
-
-def _compare_layouts(pairs: dict[tree.Path, tuple[Any, torch.Tensor]]) -> None:
-    differences = [
-        f"{tree.show(path)} is {shards.describe(theirs)} at the peer, and {shards.describe(ours)} here"
-        for path, (note, tensor) in pairs.items()
-        if (theirs := note and shards.ShardLayout(*note["layout"])) != (ours := shards.layout_of(tensor))
-    ]
-    if differences:
-        raise mismatch(differences, "Shard all replicas alike.")
-
-
-def _unwrap(skeleton: Any) -> tuple[Any, dict[tree.Path, Any]]:
-    try:
-        if skeleton["format"] != FORMAT:
-            raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
-        for path, note in skeleton["sharded"].items():
-            shape, placements, mesh, coordinate = note["layout"]
-            numbers = (*shape, *mesh, *coordinate, *note["stride"])
-            if (
-                {*map(type, numbers)} - {int}
-                or {*map(type, placements)} - {str}
-                or "mesh" not in note
-                or type(path) is not tuple
-            ):
-                raise TypeError
-        return skeleton["state"], skeleton["sharded"]
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise ProtocolError("the peer sent something other than a replica's state.") from None

@@ -44,7 +44,7 @@ class ScalerPart(Part):
     """`GradScaler.state_dict` waits for the GPU, so it is put off, and then called on a twin."""
 
     def keep(self) -> Kept:
-        return self._keeper.keep_copy({**vars(self.subject), "_per_optimizer_states": {}})
+        return self._tracker.keep_copy({**vars(self.subject), "_per_optimizer_states": {}})
 
     def finished(self, kept: Any) -> Any:
         twin = object.__new__(type(self.subject))

@@ -1,9 +1,11 @@
 """A whole training state: its parts, and the tree that is published.
 
     {"model": ..., "optimizer": ..., "scheduler": ..., "scaler": ..., "rng": ..., "extra": {name: ...}, "step": 12,
+     "parameters": {optimizer's dotted path: {number: tensor}},
      "training_sync": {"format": 1, "parts": {dotted path: notes}, "shards": {dotted path: layout}}}
 
-Each part is a `state_dict`, and absent if the run has no such object.
+Each part is a `state_dict`, and absent if the run has no such object. `parameters` has what an optimizer steps
+outside the modules, and is absent if there is none.
 """
 
 from __future__ import annotations
@@ -17,16 +19,17 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from p2psync._delivery import shards, tensors
 from p2psync._format import tree
 from p2psync._staging import Streams
-from p2psync._training import shards
 from p2psync._training.module_part import ModulePart
-from p2psync._training.optimizer_part import OptimizerPart
+from p2psync._training.optimizer_part import LooseParameters, OptimizerPart
 from p2psync._training.part import Part, tensors_in
 from p2psync._training.small_parts import ScalerPart, SchedulerPart
 
 HEADER = "training_sync"
 FORMAT = 1
+LOOSE = ("parameters",)
 
 Parts = Mapping[tree.Path, Part]
 
@@ -41,6 +44,9 @@ def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Par
             if isinstance(part, ModulePart)
             for key, name in part.parameter_names().items()
         }
+
+    def held_by_modules() -> set[int]:
+        return set().union(*(part.parameter_names() for part in parts.values() if isinstance(part, ModulePart)))
 
     for path, subject in subjects.items():
         if not all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict")):
@@ -58,6 +64,8 @@ def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Par
             parts[path] = ScalerPart(subject)
         else:
             parts[path] = Part(subject)
+    optimizers = {tree.dotted(path): part for path, part in parts.items() if isinstance(part, OptimizerPart)}
+    parts[LOOSE] = LooseParameters(optimizers, held_by_modules)
     return parts
 
 
@@ -69,19 +77,21 @@ class Capture:
         self._parts = parts
         self._kept = {path: part.keep() for path, part in parts.items()}
         self.streams = Streams.capture()
+        self.is_guarded = False
+        """The training thread has been waiting ever since, so nothing can have changed."""
 
     def published(self) -> dict[str, Any]:
         with self._on_training_streams():
             state = tree.nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
+        if not state[LOOSE[0]]:
+            del state[LOOSE[0]]
         layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
         header = {
             "format": FORMAT,
-            "parts": {tree.dotted(path): part.notes() for path, part in self._parts.items()},
+            "parts": {tree.dotted(path): part.notes() for path, part in self._parts.items() if path != LOOSE},
             "shards": {name: layout._asdict() for name, layout in layouts.items() if layout},
         }
-        if header["shards"]:
-            state = tree.map_leaves(state, lambda _, leaf: shards.local(leaf))
-        return {**state, "step": self.step, HEADER: header}
+        return {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, HEADER: header}
 
     def changed(self, *, thorough: bool) -> str | None:
         """The name of a tensor that is no longer as it was, if there is one."""

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from p2psync._fetch.fetch import CatchUp
 from p2psync._format.tree import Path
 from p2psync._node import api
-from p2psync._node.api import Prepared, Request
-from p2psync._node.async_node import ProgressOption
 from p2psync._node.blocking import Node
-from p2psync._node.portal import deferring_interrupts
-from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout, strings
+from p2psync._options import DEFAULT_NAME, checked_name, checked_step, strings
 from p2psync._report import Fetched
+from p2psync._signals import uninterrupted
+from p2psync._training.live_run import Activity, Block, LiveRun
 from p2psync._training.loading import Loading
 from p2psync._training.part import Stateful
 from p2psync._training.ranks import Ranks
-from p2psync._training.serving import LOADING, PAUSED, UPDATING, LiveRun
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
 
@@ -69,19 +67,18 @@ class TrainingSync:
         extra = {} if extra is None else extra
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise TypeError("extra must map names to objects, as in extra={'ema': ema}")
-        engine = node._engine
-        engine.check_usable()
+        self._core = api.of(node)
+        self._core.check_usable()
         named = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
         subjects: dict[Path, Any] = {(key,): subject for key, subject in named.items() if subject is not None}
         subjects |= {("extra", key): subject for key, subject in extra.items()}
         if rng:  # last, since other objects may draw numbers as they load
             subjects["rng",] = Generators(model)
-        self._node = node
         self._name = checked_name(name)
         self._group = group
         self._parts = parts_for(subjects, trainable_only=trainable_only)
-        self._run = LiveRun(engine.catalog, engine.stager, name, self._parts, checked_step(step))
-        engine.catalog.attach(name, self._run)
+        self._run = LiveRun(self._parts, checked_step(step))
+        self._core.serve_live(name, self._run)
 
     @property
     def step(self) -> int:
@@ -91,25 +88,19 @@ class TrainingSync:
     @step.setter
     def step(self, step: int) -> None:
         step = checked_step(step)
-        with self._run.block(PAUSED):
-            self._run.step = step
-            self._run.forget_snapshots()
+        with self._run.block(Activity.PAUSED, mends=False):
+            self._run.jump(step)
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
+    def updating(self) -> Block:
         """The block in which weights and optimizer state change. It counts one step, unless it raises.
 
         Peers get the state as such a block left it. After an exception they wait for one that completes.
         """
-        with self._run.block(UPDATING), self._run.changing(UPDATING):
-            yield
-            self._run.step += 1
+        return self._run.block(Activity.UPDATING)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> Block:
         """A block for other changes, such as swapping in an EMA to evaluate. It counts no step."""
-        with self._run.block(PAUSED), self._run.changing(PAUSED):
-            yield
+        return self._run.block(Activity.PAUSED)
 
     def load(
         self,
@@ -117,8 +108,8 @@ class TrainingSync:
         *,
         step: int | None = None,
         timeout: float | None = None,
-        progress: ProgressOption = False,
-        catch_up: CatchUp = False,
+        progress: api.ProgressOption = False,
+        catch_up: api.CatchUp = False,
     ) -> Fetched:
         """Take over a peer's state and its step. An error or Ctrl-C during the transfer changes nothing.
 
@@ -129,58 +120,47 @@ class TrainingSync:
             progress: As for `Node.fetch`.
             catch_up: As for `Node.fetch`. Not with several ranks.
         """
-        loading = Loading(self._parts)
-        sharded = self._group is None and loading.is_sharded
-        ranks = Ranks(dist.group.WORLD if sharded else self._group)
+        loading = Loading(self._parts, self._group)
+        ranks = loading.ranks
         if catch_up and ranks.size > 1:
             raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
-        tickets = strings("the ticket", ticket)
+        request = api.Request(
+            peers=strings("the ticket", ticket),
+            destination=loading,
+            name=self._name,
+            step=step,
+            timeout=timeout,
+            progress=progress,
+            catch_up=catch_up,
+        )
         with contextlib.ExitStack() as stack:
-            fetch = self._download(stack, loading, ranks, tickets, step, timeout, progress, catch_up)
-            with deferring_interrupts(), self._run.block(LOADING):
-                with contextlib.ExitStack() as undo:
-                    with ranks.together():
-                        loading.load(undo)
-                    undo.pop_all()
-                with self._run.changing(LOADING):
-                    fetched = fetch.commit()
-                    self.step = fetched.step
+            if ranks.size == 1:
+                prepared = stack.enter_context(self._core.prepare(request))
+            else:
+                prepared = self._prepare_together(stack, ranks, request)
+            with uninterrupted(), self._run.block(Activity.LOADING, undone=loading.was_undone):
+                fetched = prepared.commit()
+                self._run.jump(fetched.step)
         return fetched
 
-    def _download(
-        self,
-        stack: contextlib.ExitStack,
-        loading: Loading,
-        ranks: Ranks,
-        tickets: list[str],
-        step: int | None,
-        timeout: float | None,
-        progress: ProgressOption,
-        catch_up: CatchUp,
-    ) -> Prepared:
-        """A fetch that lacks only its `commit`, at the same step on every rank. It stays open on the stack."""
-        node, timeout, started = self._node, checked_timeout(timeout), time.monotonic()
-        if ranks.size > 1 and tickets:
-            tickets = [tickets[ranks.rank % len(tickets)]]
+    def _prepare_together(self, stack: contextlib.ExitStack, ranks: Ranks, request: api.Request) -> api.Prepared:
+        """The same step on every rank. It stays open on the stack."""
+        core, started = self._core, time.monotonic()
+        request = dataclasses.replace(request, peers=[request.peers[ranks.rank % len(request.peers)]])
 
-        def time_left() -> float | None:
-            return None if timeout is None else round(max(timeout - (time.monotonic() - started), 0), 2)
+        def at(step: int | None) -> api.Request:
+            left = request.timeout and round(max(request.timeout - (time.monotonic() - started), 0), 2)
+            return dataclasses.replace(request, step=step, timeout=left)
 
-        def download(step: int | None) -> Prepared:
-            if ranks.size > 1 and step is not None:
-                with ranks.together():  # so that no rank downloads a step that another has missed
-                    api.of(node).reserve(Request(peers=tickets, name=self._name, step=step, timeout=time_left()))
+        def prepare(step: int) -> api.Prepared:
+            with ranks.together():  # so that no rank downloads a step that another has missed
+                core.reserve(at(step))
             with contextlib.ExitStack() as attempt:
                 with ranks.together():
-                    dialers = node._engine.dialers(tickets)
-                    fetch = attempt.enter_context(
-                        node._downloaded(dialers, loading, self._name, step, time_left(), progress, catch_up)
-                    )
+                    prepared = attempt.enter_context(core.prepare(at(step)))
                 stack.push(attempt.pop_all())
-            return fetch
+            return prepared
 
-        if ranks.size == 1 or step is not None:
-            return download(step)
-        return ranks.at_one_step(
-            lambda: api.of(node).peek(Request(peers=tickets, name=self._name, timeout=time_left())), download
-        )
+        if request.step is not None:
+            return prepare(request.step)
+        return ranks.at_one_step(lambda: core.peek(at(None)), prepare)

@@ -11,6 +11,8 @@ import trio
 from torch import nn
 
 import p2psync
+from p2psync._delivery.destinations import InPlace
+from p2psync._node import api
 from tests.support import MIB, assert_same, noise, once
 
 
@@ -202,3 +204,39 @@ def test_ctrl_c_during_the_final_copy_waits_for_it(donor, joiner):
     with pytest.raises(KeyboardInterrupt, match="final copy"):
         joiner.fetch(donor.ticket, into=ours)
     assert_same(ours.weight, theirs.weight)
+
+
+def _quantized(per_channel):
+    values = torch.randn(4, 4)
+    if per_channel:
+        return torch.quantize_per_channel(values, torch.full((4,), 0.1), torch.zeros(4).long(), 0, torch.qint8)
+    return torch.quantize_per_tensor(values, 0.1, 0, torch.qint8)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|Sparse)")
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (lambda: _quantized(True), lambda: _quantized(False)),
+        (lambda: _quantized(False), lambda: _quantized(True)),
+        (lambda: torch.ones(4, 4).to_sparse_csr(), lambda: torch.eye(4).to_sparse_csr()),
+        (lambda: torch.eye(4).to_sparse_bsr((2, 2)), lambda: torch.eye(4).to_sparse_bsr((4, 2))),
+    ],
+)
+def test_a_tensor_that_torch_will_not_copy_is_refused_with_nothing_changed(donor, joiner, theirs, ours):
+    donor.publish({"first": torch.ones(2).to_sparse(), "w": torch.ones(4), "odd": theirs()})
+    target = {"first": torch.tensor([0.0, 7]).to_sparse(), "w": torch.zeros(4), "odd": ours()}
+    before = {name: tensor.clone() for name, tensor in target.items()}
+    with pytest.raises(p2psync.StateMismatchError, match="odd refused"):
+        joiner.fetch(donor.ticket, into=target)
+    assert_same(target, before)
+
+
+def test_a_target_that_was_converted_before_the_commit_is_refused(donor, joiner):
+    donor.publish(make_model(0).state_dict())
+    ours = make_model(1)
+    with api.of(joiner).prepare(api.Request(peers=[donor.ticket], destination=InPlace(ours))) as prepared:
+        before = copy.deepcopy(ours.half().state_dict())
+        with pytest.raises(p2psync.StateMismatchError, match="float16"):
+            prepared.commit()
+    assert_same(ours.state_dict(), before)

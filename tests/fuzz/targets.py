@@ -24,8 +24,8 @@ from p2psync._checkpoints.layout import Layout
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
-from p2psync._delivery.delivery import CPU, NewState, Received
-from p2psync._delivery.in_place import InPlace
+from p2psync._delivery.destinations import InPlace, NewState
+from p2psync._delivery.received import CPU, Received
 from p2psync._format import manifest
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
@@ -309,7 +309,7 @@ _parts = _trained()
 
 @target(_manifest_of(Capture(_parts, 1).published()))
 def training_states(data):
-    Loading(_parts).plan(manifest.parse(data).skeleton)
+    Loading(_parts, None).plan(manifest.parse(data).skeleton)
 
 
 @target(_manifest_of({"format": 1, "state": {"w": _eye, "v": _eye + 1}, "sharded": {}}))

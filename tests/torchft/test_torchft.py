@@ -1,8 +1,11 @@
 """torchft needs an older protobuf than hivemind, so its tests run in a process that has its own path."""
 
+import importlib
 import os
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -34,3 +37,13 @@ def test_a_killed_replica_heals(lab, environment):
     assert result.returncode == 0, result.stdout + result.stderr[-5000:]
     assert "replica 1 was killed" in result.stdout and "the replicas are bit-identical" in result.stdout
     assert "replica 1 healed to step" in result.stdout.partition("was killed")[2]
+
+
+@pytest.mark.parametrize("broken", ["raise ModuleNotFoundError('none')", "raise ImportError('a later opentelemetry')"])
+def test_the_remedy_for_a_missing_or_broken_torchft_installs_the_tested_extra(tmp_path, monkeypatch, broken):
+    (tmp_path / "torchft.py").write_text(broken)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError) as caught:
+        importlib.import_module("p2psync.torchft")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert shlex.split(str(caught.value).partition("Run: ")[2]) == ["pip", "install", *extras["torchft"]]

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from p2psync._store.catalog import Catalog
+from p2psync._store.versions import Versions
 from tests.staging.fixtures import fake_driver, real_gpu  # noqa: F401
 
 
@@ -40,11 +40,11 @@ def keep_training(threads):
 @pytest.fixture
 def snapshots(monkeypatch):
     """The step of each snapshot that any node takes."""
-    steps, publish = [], Catalog.publish
+    steps, publish = [], Versions.publish
 
-    def counting(self, name, state, step, *args, **options):
+    def counting(self, state, step, *args, **options):
         steps.append(step)
-        return publish(self, name, state, step, *args, **options)
+        return publish(self, state, step, *args, **options)
 
-    monkeypatch.setattr(Catalog, "publish", counting)
+    monkeypatch.setattr(Versions, "publish", counting)
     return steps

@@ -13,9 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 
 import p2psync
+from p2psync._delivery.shards import local
 from p2psync._format.tree import leaves
-from p2psync._training import sync
-from p2psync._training.shards import local
+from p2psync._node import api
 from tests.training.runs import Box, Ema, Run
 
 WIDTH = 33  # two ranks get shards of different sizes
@@ -96,15 +96,16 @@ class Rank:
     def load(self, tickets, refusing_rank=None, late_rank=None, **options):
         """Returns the bytes fetched, or the error."""
         self.run.extra["fussy"].refuses = dist.get_rank() == refusing_rank
-        reserve, delays = sync._reserve, [1] * (dist.get_rank() == late_rank)
+        core = api.of(self.node)
+        reserve, delays = core.reserve, [1] * (dist.get_rank() == late_rank)
 
         def late_once(*args):
             time.sleep(delays.pop() if delays else 0)
             return reserve(*args)
 
         with (
-            mock.patch.object(sync, "_reserve", late_once),
-            mock.patch.object(self.node, "_downloaded", wraps=self.node._downloaded) as self._downloads,
+            mock.patch.object(core, "reserve", late_once),
+            mock.patch.object(core, "prepare", wraps=core.prepare) as self._downloads,
         ):
             try:
                 return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes

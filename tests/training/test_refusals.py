@@ -160,3 +160,41 @@ def test_a_value_that_cannot_travel_fails_the_joiner_and_not_the_run(donor, join
     old.extra["box"].state.clear()
     old.train()
     assert joiner.fetch(donor.ticket).step == 2
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda state: state.update(param_groups=[]),
+        lambda state: state.update(param_groups=None),
+        lambda state: state.pop("state"),
+        lambda state: state["param_groups"].append(state["param_groups"][0]),
+        lambda state: state["param_groups"][0].pop("lr"),
+        lambda state: state["param_groups"][0]["params"].reverse(),
+        lambda state: state["param_groups"][1].update(params=[[]] * 5),
+        lambda state: state["state"].update({0: 3}),
+    ],
+)
+def test_a_malformed_optimizer_state_is_refused_with_nothing_changed(donor, joiner, spoil):
+    Run(donor, 0).train()
+    state = joiner.fetch(donor.ticket).state
+    spoil(state["optimizer"])
+    donor.unpublish()
+    donor.publish(state)
+    new = Run(joiner, 1)
+    before = new.state()
+    with pytest.raises(p2psync.ProtocolError, match="invalid training state"):
+        new.sync.load(donor.ticket)
+    assert_same(new.state(), before)
+
+
+def test_an_object_that_will_not_take_its_own_state_back_stops_the_serving(make_node, joiner):
+    class Broken(Box):
+        def load_state_dict(self, state):
+            raise ValueError("never")
+
+    old, new = (Run(make_node(), seed, extra=lambda model: {"broken": Broken()}) for seed in range(2))
+    with pytest.raises(p2psync.StateMismatchError, match="refused its own earlier state"):
+        new.sync.load(old.node.ticket)
+    with pytest.raises(p2psync.StalledError):
+        joiner.fetch(new.node.ticket, timeout=0.5)

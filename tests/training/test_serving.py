@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import p2psync
 from p2psync._store.snapshot import Snapshot
-from p2psync._training import serving
+from p2psync._training import live_run
 from tests.support import assert_same, once, wait_until
 from tests.training.runs import Box, Ema, Net, Phases, Run, assert_joins
 
@@ -130,7 +130,7 @@ def test_weights_swapped_in_while_paused_are_never_served(threads, donor, joiner
 def test_a_lasting_change_while_paused_replaces_the_snapshot(donor, joiner, make_node):
     old = Run(donor, 0).train(2)
     Run(make_node(), 2).sync.load(donor.ticket)
-    wait_until(lambda: not donor._engine.catalog.snapshots("default")[0].demand(time.monotonic()))
+    wait_until(lambda: not donor._engine.catalog.snapshots("default")[0].leases.demand(time.monotonic()))
     with old.sync.paused(), torch.inference_mode():
         old.model.middle.weight.neg_()
     assert_joins(old, Run(joiner, 1))
@@ -200,7 +200,7 @@ def test_one_snapshot_serves_all_and_training_does_not_wait_for_the_network(thre
 
 
 def test_an_old_snapshot_in_flight_is_not_shared(threads, monkeypatch, donor, joiner, make_node, make_proxy):
-    monkeypatch.setattr(serving, "_SHARED_S", 0)
+    monkeypatch.setattr("p2psync._store.reuse.SHARED_S", 0)
     old, proxy = Run(donor, 0, model=WIDE).train(2), make_proxy(donor, freeze_at=1 << 20)
     slow = threads.submit(make_node().fetch, proxy.ticket)
     wait_until(lambda: proxy.frozen)
@@ -317,7 +317,7 @@ def test_a_step_just_ahead_is_waited_for_and_a_distant_one_is_not(threads, monke
     phases.wait_for("yet to reach step 3")
     old.train(5)
     assert fetching.result(30).state["scheduler"]["last_epoch"] == 3
-    monkeypatch.setattr(serving, "_AHEAD_S", 0.1)
+    monkeypatch.setattr(live_run, "_AHEAD_S", 0.1)
     with pytest.raises(p2psync.NoStateError, match="not step 99"):
         joiner.fetch(donor.ticket, step=99)
 

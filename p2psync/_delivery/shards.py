@@ -1,23 +1,43 @@
-"""DTensors travel as their local shards, each with a note of its place in the whole."""
+"""DTensors travel as their local shards, each with a `ShardLayout` that gives its place in the whole."""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Parameter
 
+from p2psync._format.slots import checked_shape
 from p2psync._text import printable
 
 
 class ShardLayout(NamedTuple):
     shape: tuple[int, ...]
+    """Of the whole tensor."""
     placements: tuple[str, ...]
     mesh: tuple[int, ...]
     coordinate: tuple[int, ...]
+    """Empty on a rank that is outside the mesh."""
+
+    @classmethod
+    def parse(cls, fields: Iterable[Any]) -> ShardLayout:
+        """A peer's layout. What is wrong with it raises `ValueError` or `TypeError`."""
+        shape, placements, mesh, coordinate = map(tuple, fields)
+        if {*map(type, placements)} - {str} or 0 in checked_shape(mesh):
+            raise ValueError("an invalid layout")
+        return cls(checked_shape(shape), placements, mesh, checked_shape(coordinate))
+
+
+def describe(layout: ShardLayout | None) -> str:
+    if layout is None:
+        return "not sharded"
+    return printable(
+        f"{list(layout.shape)} as {' x '.join(layout.placements)} over a mesh of {list(layout.mesh)}, "
+        f"at {list(layout.coordinate)}"
+    )
 
 
 def is_sharded(value: object) -> bool:
@@ -48,52 +68,30 @@ def _name(placement: Any) -> str:
     return f"{type(placement).__name__.lstrip('_')}({', '.join(str(f) for f in fields if f is not None)})"
 
 
-def placements_named(names: Iterable[str]) -> list[Any]:
-    """None stands for one of a kind that cannot be rebuilt."""
+def _words(name: str) -> list[str | int]:
+    return [word if word.isalpha() else int(word) for word in re.findall(r"[A-Za-z]+|-?[0-9]{1,9}", name)]
+
+
+def placements_named(names: Iterable[str], known: Sequence[Any] = ()) -> list[Any] | None:
+    """None if one is of a kind that cannot be rebuilt, and is not among the `known` placements."""
     from torch.distributed.tensor import Partial, Replicate, Shard
     from torch.distributed.tensor.placement_types import _StridedShard
 
     def build(name: str) -> Any:
-        match re.findall(r"[A-Za-z]+|-?[0-9]{1,9}", name):
+        match _words(name):
             case ["Replicate"]:
                 return Replicate()
             case ["Partial", "sum" | "avg" | "product" | "min" | "max" as operation]:
                 return Partial(operation)
-            case ["Shard", dim] if not dim.isalpha():
-                return Shard(int(dim))
-            case ["StridedShard", dim, factor] if not (dim.isalpha() or factor.isalpha()):
-                return _StridedShard(int(dim), split_factor=int(factor))
+            case ["Shard", int(dim)]:
+                return Shard(dim)
+            case ["StridedShard", int(dim), int(factor)]:
+                return _StridedShard(dim, split_factor=factor)
         return None
 
-    return [build(name) for name in names]
-
-
-def describe(layout: ShardLayout | None) -> str:
-    if layout is None:
-        return "not sharded"
-    return printable(
-        f"{list(layout.shape)} as {' x '.join(layout.placements)} over a mesh of {list(layout.mesh)}, "
-        f"at {list(layout.coordinate)}"
-    )
-
-
-def placements_beside(model: Any, layout: ShardLayout) -> list[Any] | None:
-    """The layout's placements, if a tensor on the mesh of `model` can have them."""
-    own = layout_of(model)
-    if own is None or (own.mesh, own.coordinate) != (layout.mesh, layout.coordinate):
-        return None
-    known = {_name(placement): placement for placement in model.placements}
-    built = zip(layout.placements, placements_named(layout.placements), strict=True)
-    placements = [known.get(name, placement) for name, placement in built]
+    by_name = {_name(placement): placement for placement in known}
+    placements = [by_name.get(name) or build(name) for name in names]
     return None if None in placements else placements
-
-
-def wrap(shard: torch.Tensor, model: Any, layout: ShardLayout) -> torch.Tensor:
-    """A DTensor around a shard, on the mesh of `model`."""
-    whole = model if tuple(model.shape) == layout.shape else torch.empty(layout.shape, device="meta")
-    placements = placements_beside(model, layout)
-    assert placements is not None
-    return as_dtensor(shard, model.device_mesh, placements, layout.shape, whole.stride())
 
 
 def as_dtensor(
@@ -107,4 +105,5 @@ def as_dtensor(
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, shard.dtype))
-    return DTensor(shard, spec, requires_grad=shard.requires_grad)
+    dtensor = DTensor(shard, spec, requires_grad=shard.requires_grad)
+    return Parameter(dtensor, shard.requires_grad) if isinstance(shard, Parameter) else dtensor

@@ -1,0 +1,250 @@
+"""Taking turns: the training thread runs blocks, and server threads hold the run still between them.
+
+Ctrl-C may raise between any two instructions of the training thread, and holding it back would cost every step.
+So that thread takes no lock but a built-in one in a `with`, and a block counts as failed until its end says otherwise.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from p2psync._format import manifest
+from p2psync._node.api import Patience, Position, Still, Torn
+from p2psync._store.live import COPYING, POLL_S
+from p2psync._training.state import Capture, Parts
+
+# The ranks of a joiner ask for a step just ahead of the run. One that takes longer than this is not near.
+_AHEAD_S = 5.0
+_FAILED = "yet to complete an update since one failed"
+
+
+class Activity(enum.StrEnum):
+    """What a block is for, as a joiner is told while it waits."""
+
+    UPDATING = "inside an update"
+    PAUSED = "paused"
+    LOADING = "loading a state itself"
+
+
+class _WatchedExit:
+    """An `__exit__` that lets a block tell when its `with` statement is over, even if Ctrl-C kept it from running.
+
+    The statement looks the method up before it enters, and lets go of the result when it ends, however it ends.
+    """
+
+    def __get__(self, block: Block | None, _: type) -> Callable[..., None]:
+        if block is None:
+            return Block.end
+        bound = functools.partial(Block.end, block)
+        if block.thread is None:
+            block.statement = weakref.ref(bound)
+        return bound
+
+
+class Block(contextlib.ContextDecorator):
+    """A stretch of code in which the state may change, and is not served."""
+
+    def __init__(
+        self, run: LiveRun, activity: Activity, mends: bool, undone: Callable[[BaseException], bool] | None
+    ) -> None:
+        self._run = run
+        self.activity = activity
+        self.mends = mends
+        self.undone = undone
+        self.thread: int | None = None
+        self.statement: Callable[[], object] | None = None
+        self._ended = False
+
+    def _recreate_cm(self) -> Block:
+        return Block(self._run, self.activity, self.mends, self.undone)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._ended and (self.statement is None or self.statement() is not None)
+
+    def __enter__(self) -> None:
+        if not self.is_running:  # somebody has only looked at `__exit__`
+            self.statement = None
+        self.thread = threading.get_ident()
+        try:
+            self._run.begin(self)
+        except BaseException:
+            self._ended = True
+            raise
+
+    def end(self, _: object = None, error: BaseException | None = None, __: object = None) -> None:
+        try:
+            self._run.end(self, error)
+        finally:
+            self._ended = True
+
+    if TYPE_CHECKING:
+
+        def __exit__(self, *_: Any) -> None: ...
+
+    else:
+        __exit__ = _WatchedExit()
+
+
+class LiveRun:
+    """A live source that is served only as it was at the end of a block."""
+
+    def __init__(self, parts: Parts, step: int) -> None:
+        self.step = step
+        self._parts = parts
+        self._changes = self._jumps = 0
+        self._lock = threading.Lock()
+        self._servers = threading.Condition(self._lock)
+        self._trainers: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes them
+        self._outermost: Block | None = None
+        self._unfinished: list[Block] = []  # the blocks that are running, and those that have left the state torn
+        self._capture: Capture | None = Capture(parts, step)
+        self._why_no_capture = _FAILED
+        self._wanted: list[int | None] = []  # the step that each waiting server thread wants
+        self._readers = 0
+        manifest.draft(self._capture.published())  # so that the caller hears of a value that cannot travel
+
+    # The training thread
+
+    def block(
+        self, activity: Activity, *, mends: bool = True, undone: Callable[[BaseException], bool] | None = None
+    ) -> Block:
+        """An exception leaves the state torn, unless it was `undone`. A pause mends only what a pause has torn."""
+        return Block(self, activity, mends, undone)
+
+    def jump(self, step: int) -> None:
+        """Inside a block: the state has been replaced, so newcomers must not share a copy from before."""
+        self._jumps += 1
+        self.step = step
+
+    def begin(self, block: Block) -> None:
+        while True:
+            with self._lock:
+                outer = self._running()
+                if outer is not None and outer.thread == block.thread:
+                    self._unfinished.append(block)
+                    return
+                if outer is None and not self._is_being_read():
+                    self._capture, self._why_no_capture = None, _FAILED
+                    self._outermost = block
+                    break
+            self._wait()
+        for part in self._parts.values():
+            part.begin()
+        self._unfinished.append(block)
+
+    def end(self, block: Block, error: BaseException | None) -> None:
+        if error is None and block.activity is Activity.UPDATING:
+            self.step += 1
+        if error is None and block.mends:
+            mended = {Activity.PAUSED} if block.activity is Activity.PAUSED else set(Activity)
+            self._unfinished = [b for b in self._unfinished if b.is_running or b.activity not in mended]
+        if error is None or (block.undone is not None and block.undone(error)):
+            self._unfinished.remove(block)
+        else:  # one of each kind is enough to remember
+            self._unfinished = [b for b in self._unfinished if b.is_running or b.activity is not block.activity]
+        if block is self._outermost:
+            self._offer(None if self._unfinished else Capture(self._parts, self.step))
+
+    def _offer(self, capture: Capture | None) -> None:
+        """Whoever has waited for this moment gets it, however soon the next block would begin."""
+        with self._lock:
+            self._changes += 1
+            self._capture, self._outermost = capture, None
+            if capture is None or not self._wanted:
+                return
+        try:
+            capture.is_guarded = True
+            while True:
+                with self._lock:
+                    if not self._is_being_read():
+                        return
+                    self._servers.notify_all()
+                self._wait()
+        finally:
+            capture.is_guarded = False
+
+    def _wait(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._trainers.get(timeout=POLL_S)
+
+    def _running(self) -> Block | None:
+        block = self._outermost
+        return block if block is not None and block.is_running else None
+
+    def _is_being_read(self) -> bool:
+        capture = self._capture
+        return self._readers > 0 or (capture is not None and (None in self._wanted or capture.step in self._wanted))
+
+    # Server threads
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self._changes, self._jumps)
+
+    def preview(self) -> object:
+        capture = self._capture
+        return None if capture is None else capture.published()
+
+    @contextlib.contextmanager
+    def hold_still(self, step: int | None, patience: Patience) -> Iterator[Still | None]:
+        capture = self._wait_for(step, patience)
+        if capture is None:
+            yield None
+            return
+        try:
+            self._check(capture, thorough=False)
+            yield Still(self.position, capture.published(), capture.streams)
+            self._check(capture, thorough=not capture.is_guarded)
+        finally:
+            with self._lock:
+                self._readers -= 1
+                self._wake_trainers()
+
+    def _wait_for(self, step: int | None, patience: Patience) -> Capture | None:
+        """Counts the caller among the readers, unless that step is out of reach."""
+        deadline = time.monotonic() + _AHEAD_S
+        with self._lock:
+            self._wanted.append(step)
+            try:
+                while self._capture is None or step not in (None, self._capture.step):
+                    if step is not None and self._is_out_of_reach(step, late=time.monotonic() > deadline):
+                        return None
+                    patience.waiting_for(self._obstacle(step))
+                    patience.check()
+                    self._servers.wait(POLL_S)
+                self._readers += 1
+                return self._capture
+            finally:
+                self._wanted.remove(step)
+                self._wake_trainers()
+
+    def _wake_trainers(self) -> None:
+        if self._trainers.empty():
+            self._trainers.put(None)
+
+    def _is_out_of_reach(self, step: int, *, late: bool) -> bool:
+        updating = (block := self._running()) is not None and block.activity is Activity.UPDATING
+        return step < self.step or (late and step > self.step + updating)
+
+    def _obstacle(self, step: int | None) -> str:
+        if step is not None and step > self.step + 1:
+            return f"yet to reach step {step}"
+        if block := self._running():
+            return block.activity.value
+        return self._why_no_capture if self._capture is None else COPYING
+
+    def _check(self, capture: Capture, *, thorough: bool) -> None:
+        """If a tensor has changed since the capture, the end of the next block will have to do."""
+        if (changed := capture.changed(thorough=thorough)) is not None:
+            with self._lock:
+                self._capture, self._why_no_capture = None, f"between updates, with {changed} changed since the last"
+            raise Torn
