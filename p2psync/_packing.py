@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import msgpack
@@ -14,6 +15,34 @@ def pack(value: object) -> bytes:
     # Python strings may hold lone surrogates, as file names do.
     packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
     return packed
+
+
+def new_packer() -> Any:
+    """One that collects what it is given, until `bytes` is called."""
+    return msgpack.Packer(autoreset=False, unicode_errors="surrogatepass", buf_size=1024)
+
+
+def split_map(data: bytes | memoryview, names: Collection[str]) -> dict[str, memoryview]:
+    """These fields of an untrusted map, still packed. Raises `ValueError` unless the whole of it is valid."""
+    fields = {}
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1, max_array_len=0, max_map_len=0)
+    try:
+        unpacker.feed(data)
+        for _ in range(unpacker.read_map_header()):
+            name, start = unpacker.unpack(), unpacker.tell()
+            unpacker.skip()
+            if name in names:
+                fields[name] = memoryview(data)[start : unpacker.tell()]
+        if unpacker.tell() != len(data):
+            raise ValueError("more after its end")
+    except (msgpack.UnpackException, ValueError, TypeError) as error:
+        raise ValueError(f"invalid msgpack ({str(error) or type(error).__name__})") from None
+    return fields
+
+
+def unpack_plain(data: memoryview) -> Any:
+    """A value that is no container."""
+    return msgpack.unpackb(data, max_array_len=0, max_map_len=0)
 
 
 def unpack_map(data: bytes | bytearray | memoryview) -> dict[str, Any]:

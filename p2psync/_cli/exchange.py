@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2psync import Fetched, Node, NoStateError, Progress
@@ -11,8 +12,7 @@ from p2psync._checkpoints.layout import Checkpoint, Layout, invalid
 from p2psync._node import api
 from p2psync._options import DEFAULT_NAME
 from p2psync._staging import Streams
-from p2psync._store.snapshot import POLL_S, Snapshot
-from p2psync._threads import Stop, stoppable
+from p2psync._threads import stoppable
 
 LAYOUT = "p2psync.layout"
 OTHERS = "p2psync.others"
@@ -27,44 +27,22 @@ class Contents(NamedTuple):
     """Of the states that belong to this layout, by name. So parts of two checkpoints are never mixed."""
 
 
-class _Preparing:
-    """A `LiveState` that keeps peers waiting for the layout. Finding none, they would take us for a program."""
-
-    step = 0
-
-    def __init__(self) -> None:
-        self.over = threading.Event()
-
-    def checkout(self, step: int | None, peer: bytes, stop: Stop, waiting_for: Callable[[str], None]) -> None:
-        waiting_for("preparing its checkpoint")
-        while not self.over.wait(POLL_S):
-            stop.check()
-
-
 def publish(node: Node, checkpoint: Checkpoint) -> None:
-    layout, catalog = checkpoint.layout, node._engine.catalog
+    layout, catalog = checkpoint.layout, api.of(node).catalog
     assert layout is not None
     states: dict[str, Any] = {DEFAULT_NAME: checkpoint.weights} if layout.shards else {}
     if layout.others:
         states[_name_of_others(layout)] = checkpoint.others
-    catalog.attach(LAYOUT, preparing := _Preparing())
-    try:
+    # A peer that found no layout would take us for a program.
+    with catalog.preparing(LAYOUT, "preparing its checkpoint"):
         snapshots = {name: catalog.publish(name, state, 0, Streams.capture()) for name, state in states.items()}
         for snapshot in snapshots.values():
-            _hash(node, snapshot)
+            api.of(node).run(functools.partial(stoppable, snapshot.compute_hashes))
         versions = {name: snapshot.version for name, snapshot in snapshots.items()}
         catalog.publish(LAYOUT, {**layout.to_state(), "versions": versions}, 0, Streams.capture())
-    finally:
-        catalog.detach(LAYOUT)
-        preparing.over.set()
-
-
-def _hash(node: Node, snapshot: Snapshot) -> None:
-    node._portal.call(lambda _: stoppable(snapshot.compute_hashes))
 
 
 def fetch_contents(node: Node, tickets: list[str], progress: Callable[[Progress], None]) -> Contents:
-    node._engine.use_cache(None)
     try:
         state = node.fetch(tickets, name=LAYOUT, progress=progress).state
     except NoStateError:
@@ -87,10 +65,17 @@ def fetch_checkpoint(contents: Contents, fetch: Callable[[str, bytes | None], Fe
 
 
 def fetch_part(
-    node: Node, tickets: list[str], name: str, version: bytes | None, progress: Callable[[Progress], None]
+    node: Node,
+    tickets: list[str],
+    name: str,
+    version: bytes | None,
+    cache_dir: Path,
+    progress: Callable[[Progress], None],
 ) -> Fetched:
     """Raises `NoStateError` if no peer has that version."""
-    return api.of(node).fetch(api.Request(peers=tickets, name=name, version=version, progress=progress))
+    return api.of(node).fetch(
+        api.Request(peers=tickets, name=name, version=version, cache_dir=cache_dir, progress=progress)
+    )
 
 
 def _name_of_others(layout: Layout) -> str:

@@ -95,8 +95,8 @@ class _Download:
 
         # In one cache, the weights could evict the optimizer state that came before them.
         cache_dir = self._cache_dir / name if name == exchange.OTHERS else self._cache_dir
-        self._node._engine.use_cache(cache_dir.expanduser().absolute())
-        self.parts.append(exchange.fetch_part(self._node, self._tickets, name, version, update))
+        cache_dir = cache_dir.expanduser().absolute()
+        self.parts.append(exchange.fetch_part(self._node, self._tickets, name, version, cache_dir, update))
         return self.parts[-1]
 
 

@@ -54,7 +54,9 @@ class NewState:
         slots = tree.leaves(wanted) if earlier else ()
         similar = [(earlier[path], slot) for path, slot in slots if isinstance(slot, Slot) and path in earlier]
         if self._device != CPU:
-            wanted = tree.map_leaves(wanted, lambda _, s: Create(s, self._device) if isinstance(s, Slot) else s)
+            wanted = tree.map_leaves(
+                wanted, lambda _, s: Create(s, self._device) if isinstance(s, Slot) else s, share=True
+            )
         return plan_writes(wanted, similar=similar)
 
 
@@ -105,7 +107,7 @@ class InPlace:
             theirs[path] = None
             return tensors.overwrite(leaf, targets[path]) if path in targets else leaf
 
-        wanted = tree.map_leaves(selected, place)
+        wanted = tree.map_leaves(selected, place, share=True)
         only_theirs = [path for path in theirs if path not in targets]
         only_ours = [path for path in derived if self._lacks(selected, path)] + self._left_out(theirs)
         sides = itertools.zip_longest(

@@ -177,7 +177,7 @@ class _Builder:
         self._made: dict[object, Any] = {}
 
     def build(self, wanted: Any) -> Any:
-        state = tree.map_leaves(wanted, self._value)
+        state = tree.map_leaves(wanted, self._value, share=True)
         self._received.write((tensor, blob) for (blob, _), tensor in self._allocated.items())
         return state
 

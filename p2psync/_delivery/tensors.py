@@ -21,6 +21,7 @@ from p2psync._delivery.plan import Compose, Create, Misfit, Overwrite
 from p2psync._delivery.shards import ShardLayout
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
+from p2psync._format.encoder import Encoder
 from p2psync._format.slots import Slot, checked_shape
 from p2psync._text import printable
 
@@ -80,7 +81,7 @@ def plain(value: Any) -> Any:
         note = {"format": _FORMAT, "class": _class_name(type(value)), "shape": tuple(value.shape)}
         note["settings"] = _settings(context)
         try:
-            note["context"] = () if tree.encode(context)[1] else (context,)
+            note["context"] = () if Encoder(context).blobs.tensors else (context,)
         except UnsupportedValueError:
             note["context"] = ()
         return {_NOTE: note, **{name: plain(getattr(value, name)) for name in names}}

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +13,14 @@ import numpy as np
 import torch
 from blake3 import blake3
 
-from p2psync._errors import LimitExceededError, ProtocolError
+from p2psync._errors import LimitExceededError, ProtocolError, UnsupportedValueError
 from p2psync._format import tree
+from p2psync._format.decoder import MAX_EXPANSION, WORST_CONTAINER_BYTES, WORST_VALUE_BYTES, Reader, TooLarge, allowance
 from p2psync._format.dtypes import DTYPE_NAMES, DTYPES, QUANTIZED
-from p2psync._format.slots import BlobSpec, checked_shape
-from p2psync._packing import pack, unpack_map
-from p2psync._staging import ALIGNMENT
+from p2psync._format.encoder import Encoder
+from p2psync._format.slots import MAX_DIMENSIONS, BlobSpec, Slot, checked_shape, is_shape
+from p2psync._packing import new_packer, pack, split_map, unpack_plain
+from p2psync._staging import ALIGNMENT, Placements
 from p2psync._text import format_bytes, printable
 
 FORMAT = 1
@@ -35,6 +35,10 @@ MAX_MANIFEST_BYTES = 128 << 20
 MAX_TENSORS = 1_000_000
 MAX_CHUNK_BYTES = 4 << 20
 
+_FIELDS = ("format", "tree", "blobs", "sizes", "hashes")
+_MAP_OF_FIVE = b"\x85"
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, SyntaxError)
+_USE_ARRAYS = "Store long lists as tensors or numpy arrays."
 _PLAIN_DTYPES = {name: dtype for name, dtype in DTYPES.items() if name not in QUANTIZED}
 
 
@@ -69,42 +73,79 @@ def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list
     return list(itertools.chain(*groups.values())), offsets, bounds
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Making a few objects for each tensor sets off collections that find nothing, and double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def draft(state: object) -> tuple[bytes, list[int], Placements]:
+    """A state's manifest up to its hashes, its chunks' bounds, and its tensors with their offsets.
 
-
-@_collector_paused()
-def draft(state: object) -> tuple[bytes, list[int], list[tuple[torch.Tensor, int]]]:
-    """A state's manifest up to its hashes, its chunks' bounds, and its tensors with their offsets."""
-    nodes, tensors = tree.encode(state)
+    It refuses what `parse` would.
+    """
+    encoded = Encoder(state)
+    tensors = encoded.blobs.tensors
     if len(tensors) > MAX_TENSORS:
         raise LimitExceededError(
             f"the state has {len(tensors):,} tensors, and the limit is {MAX_TENSORS:,}. "
             "Stack small ones, or publish it in parts under several names."
         )
     order, offsets, bounds = lay_out(tensors)
-    fields = {
-        "format": FORMAT,
-        "tree": nodes,
-        "blobs": [(DTYPE_NAMES[t.dtype], t.shape, at) for t, at in zip(tensors, offsets, strict=True)],
-        "sizes": np.diff(bounds).astype(">u4").tobytes(),
-        "hashes": None,
-    }
-    head = pack(fields).removesuffix(pack(None))
+    head = _head(encoded.packed, tensors, offsets, bounds)
     if (size := len(head) + len(bounds) * HASH_BYTES) > MAX_MANIFEST_BYTES:
         raise LimitExceededError(
             f"the state's names and Python values take {format_bytes(size)}, and the limit is "
-            f"{format_bytes(MAX_MANIFEST_BYTES)}. Store long lists as tensors or numpy arrays."
+            f"{format_bytes(MAX_MANIFEST_BYTES)}. {_USE_ARRAYS}"
         )
-    return head, bounds, [(tensors[number], offsets[number]) for number in order]
+    _check_decodable(encoded)
+    return head, bounds, Placements([tensors[number] for number in order], [offsets[number] for number in order])
+
+
+def _head(packed_tree: bytes, tensors: Sequence[torch.Tensor], offsets: Sequence[int], bounds: Sequence[int]) -> bytes:
+    out = new_packer()
+    out.pack_array_header(len(tensors))
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        name, shape = DTYPE_NAMES[tensor.dtype], tensor.shape
+        if name in QUANTIZED or len(shape) > MAX_DIMENSIONS or (0 in shape and not is_shape(tuple(shape))):
+            raise UnsupportedValueError(
+                f"cannot publish a plain {name} tensor of shape {printable(tuple(shape))}: no peer could rebuild it. "
+                "Reshape or convert it."
+            )
+        out.pack((name, shape, offset))
+    sizes = np.diff(bounds).astype(">u4").tobytes()
+    fields = (pack(FORMAT), packed_tree, out.bytes(), pack(sizes), b"")
+    return b"".join([_MAP_OF_FIVE, *itertools.chain(*zip(map(pack, _FIELDS), fields, strict=True))])
+
+
+def _check_decodable(encoded: Encoder) -> None:
+    """Run the receiver's own decoder over whatever it might refuse. Most states have nothing of the kind."""
+    most = encoded.values * WORST_VALUE_BYTES + encoded.containers * WORST_CONTAINER_BYTES + 4 * len(encoded.packed)
+    most -= len(encoded.blobs.tensors) * WORST_VALUE_BYTES  # the first slot over a blob is free
+    unusual = pack(["list", *encoded.unusual])
+    whole = most + 4 * MAX_EXPANSION * len(unusual) > allowance(len(encoded.packed))
+    if not (whole or encoded.unusual):
+        return
+    tensors = encoded.blobs.tensors
+    try:
+        skeleton = Reader(encoded.packed if whole else unusual).skeleton(_Specs(tensors))
+        for _, slot in tree.leaves(skeleton):
+            if isinstance(slot, Slot) and slot.kind.startswith("sparse"):
+                slot.assemble(*(tensors[blob] for blob in slot.blobs))  # which checks its indices
+    except TooLarge as error:
+        raise LimitExceededError(f"no peer would accept the state: its {error}. {_USE_ARRAYS}") from None
+    except _MALFORMED as error:
+        raise UnsupportedValueError(
+            f"no peer would accept the state ({printable(error)}). Mend, copy or leave out that value."
+        ) from None
+
+
+class _Specs(Sequence[BlobSpec]):
+    """Made only as they are asked for."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __getitem__(self, number: Any) -> Any:
+        tensor = self._tensors[number]
+        return BlobSpec(tensor.dtype, tuple(tensor.shape), 0, tensor.nbytes)
 
 
 def finish(head: bytes, hashes: Sequence[bytes]) -> bytes:
@@ -120,27 +161,18 @@ class Manifest:
     hashes: list[bytes]
 
 
-@_collector_paused()
 def parse(data: bytes | memoryview) -> Manifest:
     """Read a peer's manifest. Every size and offset is checked here, before anything is allocated for it."""
     try:
-        fields = unpack_map(data)
-        if fields["format"] != FORMAT:
-            raise ProtocolError(
-                f"the peer sent a manifest in format {printable(fields['format'], 20)}. Upgrade p2psync."
-            )
-        bounds, hashes = _parse_chunks(fields["sizes"], fields["hashes"])
-        blobs = _parse_blobs(fields["blobs"], bounds[-1])
-        return Manifest(digest(data), tree.decode(fields["tree"], blobs), blobs, bounds, hashes)
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-        SyntaxError,
-    ) as error:
+        fields = split_map(data, _FIELDS)
+        if (number := unpack_plain(fields["format"])) != FORMAT:
+            raise ProtocolError(f"the peer sent a manifest in format {printable(number, 20)}. Upgrade p2psync.")
+        bounds, hashes = _parse_chunks(unpack_plain(fields["sizes"]), unpack_plain(fields["hashes"]))
+        blobs = _parse_blobs(Reader(fields["blobs"]), bounds[-1])
+        return Manifest(digest(data), Reader(fields["tree"]).skeleton(blobs), blobs, bounds, hashes)
+    except TooLarge as error:
+        raise LimitExceededError(f"the peer offers a state whose {error}. {_USE_ARRAYS}") from None
+    except _MALFORMED as error:
         raise ProtocolError(
             f"the peer sent an invalid manifest ({printable(error)}). If it runs a later p2psync or torch, upgrade."
         ) from None
@@ -162,19 +194,21 @@ def split_hashes(hashes: bytes) -> list[bytes]:
     return [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)]
 
 
-def _parse_blobs(entries: Sequence[Any], stream_size: int) -> list[BlobSpec]:
-    if len(entries) > MAX_TENSORS:
-        raise LimitExceededError(f"the peer offers {len(entries):,} tensors, and the limit is {MAX_TENSORS:,}.")
+def _parse_blobs(reader: Reader, stream_size: int) -> list[BlobSpec]:
+    if (count := reader.array_length()) > MAX_TENSORS:
+        raise LimitExceededError(f"the peer offers {count:,} tensors, and the limit is {MAX_TENSORS:,}.")
     blobs = []
-    for name, shape, offset in entries:
+    shapes: dict[object, tuple[int, ...]] = {}  # most tensors share theirs with others
+    for _ in range(count):
+        name, shape, offset = reader.small_value()
         if name not in _PLAIN_DTYPES:
             raise ValueError(f"the unknown dtype {name}")
         if type(offset) is not int or offset % ALIGNMENT:
             raise ValueError("a tensor at an invalid offset")
-        dtype = _PLAIN_DTYPES[name]
-        blobs.append(BlobSpec(dtype, shape, offset, math.prod(checked_shape(shape)) * dtype.itemsize))
+        dtype, shape = _PLAIN_DTYPES[name], shapes.setdefault(checked_shape(shape), shape)
+        blobs.append(BlobSpec(dtype, shape, offset, math.prod(shape) * dtype.itemsize))
     end = 0
-    for offset, nbytes in sorted(blob[2:] for blob in blobs):
+    for _, _, offset, nbytes in sorted(blobs, key=lambda blob: 2 * blob.offset + bool(blob.nbytes)):
         if offset < end:
             raise ValueError("tensors that overlap")
         end = offset + nbytes

@@ -23,6 +23,7 @@ from p2psync._format.dtypes import (
     encode_numpy_dtype,
 )
 
+MAX_DIMENSIONS = 64
 _PARAMETER, _REQUIRES_GRAD = 1, 2
 # Sparse tensors may share their indices, and arrays their memory, but not to this extent.
 _MAX_COPIES, _FREE_COPY_BYTES = 8, 64 << 20
@@ -70,12 +71,16 @@ class BlobTable:
         return number
 
 
+def is_shape(shape: Any) -> bool:
+    if type(shape) is not tuple or len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in shape):
+        return False
+    return 0 not in shape or math.prod(max(n, 1) for n in shape) < 2**56  # an empty tensor's strides must fit too
+
+
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    if type(shape) is not tuple or len(shape) > 64 or not all(type(n) is int and n >= 0 for n in shape):
+    if not is_shape(shape):
         raise ValueError("an invalid shape")
-    if 0 in shape and math.prod(max(n, 1) for n in shape) >= 2**56:  # an empty tensor's strides must fit too
-        raise ValueError("an invalid shape")
-    return shape
+    return tuple(shape)
 
 
 @dataclass(eq=False, slots=True)
@@ -224,7 +229,7 @@ def _decode_bytes(blobs: Sequence[BlobSpec], blob: int) -> Slot:
 def check_copies(slots: Iterable[Slot], blobs: Sequence[BlobSpec]) -> None:
     """Building these may copy their blobs. Many values over one blob would get round the limits on size."""
     copied = sum(blobs[blob].nbytes for slot in slots if slot.kind != "tensor" for blob in slot.blobs)
-    if copied > _MAX_COPIES * sum(blob.nbytes for blob in blobs) + _FREE_COPY_BYTES:
+    if copied > _FREE_COPY_BYTES and copied > _MAX_COPIES * sum(blob.nbytes for blob in blobs) + _FREE_COPY_BYTES:
         raise ValueError("too many values that share their data")
 
 

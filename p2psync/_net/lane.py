@@ -6,7 +6,7 @@ import functools
 import mmap
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from p2psync._net.sockets import block_for_at_most, shut_down, tune
@@ -100,7 +100,7 @@ class Lane:
     def send_with_payload(
         self,
         message: Message,
-        lend: Callable[[], AbstractContextManager[memoryview]],
+        lend: Callable[[range], AbstractContextManager[memoryview]],
         span: range,
         buffer: memoryview,
     ) -> None:
@@ -111,14 +111,14 @@ class Lane:
         record = min(MAX_RECORD, len(buffer) - send_buffer_size(0))
         used = self._session.sending.seal(messages.encode(message), buffer)
         for start in span[::record]:
-            with lend() as data:
-                used += self._session.sending.seal(data[start : min(start + record, span.stop)], buffer[used:])
+            with lend(range(start, min(start + record, span.stop))) as data:
+                used += self._session.sending.seal(data, buffer[used:])
             self._write(buffer[:used])
             used = 0
         self._write(buffer[:used])
 
     def send_with_bytes(self, message: Message, data: bytes | memoryview, buffer: memoryview) -> None:
-        self.send_with_payload(message, lambda: nullcontext(memoryview(data)), range(len(data)), buffer)
+        self.send_with_payload(message, lambda span: memoryview(data)[span.start : span.stop], range(len(data)), buffer)
 
     def receive_bytes(self, size: int) -> memoryview:
         """A whole payload, whose size the caller has checked."""

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from p2psync._codec import Codec
 from p2psync._net.lane import Lane, scratch, send_buffer_size
-from p2psync._store.served import Gone, Served
+from p2psync._store.served import ChunkSource, Gone
 from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data
 from p2psync._wire.records import MAX_RECORD
@@ -67,7 +67,7 @@ class ChunkSender:
         self._buffers.free.clear()
         self._codecs.free.clear()
 
-    def send_raw(self, lane: Lane, source: Served, span: range, data: Data, own_buffer: memoryview) -> None:
+    def send_raw(self, lane: Lane, source: ChunkSource, span: range, data: Data, own_buffer: memoryview) -> None:
         try:
             with self._buffers.borrow(wait=False) as buffer:
                 lane.send_with_payload(data, source.reading, span, buffer or own_buffer)
@@ -77,9 +77,9 @@ class ChunkSender:
     def send_encoded(
         self,
         lane: Lane,
-        source: Served,
+        source: ChunkSource,
         span: range,
-        base: tuple[Served, range] | None,
+        base: tuple[ChunkSource, range] | None,
         lanes: int,
         own_buffer: memoryview,
     ) -> None:
@@ -94,12 +94,13 @@ class ChunkSender:
                     return lane.send_with_bytes(data, encoded, buffer or own_buffer)
         self.send_raw(lane, source, span, data, own_buffer)
 
-    def _encode(self, source: Served, span: range, base: tuple[Served, range] | None, numeric: bool) -> bytes | None:
-        with self._codecs.borrow(wait=True) as codec, source.reading() as data, contextlib.ExitStack() as stack:
+    def _encode(
+        self, source: ChunkSource, span: range, base: tuple[ChunkSource, range] | None, numeric: bool
+    ) -> bytes | None:
+        with self._codecs.borrow(wait=True) as codec, source.reading(span) as chunk, contextlib.ExitStack() as stack:
             assert codec is not None
             old = None
             if base is not None and len(base[1]) == len(span):
                 with contextlib.suppress(Gone):
-                    old = stack.enter_context(stack.enter_context(base[0].reading())[base[1].start : base[1].stop])
-            with data[span.start : span.stop] as chunk:
-                return codec.encode(chunk, source.element(span.start), old, numeric=numeric)
+                    old = stack.enter_context(base[0].reading(base[1]))
+            return codec.encode(chunk, source.element(span.start), old, numeric=numeric)

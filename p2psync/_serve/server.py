@@ -18,7 +18,7 @@ from p2psync._serve.sending import SMALL_RECORD, ChunkSender, record_buffer
 from p2psync._serve.services import Services
 from p2psync._serve.tracker import Tracker
 from p2psync._store.catalog import Catalog
-from p2psync._store.served import Gone, Seed, Served
+from p2psync._store.served import ChunkSource, Gone, Seed
 from p2psync._threads import Stop
 from p2psync._wire import messages
 from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Open, Read
@@ -122,7 +122,7 @@ class Server:
             except Gone:
                 lane.send(Failure(messages.GONE))
 
-    def _source(self, lane: Lane, request: Read | Gossip) -> Served:
+    def _source(self, lane: Lane, request: Read | Gossip) -> ChunkSource:
         """Access is checked for every request, so that it can end."""
         if (seed := self._seeds.get(lane.key)) is not None and seed.version == request.version:
             return seed

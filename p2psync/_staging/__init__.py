@@ -3,5 +3,6 @@
 from p2psync._native import ALIGNMENT
 from p2psync._staging.stager import Stager
 from p2psync._staging.streams import Streams
+from p2psync._staging.table import Placements
 
-__all__ = ["ALIGNMENT", "Stager", "Streams"]
+__all__ = ["ALIGNMENT", "Placements", "Stager", "Streams"]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2psync import _limits
-from p2psync._errors import LimitExceededError
+from p2psync._errors import Blame, LimitExceededError
 from p2psync._text import format_bytes
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -104,7 +104,8 @@ def check_memory(size: int, freeing: int = 0) -> None:
     if size - freeing >= _CHECKED_BYTES and size > (room := _limits.memory_available() + freeing - _RESERVE_BYTES):
         raise LimitExceededError(
             f"cannot allocate {format_bytes(size)} of host memory: {format_bytes(max(room, 0))} is left of the "
-            f"{format_bytes(_limits.memory_limit())} that this process may use. {_REMEDY}"
+            f"{format_bytes(_limits.memory_limit())} that this process may use. {_REMEDY}",
+            blame=Blame.LOCAL,
         )
 
 
@@ -113,7 +114,9 @@ def _map(size: int) -> memoryview:
         # Private, so that a forked child gets a copy that reuse in the parent cannot change.
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise LimitExceededError(f"cannot allocate {format_bytes(size)} of host memory ({error}). {_REMEDY}") from None
+        raise LimitExceededError(
+            f"cannot allocate {format_bytes(size)} of host memory ({error}). {_REMEDY}", blame=Blame.LOCAL
+        ) from None
     if size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -19,7 +19,7 @@ from p2psync._staging import torch_copy
 from p2psync._staging.cuda import Gpus
 from p2psync._staging.pool import Pool, check_memory
 from p2psync._staging.streams import Streams
-from p2psync._staging.table import Placement, describe
+from p2psync._staging.table import Placement, Placements, describe
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -39,7 +39,7 @@ class _Routes:
 
     host_table: list[int] = field(default_factory=list)
     gpu_jobs: list[tuple[_native._Device, int, list[int]]] = field(default_factory=list)
-    torch_copies: dict[torch.device, list[Placement]] = field(default_factory=dict)
+    torch_copies: dict[torch.device, Sequence[Placement]] = field(default_factory=dict)
 
 
 class Stager:
@@ -127,13 +127,15 @@ class Stager:
         self._gpus.close()
 
     def _route(self, placements: Sequence[Placement], streams: Streams) -> _Routes:
-        groups: defaultdict[torch.device, list[Placement]] = defaultdict(list)
+        groups: defaultdict[torch.device, Placements] = defaultdict(lambda: Placements([], []))
         on_host = groups[_CPU]
-        for placement in placements:
-            tensor = placement[0]
-            (on_host if tensor.is_cpu else groups[tensor.device]).append(placement)
+        for tensor, offset in placements:
+            its = on_host if tensor.is_cpu else groups[tensor.device]
+            its.tensors.append(tensor)
+            its.offsets.append(offset)
 
         routes = _Routes()
+        group: Sequence[Placement]
         for device, group in groups.items():
             if device == _CPU:
                 routes.host_table, group = describe(group)

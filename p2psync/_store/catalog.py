@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
 
 from p2psync._errors import NoStateError
 from p2psync._staging import Stager, Streams
@@ -16,40 +17,16 @@ from p2psync._store.versions import Versions
 from p2psync._text import printable
 
 
-class _SelfServing:
-    """A source that still takes its own snapshots."""
-
-    def __init__(self, state: Any, catalog: Catalog, name: str) -> None:
-        self._catalog, self._name, versions = catalog, name, catalog._versions_of(name)
-        self._state, self._versions, self.detached = state, versions, False
-
-    @property
-    def step(self) -> int:
-        return int(self._state.step)
-
-    def checkout(self, step: int | None, peer: bytes, patience: Patience) -> Snapshot | None:
-        snapshot: Snapshot | None = self._state.checkout(step, peer, patience, patience.waiting_for)
-        if snapshot and self.detached:
-            self._catalog.discard(self._name, snapshot)
-            return None
-        return snapshot
-
-    def sweep(self) -> None:
-        now = time.monotonic()
-        self._versions.remove(
-            lambda old: bool(old.version) and not old.demand(now) and (old.step != self.step or now - old.created > 30)
-        )
-
-
 class Catalog:
     """Any thread may use it."""
 
     def __init__(self, stager: Stager, keep_versions: int) -> None:
         self._stager = stager
-        self.keep_versions = keep_versions
+        self._keep_versions = keep_versions
         self._lock = threading.Lock()
+        self._preparing: dict[str, tuple[str, threading.Event]] = {}
         self._versions: dict[str, Versions] = {}
-        self._live: dict[str, OnDemand | _SelfServing] = {}
+        self._live: dict[str, OnDemand] = {}
 
     def publish(self, name: str, state: object, step: int, streams: Streams) -> Snapshot:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
@@ -60,15 +37,15 @@ class Catalog:
         self.unpublish(name)
         self._live[name] = OnDemand(source, self._versions_of(name), max_lag)
 
-    def attach(self, name: str, live: Any) -> None:
-        self.unpublish(name)
-        self._live[name] = _SelfServing(live, self, name)
-
-    def discard(self, name: str, snapshot: Snapshot) -> None:
-        self._versions_of(name).discard(snapshot)
-
-    def detach(self, name: str) -> None:
-        self._live.pop(name, None)
+    @contextlib.contextmanager
+    def preparing(self, name: str, phase: str) -> Iterator[None]:
+        """Peers that ask for this name wait until the block ends, and are told the phase."""
+        self._preparing[name] = phase, (over := threading.Event())
+        try:
+            yield
+        finally:
+            del self._preparing[name]
+            over.set()
 
     def unpublish(self, name: str) -> None:
         with self._lock:
@@ -96,6 +73,8 @@ class Catalog:
 
     def peek(self, name: str, step: int | None) -> tuple[int, int]:
         """The step that `checkout` would give, and a number that changes with each publication. It costs nothing."""
+        if name in self._preparing and not self.snapshots(name):
+            return step or 0, 0
         live = self._live.get(name)
         if live is not None and (step is None or step >= live.step):  # it may be about to reach that step
             current = live.step if step is None else step
@@ -105,6 +84,8 @@ class Catalog:
 
     def checkout(self, name: str, step: int | None, peer: bytes, patience: Patience) -> Snapshot:
         """The current version, or the one at `step`, leased to the peer. Blocks while a live source is copied."""
+        if preparing := self._preparing.get(name):
+            patience.until(preparing[1].wait, preparing[0])
         while live := self._live.get(name):
             if snapshot := live.checkout(step, peer, patience):
                 return snapshot
@@ -134,11 +115,11 @@ class Catalog:
 
     def _versions_of(self, name: str) -> Versions:
         with self._lock:
-            return self._versions.setdefault(name, Versions(self._stager, self.keep_versions))
+            return self._versions.setdefault(name, Versions(self._stager, self._keep_versions))
 
     def _pick(self, name: str, step: int | None) -> Snapshot:
         live = self._live.get(name)
-        whole = [snapshot for snapshot in self.snapshots(name) if snapshot.position or not isinstance(live, OnDemand)]
+        whole = [snapshot for snapshot in self.snapshots(name) if snapshot.position or live is None]
         for snapshot in reversed(whole):
             if step == snapshot.step or (step is None and not snapshot.superseded):
                 return snapshot

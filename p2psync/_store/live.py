@@ -6,6 +6,7 @@ A source says where it stands and can hold still. The catalog decides when to co
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,8 @@ from p2psync._staging import Streams
 # How soon a wait for another thread's work notices cancellation.
 POLL_S = 0.05
 COPYING = "copying its state"
+# One count for all waits, so that a peer's never goes back when it takes on another's.
+_ticks = itertools.count(1)
 
 
 class Position(NamedTuple):
@@ -46,14 +49,14 @@ class Patience:
         """Raises once nobody is waiting any more."""
         self.phase = COPYING
         self.done = 0
-        """Changes while the work advances. A peer gives up on a donor whose count stands still for long."""
+        """Grows while the work advances. A peer gives up on a donor whose count stands still for long."""
 
     def waiting_for(self, phase: str) -> None:
         """`phase` completes "waiting for a peer, which is ..."."""
         self.phase = phase
 
     def advance(self) -> None:
-        self.done += 1
+        self.done = next(_ticks)
 
     def until(self, ready: Callable[[float], bool], phase: str) -> None:
         """`ready` is given the most seconds that it may block for."""

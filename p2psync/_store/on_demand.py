@@ -99,7 +99,7 @@ class OnDemand:
             patience.waiting_for("letting its training run between two copies")
             patience.advance()
         elif (first := self._first_in_line.setdefault(ask.step, patience)) is not patience:
-            patience.phase, patience.done = first.phase, first.done
+            patience.phase, patience.done = first.phase, max(first.done, patience.done)
         else:
             try:
                 return self._take(ask, patience)

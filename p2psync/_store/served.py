@@ -1,11 +1,13 @@
-"""Chunks that a node serves: a published snapshot, or what a running fetch has verified so far."""
+"""Chunk sources: the bytes of a version that a node serves, whether they lie in memory, in files or in a fetch."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
+import operator
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,15 +20,29 @@ class Gone(Exception):
     """The version was evicted or unpublished."""
 
 
-class Served:
+Lend = Callable[[range], contextlib.AbstractContextManager[memoryview]]
+"""Gives a span of a version's bytes for the length of a block. Raises `Gone` if they are no longer to be had."""
+
+
+def in_memory(data: memoryview) -> Lend:
+    return lambda span: data[span.start : span.stop]
+
+
+def dtype_runs(dtypes: Iterable[tuple[int, torch.dtype]]) -> list[tuple[int, torch.dtype]]:
+    """Of ascending offsets with their dtypes, those at which the dtype changes."""
+    return [next(run) for _, run in itertools.groupby(dtypes, operator.itemgetter(1))]
+
+
+class ChunkSource:
     """Any thread may use it."""
 
     def __init__(self, bounds: Sequence[int], dtypes: Sequence[tuple[int, torch.dtype]]) -> None:
-        """`dtypes` has each tensor's offset and dtype, in order."""
+        """`dtypes` has, in order, the offsets at which the dtype changes."""
         self.bounds = bounds
         self._dtypes = dtypes
-        self._changed = threading.Condition()
-        self._data: memoryview | None = None
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._lend: Lend | None = None
         self._retired = False
         self._readers = 0
 
@@ -42,50 +58,53 @@ class Served:
         dtype = self._dtypes[place - 1][1] if place else torch.uint8
         return Element(dtype.itemsize // (1 + dtype.is_complex), dtype.is_floating_point or dtype.is_complex)
 
-    def fill(self, data: memoryview) -> None:
-        with self._changed:
-            self._data = None if self._retired else data
+    def fill(self, lend: Lend) -> None:
+        with self._lock:
+            self._lend = None if self._retired else lend
             self._changed.notify_all()
 
     @property
     def is_readable(self) -> bool:
-        return self._data is not None
+        return self._lend is not None
 
     def retire(self) -> None:
         """Let go of the bytes. Readers hold them for milliseconds, and this waits for those."""
-        with self._changed:
-            self._retired, self._data = True, None
+        with self._lock:
+            self._retired, self._lend = True, None
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._readers)
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[memoryview]:
-        """Borrow the bytes, for work that never waits. Raises `Gone`."""
-        with self._changed:
-            if self._data is None:
+    def reading(self, span: range) -> Iterator[memoryview]:
+        """Borrow these bytes, for work that never waits for the network. Raises `Gone`."""
+        with self._lock:
+            if (lend := self._lend) is None:
                 raise Gone
-            data = self._data[:]
             self._readers += 1
         try:
-            yield data
+            with lend(span) as data:
+                yield data
         finally:
-            data.release()
-            with self._changed:
+            del lend  # so that the memory is free by the time that `retire` returns
+            with self._lock:
                 self._readers -= 1
-                self._changed.notify_all()
+                if self._retired:
+                    self._changed.notify_all()
 
 
-class Seed(Served):
-    """Part of a version, growing. Its chunks have the manifest's numbers, but lie where the fetch keeps them."""
+class Seed(ChunkSource):
+    """What a fetch, running or finished, has verified. The chunks keep the manifest's numbers."""
 
     def __init__(self, assembly: Assembly) -> None:
         selection, blobs = assembly.selection, assembly.selection.manifest.blobs
-        super().__init__(selection.bounds, sorted((at, blobs[blob].dtype) for blob, at in selection.offsets.items()))
+        super().__init__(
+            selection.bounds, dtype_runs(sorted((at, blobs[blob].dtype) for blob, at in selection.offsets.items()))
+        )
         self.version = selection.manifest.version
         self._verified = assembly.verified
         self._numbers = selection.remote
         self._count = len(selection.manifest.hashes)
-        self.fill(assembly.store.contents())
+        self.fill(in_memory(assembly.store.contents()))
 
     def span(self, first: int, count: int) -> range | None:
         place = bisect.bisect_left(self._numbers, first)

@@ -12,13 +12,11 @@ import torch
 from p2psync._format import manifest
 from p2psync._store.leases import Leases
 from p2psync._store.live import POLL_S, Position
-from p2psync._store.served import Gone, Served
+from p2psync._store.served import ChunkSource, Gone
 from p2psync._threads import Stop, for_each
 
-__all__ = ["POLL_S", "Gone", "Snapshot"]
 
-
-class Snapshot(Served):
+class Snapshot(ChunkSource):
     """Any thread may use it."""
 
     def __init__(
@@ -48,8 +46,8 @@ class Snapshot(Served):
 
     def compute_hashes(self, stop: Stop) -> None:
         """Work out `manifest` and `version`. Blocks. If it is stopped, the next call goes on from there."""
-        with self._changed:
-            while not self._changed.wait_for(lambda: self._retired or self._data is not None, POLL_S):
+        with self._lock:
+            while not self._changed.wait_for(lambda: self._retired or self.is_readable, POLL_S):
                 stop.check()
         while not self._hashing.acquire(timeout=POLL_S):
             stop.check()
@@ -67,20 +65,8 @@ class Snapshot(Served):
             raise Gone
 
     def _hash(self, chunk: int) -> None:
-        with self.reading() as data:
-            self._hashes[chunk] = manifest.digest(data[self.bounds[chunk] : self.bounds[chunk + 1]])
+        with self.reading(range(*self.bounds[chunk : chunk + 2])) as data:
+            self._hashes[chunk] = manifest.digest(data)
 
     def lease(self, peer: bytes) -> None:
         self.leases.renew(peer, time.monotonic())
-
-    def release(self, peer: bytes, *, keep: bool = False) -> None:
-        self.leases.release(peer, time.monotonic(), keep=keep)
-
-    def is_leased_to(self, peer: bytes) -> bool:
-        return self.leases.is_held_by(peer, time.monotonic())
-
-    def is_in_flight(self, now: float) -> bool:
-        return self.leases.is_in_flight(now)
-
-    def demand(self, now: float) -> int:
-        return self.leases.demand(now)

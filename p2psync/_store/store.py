@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from p2psync import _limits
-from p2psync._errors import LimitExceededError
+from p2psync._errors import Blame, LimitExceededError
 from p2psync._staging import Stager
 from p2psync._store.selection import Selection
 from p2psync._text import format_bytes
@@ -54,6 +54,9 @@ class Cache(Protocol):
 
     def close(self, name: str, store: Store, *, delivered: bool) -> None: ...
 
+    def discard(self, store: Store, *, keeping: Sequence[Store]) -> None:
+        """Drop what is left of a closed store, unless one of the others has it too."""
+
     def clear(self) -> None:
         """The node is closing."""
 
@@ -95,9 +98,6 @@ class MemoryStore:
         self._data = memoryview(b"")
 
 
-host_memory = _limits.memory_limit
-
-
 class MemoryCache:
     """Keeps the latest unfinished fetch of each name."""
 
@@ -112,7 +112,8 @@ class MemoryCache:
         if selection.size > (memory := _limits.memory_limit()):
             raise LimitExceededError(
                 f"the peer offers {format_bytes(selection.size)}, and this machine has {format_bytes(memory)} of "
-                "memory. Set cache_dir to fetch it through the disk, or fetch part of it with include=."
+                "memory. Set cache_dir to fetch it through the disk, or fetch part of it with include=.",
+                blame=Blame.LOCAL,
             )
         with self._lock:
             old = self._unfinished.pop(name, None)
@@ -144,6 +145,9 @@ class MemoryCache:
             while self._too_much():
                 del self._unfinished[next(iter(self._unfinished))]
 
+    def discard(self, store: Store, *, keeping: Sequence[Store]) -> None:
+        pass
+
     def _too_much(self) -> bool:
         if self._limit is None:
             return len(self._unfinished) > _DEFAULT_KEPT
@@ -153,3 +157,27 @@ class MemoryCache:
         with self._lock:
             self._cleared = True  # a fetch that the closing cancelled may be yet to end
             self._unfinished.clear()
+
+
+class RollingCache:
+    """A cache for one series of versions, as `follow` fetches. Each that is delivered replaces those before it."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._delivered: list[Store] = []
+        self._unfinished: list[Store] = []
+        self.open, self.done_reading, self.discard, self.clear = (
+            cache.open,
+            cache.done_reading,
+            cache.discard,
+            cache.clear,
+        )
+
+    def close(self, name: str, store: Store, *, delivered: bool) -> None:
+        self._cache.close(name, store, delivered=delivered)
+        if not store.durable:
+            return
+        earlier = [*self._delivered, *self._unfinished]
+        self._delivered, self._unfinished = ([store], []) if delivered else (self._delivered, [store])
+        for old in earlier:
+            self._cache.discard(old, keeping=[*self._delivered, *self._unfinished])

@@ -11,6 +11,7 @@ import torch
 from p2psync._format import manifest
 from p2psync._staging import ALIGNMENT, Stager, Streams
 from p2psync._store.leases import choose_victim
+from p2psync._store.served import dtype_runs, in_memory
 from p2psync._store.snapshot import Snapshot
 
 # A copy goes in windows, so that a waiting peer sees it advance. Each window waits for the GPU's queue anew,
@@ -39,7 +40,7 @@ class Versions:
     ) -> Snapshot:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
         head, bounds, placements = manifest.draft(state)
-        snapshot = Snapshot(step, head, bounds, [(offset, tensor.dtype) for tensor, offset in placements])
+        snapshot = Snapshot(step, head, bounds, dtype_runs((at, tensor.dtype) for tensor, at in placements))
         self.stager.check_readable((tensor.device for tensor, _ in placements if tensor.is_cuda), streams)
         with self._publishing:
             earlier = self.snapshots
@@ -89,4 +90,4 @@ class Versions:
             snapshot.copied_bytes += len(window)
             advance()
             size = max(FIRST_WINDOW_BYTES, int(size * _WINDOW_S / (time.monotonic() - began)) // ALIGNMENT * ALIGNMENT)
-        snapshot.fill(data)
+        snapshot.fill(in_memory(data))

@@ -46,7 +46,7 @@ def test_auto_compresses_on_a_slow_link(make_node, joiner):
 def test_an_encoded_chunk_that_is_not_the_manifests_is_refused(donor, joiner):
     donor.publish(weights(1))
     joiner.fetch(donor.ticket)
-    with donor._engine.catalog.snapshots("default")[0].reading() as data:
+    with donor._engine.catalog.snapshots("default")[0].reading(range(1 << 40)) as data:
         data[5] ^= 1
     with pytest.raises(p2psync.ProtocolError, match="does not match the manifest"):
         joiner.fetch(donor.ticket)

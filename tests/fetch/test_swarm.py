@@ -40,7 +40,7 @@ def test_donors_may_die_freeze_and_lie_while_a_good_one_remains(make_node, make_
     tickets = publish_on(nodes, state := noise(48))
     with p2psync.Node(listen=None) as other, pytest.raises(ZeroDivisionError):  # has it hash, before it goes bad
         other.fetch(liar.ticket, progress=once(lambda progress: progress.total_bytes, lambda: 1 / 0))
-    with liar._engine.catalog.snapshots("default")[0].reading() as data:
+    with liar._engine.catalog.snapshots("default")[0].reading(range(1 << 40)) as data:
         torch.frombuffer(data, dtype=torch.uint8).add_(1)
     tickets[1] = make_proxy(frozen, freeze_at=2 * MIB).ticket
     got = joiner.fetch(tickets, progress=once(lambda progress: progress.done_bytes > 4 * MIB, dying.close))

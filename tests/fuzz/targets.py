@@ -33,7 +33,7 @@ from p2psync._net.nat import pcp
 from p2psync._net.nat.mapping import MappingError
 from p2psync._packing import pack, unpack_map
 from p2psync._staging import Stager, Streams
-from p2psync._store import disk_cache
+from p2psync._store import disk_cache, disk_store
 from p2psync._store.assembly import Assembly
 from p2psync._store.selection import Selection
 from p2psync._threads import Stop
@@ -239,14 +239,14 @@ _chunk = bytes(range(64))
 _cached = Selection(manifest.parse(manifest.finish(manifest.draft(torch.ones(16))[0], [manifest.digest(_chunk)])), [0])
 
 
-@target(disk_cache._header(_cached.bounds, _cached.hashes) + b"\1")
+@target(disk_store.pack_header(_cached.bounds, _cached.hashes) + b"\1")
 def cache_files(data):
     """Under the name that vouches for its header, and with the right chunk behind it."""
     cache, folder = disk_cache.DiskCache(Path(FOLDER.name), None), Path(FOLDER.name, "chunks-v1")
     for old in folder.iterdir():
         old.unlink()
     header = data[: 24 + 36 * int.from_bytes(data[16:24], "big")]
-    (folder / f"{disk_cache._key(header)}-00000000.chunks").write_bytes(data.ljust(1 << 16, b"\0") + _chunk)
+    (folder / f"{disk_store.header_key(header)}-00000000.chunks").write_bytes(data.ljust(1 << 16, b"\0") + _chunk)
     store, lenders = cache.open("", _cached, None, Stop())
     try:
         assembly = Assembly(_cached, store)

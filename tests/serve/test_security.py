@@ -16,6 +16,7 @@ import p2psync
 from p2psync._format import manifest
 from p2psync._net import listener
 from p2psync._serve import admission, sending
+from p2psync._store.served import in_memory
 from p2psync._store.snapshot import Snapshot
 from p2psync._wire.address import parse_address
 from p2psync._wire.handshake import MAGIC
@@ -120,7 +121,7 @@ def forge(donor, tree, blobs=(), data=b"", **fields):
         **fields,
     }
     snapshot = Snapshot(0, b"", [0, len(data)])
-    snapshot.fill(memoryview(data))
+    snapshot.fill(in_memory(memoryview(data)))
     snapshot.manifest = fields.get("raw") or msgpack.packb(fields)
     snapshot.version = blake3(snapshot.manifest).digest()
     donor._engine.catalog._versions_of("default").snapshots = (snapshot,)
@@ -168,7 +169,8 @@ def test_an_invalid_manifest_is_refused(donor, joiner, says):
 
 @pytest.mark.filterwarnings("ignore:.*Sparse.*")
 @pytest.mark.parametrize("index", [4, -1, 2**40])
-def test_sparse_indices_out_of_range_are_refused(donor, joiner, index):
+def test_sparse_indices_out_of_range_are_refused(donor, joiner, index, monkeypatch):
+    monkeypatch.setattr(manifest, "_check_decodable", lambda _: None)  # as a donor that does not check
     coo = torch.sparse_coo_tensor([[index]], [1.0], (4,), check_invariants=False)
     csr = torch.sparse_csr_tensor([0, 1], [index], [1.0], (1, 4), check_invariants=False)
     for tensor in (coo, csr):

@@ -13,6 +13,8 @@ import torch
 from blake3 import blake3
 
 import p2psync
+from p2psync._errors import Blame
+from p2psync._store.disk_cache import DiskCache
 from tests.support import MIB, assert_same, noise, wait_until
 
 
@@ -240,3 +242,17 @@ def test_a_small_fetch_does_not_evict_a_large_one(donor, make_node, tmp_path, mo
     joiner.fetch(donor.ticket)
     joiner.fetch(donor.ticket, include="small")
     assert joiner.fetch(donor.ticket).report.reused_bytes > 8 * MIB
+
+
+def test_a_disk_that_fills_during_the_transfer_is_not_blamed_on_a_peer(make_node, small_disk, monkeypatch):
+    monkeypatch.setattr("p2psync._store.disk_store.DiskStore.reserve", lambda _: None)  # as on NFS
+    donors, joiner = [make_node(), make_node()], make_node(listen=None, cache_dir=small_disk)
+    for donor in donors:
+        donor.publish(noise(6))
+    make_room = DiskCache._make_room
+    monkeypatch.setattr(
+        DiskCache, "_make_room", lambda *a: (make_room(*a), (small_disk / "x").write_bytes(bytes(6 * MIB)))
+    )
+    with pytest.raises(p2psync.LimitExceededError, match="^the disk is full") as caught:
+        joiner.fetch([donor.ticket for donor in donors])
+    assert "peer" not in str(caught.value).replace(str(small_disk), "") and caught.value.blame is Blame.LOCAL
