@@ -12,6 +12,7 @@
 #include "copy.h"
 #include "cuda/runtime.h"
 #include "kernel_source.h"  // written by setup.py
+#include "records.h"
 
 namespace p2psync {
 namespace {
@@ -164,6 +165,8 @@ PyMethodDef functions[] = {
     {"open_device", translating_errors<open_device>, METH_VARARGS, nullptr},
     {"pin", translating_errors<pin>, METH_VARARGS, nullptr},
     {"pinned_bytes", translating_errors<pinned_bytes>, METH_VARARGS, nullptr},
+    {"receive_ready", translating_errors<records::receive_ready>, METH_VARARGS, nullptr},
+    {"send_records", translating_errors<records::send_records>, METH_VARARGS, nullptr},
     {"decode_sparse", translating_errors<codec::decode_sparse>, METH_VARARGS, nullptr},
     {"encode_sparse", translating_errors<codec::encode_sparse>, METH_VARARGS, nullptr},
     {"is_vectorised", translating_errors<codec::is_vectorised>, METH_VARARGS, nullptr},

@@ -39,6 +39,25 @@ def pin(runtime: _Runtime, device: _Device, size: int, /) -> Buffer | None:
     """Pinned memory, or None if `size` exceeds what is left of the budget."""
 
 def pinned_bytes(runtime: _Runtime, /) -> int: ...
+def send_records(
+    socket: int,
+    sealer: tuple[int, bytes, int],
+    plain: Buffer,
+    record: int,
+    buffer: Buffer,
+    waiting: int,
+    wait_ms: int,
+    /,
+) -> tuple[int, int, int, int]:
+    """Send the first `waiting` bytes of `buffer`, then `plain` in AEGIS records of this length. Releases the GIL once.
+
+    `sealer` is the address of libaegis's function, the key and the first nonce. An error, or a socket that is still
+    full after `wait_ms`, stops it early. Returns how much of `plain` it sealed, how many bytes it sent, and where in
+    `buffer` those that are sealed and not sent start and end.
+    """
+
+def receive_ready(socket: int, /) -> bytes:
+    """Up to 4 KiB that have arrived already, without releasing the GIL. It leaves errors to the next blocking call."""
 
 # The codec; docs/codec.md gives the format. Sizes that do not fit each other, and malformed changes, raise ValueError.
 # `transform` is a `Transform` of _codec/choice.py.

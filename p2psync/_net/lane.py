@@ -9,20 +9,26 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from p2psync import _native
 from p2psync._net.sockets import block_for_at_most, shut_down, tune
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
 from p2psync._wire.handshake import Session
 from p2psync._wire.messages import MAX_MESSAGE, Message
 from p2psync._wire.noise import TAG_BYTES, Garbled
-from p2psync._wire.records import HEADER_BYTES, MAX_RECORD, MIN_RECORD, OVERHEAD, frame_length
+from p2psync._wire.records import HEADER_BYTES, MAX_RECORD, MIN_AEGIS_RECORD, MIN_RECORD, OVERHEAD, frame_length
 
 T = TypeVar("T")
+Lend = Callable[[range], AbstractContextManager[memoryview]]
 
 # A blocked call comes back this often, so that progress is seen in bytes and not in whole records.
 _TICK_S = 0.2
 # One read then takes in a batch of requests, or a message and the header after it.
 _READ_AHEAD = 4096
+# A record of this length is still in the CPU's cache when it is sent, and again when it is decrypted and hashed.
+_CACHED_RECORD = 1 << 20
+# Borrowed bytes are held for this long at most while the socket is full. Giving them back costs a wait for the GIL.
+_BORROWED_MS = 20
 
 # What ends a lane and leaves the peer worth another one.
 LANE_FAULTS = (OSError, EOFError, Garbled)
@@ -100,22 +106,45 @@ class Lane:
     def send_with_payload(
         self,
         message: Message,
-        lend: Callable[[range], AbstractContextManager[memoryview]],
+        lend: Lend,
         span: range,
         buffer: memoryview,
     ) -> None:
         """Send a message, then the `span` of the bytes that `lend` gives, in records that fit `buffer`.
 
-        The bytes are borrowed only while they are encrypted, never while the network is waited for.
+        The bytes are borrowed for milliseconds at a time, however slow the network is.
         """
         record = min(MAX_RECORD, len(buffer) - send_buffer_size(0))
         used = self._session.sending.seal(messages.encode(message), buffer)
+        while len(span) >= MIN_AEGIS_RECORD and self.pace is None and (sealer := self._session.sending.native_sealer()):
+            span, used = span[self._send_natively(sealer, lend, span, min(record, _CACHED_RECORD), buffer, used) :], 0
         for start in span[::record]:
             with lend(range(start, min(start + record, span.stop))) as data:
                 used += self._session.sending.seal(data, buffer[used:])
             self._write(buffer[:used])
             used = 0
         self._write(buffer[:used])
+
+    def _send_natively(
+        self, sealer: tuple[int, bytes, int], lend: Lend, span: range, record: int, buffer: memoryview, waiting: int
+    ) -> int:
+        """Send `buffer[:waiting]` and some of the span, with one wait for the GIL in all. Returns how much of it."""
+        span = span[: MAX_RECORD // record * record]
+        if (last := len(span) % record) < MIN_AEGIS_RECORD:
+            span = span[: len(span) - last]
+        with lend(span) as data:
+            try:
+                sealed, sent, start, end = _native.send_records(
+                    self._sock.fileno(), sealer, data, record, buffer, waiting, _BORROWED_MS
+                )
+                for done in range(0, sealed, record):
+                    self._session.sending.sealed_natively(min(record, sealed - done))
+            except BaseException:
+                self.abort()  # nonces may have been used and not counted
+                raise
+        self.sent += sent
+        self._write(buffer[start:end])
+        return sealed
 
     def send_with_bytes(self, message: Message, data: bytes | memoryview, buffer: memoryview) -> None:
         self.send_with_payload(message, lambda span: memoryview(data)[span.start : span.stop], range(len(data)), buffer)
@@ -150,6 +179,9 @@ class Lane:
             out = out[self._session.receiving.open(record, out) :]
 
     def _read_length(self, limit: int) -> int:
+        if len(self._ahead) < HEADER_BYTES and not self.aborted.is_set():
+            self._ahead += (ready := _native.receive_ready(self._sock.fileno()))
+            self.received += len(ready)
         while len(self._ahead) < HEADER_BYTES:
             more = memoryview(bytearray(_READ_AHEAD))
             self._ahead += more[: self._recv(more, 0)]

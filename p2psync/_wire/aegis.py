@@ -13,6 +13,8 @@ from p2psync._wire.noise import Garbled
 logger = logging.getLogger("p2psync")
 
 _NONCE_BYTES = 32
+# How csrc/records.cpp calls aegis256x2_encrypt. cffi's types have no `const`.
+_ENCRYPT_TYPE = "int(*)(uint8_t *, size_t, uint8_t *, size_t, uint8_t *, size_t, uint8_t *, uint8_t *)"
 
 # The specification's test vectors for AEGIS-256X2: associated data, plaintext, and ciphertext with a 128-bit tag.
 _VECTOR_KEY, _VECTOR_NONCE = bytes(range(32)), bytes(range(16, 48))
@@ -34,21 +36,33 @@ class Aegis:
     def __init__(self, key: bytes) -> None:
         binding = _binding()
         assert binding is not None
-        self._binding, self._key = binding, key
+        self._binding, self.key = binding, key
 
     def encrypt_into(self, count: int, plain: bytes | memoryview, out: memoryview) -> None:
-        self._binding.encrypt(self._key, count.to_bytes(_NONCE_BYTES, "big"), plain, into=out)
+        self._binding.encrypt(self.key, count.to_bytes(_NONCE_BYTES, "big"), plain, into=out)
 
     def decrypt_into(self, count: int, sealed: memoryview, out: memoryview) -> None:
         """On failure the contents of `out` are lost."""
         try:
-            self._binding.decrypt(self._key, count.to_bytes(_NONCE_BYTES, "big"), sealed, into=out)
+            self._binding.decrypt(self.key, count.to_bytes(_NONCE_BYTES, "big"), sealed, into=out)
         except ValueError:
             raise Garbled("a record failed authentication") from None
 
 
 def is_available() -> bool:
     return _binding() is not None
+
+
+@functools.cache
+def encrypt_address() -> int:
+    """Where the C function behind `Aegis.encrypt_into` is, or 0 if this release of `aeg` does not show it."""
+    try:
+        loader = importlib.import_module("aeg._loader")
+        function = loader.ffi.addressof(loader.lib, "aegis256x2_encrypt")
+    except (ImportError, AttributeError):
+        return 0
+    is_expected = loader.ffi.typeof(function) == loader.ffi.typeof(_ENCRYPT_TYPE)
+    return int(loader.ffi.cast("uintptr_t", function)) if is_expected else 0
 
 
 @functools.cache

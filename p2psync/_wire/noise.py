@@ -37,12 +37,12 @@ def _nonce(count: int) -> bytes:
 class CipherState:
     def __init__(self, key: bytes) -> None:
         self._aead = AESGCM(key)
-        self._count = 0
+        self.count = 0
 
     def next_count(self) -> int:
         """Use up a message's number."""
-        self._count += 1
-        return self._count - 1
+        self.count += 1
+        return self.count - 1
 
     def _next_nonce(self) -> bytes:
         return _nonce(self.next_count())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from p2psync._wire.aegis import Aegis
+from p2psync._wire.aegis import Aegis, encrypt_address
 from p2psync._wire.noise import TAG_BYTES, CipherState, Garbled
 
 # The length, then its complement. Without that check, a damaged length would leave the reader waiting for
@@ -72,6 +72,16 @@ class RecordCipher:
             self._cipher.decrypt_into(sealed, out[:length])
         self._count(length)
         return length
+
+    def native_sealer(self) -> tuple[int, bytes, int] | None:
+        """What `_native.send_records` needs to seal the next records. Each must then be `sealed_natively`."""
+        if self._aegis and (address := encrypt_address()):
+            return address, self._aegis.key, self._cipher.count
+        return None
+
+    def sealed_natively(self, length: int) -> None:
+        self._cipher.next_count()
+        self._count(length)
 
     def _count(self, length: int) -> None:
         self._used += length

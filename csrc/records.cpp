@@ -1,0 +1,105 @@
+#include "records.h"
+
+#include <endian.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+
+#include "binding.h"
+
+namespace p2psync::records {
+namespace {
+
+using python::Buffer;
+using python::checked;
+using Clock = std::chrono::steady_clock;
+
+// As docs/protocol.md has them.
+constexpr size_t kHeaderBytes = 8, kTagBytes = 16, kKeyBytes = 32, kNonceBytes = 32;
+
+// libaegis's aegis256x2_encrypt.
+using Encrypt = int (*)(char* sealed, size_t tag_size, const char* plain, size_t size, const char* associated,
+                        size_t associated_size, const char* nonce, const char* key);
+
+struct Sealer {
+  // Returns the framed record's length.
+  size_t seal(const char* plain, size_t size, char* out) {
+    const auto length = static_cast<uint32_t>(size + kTagBytes);
+    const uint32_t header[] = {htobe32(length), htobe32(~length)};
+    std::memcpy(out, header, kHeaderBytes);
+    char nonce[kNonceBytes] = {};
+    const uint64_t number = htobe64(count++);
+    std::memcpy(nonce + kNonceBytes - sizeof number, &number, sizeof number);
+    if (encrypt(out + kHeaderBytes, kTagBytes, plain, size, nullptr, 0, nonce, key) != 0) {
+      throw std::runtime_error("libaegis could not encrypt a record");
+    }
+    return kHeaderBytes + length;
+  }
+
+  Encrypt encrypt;
+  const char* key;
+  uint64_t count;
+};
+
+// Returns how much went out before the deadline or an error, which the caller's own send will meet again.
+size_t send_until(int socket, const char* data, size_t size, Clock::time_point deadline) {
+  size_t done = 0;
+  while (done < size) {
+    const ssize_t sent = send(socket, data + done, size - done, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) break;
+    if ((done += static_cast<size_t>(std::max<ssize_t>(sent, 0))) == size) break;
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    pollfd writable{socket, POLLOUT, 0};
+    if (left <= 0 || poll(&writable, 1, static_cast<int>(left)) <= 0) break;
+  }
+  return done;
+}
+
+}  // namespace
+
+PyObject* send_records(PyObject* arguments) {
+  int socket, milliseconds;
+  unsigned long long function, count;
+  PyObject *key_object, *plain_object, *buffer_object;
+  Py_ssize_t record_argument, waiting_argument;
+  checked(PyArg_ParseTuple(arguments, "i(KOK)OnOni", &socket, &function, &key_object, &count, &plain_object,
+                           &record_argument, &buffer_object, &waiting_argument, &milliseconds));
+  const Buffer key(key_object, PyBUF_SIMPLE), plain(plain_object, PyBUF_SIMPLE);
+  const Buffer buffer(buffer_object, PyBUF_WRITABLE);
+  const auto record = static_cast<size_t>(record_argument), waiting = static_cast<size_t>(waiting_argument);
+  if (!function || key.size() != kKeyBytes || record_argument <= 0 || record > INT32_MAX ||
+      waiting > buffer.size() || record + kHeaderBytes + kTagBytes > buffer.size() - waiting) {
+    throw std::invalid_argument("the key, the record's length and the buffer do not fit each other");
+  }
+
+  Sealer sealer{reinterpret_cast<Encrypt>(function), key.data(), count};
+  size_t sealed = 0, sent = 0, start = 0, end = waiting;
+  python::without_gil([&] {
+    const auto deadline = Clock::now() + std::chrono::milliseconds(milliseconds);
+    while (sealed < plain.size()) {
+      const size_t size = std::min(record, plain.size() - sealed);
+      end += sealer.seal(plain.data() + sealed, size, buffer.data() + end);
+      sealed += size;
+      sent += start = send_until(socket, buffer.data(), end, deadline);
+      if (start < end) return;
+      start = end = 0;
+    }
+  });
+  return Py_BuildValue("kkkk", sealed, sent, start, end);
+}
+
+PyObject* receive_ready(PyObject* arguments) {
+  int socket;
+  checked(PyArg_ParseTuple(arguments, "i", &socket));
+  char data[4096];
+  const ssize_t count = recv(socket, data, sizeof data, MSG_DONTWAIT);
+  return PyBytes_FromStringAndSize(data, std::max<ssize_t>(count, 0));
+}
+
+}  // namespace p2psync::records

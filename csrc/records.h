@@ -1,0 +1,12 @@
+// The two socket calls of a lane that Python cannot make without waiting for the GIL once more.
+// p2psync/_native.pyi documents them.
+#pragma once
+
+#include <Python.h>
+
+namespace p2psync::records {
+
+PyObject* send_records(PyObject* arguments);
+PyObject* receive_ready(PyObject* arguments);
+
+}  // namespace p2psync::records
