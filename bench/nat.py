@@ -169,7 +169,7 @@ def _best_path(donor: Node, joiner: Node) -> str:
 
     async def attempt(_: object) -> str:
         with contextlib.ExitStack() as stack, trio.move_on_after(TRY_S):
-            dialer = stack.enter_context(contextlib.closing(joiner._engine.dialers(donor.ticket)[0]))
+            dialer = stack.enter_context(contextlib.closing(joiner._core.dialer(parse_ticket(donor.ticket))))
             lane = stack.enter_context(contextlib.closing(await dialer.dial()))
             if lane.path in DETOURS:
                 while not dialer.has_better_than(lane):

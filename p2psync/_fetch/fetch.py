@@ -20,13 +20,13 @@ from p2psync._fetch.download import Download
 from p2psync._fetch.follow import Subscription
 from p2psync._fetch.meter import Meter
 from p2psync._fetch.peers import Peers
-from p2psync._fetch.request import CatchUp as CatchUp
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest, digest
 from p2psync._lanes.health import TICK_S
 from p2psync._report import Fetched, Phase, Progress, Report
 from p2psync._staging import Streams
+from p2psync._threads import run_sync
 
 logger = logging.getLogger("p2psync")
 
@@ -129,7 +129,7 @@ class Fetch:
             if objection := "the timeout ran out" if scope.cancelled_caught else objection:
                 logger.warning("cannot catch up, and stays at step %d: %s.", self.step, objection.rstrip("."))
         self._phase = Phase.APPLYING
-        self._commit = await trio.to_thread.run_sync(self._prepare)
+        self._commit = await run_sync(self._prepare)
 
     async def _first_version(self) -> None:
         if (subscription := self._subscription) is None:

@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import trio
-
 from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
 from p2psync._fetch.health_table import HealthTable
 from p2psync._format import manifest
@@ -17,6 +15,7 @@ from p2psync._lanes.pool import LanePool
 from p2psync._lanes.worker import reject
 from p2psync._net.lane import Lane
 from p2psync._text import format_bytes
+from p2psync._threads import run_sync
 from p2psync._wire import messages
 from p2psync._wire.messages import Describe, Done, Failure, Offer, Working
 
@@ -66,7 +65,7 @@ class RemotePeer:
         if manifest.digest(data) != offer.version:
             raise ProtocolError("the peer sent a manifest that is not the version it named.")
         self._version = offer.version
-        return Described(offer, await trio.to_thread.run_sync(manifest.parse, data, abandon_on_cancel=True))
+        return Described(offer, await run_sync(manifest.parse, data, abandon_on_cancel=True))
 
     def release(self, *, keep: bool) -> None:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""

@@ -13,6 +13,7 @@ from p2psync._delivery.received import CPU
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress
+from p2psync._store.store import Cache
 
 CatchUp = bool | Literal["parameters"]
 ProgressOption = bool | Callable[[Progress], object] | None
@@ -34,6 +35,8 @@ class Request:
     """The steps of lag that are not worth a round of catching up."""
     cache_dir: Path | None = None
     """Where to assemble the state, if not in the node's own cache."""
+    cache: Cache | None = None
+    """The same, for a caller that has its own kind of place for chunks."""
     wait: bool = False
     """Wait for a live peer that has yet to publish the state, or the step."""
     timeout: float | None = None

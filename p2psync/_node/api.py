@@ -20,6 +20,7 @@ import trio
 
 from p2psync._errors import StalledError, SyncError, ungrouped
 from p2psync._fetch.fetch import Fetch
+from p2psync._fetch.meter import Meter
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._net.dial.dialer import Dialer
@@ -40,6 +41,7 @@ __all__ = [
     "CatchUp",
     "Core",
     "LiveSource",
+    "Meter",
     "Patience",
     "Phase",
     "Position",
@@ -240,9 +242,9 @@ class Core:
 
     async def first_offer(self) -> str:
         """The ticket of the first peer to connect and offer one."""
-        return await self._engine.network.guests.first_ticket()
+        return await self._engine.network.inbound.first_ticket()
 
     async def say_finished(self, ticket: str) -> None:
         """Tell a peer that offered its ticket that we are through with it, once it has a link open."""
         with contextlib.suppress(SyncError):
-            await (await self._engine.network.guests.wait_for(parse_ticket(ticket).public_key)).say_finished()
+            await (await self._engine.network.inbound.wait_for(parse_ticket(ticket).public_key)).say_finished()

@@ -9,8 +9,7 @@ from typing import Any, Unpack
 import torch
 
 from p2psync._fetch.fetch import Fetch
-from p2psync._fetch.request import CatchUp, Request
-from p2psync._fetch.request import ProgressOption as ProgressOption
+from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._node.engine import Engine, Follower, destination_for, watching
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, strings
 from p2psync._report import Fetched, Phase, Progress

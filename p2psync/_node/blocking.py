@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from typing import Any, Self, Unpack
 
 import torch
 
-from p2psync._delivery.delivery import Destination
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
-from p2psync._net.dial.dialer import Dialer
-from p2psync._node.api import Core, Prepared
+from p2psync._node.api import Core
 from p2psync._node.async_node import NodeBase
 from p2psync._node.engine import Follower, destination_for
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
@@ -148,37 +145,3 @@ class Node(NodeBase):
                     self._portal.soon(follower.close)
 
         return versions()
-
-    def _fetch(
-        self,
-        dialers: Sequence[Dialer],
-        destination: Destination,
-        name: str,
-        step: int | None,
-        timeout: float | None,
-        progress: ProgressOption,
-        catch_up: CatchUp = False,
-    ) -> Fetched:
-        with self._downloaded(dialers, destination, name, step, timeout, progress, catch_up) as prepared:
-            return prepared.commit()
-
-    def _downloaded(
-        self,
-        dialers: Sequence[Dialer],
-        destination: Destination,
-        name: str,
-        step: int | None,
-        timeout: float | None,
-        progress: ProgressOption,
-        catch_up: CatchUp = False,
-    ) -> contextlib.AbstractContextManager[Prepared]:
-        request = Request(
-            peers=dialers,
-            destination=destination,
-            name=name,
-            step=step,
-            timeout=timeout,
-            progress=progress,
-            catch_up=catch_up,
-        )
-        return self._core.prepare(request)

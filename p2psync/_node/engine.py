@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import trio
 
-from p2psync._delivery.delivery import CPU, Destination, NewState
-from p2psync._delivery.in_place import InPlace
+from p2psync._delivery.destinations import InPlace, NewState
+from p2psync._delivery.plan import Destination
+from p2psync._delivery.received import CPU
 from p2psync._display import show_progress
 from p2psync._errors import LimitExceededError, SyncError, shortage, ungrouped
 from p2psync._fetch.fetch import Fetch
@@ -22,7 +23,6 @@ from p2psync._fetch.follow import Subscription
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
-from p2psync._net.dial.dialer import Dialer
 from p2psync._net.network import Network
 from p2psync._options import Settings, checked_name, checked_step, strings
 from p2psync._report import Fetched, Phase, Progress
@@ -31,7 +31,7 @@ from p2psync._staging import Stager, Streams
 from p2psync._store.catalog import Catalog
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
-from p2psync._store.store import Cache, MemoryCache
+from p2psync._store.store import Cache, MemoryCache, RollingCache
 from p2psync._threads import run_sync
 from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
 
@@ -110,10 +110,6 @@ class Engine:
             cache = MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
             self._caches[directory] = cache
         return self._caches[directory]
-
-    def use_cache(self, cache_dir: Path | None) -> None:
-        """Later fetches assemble in this folder, or in memory."""
-        self._resources = dataclasses.replace(self._resources, cache=self._open_cache(cache_dir))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -214,12 +210,6 @@ class Engine:
         self.check_usable()
         self.catalog.unpublish(checked_name(name))
 
-    def dialers(self, peers: str | Iterable[str]) -> list[Dialer]:
-        tickets = dict.fromkeys(parse_ticket(text) for text in strings("the ticket", peers))
-        if not tickets:
-            raise ValueError("the list of tickets is empty. Give at least one")
-        return [self.network.dialer(ticket) for ticket in tickets]
-
     def peers(self, request: Request) -> Peers:
         self.check_usable()
         named = dict.fromkeys(parse_ticket(peer) if isinstance(peer, str) else peer for peer in request.peers)
@@ -227,6 +217,8 @@ class Engine:
         return Peers(dialers, request.name, self._resources.stall_timeout)
 
     def resources(self, request: Request) -> Resources:
+        if request.cache is not None:
+            return dataclasses.replace(self._resources, cache=request.cache)
         if request.cache_dir is None:
             return self._resources
         return dataclasses.replace(self._resources, cache=self._open_cache(request.cache_dir))
@@ -254,6 +246,8 @@ class Follower:
         destination_for(into, device, self._include)  # so that bad options show at once
         self._peers = engine.peers(request)
         self._subscription = Subscription()
+        resources = engine.resources(request)
+        self._resources = dataclasses.replace(resources, cache=RollingCache(resources.cache))
         self._earlier: object = None
 
     def next_fetch(self) -> Fetch:
@@ -261,7 +255,7 @@ class Follower:
         self._engine.check_usable()
         destination = destination_for(self._into, self._device, self._include, self._earlier)
         request = dataclasses.replace(self._request, destination=destination)
-        return Fetch(self._engine.resources(request), self._peers, request, Streams.capture(), self._subscription)
+        return Fetch(self._resources, self._peers, request, Streams.capture(), self._subscription)
 
     def delivered(self, fetched: Fetched) -> Fetched:
         self._subscription.delivered(fetched.step, fetched.version)

@@ -22,9 +22,6 @@ InCaller = Callable[[Callable[[], object]], Awaitable[None]]
 _SIGNAL_POLL_S = 0.1
 
 
-deferring_interrupts = uninterrupted
-
-
 class Portal:
     def __init__(self, around: Callable[[], contextlib.AbstractAsyncContextManager[object]]) -> None:
         """Start the loop. It runs inside the context that `around` makes."""

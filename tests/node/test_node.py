@@ -293,7 +293,7 @@ def test_a_publish_that_fails_never_brings_an_older_version_back(donor, joiner, 
     donor.publish(2, step=2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(donor._engine.stager, "gather", mock.Mock(side_effect=KeyboardInterrupt))
-        donor.publish(3, step=3)
+        donor.publish(torch.ones(1), step=3)
     with pytest.raises(p2psync.NoStateError, match="its last publish failed"):
         joiner.fetch(donor.ticket)
     assert joiner.fetch(donor.ticket, step=1).state == 1

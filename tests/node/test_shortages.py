@@ -98,7 +98,7 @@ def test_a_node_that_cannot_start_its_thread_says_so_and_keeps_no_port():
     assert len(os.listdir("/proc/self/fd")) <= len(before)
 
 
-@pytest.mark.parametrize("spare", range(1, 4))
+@pytest.mark.parametrize("spare", range(4))
 def test_a_node_that_lacks_descriptors_says_so(make_node, spare):
     make_node().close()  # so that nothing is left to import
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

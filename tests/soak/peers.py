@@ -123,7 +123,7 @@ class Joiner(Peer):
 
     def configure(self, cache_dir, stall_timeout=STALL_S):
         engine = self.node._engine
-        engine.use_cache(cache_dir)
+        engine._resources = dataclasses.replace(engine._resources, cache=engine._open_cache(cache_dir))
         engine._resources = dataclasses.replace(engine._resources, stall_timeout=stall_timeout)
         engine.network._context.timeout = stall_timeout
 

@@ -256,3 +256,16 @@ def test_a_disk_that_fills_during_the_transfer_is_not_blamed_on_a_peer(make_node
     with pytest.raises(p2psync.LimitExceededError, match="^the disk is full") as caught:
         joiner.fetch([donor.ticket for donor in donors])
     assert "peer" not in str(caught.value).replace(str(small_disk), "") and caught.value.blame is Blame.LOCAL
+
+
+def test_following_keeps_one_version_on_disk(donor, make_node, tmp_path):
+    joiner, fetched = make_node(listen=None, cache_dir=tmp_path), []
+    donor.publish(noise(1, 99), name="other")
+    joiner.fetch(donor.ticket, name="other")
+    versions = joiner.follow(donor.ticket)
+    for step in range(5):
+        donor.publish([noise(1), noise(1, step + 1)], step=step)
+        fetched.append(next(versions))
+        assert len(entries(tmp_path)) == 2
+    assert fetched[-1].report.reused_bytes == MIB
+    assert_same([got.state[1] for got in fetched], [noise(1, step + 1) for step in range(5)])

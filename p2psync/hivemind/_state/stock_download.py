@@ -19,11 +19,10 @@ from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils.streaming import combine_from_streaming
 
 from p2psync._errors import LimitExceededError, ProtocolError, StalledError, SyncError, UnreachableError
-from p2psync._fetch.meter import Meter
 from p2psync._format.dtypes import DTYPES
 from p2psync._limits import memory_limit
 from p2psync._net.sockets import block_for_at_most
-from p2psync._node.api import TICK_S
+from p2psync._node.api import TICK_S, Meter
 from p2psync._report import Phase, Progress, Report, Source
 from p2psync._text import format_bytes, printable
 from p2psync.hivemind._libp2p.daemon import Stream
