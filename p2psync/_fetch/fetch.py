@@ -90,7 +90,9 @@ class Fetch:
             raise
         finally:
             if self._subscription is None:
-                self._peers.close(done=not resumable)
+                if not resumable:
+                    self._peers.release(keep=self._request.keep_base)
+                self._peers.close(done=False)
 
     def commit(self) -> Fetched:
         """Deliver the downloaded version. Blocks for the copy, and must not be interrupted."""

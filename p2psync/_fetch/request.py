@@ -33,6 +33,8 @@ class Request:
     catch_up: CatchUp = False
     tolerance: int = 0
     """The steps of lag that are not worth a round of catching up."""
+    keep_base: bool = False
+    """Ask the peers to keep the version for a while, since a request for deltas against it may follow."""
     cache_dir: Path | None = None
     """Where to assemble the state, if not in the node's own cache."""
     cache: Cache | None = None
