@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 RESUMABLE = "What has arrived is kept: fetch again to resume."
 
@@ -142,15 +141,24 @@ def naming(peer: str, error: SyncError) -> SyncError:
     return error
 
 
-@contextlib.contextmanager
-def ungrouped() -> Iterator[None]:
+class ungrouped:
     """Turn what a nursery raises back into one exception: an interrupt if there is one, else the first."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        error: BaseException = group.subgroup((KeyboardInterrupt, SystemExit)) or group.subgroup(Exception) or group
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, BaseExceptionGroup):
+            return
+        error = error.subgroup((KeyboardInterrupt, SystemExit)) or error.subgroup(Exception) or error
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-    else:
-        return
-    raise error  # outside the handler, so that the group does not become its context
+        assert error is not None
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            # The group holds the error, and the error's traceback this frame. A cycle through either would keep every
+            # frame on the way, with its buffers, until the next garbage collection.
+            error.__context__ = context
+            del error, context, traceback

@@ -201,6 +201,7 @@ class Download:
         self._return_loans()
         if self.assembly is not None:
             self._resources.cache.close(self._peers.name, self.assembly.store, delivered=delivered)
+            del self.plan  # it may hold the version before
         self.assembly = None
 
 
