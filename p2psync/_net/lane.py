@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from p2psync import _native
-from p2psync._net.sockets import block_for_at_most, shut_down, tune
+from p2psync._net.sockets import block_for_at_most, queueing_delay, shut_down, tune
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
 from p2psync._wire.handshake import Session
@@ -81,6 +81,11 @@ class Lane:
         """Waits until some of so many bytes may be sent, and says how many."""
         self.received = self.sent = 0
         block_for_at_most(sock, _TICK_S)
+
+    @property
+    def queue(self) -> float:
+        """The seconds that packets now wait in queues, there and back, as far as this end's socket can see."""
+        return queueing_delay(self._sock)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run blocking work that uses this lane. Cancellation aborts the lane."""

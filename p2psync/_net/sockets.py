@@ -16,6 +16,8 @@ from p2psync._wire.handshake import Script, Session
 
 # With its headers this fits the 1,280 bytes that every IPv6 link, and nearly every tunnel, must carry.
 _SMALL_SEGMENT = 1200
+# `tcpi_rtt` and `tcpi_min_rtt` in Linux's `struct tcp_info`, in microseconds.
+_TCP_INFO = struct.Struct("=68xI76xI")
 # Home routers may forget a mapping that idles for a minute.
 _TCP_KEEPALIVE_S = 20
 
@@ -116,6 +118,14 @@ def tune(sock: socket.socket) -> bool:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
             return True
     return False
+
+
+def queueing_delay(sock: socket.socket) -> float:
+    """By how many seconds the round trip exceeds the shortest that the socket has seen. 0 where it is not told."""
+    with contextlib.suppress(OSError, AttributeError, struct.error):
+        smoothed, shortest = _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+        return float(max(0, smoothed - shortest) / 1e6)
+    return 0.0
 
 
 def block_for_at_most(sock: socket.socket, seconds: float) -> None:

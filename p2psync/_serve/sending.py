@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ SMALL_RECORD = 112 << 10
 _CODECS = 6
 # An encoded chunk is held until it is sent. Beyond this many, chunks go raw.
 _ENCODED_CHUNKS = 48
+# Every lane may hold a piece this small, which is what many slow lanes ask for.
+_SMALL_PIECE = 256 << 10
 
 
 def record_buffer(record: int) -> memoryview:
@@ -80,15 +83,17 @@ class ChunkSender:
         source: ChunkSource,
         span: range,
         base: tuple[ChunkSource, range] | None,
-        lanes: int,
+        raw: Data,
         own_buffer: memoryview,
     ) -> None:
         """Falls back to raw bytes where encoding does not pay. Raises `Gone` before it has sent anything."""
         with self._places.borrow(wait=False) as place:
             started = time.perf_counter()
             numeric = Feature.NUMERIC_DELTAS in lane.features
-            encoded = self._encode(source, span, base, numeric) if place else None
-            data = Data(len(encoded or span), round((time.perf_counter() - started) * 1e6), lanes)
+            encoded = self._encode(source, span, base, numeric) if place or len(span) <= _SMALL_PIECE else None
+            data = dataclasses.replace(
+                raw, size=len(encoded or span), cost=round((time.perf_counter() - started) * 1e6)
+            )
             if encoded:
                 with self._buffers.borrow(wait=False) as buffer:
                     return lane.send_with_bytes(data, encoded, buffer or own_buffer)
@@ -100,7 +105,7 @@ class ChunkSender:
         with self._codecs.borrow(wait=True) as codec, source.reading(span) as chunk, contextlib.ExitStack() as stack:
             assert codec is not None
             old = None
-            if base is not None and len(base[1]) == len(span):
+            if base is not None:
                 with contextlib.suppress(Gone):
                     old = stack.enter_context(base[0].reading(base[1]))
             return codec.encode(chunk, source.element(span.start), old, numeric=numeric)

@@ -28,6 +28,8 @@ from p2psync._wire.records import MAX_RECORD
 _IDLE_S = 120.0
 # A peer that has asked for chunks this recently counts when lanes are shared out.
 _ACTIVE_S = 5.0
+# The lanes that all receivers share where a few fill the link.
+_SHARED_WITH_BBR = 48
 
 
 @dataclasses.dataclass
@@ -138,19 +140,24 @@ class Server:
         span = source.span(request.first, request.count)
         if span is None or len(span) > MAX_RECORD:
             return lane.send(Failure(messages.INVALID, "there are no such chunks, or too many"))
+        piece = slice(request.offset, request.offset + request.length if request.length else None)
+        if min(request.offset, request.length) < 0 or not 0 < len(span[piece]) == (request.length or len(span)):
+            return lane.send(Failure(messages.INVALID, "the piece does not lie within its chunk"))
+        data = Data(len(span[piece]), lanes=self._fair_lanes(lane), queue=round(lane.queue * 1e6))
         if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
-            return self._sender.send_raw(lane, source, span, Data(len(span), lanes=self._fair_lanes()), buffer)
+            return self._sender.send_raw(lane, source, span[piece], data, buffer)
         base = None
         if not isinstance(source, Seed) and (found := self._catalog.find_base(request.name, request.base)):
             snapshot, chunk = found
-            base = snapshot, range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])
-        self._sender.send_encoded(lane, source, span, base, self._fair_lanes(), buffer)
+            if len(old := range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])) == len(span):
+                base = snapshot, old[piece]
+        self._sender.send_encoded(lane, source, span[piece], base, data, buffer)
 
-    def _fair_lanes(self) -> int:
+    def _fair_lanes(self, lane: Lane) -> int:
         """TCP shares a link by connection, so peers get equal shares of it by having equally many."""
         now = time.monotonic()
         active = sum(now - receiver.read_at < _ACTIVE_S for receiver in list(self._receivers.values()))
-        return 0 if active <= 1 else max(1, MAX_WITHOUT_BBR // active)
+        return 0 if active <= 1 else max(1, (_SHARED_WITH_BBR if lane.bbr else MAX_WITHOUT_BBR) // active)
 
     def _gossip(self, lane: Lane, request: Gossip, buffer: memoryview) -> None:
         source = self._source(lane, request)

@@ -16,6 +16,8 @@ class Feature(StrEnum):
     """Chunks may be encoded with the codec's methods 4 and 5."""
     CHANNELS = "channels"
     """A lane may carry a channel: pieces of messages, both ways."""
+    PIECES = "pieces"
+    """A `Read` may ask for part of a chunk, and its `Data` tells how far the round trip has grown."""
 
 
 def offered() -> frozenset[Feature]:

@@ -57,6 +57,9 @@ class Read:
     """The one chunk may come encoded."""
     base: bytes = b""
     """The hash of bytes that the receiver has, and that the chunk may be encoded against."""
+    offset: int = 0
+    length: int = 0
+    """If not 0, only so many bytes of the one chunk are wanted, from `offset` on. It takes the feature `pieces`."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Data:
     """The microseconds that encoding took."""
     lanes: int = 0
     """The receiver's fair share of lanes, if the donor has to share them out."""
+    queue: int = 0
+    """The microseconds by which the sender's round trip exceeds the shortest that it has seen on this lane."""
 
 
 @dataclass(frozen=True)
