@@ -5,13 +5,14 @@ import pytest
 from p2psync._node import api
 from p2psync._wire import messages
 from p2psync._wire.messages import Describe, Read
+from p2psync._wire.ticket import parse_ticket
 from tests.support import MIB, noise
 
 
 @pytest.fixture
 def read(donor, joiner, stack):
     donor.publish(noise(2))
-    stack.callback((lane := api.of(joiner).run(api.of(joiner).dialer(donor.ticket).dial)).close)
+    stack.callback((lane := api.of(joiner).run(api.of(joiner).dialer(parse_ticket(donor.ticket)).dial)).close)
     lane.patience = 30
     lane.send(Describe("default"))
     while not isinstance(offer := lane.receive(), messages.Offer):
