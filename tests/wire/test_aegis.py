@@ -3,7 +3,6 @@
 import hmac
 import struct
 import sys
-import threading
 
 import pytest
 import torch
@@ -13,7 +12,16 @@ from p2psync._wire import aegis, features, handshake, records
 from p2psync._wire.features import Feature
 from p2psync._wire.noise import Garbled
 from p2psync._wire.records import MIN_AEGIS_RECORD, frame
-from tests.wire.test_wire import converse, documented, independent_noise, initiator, responder, seal, unseal
+from tests.wire.test_wire import (
+    converse,
+    documented,
+    independent_noise,
+    initiator,
+    releases_the_gil,
+    responder,
+    seal,
+    unseal,
+)
 
 binding = pytest.importorskip("aeg.aegis256x2")
 
@@ -100,26 +108,9 @@ def test_striking_the_feature_from_the_greetings_breaks_the_handshake(monkeypatc
 
 
 def test_sealing_releases_the_gil_for_long_records_only():
-    def lets_another_thread_run(text, tries):
-        (alice, bob), gate, ran = connected(), threading.Lock(), []
-        gate.acquire()
-        thread = threading.Thread(target=lambda: gate.acquire() and ran.append(True))
-        thread.start()
-        gate.release()
-        while tries and not ran:
-            unseal(bob.receiving, seal(alice.sending, text))
-            tries -= 1
-        result = bool(ran)
-        thread.join()
-        return result
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # so that the interpreter never takes the GIL away
-    try:
-        assert lets_another_thread_run(bytes(1 << 20), tries=100_000)
-        assert not lets_another_thread_run(b"a request", tries=2000)
-    finally:
-        sys.setswitchinterval(interval)
+    alice, bob = connected()
+    assert releases_the_gil(lambda: unseal(bob.receiving, seal(alice.sending, bytes(1 << 20))), tries=100_000)
+    assert not releases_the_gil(lambda: unseal(bob.receiving, seal(alice.sending, b"a request")), tries=2000)
 
 
 def wrong_ciphertext(encrypt):

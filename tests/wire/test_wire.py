@@ -3,6 +3,8 @@
 import hmac
 import itertools
 import re
+import sys
+import threading
 from pathlib import Path
 
 import msgpack
@@ -128,6 +130,28 @@ def test_our_responder_talks_to_an_independent_initiator(monkeypatch):
     sealed_selector = selector_cipher(noise).encrypt(bytes(12), selector(KEY), None)
     assert noise.decrypt(ours.feed(frame(sealed_selector + noise.write_message()))[8:]) == b""
     exchange_records(noise, ours.session, monkeypatch)
+
+
+def releases_the_gil(work, tries):
+    gate, ran, interval = threading.Lock(), [], sys.getswitchinterval()
+    gate.acquire()
+    thread = threading.Thread(target=lambda: gate.acquire() and ran.append(True))
+    sys.setswitchinterval(1000)  # so that the interpreter never takes the GIL away
+    try:
+        thread.start()
+        gate.release()
+        while tries and not ran:
+            work()
+            tries -= 1
+        return bool(ran)
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+def test_a_handshake_never_waits_for_a_busy_training_thread():
+    converse(initiator(), responder())  # imports what it needs
+    assert not releases_the_gil(lambda: converse(initiator(), responder()), tries=200)
 
 
 def test_a_wrong_key_is_refused():
