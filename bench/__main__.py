@@ -15,6 +15,7 @@ from p2psync._cli.console import UsageError
 
 ROWS = {
     "loopback": loopback.against_plain_tcp,
+    "torchft": loopback.against_torchft,
     "hivemind": loopback.against_hivemind,
     "busy": loopback.busy_donor,
     "small": loopback.small_tensors,

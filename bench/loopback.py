@@ -7,15 +7,24 @@ hashed, as a second joiner finds it, and for a fresh one, as the first does.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from bench.results import Result, Settings, fetch_speed, medians, plain_speed
+import torch
+
+from bench.lab import new_lab
+from bench.results import MB, Result, Settings, Unavailable, fetch_speed, medians, plain_speed
+from bench.scoreboard.attempt import Course
+from bench.scoreboard.contenders import P2psync, P2psyncWarm, Torchft
 from bench.stock_hivemind import hivemind_speed
+from bench.torchft_env import torchft_path
+from bench.weights import sample_of_trained_state
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import LARGE_TENSOR_BYTES, random_state
@@ -86,7 +95,32 @@ def against_plain_tcp(settings: Settings) -> Iterator[Result]:
         )
     yield Result("fetch, hashed", hashed, "plain TCP", plain, "MB/s", at_least=0.33)
     yield Result("fetch, fresh", fresh, "plain TCP", plain, "MB/s", at_least=0.33)
-    yield Result("hashed, new node", cold, "plain TCP", plain, "MB/s")
+    yield Result("hashed, new node", cold, "plain TCP", plain, "MB/s", at_least=0.42)
+
+
+def against_torchft(settings: Settings) -> Iterator[Result]:
+    """The scoreboard's loopback, with more runs than it has time for. torchft gets the best of its settings."""
+    if torchft_path() is None:
+        raise Unavailable("torchft is not installed. Run: make setup")
+    with Remote(_Race, settings.size) as race:
+        first, warm, *theirs = race.call("speeds", settings.runs)
+    yield Result("first fetch", first, "plaintext torchft", max(theirs), "MB/s", at_least=0.6)
+    yield Result("warm", warm, "plaintext torchft", max(theirs), "MB/s", at_least=0.85)
+
+
+class _Race:
+    """In a process of its own, since contenders are forks, and a fork must find no team of threads."""
+
+    def __init__(self, size: int) -> None:
+        torch.set_num_threads(1)
+        self._state = sample_of_trained_state(size)
+
+    def speeds(self, runs: int) -> list[float]:
+        entries = [(P2psync, None), (P2psyncWarm, None), *((Torchft, setting) for setting in Torchft.settings)]
+        with new_lab() as lab:
+            course = Course(host := lab.host("both"), host, self._state, rate=0)
+            rounds = [[course.attempt(*entry, math.inf, math.inf).seconds for entry in entries] for _ in range(runs)]
+        return [course.size / statistics.median(seconds) / MB for seconds in zip(*rounds, strict=True)]
 
 
 def against_hivemind(settings: Settings) -> Iterator[Result]:
