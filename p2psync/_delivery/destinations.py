@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,21 +13,28 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from p2psync._delivery import tensors
+from p2psync._delivery import header, tensors
 from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, why_unwritable
 from p2psync._delivery.objects import ModuleEntries
-from p2psync._delivery.plan import Create, Load, WritePlan, plan_writes
+from p2psync._delivery.plan import Create, Load, Misfit, WritePlan, plan_writes
 from p2psync._delivery.received import CPU
 from p2psync._errors import StateMismatchError
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._format.tree import Path
 
+logger = logging.getLogger("p2psync")
+
 # What DistributedDataParallel and torch.compile put in front of every name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def select(skeleton: Any, include: Sequence[str] | None) -> Any:
+    if header.is_one_ranks_share(skeleton):
+        logger.warning(
+            "this ticket is one rank's, so tensors that the run has split come as that rank's shards. "
+            "For whole tensors, fetch the ticket from the run's sync.gather_ticket()."
+        )
     if include is None:
         return skeleton
     for pattern in include:
@@ -100,6 +108,8 @@ class InPlace:
         theirs: dict[Path, None] = {}
 
         def place(path: Path, leaf: Any) -> Any:
+            if isinstance(leaf, Misfit):
+                theirs[path] = None
             if not isinstance(leaf, Slot | tensors.Wrapper) or leaf.kind == "bytes":
                 return leaf
             if derived and any(path[:length] in derived for length in range(len(path) + 1)):

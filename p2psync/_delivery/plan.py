@@ -82,7 +82,8 @@ class Load(NamedTuple):
 class WritePlan:
     """How one version will be delivered."""
 
-    blobs: list[int]
+    blobs: Collection[int]
+    """If it is a mapping, it gives the span of bytes that is wanted of each."""
     prepare: Callable[[Received], Callable[..., Any]]
     """Returns the commit, which takes the optional arguments of `_Delivery.commit` and returns the state."""
     own: Sequence[tuple[Tensor, int]] = ()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from p2psync._errors import ProtocolError
-from p2psync._format.slots import Slot
+from p2psync._format.slots import BlobSpec, Slot
 from p2psync._staging import Stager, Streams
 from p2psync._store.selection import Selection
 from p2psync._text import printable
@@ -27,15 +27,21 @@ class Received:
         self.streams = streams
         self._built: dict[Slot, Any] = {}
 
+    def spec_of(self, blob: int) -> BlobSpec:
+        return self._parts[0][0].manifest.blobs[blob]
+
+    def place_of(self, blob: int) -> tuple[memoryview, int]:
+        """The bytes in which it lies, and where in them it begins."""
+        places = ((data, selection.offsets[blob]) for selection, data in self._parts if blob in selection.offsets)
+        return next(places, (memoryview(b""), 0))
+
     def bytes_of(self, blob: int) -> memoryview:
-        for selection, data in self._parts:
-            if (start := selection.offsets.get(blob)) is not None:
-                return data[start : start + selection.manifest.blobs[blob].nbytes]
-        return memoryview(b"")
+        data, start = self.place_of(blob)
+        return data[start : start + self.spec_of(blob).nbytes]
 
     def _view(self, blob: int) -> torch.Tensor:
         """It has a storage of its own, so saving it saves no more than it."""
-        dtype, shape, _, nbytes = self._parts[0][0].manifest.blobs[blob]
+        dtype, shape, _, nbytes = self.spec_of(blob)
         if not nbytes:
             return torch.empty(shape, dtype=dtype)
         flat = torch.frombuffer(self.bytes_of(blob), dtype=dtype)

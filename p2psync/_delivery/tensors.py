@@ -18,7 +18,7 @@ from torch.nn import Parameter
 
 from p2psync._delivery import shards
 from p2psync._delivery.plan import Compose, Create, Misfit, Overwrite
-from p2psync._delivery.shards import ShardLayout
+from p2psync._delivery.shards import Box, ShardLayout
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
 from p2psync._format.encoder import Encoder
@@ -27,7 +27,7 @@ from p2psync._text import printable
 
 _NOTE = "tensor_subclass"
 _FORMAT = 1
-SHARDING_ADVICE = "Shard the model as the peer does, over as many ranks, and give each rank its counterpart's ticket."
+SHARDING_ADVICE = "Give the tickets of all the peer's ranks, or the one from its sync.gather_ticket()."
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,17 @@ class Shard:
 
     local: Slot | Wrapper
     layout: ShardLayout
+
+
+@dataclass(eq=False, slots=True)
+class Spread(Slot):
+    """Stands in a skeleton for a whole tensor whose shards several ranks hold. It has no blobs if some are missing."""
+
+    layout: ShardLayout | None = None
+    """The counterpart's."""
+    cut: Callable[[Box], Slot | None] = lambda _: None
+    """A slot for a box of it, if the ranks hold that box."""
+    is_for_rank: bool = False
 
 
 def is_tensor(leaf: object) -> bool:
@@ -103,7 +114,7 @@ def recognise(skeleton: Any, layout_at: Callable[[tree.Path], ShardLayout | None
         context = tuple(note["context"])
         skeleton = Wrapper(str(note["class"]), checked_shape(note["shape"]), str(note["settings"]), context, inner)
     elif tree.is_container(skeleton):
-        items = [(key, recognise(item, layout_at, (*path, key))) for key, item in tree.children(skeleton)]
+        items = ((key, recognise(item, layout_at, (*path, key))) for key, item in tree.children(skeleton))
         return tree.like(skeleton, items)
     return Shard(skeleton, layout) if is_tensor(skeleton) and (layout := layout_at(path)) else skeleton
 
@@ -114,8 +125,22 @@ def _layouts_differ(theirs: ShardLayout | None, ours: ShardLayout | None) -> Mis
 
 def _local_part(theirs: Any, layout: ShardLayout | None) -> Any:
     """What a rank with this layout holds of the peer's tensor, or a `Misfit`."""
-    there, value = (theirs.layout, theirs.local) if isinstance(theirs, Shard) else (None, theirs)
-    return value if there == layout else _layouts_differ(there, layout)
+    if layout is None and type(theirs) is Slot:
+        return theirs
+    there, shape = _whereabouts(theirs)
+    box = shards.whole(shape) if layout is None else layout.box if layout.shape == shape else None
+    if isinstance(theirs, Spread):
+        part: object = None if box is None else theirs.cut(box)
+    else:
+        same = there == layout or (box is not None and box == (shards.whole(shape) if there is None else there.box))
+        part = (theirs.local if isinstance(theirs, Shard) else theirs) if same else None
+    return _layouts_differ(there, layout) if part is None else part
+
+
+def _whereabouts(theirs: Any) -> tuple[ShardLayout | None, tuple[int, ...]]:
+    """Its layout at the peer, and the shape of the whole."""
+    there = theirs.layout if isinstance(theirs, Shard | Spread) else None
+    return there, theirs.shape if there is None else there.shape
 
 
 def overwrite(theirs: Any, target: Any, view: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
@@ -149,21 +174,37 @@ def _overwrite_wrapper(theirs: Slot | Wrapper, target: Any, view: Callable[[Any]
 
 def create(theirs: Any, device: torch.device, like: Tensor | None, replaces: Any = None) -> Any:
     """The leaf of a write plan that makes the peer's tensor anew. `like` lends its strides and its mesh."""
-    own = shards.layout_of(like)
-    if isinstance(theirs, Shard):
-        layout = theirs.layout
-        if own is None or (own.mesh, own.coordinate) != (layout.mesh, layout.coordinate):
-            return _layouts_differ(layout, own)
+    there, shape = _whereabouts(theirs)
+    if like is None and there is not None and (isinstance(theirs, Shard) or theirs.is_for_rank):
+        return _layouts_differ(there, None)
+    layout = _layout_beside(shards.layout_of(like), theirs)
+    theirs = _local_part(theirs, layout)
+    if isinstance(theirs, Misfit):
+        return theirs
+    if layout is not None:
         model: Any = like
-        stride = (model if own.shape == layout.shape else torch.empty(layout.shape, device="meta")).stride()
-        return create_on_mesh(theirs, model.device_mesh, stride, device, model, replaces)
-    if own is not None and own.shape == theirs.shape:
-        return _layouts_differ(None, own)
+        stride = (model if tuple(model.shape) == shape else torch.empty(shape, device="meta")).stride()
+        return create_on_mesh(Shard(theirs, layout), model.device_mesh, stride, device, model, replaces)
     old = None if replaces is None else shards.local(replaces)
     if isinstance(theirs, Wrapper):
         return _create_wrapper(theirs, device, old)
     lender = None if like is None else plain(like)
     return Create(theirs, device, lender if isinstance(lender, Tensor) else None, old)
+
+
+def _layout_beside(own: ShardLayout | None, theirs: Any) -> ShardLayout | None:
+    """How a new tensor is sharded beside one of ours, as a statistic is beside its parameter."""
+    there, shape = _whereabouts(theirs)
+    if own is None:
+        return None
+    if isinstance(theirs, Shard) and there is not None and there[2:] == own[2:]:
+        return there
+    if own.shape == shape and (there is not None or shape):
+        return own
+    if there is None:
+        return None
+    placements = there.placements if len(there.mesh) == len(own.mesh) else ("Replicate()",) * len(own.mesh)
+    return own._replace(shape=shape, placements=placements)
 
 
 def create_on_mesh(

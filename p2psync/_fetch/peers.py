@@ -11,7 +11,7 @@ import trio
 
 from p2psync._errors import NoStateError, SyncError, combine, ungrouped
 from p2psync._fetch.health_table import HealthTable
-from p2psync._fetch.remote_peer import Position, RemotePeer
+from p2psync._fetch.remote_peer import Described, Position, RemotePeer
 from p2psync._lanes.health import BUSY_TIMEOUTS
 from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
@@ -69,9 +69,9 @@ class Peers:
             raise self._failure()
         return int(_step(best))
 
-    async def reserve(self, step: int | None) -> None:
+    async def reserve(self, step: int | None) -> Described:
         """Have a peer take its snapshot of that step, and hold it for us."""
-        await self.lead(step, lambda peer: peer.describe(step, _at_the_start), _at_the_start)
+        return await self.lead(step, lambda peer: peer.describe(step, _at_the_start), _at_the_start)
 
     async def lead(self, step: int | None, ask: Callable[[RemotePeer], Awaitable[T]], position: Position) -> T:
         """The answer of the peer with the highest step, the first of those. Raises when all have failed.

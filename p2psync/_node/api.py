@@ -11,6 +11,7 @@ node closes.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -26,6 +27,7 @@ from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._node.engine import Engine, destination_for, watching
+from p2psync._node.gather import ATTEMPTS, WATCH_S, Gather, aim, each, no_common_step
 from p2psync._node.portal import InCaller, Portal
 from p2psync._options import Settings, checked_name, checked_step
 from p2psync._report import Fetched, Phase, Progress
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from p2psync._node.blocking import Node
 
 __all__ = [
+    "ATTEMPTS",
+    "WATCH_S",
     "CatchUp",
     "Core",
     "LiveSource",
@@ -50,7 +54,9 @@ __all__ = [
     "Request",
     "Still",
     "Torn",
+    "aim",
     "destination_for",
+    "no_common_step",
     "of",
 ]
 
@@ -67,7 +73,7 @@ def of(node: Node) -> Core:
 class Prepared:
     """One version, downloaded and verified. Nothing of the caller's has changed yet."""
 
-    def __init__(self, fetch: Fetch) -> None:
+    def __init__(self, fetch: Fetch | Gather) -> None:
         self._fetch = fetch
         self.step = fetch.step
 
@@ -129,14 +135,14 @@ class Core:
             return prepared.commit()
 
     def peek(self, request: Request) -> int:
-        """The step that the request's one peer would give, at no cost to that peer."""
-        return self._ask(request, lambda peers: peers.peek(request.step))
+        """The highest step that one of the request's peers would give, at no cost to them. All must answer."""
+        return max(self._ask(request, lambda peers: peers.peek(request.step)))
 
     def reserve(self, request: Request) -> None:
-        """Have the request's one peer take its snapshot of the step, and hold it for this node."""
+        """Have each of the request's peers take its snapshot of the step, and hold it for this node."""
         self._ask(request, lambda peers: peers.reserve(request.step))
 
-    def _download(self, fetch: Fetch, request: Request) -> None:
+    def _download(self, fetch: Fetch | Gather, request: Request) -> None:
         with watching(request) as watch:
 
             async def download(in_caller: InCaller) -> None:
@@ -149,17 +155,18 @@ class Core:
 
             self._portal.call(download)
 
-    def _ask(self, request: Request, question: Callable[[Peers], Awaitable[T]]) -> T:
-        peers = self._engine.peers(request)
-        (peer,) = peers.named
+    def _ask(self, request: Request, question: Callable[[Peers], Awaitable[T]]) -> list[T]:
+        ranks = [self._engine.peers(dataclasses.replace(request, peers=[peer])) for peer in request.peers]
 
-        async def ask() -> T:
+        async def ask() -> list[T]:
             with trio.move_on_after(float("inf") if request.timeout is None else request.timeout):
                 try:
-                    return await question(peers)
+                    return await each(ranks, question)
                 finally:
-                    peers.close(done=False)
-            raise StalledError(f"the timeout ran out while asking peer {peer.label} for its step.")
+                    for peers in ranks:
+                        peers.close(done=False)
+            labels = ", ".join(peer.label for peers in ranks for peer in peers.named)
+            raise StalledError(f"the timeout ran out while asking peer {labels} for its step.")
 
         return self.run(ask)
 

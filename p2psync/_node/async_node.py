@@ -11,6 +11,7 @@ import torch
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._node.engine import Engine, Follower, destination_for, watching
+from p2psync._node.gather import Gather
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, strings
 from p2psync._report import Fetched, Phase, Progress
 from p2psync._staging import Streams
@@ -114,7 +115,7 @@ class AsyncNode(NodeBase):
         finally:
             follower.close()
 
-    async def _run(self, fetch: Fetch, request: Request) -> Fetched:
+    async def _run(self, fetch: Fetch | Gather, request: Request) -> Fetched:
         with fetch, watching(request) as watch, self._engine.operation():
 
             async def notify(phase: Phase, progress: Progress) -> None:

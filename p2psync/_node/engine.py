@@ -24,6 +24,7 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._net.network import Network
+from p2psync._node.gather import Gather
 from p2psync._options import Settings, checked_name, checked_step, strings
 from p2psync._report import Fetched, Phase, Progress
 from p2psync._serve.server import Server
@@ -33,7 +34,7 @@ from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
 from p2psync._store.store import Cache, MemoryCache, RollingCache
 from p2psync._threads import run_sync
-from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
+from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket, split_tickets
 
 logger = logging.getLogger("p2psync")
 
@@ -223,8 +224,12 @@ class Engine:
             return self._resources
         return dataclasses.replace(self._resources, cache=self._open_cache(request.cache_dir))
 
-    def new_fetch(self, request: Request) -> Fetch:
+    def new_fetch(self, request: Request) -> Fetch | Gather:
         """Call it in the user's thread, whose CUDA streams the fetch will respect."""
+        peers = [one for peer in request.peers for one in (split_tickets(peer) if isinstance(peer, str) else [peer])]
+        if len(peers) > 1 or request.rank is not None:
+            known = len(peers) > len(request.peers) or request.rank is not None
+            return Gather(self, dataclasses.replace(request, peers=peers), Streams.capture(), known_ranks=known)
         return Fetch(self.resources(request), self.peers(request), request, Streams.capture())
 
 

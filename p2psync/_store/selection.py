@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from p2psync._format.manifest import Manifest
 
@@ -13,14 +13,18 @@ class Selection:
     """Its chunk `i` is the manifest's chunk `remote[i]`, and lies at `bounds[i]:bounds[i + 1]` here."""
 
     def __init__(self, manifest: Manifest, blobs: Iterable[int]) -> None:
+        """If `blobs` is a mapping, it gives the span of bytes that is wanted of each."""
         self.manifest = manifest
-        theirs = manifest.bounds
+        theirs, spans = manifest.bounds, blobs if isinstance(blobs, Mapping) else None
         payload: dict[int, int] = {}
-        first_chunk: dict[int, int] = {}
+        starts: dict[int, tuple[int, int]] = {}
         for blob in set(blobs):
             _, _, start, nbytes = manifest.blobs[blob]
+            if spans is not None:
+                start, nbytes = start + spans[blob].start, len(spans[blob])
             if nbytes:
-                first_chunk[blob] = first = bisect.bisect_right(theirs, start) - 1
+                first = bisect.bisect_right(theirs, start) - 1
+                starts[blob] = start, first
                 for chunk in range(first, bisect.bisect_left(theirs, start + nbytes, first)):
                     share = min(start + nbytes, theirs[chunk + 1]) - max(start, theirs[chunk])
                     payload[chunk] = payload.get(chunk, 0) + share
@@ -30,8 +34,8 @@ class Selection:
         self.payload = [payload[chunk] for chunk in self.remote]
         """How many of each chunk's bytes are wanted, as against padding and other tensors."""
         shift = {chunk: start - theirs[chunk] for chunk, start in zip(self.remote, self.bounds, strict=False)}
-        self.offsets = {blob: manifest.blobs[blob].offset + shift[c] for blob, c in first_chunk.items()}
-        """Where each wanted blob lies here. Empty ones lie nowhere."""
+        self.offsets = {blob: start + shift[chunk] for blob, (start, chunk) in starts.items()}
+        """Where each wanted blob, or its span, begins here. Empty ones lie nowhere."""
 
     def __len__(self) -> int:
         return len(self.remote)

@@ -150,7 +150,8 @@ class MemoryCache:
 
     def _too_much(self) -> bool:
         if self._limit is None:
-            return len(self._unfinished) > _DEFAULT_KEPT
+            # The fetches from the ranks of one run count as one. They differ only after a NUL.
+            return len({name.partition("\0")[0] for name in self._unfinished}) > _DEFAULT_KEPT
         return sum(store.bounds[-1] for store in self._unfinished.values()) > self._limit
 
     def clear(self) -> None:

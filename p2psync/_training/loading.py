@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from p2psync._delivery import shards, tensors
+from p2psync._delivery import header, shards, tensors
 from p2psync._delivery.mismatch import invalid, is_dense, mismatch
 from p2psync._delivery.objects import NotUndone
 from p2psync._delivery.plan import Load, WritePlan, plan_writes
@@ -19,7 +19,7 @@ from p2psync._format.slots import memory_key
 from p2psync._text import printable
 from p2psync._training.part import tensors_in
 from p2psync._training.ranks import Ranks
-from p2psync._training.state import FORMAT, HEADER, LOOSE, Parts
+from p2psync._training.state import LOOSE, Parts
 
 _ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
 
@@ -32,16 +32,16 @@ class Loading:
         self._parts = parts
         self._own = {path: part.own() for path, part in parts.items()}
         sharded = any(map(shards.is_sharded, tensors_in(self._own).values()))
+        sharded |= any(part.is_partitioned for part in parts.values())
         self.ranks = Ranks(dist.group.WORLD if group is None and sharded else group)
         self._has_agreed = False
 
     def plan(self, skeleton: Any) -> WritePlan:
-        header = _header(skeleton)
+        fields = _header(skeleton)
         with invalid("training state"):
-            fields = shards.ShardLayout._fields
-            layouts = {name: shards.ShardLayout.parse(map(note.get, fields)) for name, note in header["shards"].items()}
+            layouts = header.layouts(skeleton)
             theirs = tensors.recognise(skeleton, lambda path: layouts.get(tree.dotted(path)) if layouts else None)
-            wanted = self._wanted(theirs, header["parts"])
+            wanted = self._wanted(theirs, fields["parts"])
         return plan_writes(
             tree.nested(wanted),
             loads=[Load(tree.dotted(path), functools.partial(self._load, path)) for path in self._parts],
@@ -91,13 +91,13 @@ class Loading:
 
 
 def _header(skeleton: Any) -> dict[str, Any]:
-    header = tree.subtree(skeleton, (HEADER,))
-    if not isinstance(header, dict):
+    fields = tree.subtree(skeleton, (header.KEY,))
+    if not isinstance(fields, dict):
         raise StateMismatchError(
             "the peer has a state that no TrainingSync published. Use node.fetch(ticket, into=...) for it."
         )
-    if header.get("format") != FORMAT:
+    if fields.get("format") != header.FORMAT:
         raise ProtocolError(
-            f"the peer sent a training state in format {printable(header.get('format'), 20)}. Upgrade p2psync."
+            f"the peer sent a training state in format {printable(fields.get('format'), 20)}. Upgrade p2psync."
         )
-    return header
+    return fields

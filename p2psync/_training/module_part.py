@@ -51,7 +51,7 @@ def _ties(state: dict[str, Any]) -> dict[str, str]:
     for name, value in state.items():
         shard: Any = value.local if isinstance(value, tensors.Shard) else tensors.plain(value)
         if isinstance(shard, Slot) and shard.kind == "tensor" and 0 not in shard.shape:
-            ties[name] = first.setdefault(shard.blobs, name)
+            ties[name] = first.setdefault(shard.cut if isinstance(shard, tensors.Spread) else shard.blobs, name)
         elif is_dense(shard) and shard.numel():
             ties[name] = first.setdefault(memory_key(shard), name)
     return ties
@@ -147,8 +147,8 @@ class ModulePart(Part):
             if not tensors.is_tensor(wanted[name]):
                 differences.append(f"has a tensor {name} here, and another kind of value at the peer")
                 continue
-            if here.get(name, name) != there.get(name, name):
-                other, where = (there[name], "at the peer") if name != there.get(name, name) else (here[name], "here")
+            if name in here and name in there and here[name] != there[name]:
+                other, where = (there[name], "at the peer") if name != there[name] else (here[name], "here")
                 differences.append(f"ties {name} to {other} only {where}")
             wanted[name] = tensors.overwrite(wanted[name], own[name])
         for name in derived & wanted.keys():

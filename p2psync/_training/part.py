@@ -30,6 +30,9 @@ def tensors_in(state: Any) -> dict[tree.Path, Tensor]:
 class Part:
     """An object that is known only by its `state_dict` and `load_state_dict`."""
 
+    is_partitioned = False
+    """Whether each rank holds a share of it that is no DTensor, and fits only the same rank of an equal run."""
+
     def __init__(self, subject: Any) -> None:
         self.subject = subject
         self._tracker = ChangeTracker(SMALL_STATE_BYTES)

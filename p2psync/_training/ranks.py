@@ -11,20 +11,9 @@ import torch.distributed as dist
 
 from p2psync import _errors
 from p2psync._errors import NoStateError, SyncError
+from p2psync._node.api import ATTEMPTS, WATCH_S, aim, no_common_step
 
 T = TypeVar("T")
-
-_ATTEMPTS = 10
-# Each failed attempt watches the donor's pace for this much longer, and so aims further ahead.
-_WATCH_S = 0.1
-
-
-def aim(before: int, now: int, attempt: int) -> int:
-    """A step that every donor rank is at or is yet to reach, from two looks at the foremost of them.
-
-    A run that seems to stand still may be idle, or inside one long block that ends with the next step.
-    """
-    return now + 2 * max(now - before, 0) + attempt % 2
 
 
 class Ranks:
@@ -35,7 +24,7 @@ class Ranks:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.rank = 0 if group is None else dist.get_rank(group)
 
-    def _gather(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._group)
@@ -53,7 +42,7 @@ class Ranks:
 
     def _share(self, own: Exception | None) -> None:
         """Raises another rank's error, if that says more than this rank's."""
-        reports = self._gather(None if own is None else (type(own).__name__, str(own)))
+        reports = self.gather(None if own is None else (type(own).__name__, str(own)))
         failures = [
             (report[0] == NoStateError.__name__, rank, *report) for rank, report in enumerate(reports) if report
         ]
@@ -72,17 +61,14 @@ class Ranks:
         def foremost() -> int:
             with self.together():
                 step = peek()
-            return max(self._gather(step))
+            return max(self.gather(step))
 
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             before = foremost()
-            time.sleep(attempt * _WATCH_S)
+            time.sleep(attempt * WATCH_S)
             step = aim(before, foremost(), attempt)
             try:
                 return download(step)
             except NoStateError as error:
                 reason = str(error)
-        raise NoStateError(
-            f"the peer's ranks offered no common step in {_ATTEMPTS} attempts. Check that the tickets are of one "
-            f"run, whose ranks count steps alike. The last attempt: {reason}"
-        )
+        raise no_common_step(reason)

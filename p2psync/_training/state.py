@@ -2,10 +2,11 @@
 
     {"model": ..., "optimizer": ..., "scheduler": ..., "scaler": ..., "rng": ..., "extra": {name: ...}, "step": 12,
      "parameters": {optimizer's dotted path: {number: tensor}},
-     "training_sync": {"format": 1, "parts": {dotted path: notes}, "shards": {dotted path: layout}}}
+     "training_sync": {"format": 1, "parts": {dotted path: notes}, "shards": {dotted path: layout},
+                       "rank": (rank, ranks), "partitioned": [dotted path]}}
 
 Each part is a `state_dict`, and absent if the run has no such object. `parameters` has what an optimizer steps
-outside the modules, and is absent if there is none.
+outside the modules, and is absent if there is none. `rank` and `partitioned` are absent in a run of one process.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from p2psync._delivery import shards, tensors
+from p2psync._delivery import header, shards, tensors
 from p2psync._format import tree
 from p2psync._staging import Streams
 from p2psync._training.module_part import ModulePart
@@ -27,8 +29,6 @@ from p2psync._training.optimizer_part import LooseParameters, OptimizerPart
 from p2psync._training.part import Part, tensors_in
 from p2psync._training.small_parts import ScalerPart, SchedulerPart
 
-HEADER = "training_sync"
-FORMAT = 1
 LOOSE = ("parameters",)
 
 Parts = Mapping[tree.Path, Part]
@@ -86,12 +86,15 @@ class Capture:
         if not state[LOOSE[0]]:
             del state[LOOSE[0]]
         layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
-        header = {
-            "format": FORMAT,
+        fields: dict[str, Any] = {
+            "format": header.FORMAT,
             "parts": {tree.dotted(path): part.notes() for path, part in self._parts.items() if path != LOOSE},
             "shards": {name: layout._asdict() for name, layout in layouts.items() if layout},
         }
-        return {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, HEADER: header}
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            partitioned = [tree.dotted(path) for path, part in self._parts.items() if part.is_partitioned]
+            fields |= {"rank": (dist.get_rank(), dist.get_world_size()), "partitioned": partitioned}
+        return {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, header.KEY: fields}
 
     def changed(self, *, thorough: bool) -> str | None:
         """The name of a tensor that is no longer as it was, if there is one."""

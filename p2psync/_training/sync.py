@@ -23,6 +23,13 @@ from p2psync._training.part import Stateful
 from p2psync._training.ranks import Ranks
 from p2psync._training.small_parts import Generators
 from p2psync._training.state import parts_for
+from p2psync._wire.ticket import join_tickets, split_tickets
+
+
+def gather_ticket(node: Node, group: dist.ProcessGroup | None) -> str:
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    return join_tickets(Ranks(group).gather(node.ticket))
 
 
 class TrainingSync:
@@ -67,7 +74,7 @@ class TrainingSync:
         extra = {} if extra is None else extra
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise TypeError("extra must map names to objects, as in extra={'ema': ema}")
-        self._core = api.of(node)
+        self._node, self._core = node, api.of(node)
         self._core.check_usable()
         named = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
         subjects: dict[Path, Any] = {(key,): subject for key, subject in named.items() if subject is not None}
@@ -102,6 +109,10 @@ class TrainingSync:
         """A block for other changes, such as swapping in an EMA to evaluate. It counts no step."""
         return self._run.block(Activity.PAUSED)
 
+    def gather_ticket(self) -> str:
+        """One ticket for all ranks of this run. It is a collective: every rank of the group must call it."""
+        return gather_ticket(self._node, self._group)
+
     def load(
         self,
         ticket: str | Iterable[str],
@@ -114,7 +125,8 @@ class TrainingSync:
         """Take over a peer's state and its step. An error or Ctrl-C during the transfer changes nothing.
 
         Args:
-            ticket: As for `Node.fetch`. With several ranks: this rank's counterpart's, or all in rank order.
+            ticket: As for `Node.fetch`. For a run of several ranks: that of its `gather_ticket`, or all its ranks'.
+                If both runs are sharded alike, this rank's counterpart's will do too.
             step: Exactly this step.
             timeout: The most seconds to take in all. Default: as long as the peer makes progress.
             progress: As for `Node.fetch`.
@@ -146,7 +158,8 @@ class TrainingSync:
     def _prepare_together(self, stack: contextlib.ExitStack, ranks: Ranks, request: api.Request) -> api.Prepared:
         """The same step on every rank. It stays open on the stack."""
         core, started = self._core, time.monotonic()
-        request = dataclasses.replace(request, peers=[request.peers[ranks.rank % len(request.peers)]])
+        tickets = [ticket for text in request.peers for ticket in split_tickets(str(text))]
+        request = dataclasses.replace(request, peers=tickets, rank=ranks.rank)
 
         def at(step: int | None) -> api.Request:
             left = request.timeout and round(max(request.timeout - (time.monotonic() - started), 0), 2)

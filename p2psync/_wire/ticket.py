@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +86,17 @@ def _from_base32(digits: str) -> bytes:
     return base64.b32decode(digits.upper() + "A" * (-len(digits) % 8))[: len(digits) * 5 // 8]
 
 
+def join_tickets(tickets: Iterable[str]) -> str:
+    """One word for the ranks of a run."""
+    return ",".join(tickets)
+
+
+def split_tickets(text: str) -> list[str]:
+    """The tickets in what `join_tickets` made. Any other text comes back as it is."""
+    before, *tickets = _NOISE.sub("", text).lower().split(PREFIX)
+    return [PREFIX + ticket for ticket in tickets] if len(tickets) > 1 and not before else [text]
+
+
 def parse_ticket(text: str) -> Ticket:
     """Read a ticket or a `host:port`. An error never repeats the text, which may be a secret."""
     if not isinstance(text, str):
@@ -93,6 +105,11 @@ def parse_ticket(text: str) -> Ticket:
     try:
         return Ticket((parse_address(text.strip(_QUOTES)),))
     except ValueError as error:
+        if len(split_tickets(word)) > 1:
+            raise BadTicketError(
+                "this ticket is for all ranks of a run, and only fetch and TrainingSync.load take such a one. "
+                "Call fetch in a loop to follow the run, or give the ticket of one node."
+            ) from None
         if word.startswith(PREFIX):
             return _decode(word.removeprefix(PREFIX))
         if re.match(_FAMILY + "[2-9]", word):

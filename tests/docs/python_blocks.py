@@ -47,7 +47,7 @@ def given(block, stack):
     names = {"p2psync": p2psync, "node": node, "donor": donor, "ema": ema, "evaluate": enough, **own}
     names |= dict.fromkeys(["ticket", "alice", "bob", "carol", "donor_ticket"], donor.ticket)
     names |= {"data": data, "batches": lambda start: data, "tickets": [donor.ticket], "receiver_ticket": node.ticket}
-    if "sync.load(tickets)" in block:
+    if "sync." in block.replace("p2psync.", "") and "TrainingSync" not in block:
         names["sync"] = p2psync.TrainingSync(node, **own)
     for word, more in (("lightning", for_lightning), ("torchft", for_torchft), ("cuda", for_cuda)):
         if word in block:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import p2psync
 from p2psync._delivery.shards import local
@@ -31,12 +32,48 @@ class Fussy(Box):
         super().load_state_dict(state)
 
 
+def mlp(sharding=None, width=WIDTH):
+    """One model under any sharding. It has tied weights, a frozen layer, and a layer of one row."""
+    layers = [nn.Linear(width, 36), nn.Tanh(), nn.Linear(36, width), nn.Linear(width, 1), nn.Linear(1, width)]
+    model = nn.Sequential(*layers, *(nn.Linear(width, width) for _ in range(3)))
+    model[6].weight = model[5].weight
+    model[7].requires_grad_(False)
+    if sharding in ("whole", None):
+        return model
+    size = dist.get_world_size()
+    if sharding == "hsdp":
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("copy", "dp")))
+    if sharding in ("rows", "columns"):
+        place = None if sharding == "rows" else lambda p: Shard(1) if p.dim() > 1 and p.shape[1] % size == 0 else None
+        return fully_shard(model, mesh=init_device_mesh("cpu", (size,)), shard_placement_fn=place)
+    mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return model if sharding == "tp" else fully_shard(model, mesh=mesh["dp"])
+
+
+def whole_digest(run):
+    """The step, and a hash of the whole state, however it is sharded. A collective."""
+    hashed = hashlib.sha256()
+    for path, leaf in leaves(run.state()):
+        if isinstance(leaf, torch.Tensor):
+            leaf = leaf.full_tensor() if isinstance(leaf, DTensor) else leaf
+            leaf = (tuple(leaf.shape), leaf.detach().numpy().tobytes())
+        hashed.update(repr((path, leaf)).encode())
+    return run.sync.step, hashed.hexdigest()
+
+
+def extras(seed):
+    return lambda model: {"ema": Ema(model), "fussy": Fussy(seed=seed)}
+
+
 class Rank:
     def __init__(self, node, pipe):
         self.node, self.pipe = node, pipe
         self.mesh = init_device_mesh("cpu", (dist.get_world_size(),))
 
     def model(self, sharding):
+        if sharding not in ("fsdp", "ddp", 0, 1):
+            return mlp(sharding)
         model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
         if sharding == "fsdp":
             model.extend([nn.Linear(WIDTH, 1), nn.Linear(1, WIDTH)])  # of which one rank holds nothing
@@ -61,7 +98,7 @@ class Rank:
             self.node,
             seed,
             model=lambda: self.model(sharding),
-            extra=lambda model: {"ema": Ema(model), "fussy": Fussy(seed=seed)},
+            extra=extras(seed),
             group=dist.group.WORLD if sharding == "ddp" else None,
         )
         return self.node.ticket
@@ -75,15 +112,29 @@ class Rank:
             hashed.update(repr((path, leaf)).encode())
         return self.run.sync.step, hashed.hexdigest()
 
+    def whole_digest(self):
+        return whole_digest(self.run)
+
+    def gather_ticket(self):
+        return self.run.sync.gather_ticket()
+
+    def is_laid_out_like_its_parameters(self):
+        return all(
+            getattr(state["exp_avg"], "_spec", None) == getattr(parameter, "_spec", None)
+            for parameter, state in self.run.optimizer.state.items()
+        )
+
     def train(self, steps):
         self.run.train(steps)
         return self.digest()
 
-    def train_until_told(self):
+    def train_until_told(self, whole=False):
         """Returns the digest after each step."""
-        digests, told = [self.digest()], torch.zeros(1)
+        digest = self.whole_digest if whole else self.digest
+        digests, told = [digest()], torch.zeros(1)
         while not told:
-            digests.append(self.train(1))
+            self.run.train()
+            digests.append(digest())
             told.fill_(self.pipe.poll())
             dist.all_reduce(told, dist.ReduceOp.MIN)
         self.pipe.recv()
@@ -111,6 +162,9 @@ class Rank:
                 return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes
             except (p2psync.SyncError, ValueError) as error:
                 return error
+
+    def load_from_counterpart(self, tickets):
+        return self.load(tickets[dist.get_rank()])
 
     def downloads(self):
         """How many the last load began."""

@@ -1,23 +1,28 @@
-"""Two gloo ranks join two others."""
+"""Gloo ranks join others: as many, or another number."""
 
 import multiprocessing
+import subprocess
+import sys
 
 import pytest
 import torch
+import trio
 
 import p2psync
+from tests.support import assert_same
 from tests.training import sharded_rank
+from tests.training.runs import Run
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot run FSDP2 on the CPU")
 
 
 class Side:
-    """Calling a method calls it on both ranks, and gives both results."""
+    """Calling a method calls it on all ranks, and gives their results."""
 
-    def __init__(self, context, store):
-        self.pipes, theirs = zip(*(context.Pipe() for _ in range(2)), strict=True)
+    def __init__(self, context, store, size):
+        self.pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
         self.processes = [
-            context.Process(target=sharded_rank.main, args=(pipe, rank, 2, store), daemon=True)
+            context.Process(target=sharded_rank.main, args=(pipe, rank, size, store), daemon=True)
             for rank, pipe in enumerate(theirs)
         ]
         for process, pipe in zip(self.processes, theirs, strict=True):
@@ -45,15 +50,27 @@ class Side:
 
 
 @pytest.fixture(scope="module")
-def sides(tmp_path_factory):
+def side(tmp_path_factory):
+    """The group of ranks with a size and a name, started when it is first asked for."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([sharded_rank.__name__, "p2psync._training", "torch._dynamo"])  # import once
-    sides = [Side(context, tmp_path_factory.mktemp("ranks") / "store") for _ in range(2)]
-    yield sides
-    for side in sides:
+    sides = {}
+
+    def get(size, name=""):
+        if (size, name) not in sides:
+            sides[size, name] = Side(context, tmp_path_factory.mktemp("ranks") / "store", size)
+        return sides[size, name]
+
+    yield get
+    for side in sides.values():
         for process in side.processes:
             process.kill()
             process.join()
+
+
+@pytest.fixture
+def sides(side):
+    return side(2), side(2, "other")
 
 
 @pytest.mark.parametrize("sharding", ["fsdp", 0, 1])
@@ -112,12 +129,125 @@ def test_no_rank_changes_if_one_cannot(sides, make_node):
         ("ddp", 1, "Shard(0) over a mesh of [2], at [0]", "not sharded"),
     ],
 )
-def test_another_sharding_is_refused_with_both_layouts_named(sides, sharding, order, there, here):
+def test_one_ranks_ticket_does_not_fit_another_sharding_and_both_layouts_are_named(sides, sharding, order, there, here):
     donors, joiners = sides
     tickets = donors.build(0, 0)
     joiners.build(1, sharding)
     before = joiners.digest()
-    errors = joiners.load(tickets[::order])
+    errors = joiners.load_from_counterpart(tickets[::order])
     assert [type(error) for error in errors] == [p2psync.StateMismatchError] * 2
     assert f"model.0.weight is [33, 33] as {there} at the peer, and {here} here" in str(errors[0])
     assert joiners.digest() == before
+    assert "gather_ticket" in str(errors[0])
+
+
+heavy = pytest.mark.heavy
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ((2, 0), (2, 1)),
+        ((2, "tp"), (2, "rows")),
+        pytest.param((3, "rows"), (2, "rows"), marks=heavy),
+        pytest.param((2, "rows"), (3, "columns"), marks=heavy),
+        pytest.param((4, "hsdp"), (3, "rows"), marks=heavy),
+        pytest.param((3, "columns"), (4, "hsdp"), marks=heavy),
+        pytest.param((4, "fsdp and tp"), (2, "tp"), marks=heavy),
+        pytest.param((3, "rows"), (4, "fsdp and tp"), marks=heavy),
+    ],
+    ids=str,
+)
+def test_ranks_hand_over_to_another_sharding_with_no_collective(side, theirs, ours):
+    donors, joiners = side(theirs[0]), side(ours[0], "other" if ours[0] == theirs[0] else "")
+    donors.build(0, theirs[1])
+    joiners.build(1, ours[1])
+    (ticket,) = set(donors.gather_ticket())
+    for _ in range(2):  # into an optimizer with no statistics, and then in place
+        donors.train(2)
+        expected, collectives = donors.whole_digest()[0], donors.collectives()
+        sizes = joiners.load(ticket)
+        assert all(isinstance(size, int) for size in sizes), sizes
+        assert donors.collectives() == collectives
+        assert set(joiners.whole_digest()) == {expected}
+        assert all(joiners.is_laid_out_like_its_parameters())
+        joiners.train(1)
+
+
+def test_tickets_in_any_order_load_each_ranks_own_state(sides):
+    donors, joiners = sides
+    tickets = donors.build(0, "fsdp")
+    joiners.build(1, "fsdp")
+    theirs = donors.train(2)
+    joiners.load(tickets[::-1])
+    assert joiners.digest() == theirs
+
+
+def one_process(node, seed):
+    return Run(node, seed, model=sharded_rank.mlp, extra=sharded_rank.extras(seed))
+
+
+def test_one_process_takes_over_from_running_ranks_and_hands_back(sides, make_node):
+    donors, joiners = sides
+    tickets = donors.build(0, "rows")
+    donors.train(1)
+    donors.start("train_until_told", whole=True)
+    alone = one_process(make_node(), 1)
+    alone.sync.load(tickets, timeout=60)
+    step, digest = sharded_rank.whole_digest(alone)
+    assert donors.tell()[0][step] == digest
+    joiners.build(2, "rows")
+    joiners.load(alone.train(2).node.ticket)
+    assert set(joiners.whole_digest()) == {sharded_rank.whole_digest(alone)}
+
+
+@pytest.fixture
+def ranks_and_whole(sides, make_node):
+    """The tickets of two ranks, the one for both, and the state of their model."""
+    donors, _ = sides
+    tickets = donors.build(0, "rows")
+    donors.train(2)
+    ticket, alone = donors.gather_ticket()[0], one_process(make_node(), 1)
+    alone.sync.load(ticket)
+    assert sharded_rank.whole_digest(alone) == donors.whole_digest()[0]
+    return tickets, ticket, alone.model.state_dict()
+
+
+def test_fetch_gives_whole_tensors_from_all_ranks_and_warns_of_one(ranks_and_whole, joiner, caplog):
+    async def fetch_in_trio():
+        async with p2psync.open_node(listen=None) as node:
+            return await node.fetch(ticket)
+
+    tickets, ticket, whole = ranks_and_whole
+    seen, model = [], sharded_rank.mlp()
+    for got in (joiner.fetch(ticket, progress=seen.append), joiner.fetch(tickets[::-1]), trio.run(fetch_in_trio)):
+        assert_same({name: tensor.detach() for name, tensor in got.state["model"].items()}, dict(whole))
+        assert got.state["model"]["5.weight"] is got.state["model"]["6.weight"]
+        assert got.state["optimizer"]["state"][0]["exp_avg"].shape == whole["0.weight"].shape
+        assert (got.step, len(got.report.sources)) == (2, 2)
+    assert seen[-1].done_bytes == seen[-1].total_bytes > 0
+    joiner.fetch(ticket, into={"model": model}, include="model")
+    assert_same(model.state_dict(), whole)
+    assert joiner.fetch(ticket, into={"model": model}, include="model").report.reused_bytes > 0
+    assert not caplog.records
+    for same_rank in (tickets[1], [tickets[1], tickets[1].upper()]):
+        assert joiner.fetch(same_rank).state["model"]["0.weight"].shape == (18, sharded_rank.WIDTH)
+        assert "gather_ticket" in caplog.records.pop().message
+    with pytest.raises(ValueError, match="only fetch and TrainingSync.load"):
+        next(joiner.follow(ticket))
+
+
+@heavy
+def test_the_command_writes_whole_tensors(ranks_and_whole, tmp_path):
+    _, ticket, whole = ranks_and_whole
+    out = tmp_path / "state.pt"
+    command = [sys.executable, "-m", "p2psync", "fetch", ticket, "-o", out, "--cache-dir", tmp_path / "cache"]
+    subprocess.run(command, check=True)
+    assert_same({name: tensor.detach() for name, tensor in torch.load(out)["model"].items()}, dict(whole))
+
+
+@heavy
+def test_tickets_that_lack_a_rank_are_refused(side, joiner):
+    tickets = side(3).build(0, "rows")
+    with pytest.raises(p2psync.StateMismatchError, match="lack ranks"):
+        joiner.fetch(tickets[:2])

@@ -1,0 +1,70 @@
+"""What a training state says about its own place in a run of several ranks.
+
+Reading an invalid header raises any built-in exception.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from p2psync._delivery import shards
+from p2psync._delivery.mismatch import invalid
+from p2psync._delivery.shards import ShardLayout
+from p2psync._format import tree
+
+KEY = "training_sync"
+FORMAT = 1
+
+PARTITION_ADVICE = (
+    "FSDP1 and DeepSpeed split their state in a way of their own. Join with TrainingSync on as many ranks as the "
+    "peer has, or leave these out with include=. Only FSDP2 and DTensor states can be put together or resharded."
+)
+
+
+def _fields(skeleton: Any) -> dict[str, Any]:
+    fields = tree.subtree(skeleton, (KEY,))
+    return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else {}
+
+
+def layouts(skeleton: Any) -> dict[str, ShardLayout]:
+    """Of its DTensors, by their dotted paths."""
+    notes = _fields(skeleton).get("shards", {})
+    return {name: ShardLayout.parse(map(note.get, ShardLayout._fields)) for name, note in notes.items()}
+
+
+def with_layouts(skeleton: Any, layouts: dict[str, ShardLayout]) -> Any:
+    if not (fields := _fields(skeleton)):
+        return skeleton
+    return {**skeleton, KEY: {**fields, "shards": {name: layout._asdict() for name, layout in layouts.items()}}}
+
+
+def rank_of(skeleton: Any) -> tuple[int, int] | None:
+    """Its rank and the number of ranks, if it says so."""
+    if (place := _fields(skeleton).get("rank")) is None:
+        return None
+    rank, size = place
+    if not 0 <= int(rank) < int(size):
+        raise ValueError("an invalid rank")
+    return int(rank), int(size)
+
+
+def partitioned(skeleton: Any) -> list[str]:
+    """The dotted paths of the parts of which each rank has a partition that is not a DTensor."""
+    return [str(name) for name in _fields(skeleton).get("partitioned", ())]
+
+
+def is_one_ranks_share(skeleton: Any) -> bool:
+    """Whether other ranks hold the rest of this state. False for anything but a valid training state."""
+    try:
+        shares = layouts(skeleton).values()
+        return bool(partitioned(skeleton)) or any(layout.box != shards.whole(layout.shape) for layout in shares)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        return False
+
+
+def is_one_share(skeletons: Iterable[Any]) -> bool:
+    """Whether these states all hold the same part of the whole, and so only stand in for each other."""
+    with invalid("training state"):
+        first, *others = ((layouts(one), partitioned(one) and rank_of(one)) for one in skeletons)
+    return all(other == first for other in others)
