@@ -1,6 +1,4 @@
-"""Butterfly all-reduce over lanes, for a group that somebody else has formed.
+"""Collectives over lanes: hivemind's rounds (`averaging`) and torch.distributed's (`job`).
 
-Each member reduces one span of the tensors. The others send it their shares of that span a chunk at a time, and
-each share is answered with the chunk's mean. So a share is a request like any other, and the fetcher's schedule
-and lane keeping apply to it.
+Both cut their tensors into chunks, send them over a `channel` to each peer, and combine them in a `Reduction`.
 """

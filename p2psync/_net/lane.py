@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 import socket
@@ -99,6 +100,17 @@ class Lane:
     def close(self) -> None:
         self.abort()
         self._sock.close()
+
+    def detach(self) -> socket.socket:
+        """Take the socket away, for another stream. Nothing beyond the last message may have come."""
+        sock = socket.socket(fileno=self._sock.detach())
+        sock.setblocking(False)
+        return sock
+
+    def limit_unsent(self, size: int) -> None:
+        """Have sending block while the kernel holds this much that is not yet on the wire."""
+        with contextlib.suppress(OSError, AttributeError):  # a tunnel need not be TCP
+            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size)
 
     def send(self, *batch: Message) -> None:
         encoded = [messages.encode(message) for message in batch]

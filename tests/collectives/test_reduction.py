@@ -5,17 +5,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2psync._collectives.chunks import CHUNK_BYTES, TensorPart, cut
-from p2psync._collectives.reducer_round import SenderLiveness
-from p2psync._collectives.reduction import Reduction
+from p2psync._collectives.averaging.chunks import TensorPart, cut
+from p2psync._collectives.averaging.means import means_of
+from p2psync._collectives.averaging.reducer_round import SenderLiveness
+from p2psync._collectives.reduction import CHUNK_BYTES, Reduction
 from p2psync._store.served import Gone
 
 
 def reduction_of(own, senders, weight=1.0, alpha=1.0):
     completions = []
     chunks = cut(TensorPart(row) for row in own)
-    allocate = lambda size: memoryview(bytearray(size))  # noqa: E731
-    return Reduction(chunks, senders, weight, alpha, allocate, lambda: completions.append(True)), completions
+    means = means_of(chunks, weight, alpha, lambda size: memoryview(bytearray(size)))
+    return Reduction([(mean, senders) for mean in means], lambda: completions.append(True)), completions
 
 
 @given(st.lists(st.sampled_from([0, 0.5, 1, 1000]), min_size=2, max_size=5), st.randoms(use_true_random=False))
@@ -33,9 +34,9 @@ def test_shares_count_once_in_any_order_until_their_sender_is_excluded(weights, 
             excluded.add(sender)
         elif sender in excluded:
             with pytest.raises(Gone):
-                reduction.add(sender, chunk, values[sender][chunk], weights[sender])
+                reduction.add(sender, chunk, (values[sender][chunk], weights[sender]))
         else:
-            reduction.add(sender, chunk, values[sender][chunk], weights[sender])
+            reduction.add(sender, chunk, (values[sender][chunk], weights[sender]))
             counted[chunk].add(sender)
     assert completions == [True]
     for chunk, members in enumerate(counted):
@@ -47,7 +48,7 @@ def test_shares_count_once_in_any_order_until_their_sender_is_excluded(weights, 
 def test_a_strided_tensor_is_read_and_written_in_its_own_places():
     matrix = torch.tensor([[1.0, 100], [3, 100]])
     reduction, _ = reduction_of([matrix[:, 0]], [1])
-    reduction.add(1, 0, torch.tensor([3.0, 5]), 1)
+    reduction.add(1, 0, (torch.tensor([3.0, 5]), 1))
     assert matrix.tolist() == [[2, 100], [4, 100]]
 
 
@@ -55,7 +56,7 @@ def test_an_abandoned_round_leaves_the_tensors_alone():
     reduction, completions = reduction_of([own := torch.zeros(2)], [1])
     reduction.abandon()
     with pytest.raises(Gone):
-        reduction.add(1, 0, torch.ones(2), 1)
+        reduction.add(1, 0, (torch.ones(2), 1))
     assert reduction.exclude(1) == 0 and not own.any() and not completions
 
 
@@ -78,11 +79,11 @@ def test_parts_are_cut_into_chunks_as_the_protocol_says():
     ],
 )
 def test_a_silent_sender_is_given_up_when_the_manual_says(sender, lanes, timeout, seconds):
-    attendance = SenderLiveness(**sender)
-    attendance.verdict(0, 0, lanes, timeout, 30)
-    assert next((n for n in range(1, 200) if attendance.verdict(1, 0, lanes, timeout, 30)), None) == seconds
+    liveness = SenderLiveness(**sender)
+    liveness.verdict(0, 0, lanes, timeout, 30)
+    assert next((n for n in range(1, 200) if liveness.verdict(1, 0, lanes, timeout, 30)), None) == seconds
 
 
 def test_a_sender_that_talks_is_never_given_up():
-    attendance = SenderLiveness(started=True, suspect=True)
-    assert not any(attendance.verdict(0.5, heard, 1, 2, 30) for heard in range(200))
+    liveness = SenderLiveness(started=True, suspect=True)
+    assert not any(liveness.verdict(0.5, heard, 1, 2, 30) for heard in range(200))

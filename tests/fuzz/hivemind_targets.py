@@ -10,7 +10,7 @@ from hivemind.compression import Float16Compression, NoCompression, ScaledFloat1
 from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils import MSGPackSerializer
 
-from p2psync._collectives.chunks import Chunk, TensorPart
+from p2psync._collectives.averaging.chunks import Chunk, TensorPart
 from p2psync._format import manifest
 from p2psync._options import Settings
 from p2psync._packing import pack

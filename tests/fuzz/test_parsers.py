@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import tests.fuzz.collectives_targets
 import tests.fuzz.hivemind_targets  # noqa: F401
 from tests.fuzz.targets import TARGETS
 

@@ -9,7 +9,7 @@ import torch
 from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
 from hivemind.proto import runtime_pb2
 
-from p2psync._collectives.chunks import DTYPES, Answer, Chunk
+from p2psync._collectives.averaging.chunks import DTYPES, Answer, Chunk
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._text import printable
 
@@ -26,6 +26,9 @@ class Lossy:
 
     def limit(self, chunk: Chunk) -> int:
         return chunk.numel * torch.float64.itemsize + len(chunk.parts) * _OVERHEAD
+
+    def element(self, chunk: Chunk) -> None:
+        return None
 
     def share(self, chunk: Chunk, weight: float) -> bytes:
         try:

@@ -13,9 +13,9 @@ import torch
 from hivemind.averaging.partition import AllreduceException, TensorPartContainer
 from hivemind.p2p import PeerID
 
-from p2psync._collectives.chunks import DTYPES, Exact, Round, TensorPart, cut
-from p2psync._collectives.member import Member
-from p2psync._collectives.reducer import Reducer
+from p2psync._collectives.averaging.chunks import DTYPES, Exact, Round, TensorPart, cut
+from p2psync._collectives.averaging.member import Member, Outcome
+from p2psync._collectives.averaging.reducer import Reducer
 from p2psync._errors import SyncError
 from p2psync._text import format_bytes
 from p2psync.hivemind._averaging.agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
@@ -60,12 +60,13 @@ class Rounds:
         self._errands = ParentRpc(shared | {id(option): option for option in options if option is not None})
         core = endpoint.core
         self._member = Member(
+            f"averaging {self._prefix} {id(self)}",
             core.network,
             core.server,
             core.stager,
+            core.settings,
             Reducer(self._is_expecting, averager.allreduce_kwargs["reducer_timeout"]),
             lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
-            endpoint.settings.stall_timeout,
         )
         if self._listens:
             endpoint.answer(self._protocol, lambda peer: self._member.grant(peer.to_bytes()))
@@ -132,17 +133,19 @@ class Rounds:
             sender_timeout=options["sender_timeout"],
             reducer_timeout=options["reducer_timeout"],
         )
-        outcome = self._endpoint.run(functools.partial(self._member.average, round_), self._errands.check)
-        for member, what in outcome.failures:
-            logger.warning("Averaging %s: peer %s %s", self._prefix, PeerID(member), what)
-        paths = set(outcome.paths.values())
+        outcome = Outcome()
+        self._endpoint.run(functools.partial(self._member.average, round_, outcome), self._errands.check)
+        for member, figures in outcome.members.items():
+            for what in figures.failures:
+                logger.warning("Averaging %s: peer %s %s", self._prefix, PeerID(member), what)
+        paths = {figures.path for figures in outcome.members.values() if figures.path}
         (logger.debug if paths <= self._paths else logger.info)(
             "Averaged %s of %s with %d peers over lanes in %.3fs (%s)",
             format_bytes(sum(tensor.nbytes for tensor in tensors)),
             self._prefix,
             len(members),
             time.monotonic() - began,
-            ", ".join(sorted(paths)) or "as the only reducer",
+            ", ".join(sorted(paths)),
         )
         self._paths |= paths
         return [tensors[index] for index in copied]

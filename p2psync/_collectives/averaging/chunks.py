@@ -10,14 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from blake3 import blake3
 
+from p2psync._codec import Element
+from p2psync._collectives.channel import element_of
+from p2psync._collectives.reduction import CHUNK_BYTES, SERIAL
 from p2psync._errors import ProtocolError
 from p2psync._packing import pack
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# Part of the protocol: every member must cut alike.
-CHUNK_BYTES = 1 << 20
-# Torch works on this many values in the calling thread. For more, every lane would start a team of threads.
-_SERIAL = 32768
 
 
 class TensorPart(NamedTuple):
@@ -51,7 +50,7 @@ class Chunk:
         _blend(*self._pieces(converted(mean, self.dtype)), alpha)
 
     def _pieces(self, flat: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        own = [piece for part in self.parts for piece in part.values.split(_SERIAL)]
+        own = [piece for part in self.parts for piece in part.values.split(SERIAL)]
         return own, list(flat.split([piece.numel() for piece in own]))
 
 
@@ -71,7 +70,7 @@ def _blend(targets: list[torch.Tensor], values: list[torch.Tensor], share: float
 def blend(target: torch.Tensor, values: torch.Tensor, share: float) -> None:
     """Move a flat tensor by this share of the way to other values."""
     values = values if share == 1 else converted(values, target.dtype)
-    _blend(list(target.split(_SERIAL)), list(values.split(_SERIAL)), share)
+    _blend(list(target.split(SERIAL)), list(values.split(SERIAL)), share)
 
 
 def converted(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -105,6 +104,9 @@ class Coding(Protocol):
     def limit(self, chunk: Chunk) -> int:
         """The most bytes that a share or an answer may have."""
 
+    def element(self, chunk: Chunk) -> Element | None:
+        """For the lossless codec, if that can gain anything."""
+
     def share(self, chunk: Chunk, weight: float) -> bytes | memoryview: ...
 
     def read(self, chunk: Chunk, data: memoryview, weight: float) -> tuple[torch.Tensor, Answer]:
@@ -122,6 +124,9 @@ class Exact:
 
     def limit(self, chunk: Chunk) -> int:
         return chunk.nbytes
+
+    def element(self, chunk: Chunk) -> Element | None:
+        return element_of(chunk.dtype)
 
     def share(self, chunk: Chunk, weight: float) -> bytes | memoryview:
         return _raw(chunk.values()) if weight else b""

@@ -1,8 +1,7 @@
-"""A lane's buffers for shares and their answers, whose size is the user's choice."""
+"""For peers without channels: a lane's buffers for shares and answers, whose size is the user's choice."""
 
 from __future__ import annotations
 
-from p2psync._errors import ProtocolError
 from p2psync._net.lane import Lane, receive_buffer_size, scratch, send_buffer_size
 from p2psync._wire.messages import Message
 from p2psync._wire.records import MAX_RECORD
@@ -23,10 +22,8 @@ class Payloads:
     def send(self, message: Message, data: bytes | memoryview) -> None:
         self._lane.send_with_bytes(message, data, self._out)
 
-    def receive(self, size: int, limit: int) -> memoryview:
-        """It is valid until the next call."""
-        if not 0 <= size <= limit:
-            raise ProtocolError(f"the peer sent {size:,} bytes where at most {limit:,} may come.")
+    def receive(self, size: int) -> memoryview:
+        """The caller has checked the size. The bytes are valid until the next call."""
         if size > len(self._plain):
             self._plain = scratch(size)
         for start in range(0, size, MAX_RECORD):

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import trio
 
-from p2psync._collectives.chunks import Round
+from p2psync._collectives.averaging.chunks import Answer, Round
+from p2psync._collectives.averaging.means import Weighted, means_of
 from p2psync._collectives.reduction import Reduction
 from p2psync._lanes.health import TICK_S
+from p2psync._threads import run_sync
 
 # A sender whose lanes have all closed gets this long to dial again.
 _REDIAL_S = 5.0
@@ -59,7 +61,17 @@ class ReducerRound:
         """Held while a sender is being excluded, and so until `left_out` tells of it."""
         # No reference to self: a cycle would keep the means' memory from the next round.
         announce = functools.partial(trio.lowlevel.current_trio_token().run_sync_soon, self.complete.set)
-        self.reduction = Reduction(self.chunks, self.senders, round_.weight, round_.alpha, allocate, announce)
+        self._means = means_of(self.chunks, round_.weight, round_.alpha, allocate)
+        self.reduction = Reduction[bytes, Weighted]([(mean, self.senders) for mean in self._means], announce)
+
+    @property
+    def averaged(self) -> int:
+        """How many of this member's values have been averaged with another's."""
+        return sum(chunk.numel for chunk, mean in zip(self.chunks, self._means, strict=True) if mean.is_averaged)
+
+    def answer(self, chunk: int, answer: Answer) -> bytes | memoryview:
+        """Once the chunk is final."""
+        return b"" if (mean := self._means[chunk].result) is None else answer(mean)
 
     async def watch(self, activity: Callable[[bytes], tuple[int, int]], stall_timeout: float) -> None:
         """`activity` gives a member's running total of bytes, and its open lanes."""
@@ -72,7 +84,7 @@ class ReducerRound:
                 if reason := sender.verdict(passed, *activity(member), self.round.sender_timeout, stall_timeout):
                     del present[member]
                     async with self.judging:
-                        if count := await trio.to_thread.run_sync(self.reduction.exclude, member):
+                        if count := await run_sync(self.reduction.exclude, member):
                             self.left_out[member] = (
                                 f"is left out of {count / len(self.chunks):.0%} of this peer's part: {reason}."
                             )

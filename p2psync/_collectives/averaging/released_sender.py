@@ -1,4 +1,4 @@
-"""Sending shares to one reducer, and applying its answers."""
+"""Sending shares to a reducer without channels. Each is a request, answered on the lane that brought it."""
 
 from __future__ import annotations
 
@@ -9,23 +9,41 @@ from collections.abc import Callable
 
 import trio
 
-from p2psync._collectives.chunks import Chunk, Round
-from p2psync._collectives.payloads import HEARTBEAT_S, Payloads
-from p2psync._errors import NoStateError, ungrouped
+from p2psync._collectives.averaging.payloads import HEARTBEAT_S, Payloads
+from p2psync._collectives.averaging.reducer import check_size
+from p2psync._collectives.averaging.sending import Sending, left_out
+from p2psync._errors import ungrouped
 from p2psync._lanes.health import PeerHealth
 from p2psync._lanes.pool import LanePool
 from p2psync._lanes.schedule import Availability, LaneState, Schedule
 from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
 from p2psync._lanes.worker import LaneWorker, reject
-from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._net.lane import Lane
 from p2psync._store.served import Gone
-from p2psync._threads import Stop, in_thread
+from p2psync._threads import in_thread
 from p2psync._wire.messages import Data, Done, Share, Working
 
 # While one share goes up and one answer comes down, the next of each must be waiting.
 _MIN_PIPELINE = 4
+
+
+async def send_by_requests(
+    pool: LanePool, sending: Sending, crowd: int, timeout: float, adopt: Callable[[Lane], None]
+) -> None:
+    """`adopt` is shown each lane before it is used."""
+
+    def where() -> str:
+        return f"while averaging, at {1 - len(sending.unanswered) / len(sending.chunks):.0%} of its part"
+
+    try:
+        await _Shares(sending, crowd, timeout, adopt).run(pool, where)
+    except Gone:
+        raise left_out() from None
+    finally:
+        pool.tell(Done("", sending.round.id))
+    if sending.unanswered and sending.error:
+        raise sending.error
 
 
 class _InStep(Schedule):
@@ -38,67 +56,25 @@ class _InStep(Schedule):
         return len(lane.pending) < _MIN_PIPELINE or is_behind or super()._has_room(lane)
 
 
-class ShareSender:
-    """Its lanes, and what it has learnt of the link, carry over from round to round."""
-
-    def __init__(self, dialer: Dialer, stall_timeout: float, pace: Callable[[int, Stop], int] | None) -> None:
-        self._stall_timeout = stall_timeout
-        self._pace = pace
-        self._schedule = _InStep([0], [])
-        self._chunks: list[Chunk] = []
-        self.heard_at = time.monotonic()
-        self.pool = LanePool(dialer)
-
-    @property
-    def share_done(self) -> float:
-        return 1 - self._schedule.missing.bit_count() / max(1, len(self._chunks))
-
-    async def run(self, round_: Round, reducer: bytes, crowd: int) -> None:
-        """Raises a `SyncError` if the reducer fails. Chunks that it has not answered then stay as they are."""
-        self._chunks = chunks = round_.spans[reducer]
-        bounds = list(itertools.accumulate((chunk.nbytes for chunk in chunks), initial=0))
-        self._schedule = _InStep(bounds, range(len(chunks)), crowd=crowd)
-        self._hear()
-        timeout = round_.reducer_timeout or self._stall_timeout
-        health = PeerHealth(timeout, lambda: time.monotonic() - self.heard_at > COMEBACK_S)
-        transfer = _Shares(self._schedule, health, round_, chunks, self._pace, self._hear)
-        try:
-            await transfer.run(self.pool, lambda: f"while averaging, at {self.share_done:.0%} of its part")
-        except Gone:
-            raise NoStateError("the peer has left the round, or has gone on without this one.") from None
-        finally:
-            self.pool.tell(Done("", round_.id))
-
-    def _hear(self) -> None:
-        self.heard_at = time.monotonic()
-
-
 class _Shares(ScheduledTransfer):
-    def __init__(
-        self,
-        schedule: Schedule,
-        health: PeerHealth,
-        round_: Round,
-        chunks: list[Chunk],
-        pace: Callable[[int, Stop], int] | None,
-        hear: Callable[[], None],
-    ) -> None:
-        super().__init__(schedule, Availability({index: index for index in range(len(chunks))}), health)
-        self.round, self.chunks, self.hear = round_, chunks, hear
-        self._pace = pace
+    def __init__(self, sending: Sending, crowd: int, timeout: float, adopt: Callable[[Lane], None]) -> None:
+        chunks = range(len(sending.chunks))
+        bounds = list(itertools.accumulate((chunk.nbytes for chunk in sending.chunks), initial=0))
+        self.sending, self.heard_at, self._adopt = sending, time.monotonic(), adopt
+        health = PeerHealth(timeout, lambda: time.monotonic() - self.heard_at > COMEBACK_S)
+        super().__init__(_InStep(bounds, chunks, crowd=crowd), Availability({index: index for index in chunks}), health)
 
     def worker(self, lane: Lane) -> LaneWorker:
-        lane.pace = self._pace
+        self._adopt(lane)
         return _ShareWorker(lane, self)
 
 
 class _ShareWorker(ScheduledWorker):
     """Shares go up on one thread while answers come down on another."""
 
-    def __init__(self, lane: Lane, transfer: _Shares) -> None:
-        super().__init__(lane, transfer)
-        self._round, self._chunks = transfer.round, transfer.chunks
-        self._took, self._hear = transfer.note_answer, transfer.hear
+    def __init__(self, lane: Lane, shares: _Shares) -> None:
+        super().__init__(lane, shares)
+        self._shares, self._sending = shares, shares.sending
         self._payloads = Payloads(lane)
 
     async def exchange(self) -> None:
@@ -108,7 +84,7 @@ class _ShareWorker(ScheduledWorker):
                     nursery.start_soon(functools.partial(in_thread, loop, interrupt=self.interrupt))
 
     def _upload(self) -> None:
-        schedule, round_, spoke_at = self.schedule, self._round, time.monotonic()
+        schedule, round_, spoke_at = self.schedule, self._sending.round, time.monotonic()
         while not self.lane.aborted.is_set():
             with schedule.changed:
                 if self.is_through:
@@ -122,7 +98,7 @@ class _ShareWorker(ScheduledWorker):
                         continue
             for request in requests:
                 # If another lane is applying this chunk's answer just now, the reducer has counted us already.
-                data = round_.coding.share(self._chunks[request.remote], round_.weight)
+                data = round_.coding.share(self._sending.chunks[request.remote], round_.weight)
                 self._payloads.send(Share(round_.id, round_.layout, request.remote, round_.weight, len(data)), data)
             if not requests:
                 self.lane.send(Working("waiting for answers"))
@@ -136,21 +112,22 @@ class _ShareWorker(ScheduledWorker):
                 if not self.state.pending:
                     self.schedule.changed.wait(HEARTBEAT_S)
                     continue
-            self._receive(self._chunks[self.state.pending[0].remote])
+            self._receive(self.state.pending[0].remote)
 
-    def _receive(self, chunk: Chunk) -> None:
-        schedule, coding = self.schedule, self._round.coding
+    def _receive(self, index: int) -> None:
+        schedule, sending = self.schedule, self._sending
         while isinstance(answer := self.lane.receive(), Working):
-            self._hear()
+            self._shares.heard_at = time.monotonic()
         if not isinstance(answer, Data):
             reject(answer)
-        data = self._payloads.receive(answer.size, coding.limit(chunk))
+        check_size(answer.size, sending.round.coding.limit(sending.chunks[index]))
+        data = self._payloads.receive(answer.size)
         with schedule.changed:
             first = schedule.claim(self.state)
-        if first and data:  # an empty answer means that no member had any weight
-            coding.apply(chunk, data, self._round.alpha)
-        self._hear()
-        self._took(answer.lanes)
+        sending.note_ready()
+        sending.apply(index, data)
+        self._shares.heard_at = time.monotonic()
+        self._shares.note_answer(answer.lanes)
         with schedule.changed:
             schedule.answered(self.state, time.monotonic(), stored=first)
             schedule.changed.notify_all()

@@ -1,0 +1,12 @@
+"""A channel: messages to and from one peer, cut into pieces and spread over any number of lanes.
+
+Each message arrives exactly once, in no particular order, whichever lanes break on the way. Every lane carries pieces
+both ways, so it is enough that one of the two peers can dial the other.
+"""
+
+from p2psync._collectives.channel.channel import Channel, NoChannels, turn_away
+from p2psync._collectives.channel.coder import element_of
+from p2psync._collectives.channel.inbox import Slot, new_buffer
+from p2psync._collectives.channel.worker import FULL
+
+__all__ = ["FULL", "Channel", "NoChannels", "Slot", "element_of", "new_buffer", "turn_away"]
