@@ -23,12 +23,23 @@ def environment():
     return os.environ | {"PYTHONPATH": os.pathsep.join([*path, str(ROOT)])}
 
 
-def test_the_transport(environment):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/torchft/transport_cases.py"]
+def run_cases(environment, marks):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", marks, "tests/torchft/transport_cases.py"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.heavy
+def test_the_transport(environment):
+    run_cases(environment, "not gpu")
+
+
+@pytest.mark.gpu
+def test_the_transport_with_cuda_tensors(real_gpu, environment):
+    run_cases(environment, "gpu")
+
+
+@pytest.mark.heavy
 @pytest.mark.lab
 def test_a_killed_replica_heals(lab, environment):
     """torchft's own servers listen on every interface, so this runs in a host of the lab."""

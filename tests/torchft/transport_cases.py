@@ -15,6 +15,7 @@ from torchft.checkpointing.transport_test import run_multi_recovery_test
 import p2psync
 from p2psync._wire.ticket import parse_ticket
 from p2psync.torchft import Transport
+from tests.staging.fixtures import fall_behind
 from tests.support import MIB, assert_same, noise
 
 AMPLE = timedelta(seconds=60)
@@ -150,6 +151,19 @@ def test_dtensors_come_back_on_the_live_mesh_or_in_place(make, mesh):
     assert got[0] is target[0] and got[1] is target[1]
     with pytest.raises(p2psync.StateMismatchError, match=r"Shard\(0\).* at the peer, and .*Replicate"):
         recover(make(), make(state_dict=lambda: sharded(1)[2:]), sharded(0))
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_are_sent_after_queued_work_and_received_in_place(make, real_gpu):
+    weight = torch.randn(3000, 1000)
+    state = {"weight": torch.zeros_like(weight, device=real_gpu), "step": torch.tensor(4.0)}
+    target = {"weight": torch.ones(1000, 3000, device=real_gpu).t(), "step": torch.tensor(0.0)}
+    on_device = weight.to(real_gpu)
+    fall_behind()
+    state["weight"].copy_(on_device)
+    got = recover(make(), make(state_dict=lambda: target), state)
+    assert got["weight"] is target["weight"]
+    assert_same({name: tensor.cpu() for name, tensor in target.items()}, {"weight": weight, "step": state["step"]})
 
 
 def test_what_would_need_pickle_is_refused_by_its_path(make):
