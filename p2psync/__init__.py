@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if name in ("lightning", "transformers"):
+            return importlib.import_module(f"p2psync.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'p2psync' has no attribute {name!r}")
         return getattr(importlib.import_module(f"p2psync.{_LAZY[name]}"), name)

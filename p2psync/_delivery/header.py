@@ -17,8 +17,8 @@ KEY = "training_sync"
 FORMAT = 1
 
 PARTITION_ADVICE = (
-    "FSDP1 and DeepSpeed split their state in a way of their own. Join with TrainingSync on as many ranks as the "
-    "peer has, or leave these out with include=. Only FSDP2 and DTensor states can be put together or resharded."
+    "The partitions of FSDP1 and DeepSpeed cannot be resharded or put together. Join on as many ranks as the peer has, "
+    "or have it save a checkpoint for `p2psync serve`, or shard both runs with fully_shard (FSDP2)."
 )
 
 

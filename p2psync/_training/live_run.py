@@ -61,6 +61,7 @@ class Block(contextlib.ContextDecorator):
         self.undone = undone
         self.thread: int | None = None
         self.statement: Callable[[], object] | None = None
+        self.final_step: int | None = None
         self._ended = False
 
     def _recreate_cm(self) -> Block:
@@ -85,6 +86,11 @@ class Block(contextlib.ContextDecorator):
             self._run.end(self, error)
         finally:
             self._ended = True
+
+    def finish_at(self, step: int) -> None:
+        """End a block whose steps a framework has counted."""
+        self.final_step = step
+        self.end()
 
     if TYPE_CHECKING:
 
@@ -142,8 +148,9 @@ class LiveRun:
         self._unfinished.append(block)
 
     def end(self, block: Block, error: BaseException | None) -> None:
-        if error is None and block.activity is Activity.UPDATING:
-            self.step += 1
+        accumulating = True in [part.is_accumulating() for part in self._parts.values()]
+        if error is None and block.activity is Activity.UPDATING and not accumulating:
+            self.step = self.step + 1 if block.final_step is None else block.final_step
         if error is None and block.mends:
             mended = {Activity.PAUSED} if block.activity is Activity.PAUSED else set(Activity)
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity not in mended]
@@ -152,7 +159,8 @@ class LiveRun:
         else:  # one of each kind is enough to remember
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity is not block.activity]
         if block is self._outermost:
-            self._offer(None if self._unfinished else Capture(self._parts, self.step))
+            self._why_no_capture = _FAILED if self._unfinished or not accumulating else "accumulating gradients"
+            self._offer(None if self._unfinished or accumulating else Capture(self._parts, self.step))
 
     def _offer(self, capture: Capture | None) -> None:
         """Whoever has waited for this moment gets it, however soon the next block would begin."""

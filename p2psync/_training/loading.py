@@ -19,7 +19,7 @@ from p2psync._format.slots import memory_key
 from p2psync._text import printable
 from p2psync._training.part import tensors_in
 from p2psync._training.ranks import Ranks
-from p2psync._training.state import LOOSE, Parts
+from p2psync._training.state import LOOSE, Parts, check_loadable
 
 _ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
 
@@ -29,6 +29,7 @@ class Loading:
 
     def __init__(self, parts: Parts, group: dist.ProcessGroup | None) -> None:
         """Call it in the training thread."""
+        check_loadable(parts)
         self._parts = parts
         self._own = {path: part.own() for path, part in parts.items()}
         sharded = any(map(shards.is_sharded, tensors_in(self._own).values()))
@@ -39,6 +40,7 @@ class Loading:
     def plan(self, skeleton: Any) -> WritePlan:
         fields = _header(skeleton)
         with invalid("training state"):
+            self._compare_ranks(skeleton)
             layouts = header.layouts(skeleton)
             theirs = tensors.recognise(skeleton, lambda path: layouts.get(tree.dotted(path)) if layouts else None)
             wanted = self._wanted(theirs, fields["parts"])
@@ -46,13 +48,30 @@ class Loading:
             tree.nested(wanted),
             loads=[Load(tree.dotted(path), functools.partial(self._load, path)) for path in self._parts],
             agree=self._agreement,
-            finish=lambda state: {**state, "step": skeleton.get("step")},
+            finish=functools.partial(self._finish, skeleton.get("step")),
             advice=_ADVICE,
         )
 
     def was_undone(self, error: BaseException) -> bool:
         """Whether this failure of the commit has left all as it was."""
         return not self._has_agreed and not isinstance(error, NotUndone)
+
+    def _compare_ranks(self, skeleton: Any) -> None:
+        ours = any(part.is_partitioned for part in self._parts.values())
+        if not (ours or header.partitioned(skeleton)):
+            return
+        there = header.rank_of(skeleton) or (0, 1)
+        here = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if there != here:
+            raise mismatch(
+                ["it is the state of rank {} of {}, and this is rank {} of {}".format(*there, *here)],
+                tensors.SHARDING_ADVICE if there[1] == here[1] else header.PARTITION_ADVICE,
+            )
+
+    def _finish(self, step: int, state: Any) -> Any:
+        for part in self._parts.values():
+            part.settle()
+        return {**state, "step": step}
 
     def _wanted(self, skeleton: Any, notes: dict[str, Any]) -> dict[tree.Path, Any]:
         names = set(map(tree.dotted, self._parts))

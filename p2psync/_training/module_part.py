@@ -91,12 +91,21 @@ class _Scan:
             self._entries.load(entries, undo)
 
 
-class ModulePart(Part):
+class ModelPart(Part):
+    """A part that holds parameters."""
+
+    def __init__(self, subject: Module) -> None:
+        super().__init__(subject)
+        self._tracker = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
+
+    def parameter_names(self) -> dict[int, str]:
+        """By the parameters' ids."""
+        raise NotImplementedError
+
+
+class ModulePart(ModelPart):
     def __init__(self, subject: Module, *, trainable_only: bool = False) -> None:
         super().__init__(subject)
-        if any(type(module).__name__ == "FullyShardedDataParallel" for module in subject.modules()):
-            raise TypeError("FullyShardedDataParallel has no state without a collective. Use fully_shard (FSDP2)")
-        self._tracker = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
         self._trainable_only = trainable_only
         self._scan = _Scan(subject)
         # The base: parameters that have been frozen at the end of every block so far.
@@ -132,6 +141,9 @@ class ModulePart(Part):
         return _without(kept, self._base)
 
     def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
+        if "partitions" in notes:
+            differences.append("is partitioned only at the peer")
+            return {}
         if notes.get("trainable_only") and not self._trainable_only:
             differences.append("comes without its frozen parameters: pass trainable_only=True here too")
             return {}

@@ -17,24 +17,32 @@ from p2psync._format import tree
 from p2psync._text import printable
 from p2psync._training.change_tracker import Kept, detached
 from p2psync._training.part import Part, tensors_in
-from p2psync._training.small_parts import compare_classes
+from p2psync._training.small_parts import ClassedPart
 
 # Torch reads these on every step, so it keeps them on the host unless its kernels read them instead.
 _HOST_SCALARS = ("step", "mu_product")
 
 
-class OptimizerPart(Part):
-    def __init__(self, subject: Optimizer, parameter_names: Callable[[], dict[int, str]]) -> None:
+NamesOf = Callable[[], dict[int, str]]
+"""Gives the dotted path of each parameter that a synced module holds, by its id."""
+
+
+class OptimizerPart(ClassedPart):
+    def __init__(self, subject: Optimizer, parameter_names: NamesOf) -> None:
         super().__init__(subject)
         self._parameter_names = parameter_names
         self._groups: list[list[Tensor]] = []
 
     def own(self) -> Any:
-        self._note_groups()
-        return self.subject.state_dict()
+        self._groups = self.current_groups()
+        return self.finished(self._unnumbered()) if self._is_stock else self.subject.state_dict()
 
-    def _note_groups(self) -> None:
-        self._groups = [list(group["params"]) for group in self.subject.param_groups]
+    def current_groups(self) -> list[list[Tensor]]:
+        return [list(group["params"]) for group in self.subject.param_groups]
+
+    def _unnumbered(self) -> dict[str, Any]:
+        groups = [{key: group[key] for key in group if key != "params"} for group in self.subject.param_groups]
+        return {"by_parameter": self.subject.state.copy(), "groups": groups}
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -44,15 +52,14 @@ class OptimizerPart(Part):
     def notes(self) -> dict[str, Any]:
         names = self._parameter_names()
         groups = [[names.get(id(p), f"a tensor of shape {list(p.shape)}") for p in group] for group in self._groups]
-        return {"class": type(self.subject).__name__, "parameters": groups}
+        return super().notes() | {"parameters": groups}
 
     def keep(self) -> Kept:
         """The statistics change only inside blocks. Learning rates are set from anywhere."""
         settings: dict[int, Tensor] = {}
         if self._is_stock:  # numbering the parameters can wait until `finished`
-            self._note_groups()
-            groups = [{key: group[key] for key in group if key != "params"} for group in self.subject.param_groups]
-            state = {"by_parameter": self.subject.state.copy(), "groups": detached(groups, settings)}
+            self._groups, state = self.current_groups(), self._unnumbered()
+            state["groups"] = detached(state["groups"], settings)
         else:
             state = {key: value if key == "state" else detached(value, settings) for key, value in self.own().items()}
         return self._tracker.keep(state, list(settings.values()), ())
@@ -87,7 +94,7 @@ class OptimizerPart(Part):
         )
 
     def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
-        if compare_classes(self.subject, notes, differences):
+        if self.is_of_class(notes, own, theirs, differences):
             differences += _compare_groups(notes["parameters"], self.notes()["parameters"])
         if differences:
             return {}
@@ -155,6 +162,7 @@ class LooseParameters(Part):
     def __init__(self, optimizers: dict[str, OptimizerPart], held_by_modules: Callable[[], set[int]]) -> None:
         super().__init__(optimizers)
         self._held_by_modules = held_by_modules
+        self.is_partitioned = any(part.is_partitioned for part in optimizers.values())
 
     def own(self) -> Any:
         held = self._held_by_modules()

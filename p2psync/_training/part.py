@@ -48,6 +48,10 @@ class Part:
     def begin(self) -> None:
         self._tracker.begin()
 
+    def is_accumulating(self) -> bool:
+        """Whether it is part of the way through a step. Gradients do not travel, so that state is not served."""
+        return False
+
     def keep(self) -> Kept:
         return self._tracker.keep_copy(self.own())
 
@@ -70,3 +74,6 @@ class Part:
     def load(self, state: Any, undo: contextlib.ExitStack) -> None:
         """Make the changes that are not overwrites, and put what reverses them on the stack."""
         load_undoably(self.own(), self.subject.load_state_dict, state, undo)
+
+    def settle(self) -> None:
+        """All has been written, on every rank. This must not fail."""

@@ -9,27 +9,44 @@ import numpy as np
 import torch
 
 from p2psync._text import printable
+from p2psync._training.adapters.wrappers import unwrapped
 from p2psync._training.change_tracker import Kept
 from p2psync._training.part import Part
 
 
-def compare_classes(subject: object, notes: dict[str, Any], differences: list[str]) -> bool:
-    """Whether the peer's object is of the same class as ours."""
-    same = notes.get("class") == type(subject).__name__
-    if not same:
-        differences.append(f"is {printable(notes.get('class'), 80)} at the peer, and {type(subject).__name__} here")
-    return same
+class ClassedPart(Part):
+    """It fits only an object of the same class, whatever a framework has wrapped around either."""
 
+    def __init__(self, subject: Any) -> None:
+        super().__init__(unwrapped(subject))
+        self._outermost = type(subject).__name__
 
-class SchedulerPart(Part):
     def notes(self) -> dict[str, Any]:
-        return {"class": type(self.subject).__name__}
+        name = type(self.subject).__name__
+        return {"class": self._outermost} | ({} if name == self._outermost else {"wraps": name})
 
+    def is_of_class(self, notes: dict[str, Any], own: Any, theirs: Any, differences: list[str]) -> bool:
+        there, here = notes.get("wraps", notes.get("class")), type(self.subject).__name__
+        if there != here and there in (self._outermost, None):  # an earlier release names only the wrapper, or nothing
+            same = self._outermost != here and _keys(theirs) == _keys(own)
+        else:
+            same = there == here
+        if not same:
+            differences.append(f"is {printable(there, 80)} at the peer, and {here} here")
+        return same
+
+
+def _keys(state: Any) -> set[object]:
+    """Of an optimizer's settings, or of a scheduler's state. They tell most classes apart."""
+    return set(state["param_groups"][0] if "param_groups" in state else state) - {"initial_lr", "param_names"}
+
+
+class SchedulerPart(ClassedPart):
     def finished(self, kept: Any) -> Any:
         return _without_functions(kept)
 
     def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
-        compare_classes(self.subject, notes, differences)
+        self.is_of_class(notes, own, theirs, differences)
         return super().plan(own, theirs, notes, differences)
 
 

@@ -22,10 +22,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from p2psync._delivery import header, shards, tensors
+from p2psync._errors import StateMismatchError
 from p2psync._format import tree
 from p2psync._staging import Streams
-from p2psync._training.module_part import ModulePart
-from p2psync._training.optimizer_part import LooseParameters, OptimizerPart
+from p2psync._training.adapters import deepspeed
+from p2psync._training.adapters.partitions import Fsdp1Model, is_fsdp1
+from p2psync._training.adapters.wrappers import unwrapped
+from p2psync._training.module_part import ModelPart, ModulePart
+from p2psync._training.optimizer_part import LooseParameters, NamesOf, OptimizerPart
 from p2psync._training.part import Part, tensors_in
 from p2psync._training.small_parts import ScalerPart, SchedulerPart
 
@@ -41,32 +45,61 @@ def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Par
         return {
             key: tree.dotted((*path, name))
             for path, part in reversed(parts.items())
-            if isinstance(part, ModulePart)
+            if isinstance(part, ModelPart)
             for key, name in part.parameter_names().items()
         }
 
     def held_by_modules() -> set[int]:
-        return set().union(*(part.parameter_names() for part in parts.values() if isinstance(part, ModulePart)))
+        return set().union(*(part.parameter_names() for part in parts.values() if isinstance(part, ModelPart)))
 
+    if deepspeed.is_engine(subjects["model",]):
+        subjects = deepspeed.subjects_of(subjects, parameter_names, trainable_only=trainable_only)
     for path, subject in subjects.items():
-        if not all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict")):
-            raise TypeError(
-                f"{tree.dotted(path)} needs state_dict() and load_state_dict(), which a {type(subject).__name__} "
-                "lacks. Give further optimizers and schedulers names of their own in extra="
-            )
-        if isinstance(subject, Module):
-            parts[path] = ModulePart(subject, trainable_only=trainable_only and path == ("model",))
-        elif isinstance(subject, Optimizer):
-            parts[path] = OptimizerPart(subject, parameter_names)
-        elif isinstance(subject, LRScheduler):
-            parts[path] = SchedulerPart(subject)
-        elif isinstance(subject, torch.amp.GradScaler):
-            parts[path] = ScalerPart(subject)
-        else:
-            parts[path] = Part(subject)
+        parts[path] = _part_for(path, subject, parameter_names, trainable_only=trainable_only and path == ("model",))
+    if any(isinstance(part, Fsdp1Model) for part in parts.values()):
+        for part in parts.values():
+            part.is_partitioned |= isinstance(part, OptimizerPart)
     optimizers = {tree.dotted(path): part for path, part in parts.items() if isinstance(part, OptimizerPart)}
     parts[LOOSE] = LooseParameters(optimizers, held_by_modules)
     return parts
+
+
+def _part_for(path: tree.Path, subject: Any, names_of: NamesOf, *, trainable_only: bool) -> Part:
+    if isinstance(subject, Part):
+        return subject
+    name, inner = tree.dotted(path), unwrapped(subject)
+    if not all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict")):
+        raise TypeError(
+            f"{name} needs state_dict() and load_state_dict(), which a {type(subject).__name__} "
+            "lacks. Give further optimizers and schedulers names of their own in extra="
+        )
+    if deepspeed.is_zero_optimizer(inner):
+        raise TypeError(f"{name} is DeepSpeed's, and has only part of its state. {deepspeed.PASS_THE_ENGINE}")
+    if isinstance(subject, Module):
+        if deepspeed.is_engine(subject):
+            raise TypeError(f"{name} is a DeepSpeed engine. Give each engine a TrainingSync of its own, with name=")
+        if deepspeed.has_placeholders(subject):
+            raise TypeError(
+                f"under ZeRO-3 the parameters of {name} are empty placeholders. {deepspeed.PASS_THE_ENGINE}"
+            )
+        return (Fsdp1Model if is_fsdp1(subject) else ModulePart)(subject, trainable_only=trainable_only)
+    if isinstance(inner, Optimizer):
+        return OptimizerPart(subject, names_of)
+    if isinstance(inner, LRScheduler):
+        return SchedulerPart(subject)
+    return ScalerPart(subject) if isinstance(subject, torch.amp.GradScaler) else Part(subject)
+
+
+def check_loadable(parts: Parts) -> None:
+    """DeepSpeed may have taken a module over since it was given."""
+    for path, part in parts.items():
+        if not isinstance(part, ModulePart) or (path == ("model",) and ("deepspeed",) in parts):
+            continue
+        if deepspeed.has_placeholders(part.subject) or deepspeed.has_master_weights(part.subject):
+            raise StateMismatchError(
+                f"DeepSpeed keeps the master weights of {tree.dotted(path)} apart from it, and its next step would "
+                f"undo the load. {deepspeed.PASS_THE_ENGINE}."
+            )
 
 
 class Capture:

@@ -39,7 +39,8 @@ class TrainingSync:
 
     Args:
         node: Serves and fetches the state.
-        model: May be wrapped by DDP or `torch.compile`, or sharded by FSDP2.
+        model: May be wrapped by DDP or `torch.compile`, or sharded by FSDP. A DeepSpeed engine brings its own
+            optimizer and scheduler.
         optimizer: If there are several, give the others in `extra`.
         scheduler: A learning rate scheduler.
         scaler: A `GradScaler`.

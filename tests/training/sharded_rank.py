@@ -1,7 +1,6 @@
 """One gloo rank of a sharded run. It takes commands from the test over a pipe."""
 
 import hashlib
-import os
 import time
 from unittest import mock
 
@@ -67,6 +66,8 @@ def extras(seed):
 
 
 class Rank:
+    needs_a_group = True
+
     def __init__(self, node, pipe):
         self.node, self.pipe = node, pipe
         self.mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -169,14 +170,3 @@ class Rank:
     def downloads(self):
         """How many the last load began."""
         return self._downloads.call_count
-
-
-def main(pipe, rank, size, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    with p2psync.Node(listen="127.0.0.1:0") as node:
-        me = Rank(node, pipe)
-        while True:
-            method, args, options = pipe.recv()
-            pipe.send(getattr(me, method)(*args, **options))

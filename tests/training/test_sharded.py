@@ -1,6 +1,5 @@
 """Gloo ranks join others: as many, or another number."""
 
-import multiprocessing
 import subprocess
 import sys
 
@@ -12,60 +11,14 @@ import p2psync
 from tests.support import assert_same
 from tests.training import sharded_rank
 from tests.training.runs import Run
+from tests.training.sides import sides_of
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot run FSDP2 on the CPU")
 
 
-class Side:
-    """Calling a method calls it on all ranks, and gives their results."""
-
-    def __init__(self, context, store, size):
-        self.pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
-        self.processes = [
-            context.Process(target=sharded_rank.main, args=(pipe, rank, size, store), daemon=True)
-            for rank, pipe in enumerate(theirs)
-        ]
-        for process, pipe in zip(self.processes, theirs, strict=True):
-            process.start()
-            pipe.close()
-
-    def start(self, method, *args, **options):
-        for pipe in self.pipes:
-            pipe.send((method, args, options))
-
-    def results(self):
-        return [pipe.recv() for pipe in self.pipes]
-
-    def tell(self):
-        for pipe in self.pipes:
-            pipe.send(None)
-        return self.results()
-
-    def __getattr__(self, method):
-        def call(*args, **options):
-            self.start(method, *args, **options)
-            return self.results()
-
-        return call
-
-
 @pytest.fixture(scope="module")
 def side(tmp_path_factory):
-    """The group of ranks with a size and a name, started when it is first asked for."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([sharded_rank.__name__, "p2psync._training", "torch._dynamo"])  # import once
-    sides = {}
-
-    def get(size, name=""):
-        if (size, name) not in sides:
-            sides[size, name] = Side(context, tmp_path_factory.mktemp("ranks") / "store", size)
-        return sides[size, name]
-
-    yield get
-    for side in sides.values():
-        for process in side.processes:
-            process.kill()
-            process.join()
+    yield from sides_of(sharded_rank.Rank, tmp_path_factory)
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""What p2psync has to know about particular frameworks. None of them is imported here."""

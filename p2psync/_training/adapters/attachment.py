@@ -1,0 +1,106 @@
+"""What the callbacks for Trainer and Lightning share: a `TrainingSync` whose blocks span several hooks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from p2psync._node import api
+from p2psync._node.blocking import Node
+from p2psync._options import checked_name, checked_timeout, strings
+from p2psync._report import Report
+from p2psync._training.live_run import Block
+from p2psync._training.part import Stateful
+from p2psync._training.sync import TrainingSync, gather_ticket
+from p2psync._wire.ticket import parse_ticket, split_tickets
+
+logger = logging.getLogger("p2psync")
+
+
+class Attachment:
+    """What `attach` returns.
+
+    Attributes:
+        sync: The run's `TrainingSync`, once training has begun.
+        last_report: What the join cost, once it has happened.
+    """
+
+    sync: TrainingSync | None = None
+    last_report: Report | None = None
+
+    def __init__(
+        self,
+        node: Node,
+        join: str | Iterable[str] | None,
+        extra: Mapping[str, Stateful] | None,
+        trainable_only: bool,
+        name: str,
+        timeout: float | None,
+        progress: api.ProgressOption,
+    ) -> None:
+        if not isinstance(node, Node):
+            raise TypeError(f"node must be a p2psync.Node, not a {type(node).__name__}")
+        self._node = node
+        self._join = None if join is None else strings("join", join)
+        if self._join == []:
+            raise ValueError("join is empty. Give a ticket, or None to serve only")
+        for text in self._join or ():
+            for ticket in split_tickets(text):
+                parse_ticket(ticket)
+        self._extra = dict(extra or {})
+        self._trainable_only = trainable_only
+        self._name = checked_name(name)
+        self._timeout = checked_timeout(timeout)
+        self._progress = progress
+        self._block: Block | None = None
+
+    def gather_ticket(self) -> str:
+        """One ticket for all ranks. It is a collective: call it on every rank, once the process group exists."""
+        return gather_ticket(self._node, None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a p2psync.Node cannot move to another process. Start the ranks with torchrun, not by spawning")
+
+    def _start(self, step: int, extra: Mapping[str, Stateful], **subjects: Any) -> bool:
+        """Serve the run, from inside an open block. Returns whether it has joined another, which it does once."""
+        several = dist.is_available() and dist.is_initialized()
+        self.sync, self._block = None, None
+        self.sync = TrainingSync(
+            self._node,
+            **subjects,
+            extra={**extra, **self._extra},
+            rng=True,
+            trainable_only=self._trainable_only,
+            step=step,
+            name=self._name,
+            group=dist.group.WORLD if several else None,
+        )
+        self._open()
+        if self._join is None:
+            return False
+        try:
+            self.last_report = self.sync.load(self._join, timeout=self._timeout, progress=self._progress).report
+        except BaseException:
+            api.of(self._node).unpublish(self._name)  # nobody should join a run that never began
+            raise
+        self._join = None
+        return True
+
+    def _open(self) -> None:
+        """From here on the state may change."""
+        if self.sync is not None and self._block is None:
+            self._block = self.sync.updating()
+            self._block.__enter__()
+
+    def _close(self, step: int) -> None:
+        """The state is whole again, at this step."""
+        block, self._block = self._block, None
+        if block is not None:
+            block.finish_at(step)
+
+    @staticmethod
+    def _warn_of_difference(reason: str) -> None:
+        logger.warning("joined, but will not go on with the same batches or schedule as the peer: %s.", reason)

@@ -1,0 +1,180 @@
+"""Serve a Hugging Face `Trainer`, and join another: `attach(trainer, node, join=ticket)` before `trainer.train()`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from p2psync._node.api import ProgressOption
+from p2psync._node.blocking import Node
+from p2psync._options import DEFAULT_NAME
+from p2psync._training.adapters.attachment import Attachment
+from p2psync._training.part import Stateful
+from p2psync._training.small_parts import Generators
+
+__all__ = ["attach"]
+
+_COUNTERS = ("global_step", "epoch", "num_input_tokens_seen", "total_flos")
+# With other values of these, the same step is another batch or another rate.
+_ARGUMENTS = ("seed", "data_seed", "train_batch_size", "gradient_accumulation_steps", "world_size")
+_SCHEDULE = ("max_steps", "warmup_steps", "lr_scheduler_type")
+_POSITION = ("epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch")
+_BY_HAND = "Install transformers 5.27, or join with p2psync.TrainingSync from a callback of your own"
+
+
+def attach(
+    trainer: Trainer,
+    node: Node,
+    *,
+    join: str | Iterable[str] | None = None,
+    extra: Mapping[str, Stateful] | None = None,
+    trainable_only: bool = False,
+    name: str = DEFAULT_NAME,
+    timeout: float | None = None,
+    progress: ProgressOption = False,
+) -> Attachment:
+    """Serve the trainer's state while it trains. With several ranks, call it on each.
+
+    Args:
+        trainer: A `Trainer`, or a subclass of it.
+        node: Serves and fetches the state.
+        join: The ticket of a run to take over as training begins. `None`: only serve.
+        extra, trainable_only, name: As for `TrainingSync`.
+        timeout, progress: As for `TrainingSync.load`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}")
+    if any(isinstance(callback, _Callback) for callback in trainer.callback_handler.callbacks):
+        raise ValueError("this trainer is attached already. Attach it once")
+    if join is not None:
+        _check_hooks(trainer)
+    callback = _Callback(node, join, extra, trainable_only, name, timeout, progress)
+    callback.trainer = trainer
+    trainer.add_callback(callback)
+    return callback
+
+
+def _check_hooks(trainer: Any) -> None:
+    """Trainer sets its data position only from a checkpoint on disk, before there is an optimizer to load into."""
+    missing = [name for name in ("_run_epoch", "_load_rng_state", "_evaluate") if not hasattr(trainer, name)]
+    if missing or not inspect.signature(Trainer._run_epoch).parameters.keys() >= set(_POSITION):
+        raise TypeError(f"this Trainer lacks the {(missing or ['_run_epoch'])[0]} that a join needs. {_BY_HAND}")
+
+
+class _Progress:
+    """Where the trainer stands, as a part of the state."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.evaluates = bool(trainer.args.eval_on_start)
+        """An evaluation comes before the next step. It draws random numbers, and may step the scheduler."""
+        loader, args = trainer.callback_handler.train_dataloader, trainer.args
+        self.settings = {name: str(getattr(args, name, None)) for name in (*_ARGUMENTS, *_SCHEDULE)}
+        self.settings["max_steps"] = str(trainer.state.max_steps)
+        self.settings["number of batches"] = str(len(loader) if _has_length(loader) else None)
+        self.theirs = self.settings
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {name: getattr(self._trainer.state, name) for name in _COUNTERS}
+        return {**counters, "evaluates": self.evaluates, "settings": self.settings}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _COUNTERS:
+            setattr(self._trainer.state, name, state[name])
+        self.evaluates, self.theirs = bool(state["evaluates"]), dict(state["settings"])
+
+
+def _has_length(loader: Any) -> bool:
+    try:
+        return len(loader) is not None
+    except TypeError:
+        return False
+
+
+class _Callback(Attachment, TrainerCallback):
+    trainer: Any
+    _is_positioned = True
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer = self.trainer
+        callbacks = trainer.callback_handler.callbacks
+        # Last, so that the block covers the others' on_step_end. The list is in use, so it is replaced.
+        trainer.callback_handler.callbacks = [*(other for other in callbacks if other is not self), self]
+        self._where = _Progress(trainer)
+        # These change the weights during the backward pass.
+        self._steps_early = trainer.is_deepspeed_enabled or any(
+            word in str(args.optim) for word in ("lomo", "layerwise")
+        )
+        subjects = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        subjects |= {"model": trainer.model_wrapped, "scaler": trainer.accelerator.scaler}
+        resumed = state.global_step > 0
+        if self._start(state.global_step, {"trainer": self._where}, **subjects):
+            self._take_position(args, state)
+        elif resumed:  # Trainer has yet to restore its generators
+            return
+        self._close(state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self._is_positioned:
+            raise TypeError(f"this Trainer has a loop of its own, in which a join cannot set the position. {_BY_HAND}")
+        if self._steps_early:
+            self._open()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._open()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._open()  # a subclass may have skipped the hook before
+        ends_epoch = args.eval_strategy == "epoch" and state.epoch % 1 == 0 and args.eval_delay <= state.epoch
+        self._where.evaluates = bool(control.should_evaluate or ends_epoch)
+        self._close(state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._open()  # Trainer may have loaded its best weights
+        self._where.evaluates = False
+        self._close(state.global_step)
+
+    def _take_position(self, args: Any, state: Any) -> None:
+        trainer, where = self.trainer, self._where
+        reasons = [
+            f"{name} is {where.theirs.get(name)!r:.80} there and {ours!r} here"
+            for name, ours in where.settings.items()
+            if where.theirs.get(name) != ours
+        ]
+        if reasons or args.ignore_data_skip:
+            self._warn_of_difference(", ".join(reasons) or "ignore_data_skip is set")
+        # Its logs average over the steps since these.
+        trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
+        trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
+        generators = Generators(trainer.model)
+        self._is_positioned = False
+        trainer._run_epoch = functools.partial(
+            self._first_epoch, trainer._run_epoch, generators, generators.state_dict()
+        )
+
+    def _first_epoch(self, run_epoch: Callable[..., None], generators: Generators, drawn: Any, **options: Any) -> None:
+        """Pass over the epochs that the peer has finished, and enter its own as Trainer does from a checkpoint."""
+        trainer, args, state = self.trainer, self.trainer.args, self.trainer.state
+        epoch, updates = divmod(state.global_step, options["num_update_steps_per_epoch"])
+        trainer.control.should_training_stop = state.global_step >= state.max_steps
+        if options["epoch"] < epoch and not trainer.control.should_training_stop:
+            return
+        del trainer._run_epoch
+        self._is_positioned = True
+        if trainer.control.should_training_stop:
+            return
+        if self._where.evaluates:
+            generators.load_state_dict(drawn)
+            trainer._evaluate(options["trial"], options["ignore_keys_for_eval"], skip_scheduler=not state.global_step)
+            drawn = generators.state_dict()
+        batches = 0 if args.ignore_data_skip else updates * args.gradient_accumulation_steps
+        options |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches, "resume_from_checkpoint": ""}
+        trainer._load_rng_state = lambda _: generators.load_state_dict(drawn)
+        try:
+            run_epoch(**options)
+        finally:
+            del trainer._load_rng_state
