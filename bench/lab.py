@@ -28,3 +28,11 @@ def _counters(host: Host, interface: str) -> list[int]:
         lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
     rows = (line.strip().partition(":") for line in lines)
     return next([int(word) for word in words.split()] for name, _, words in rows if name == interface)
+
+
+def tcp_counters(host: Host) -> dict[str, int]:
+    """The kernel's totals for the host, such as `OutSegs` and `RetransSegs`."""
+    with host.entered():
+        lines = Path("/proc/thread-self/net/snmp").read_text().splitlines()
+    names, values = (line.split()[1:] for line in lines if line.startswith("Tcp:"))
+    return dict(zip(names, map(int, values), strict=True))

@@ -1,33 +1,133 @@
-"""Fetches across a link between continents, without compression. Handshakes, hashing and the ramp-up count."""
+"""Fetches across a link between continents. Handshakes, hashing and the ramp-up count."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import socket
 import statistics
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
-from bench.lab import new_lab
-from bench.results import Result, Settings, fetch_speed
-from netlab import Link
+from bench.lab import new_lab, tcp_counters
+from bench.results import MB, Result, Settings, fetch_speed, plain_speed
+from netlab import Host, Link
+from p2psync import Node
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
+from p2psync._cli.bench.states import digest, random_state
+from p2psync._lanes import learner
 
 MBIT, DELAY_MS = 200, 50
+# The route's algorithm, which a socket may replace unless it is locked.
+BBR_ALLOWED, BBR_REFUSED = "cubic", "lock cubic"
+# The link's rate, its loss, the state's size, and the Mbit/s that are the target.
+REFUSED = [(200, 0.001, 300 * MB, 165), (200, 0.01, 160 * MB, 110), (1000, 0.001, 800 * MB, 550)]
+# A home's line: its round trip is 70 ms when idle, and its modem queues up to a quarter of a second.
+HOME = Link(10, 10, delay_ms=35, queue_ms=250)
+HOME_SIZE = 12 * MB
+SLOW_LINE, SLOW_SIZE = 50_000, 1_200_000
+PING_S = 0.05
 
 
 class RemoteJoiner(Joiner):
     """A joiner that runs in a host of the lab."""
 
     def speed(self, runs: int) -> float:
-        return statistics.median(fetch_speed(self) for _ in range(runs))
+        return statistics.median(self._first_contact() for _ in range(runs))
+
+    def _first_contact(self) -> float:
+        learner.forget()
+        return fetch_speed(self, cold=True)
+
+    def plain(self, size: int) -> float:
+        return plain_speed(self, size)
+
+
+@contextlib.contextmanager
+def _pair(
+    link: Link, congestion: str, size: int, compression: Literal["auto", "off"] = "off"
+) -> Iterator[tuple[Host, Host, Remote]]:
+    with new_lab() as lab, contextlib.ExitStack() as stack:
+        far, near = lab.host("donor", link=link, congestion=congestion), lab.host("joiner", congestion=congestion)
+        with far.entered():
+            donor = stack.enter_context(Remote(Donor, size, "0.0.0.0:0"))
+        with near.entered():
+            yield far, near, stack.enter_context(Remote(RemoteJoiner, donor.call("ticket"), compression))
 
 
 def lossy_link(settings: Settings) -> Iterator[Result]:
     for loss in (0, 0.001, 0.01):
-        with new_lab() as lab, contextlib.ExitStack() as stack:
-            with lab.host("donor", link=Link(MBIT, MBIT, DELAY_MS, loss), congestion="cubic").entered():
-                donor = stack.enter_context(Remote(Donor, settings.size, "0.0.0.0:0"))
-            with lab.host("joiner", congestion="cubic").entered():
-                joiner = stack.enter_context(Remote(RemoteJoiner, donor.call("ticket")))
-            speed = joiner.call("speed", settings.runs)
+        with _pair(Link(MBIT, MBIT, DELAY_MS, loss), BBR_ALLOWED, settings.size) as (far, _, joiner):
+            speed, counters = joiner.call("speed", settings.runs), tcp_counters(far)
         yield Result(f"{2 * DELAY_MS} ms, {loss:.1%} loss", 8 * speed, "the link", MBIT, "Mbit/s", at_least=0.9)
+        if not loss:
+            again, sent = counters["RetransSegs"] / 1000, counters["OutSegs"] / 1000
+            yield Result("retransmitted", again, "sent", sent, "k segments", at_most=0.03)
+
+
+def bbr_refused(settings: Settings) -> Iterator[Result]:
+    for mbit, loss, size, target in REFUSED:
+        with _pair(Link(mbit, mbit, DELAY_MS, loss), BBR_REFUSED, min(size, settings.size)) as (_, _, joiner):
+            speed = joiner.call("speed", settings.runs)
+        yield Result(f"{mbit} Mbit/s, {loss:.1%} loss", 8 * speed, "the link", mbit, "Mbit/s", at_least=target / mbit)
+
+
+def other_traffic(settings: Settings) -> Iterator[Result]:
+    """The plain stream runs the host's default, BBR, which keeps a shorter queue than cubic."""
+    size = min(HOME_SIZE, settings.size)
+    with _pair(HOME, "bbr", size) as (far, near, joiner):
+        plain, plain_rate = _round_trip_during(far, near, lambda: joiner.call("plain", size))
+        fetch, rate = _round_trip_during(far, near, lambda: joiner.call("speed", 1))
+    yield Result("round trip in a fetch", fetch, "in a plain stream", plain, "ms", at_most=1.5)
+    yield Result("that fetch", 8 * rate, "that stream", 8 * plain_rate, "Mbit/s")
+    with _pair(HOME, BBR_REFUSED, size) as (far, near, joiner):
+        fetch, rate = _round_trip_during(far, near, lambda: joiner.call("speed", 1))
+    yield Result("the same, BBR refused", fetch, "in a plain stream", plain, "ms")
+    yield Result("that fetch", 8 * rate, "that stream", 8 * plain_rate, "Mbit/s")
+
+
+def _round_trip_during(far: Host, near: Host, work: Callable[[], Any]) -> tuple[float, Any]:
+    """The median milliseconds that a datagram takes there and back while the work runs, and the work's result."""
+    with far.entered():
+        echo = socket.socket(type=socket.SOCK_DGRAM)
+    with near.entered():
+        probe = socket.socket(type=socket.SOCK_DGRAM)
+    done, times = threading.Event(), []
+
+    def ping() -> None:
+        while not done.wait(PING_S):
+            with contextlib.suppress(TimeoutError):
+                probe.sendto(repr(time.perf_counter()).encode(), echo.getsockname())
+                echo.sendto(*echo.recvfrom(64))
+                sent_at = float(probe.recv(64))
+                times.append(1000 * (time.perf_counter() - sent_at))
+
+    with echo, probe:
+        echo.bind((far.ip, 0))
+        for sock in (echo, probe):
+            sock.settimeout(1)
+        (pinging := threading.Thread(target=ping)).start()
+        try:
+            result = work()
+        finally:
+            done.set()
+            pinging.join()
+    return statistics.median(times), result
+
+
+def slow_line(settings: Settings) -> Iterator[Result]:
+    seen: list[tuple[float, int]] = []
+    with Node(listen="127.0.0.1:0", upload_limit=SLOW_LINE) as donor, Node(listen=None, compression="off") as joiner:
+        donor.publish(state := random_state(min(SLOW_SIZE, settings.size)))
+        got = joiner.fetch(donor.ticket, progress=lambda progress: seen.append((time.monotonic(), progress.done_bytes)))
+    if digest(got.state) != digest(state):
+        raise AssertionError("what arrived differs from what was sent")
+    moves = [next(group)[0] for _, group in itertools.groupby(seen, key=lambda entry: entry[1])]
+    still = max(later - earlier for earlier, later in itertools.pairwise([*moves, seen[-1][0]]))
+    yield Result("progress stands still", still, "the limit", 2, "s", at_most=1)
+    yield Result(
+        "on the wire", got.report.wire_bytes / MB, "the state", got.report.total_bytes / MB, "MB", at_most=1.01
+    )

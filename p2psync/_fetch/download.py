@@ -57,12 +57,18 @@ class Download:
         self.phase = Phase.CONNECTING
         self.step = 0
         self._evicted = False
+        self._schedule: Schedule | None = None
 
     @property
     def complete(self) -> Assembly:
         """The assembly, once `run` has returned."""
         assert self.assembly is not None
         return self.assembly
+
+    @property
+    def unverified_bytes(self) -> int:
+        """What has arrived of chunks that are under way."""
+        return self._schedule.unverified if self._schedule else 0
 
     def position(self) -> str:
         if self.assembly is None:
@@ -118,7 +124,7 @@ class Download:
         listens = trades and self._resources.network.addresses
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
-        schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
+        self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
         # A peer that has not told its step was too slow to, or was down. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
         others.sort(key=lambda peer: peer.standing.late)
@@ -202,7 +208,7 @@ class Download:
         if self.assembly is not None:
             self._resources.cache.close(self._peers.name, self.assembly.store, delivered=delivered)
             del self.plan  # it may hold the version before
-        self.assembly = None
+        self.assembly = self._schedule = None
 
 
 def _availability(selection: Selection, offered: Manifest) -> Availability:

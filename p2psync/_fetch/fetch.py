@@ -18,7 +18,7 @@ from p2psync._errors import StalledError, SyncError, ungrouped
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.download import Download
 from p2psync._fetch.follow import Subscription
-from p2psync._fetch.meter import Meter
+from p2psync._fetch.meter import Meter, Odometer
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
@@ -213,10 +213,11 @@ class Fetch:
         return phase, phase.value
 
     async def _report(self, notify: Notify, finished: trio.Event) -> None:
-        wire, payload, last = Meter(), Meter(), False
+        wire, payload, odometer, last = Meter(), Meter(), Odometer(), False
         while not last:
             last, assembly, now = finished.is_set(), self._running.assembly, time.monotonic()
             done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
+            done = odometer.read(now, done, self._running.unverified_bytes, total)
             rate = wire.rate(now, self._peers.wire_bytes)
             pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
             phase, text = self._activity()

@@ -10,14 +10,20 @@ from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.codec_choice import CodecChoice
 from p2psync._fetch.remote_peer import Position, RemotePeer
 from p2psync._lanes.health import TICK_S
-from p2psync._lanes.schedule import Availability, Request, Schedule
+from p2psync._lanes.schedule import Availability, ChunkRequest, Schedule
 from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
+from p2psync._lanes.window import Window
 from p2psync._lanes.worker import LaneWorker, reject
+from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane, receive_buffer_size, scratch
 from p2psync._store.assembly import Assembly, Base, WrongChunk
 from p2psync._threads import in_thread
+from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data, Offer, Read
 from p2psync._wire.records import MAX_RECORD
+
+# Every lane to a peer that sends only whole chunks needs megabytes of buffers, and has the last chunks wait.
+_MOST_LANES_FOR_CHUNKS = 48
 
 
 class ChunkTransfer(ScheduledTransfer):
@@ -33,14 +39,25 @@ class ChunkTransfer(ScheduledTransfer):
         super().__init__(schedule, source, peer.standing.health)
         self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
         self.assembly = assembly
-        self.choice = CodecChoice("on" if offer.encode and compression == "auto" else compression, peer.pool.round_trip)
+        self.choice = CodecChoice(
+            "on" if offer.encode and compression == "auto" else compression,
+            peer.pool.round_trip,
+            now=time.monotonic(),
+            size=assembly.total_bytes - assembly.done_bytes,
+            deltas=bool(assembly.bases),
+        )
 
     async def receive(self, position: Position) -> None:
         """Returns when nothing is missing any more, whoever brought it."""
         await self.run(self.peer.pool, lambda: f"while downloading, at {position()}")
 
     def worker(self, lane: Lane) -> LaneWorker:
+        if self.source.window is None and Feature.PIECES in lane.features:
+            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and lane.path not in DETOURS)
         return _ChunkWorker(lane, self)
+
+    def most_lanes(self, target: int) -> int:
+        return super().most_lanes(target if self.source.window else min(target, _MOST_LANES_FOR_CHUNKS))
 
 
 class _ChunkWorker(ScheduledWorker):
@@ -74,13 +91,18 @@ class _ChunkWorker(ScheduledWorker):
                 self.lane.send(*(self._read(request, encode) for request in requests))
             self._receive(state.pending[0], *self._asked.popleft())
 
-    def _read(self, request: Request, encode: bool) -> Read:
+    def _read(self, request: ChunkRequest, encode: bool) -> Read:
         base = self._assembly.bases.get(request.chunks.start) if encode else None
         self._asked.append((encode, base))
         name, version = self._transfer.peer.name, self._transfer.version
-        return Read(name, version, request.remote, len(request.chunks), encode, base.hash if base else b"")
+        window = self.state.source.window
+        rate = int(window.pace / self._choice.lanes) if window else 0
+        piece = (request.offset, request.size) if request.split else (0, 0)
+        return Read(
+            name, version, request.remote, len(request.chunks), encode, base.hash if base else b"", *piece, rate
+        )
 
-    def _receive(self, request: Request, encode: bool, base: Base | None) -> None:
+    def _receive(self, request: ChunkRequest, encode: bool, base: Base | None) -> None:
         schedule, lane = self.schedule, self.lane
         answer = lane.receive()
         if not isinstance(answer, Data):
@@ -90,39 +112,59 @@ class _ChunkWorker(ScheduledWorker):
         records = lane.receive_payload(answer.size, self._sealed)
         with schedule.changed:
             stored = schedule.claim(self.state)
+            place = self._place(request) if stored else self._spare
         raw, seconds = answer.size == request.size, answer.cost / 1e6
-        window = self._assembly.store.window(request.chunks, self._spare) if stored else self._spare
-        lane.decrypt(records, window if raw else self._plain)
+        out = place[request.offset :][: request.size] if stored else place
+        lane.decrypt(records, out if raw else self._plain)
         if stored:
+            is_delta = not raw and base is not None
+            if is_delta and request.split:
+                request.split.has_delta = True
             try:
                 if not raw:
-                    seconds += self._decode(self._plain[: answer.size], window, base)
-                self._assembly.accept(request.chunks, window)
+                    started = time.perf_counter()
+                    self._codec.decode(self._plain[: answer.size], out, base and self._load(base, request))
+                    seconds += time.perf_counter() - started
+                with schedule.changed:
+                    is_whole = schedule.completes(request)
+                if is_whole:
+                    self._assembly.accept(request.chunks, place)
             except (WrongChunk, CodecError):
-                if raw or base is None:  # the record was authentic, so asking again would bring the same bytes
+                # The records were authentic, so asking again would bring the same bytes, unless our base has changed.
+                if not (is_delta or (request.split and request.split.has_delta)):
                     raise ProtocolError(
                         "the peer sent a chunk that does not match the manifest. Its memory may be faulty: "
                         "have it publish again, or fetch from another peer."
                     ) from None
-                self._assembly.bases.pop(request.chunks.start, None)  # it has changed: ask for the whole chunk
+                self._assembly.bases.pop(request.chunks.start, None)
                 stored = False
             except (OSError, SyncError) as error:
                 raise _our_fault(error) from None
         self._transfer.note_answer(answer.lanes)
         with schedule.changed:
-            now = time.monotonic()
+            now, source = time.monotonic(), self.state.source
+            if source.window is not None:
+                # The sender sees only as far as the relay.
+                queue = max(0, answer.queue) / 1e6 + (lane.queue if lane.path in DETOURS else 0.0)
+                source.window.note(now, request.size, answer.size, queue, schedule.on_order(source))
             schedule.answered(self.state, now, stored=stored)
             self._choice.record(now, encoded=encode, raw=request.size, wire=answer.size, seconds=seconds)
             if not schedule.missing:
                 schedule.changed.notify_all()
 
-    def _decode(self, encoded: memoryview, window: memoryview, base: Base | None) -> float:
-        """Returns the seconds that it took."""
-        started, old = time.perf_counter(), None
-        if base is not None:
-            base.load(old := self._old[: len(window)])
-        self._codec.decode(encoded, window, old)
-        return time.perf_counter() - started
+    def _place(self, request: ChunkRequest) -> memoryview:
+        """Where the request's chunks go. Hold the schedule's lock."""
+        if (split := request.split) is None:
+            return self._assembly.store.window(request.chunks, self._spare)
+        if split.buffer is None:
+            split.buffer = self._assembly.store.window(request.chunks)
+        return split.buffer
+
+    def _load(self, base: Base, request: ChunkRequest) -> memoryview:
+        """A piece borrows the memory for its chunk's base, since each of many lanes would otherwise keep as much."""
+        old = memoryview(bytearray(request.split.size)) if request.split else self._old[: request.size]
+        base.load(old)
+        return old[request.offset :][: request.size]
 
 
 def _our_fault(error: OSError | SyncError) -> SyncError:

@@ -2,56 +2,115 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from p2psync._lanes.window import TARGET_QUEUE_S
+
 # One stream is capped by its 4 MiB send buffer. Four fill most links, and keep two cores busy.
 START = 4
-# More BBR streams than this mostly retransmit. Without BBR, only more streams make up for loss, and each takes a few
-# megabytes of buffers.
-MAX_WITH_BBR, MAX_WITHOUT_BBR = 16, 48
-# Under loss a cubic stream's rate falls as the round trip grows, so without BBR a fetch starts with a lane for each
-# so many seconds of it. Slow starts that overshoot together cost more than further lanes would gain.
-_ROUND_TRIP_PER_LANE_S, _MOST_AT_START = 0.006, 16
-# Less of a gain than this is noise.
+# More BBR streams than this mostly retransmit. Without BBR only more streams make up for loss: at 1% and 100 ms, each
+# carries 1.3 Mbit/s. A donor admits 128, which leaves a few spares.
+MAX_WITH_BBR, MAX_WITHOUT_BBR = 16, 120
+# Under loss a cubic stream's rate falls as the round trip grows, so without BBR a transfer starts with a lane for each
+# so many seconds of it.
+_ROUND_TRIP_PER_LANE_S, _MOST_AT_START = 0.003, 32
+# Less of a change than this is noise.
 _GAIN = 1.1
-# Links change, so a count that did not pay is tried again after this long.
-_RETRY_S = 30.0
+# Links change, so a count that did not pay is tried again after this long, or once goodput has fallen to this share.
+_RETRY_S, _FALLEN = 30.0, 0.75
 # A BBR lane with less than this under way is far from the limits of its buffer and its thread. The link is then most
 # likely full, where more lanes cost retransmissions, so trying them can wait.
-_STRAINED_BYTES, _MIN_ROUND_TRIP_S = 1 << 20, 0.02
+_STRAINED_BYTES, _FAR_S = 1 << 20, 0.02
+# With this much of a queue the link is full, and with that much we are in the way of its other users.
+_FULL_S, _CROWDED_S = TARGET_QUEUE_S / 2, 2 * TARGET_QUEUE_S
+# Slow starts crowd a link for a moment.
+_CROWDED_PERIODS = 4
+
+
+class Sample(NamedTuple):
+    moved: int
+    """The running total of bytes, in both directions."""
+    lanes: int
+    busy: int
+    """The lanes that have work."""
+    queue: float = 0.0
+    """By how many seconds the round trip has grown."""
+
+
+class _Trial(NamedTuple):
+    lanes: int
+    goodput: float
+    was_full: bool
 
 
 class LaneCount:
-    """Doubles the lanes for as long as goodput grows, and takes back a doubling that does not pay."""
+    """Doubles the lanes while the link has room, and halves them when it is crowded. Each change is on trial."""
 
     def __init__(self, now: float, round_trip: float, *, bbr: bool, start: int | None = None) -> None:
         usual = START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
-        self.target = self._before = start or usual
-        self.round_trip = round_trip
-        self.bbr = bbr
         self._most = MAX_WITH_BBR if bbr else MAX_WITHOUT_BBR
-        # A new lane needs this long for its handshake and slow start, and a measurement as long again.
-        self._period = max(1.0, 15 * round_trip)
-        self._measure_at = now + self._period
-        self._mark: tuple[float, int] | None = None
-        self._to_beat: float | None = None
+        self.target = min(start or usual, self._most)
+        self.bbr = bbr
+        self._round_trip = round_trip
+        # Under loss a cubic stream finds its rate in a few round trips. Elsewhere there is no hurry.
+        in_a_hurry = not bbr and round_trip >= _FAR_S
+        self._period = max(0.3, 4 * round_trip) if in_a_hurry else max(1.0, 15 * round_trip)
+        self._settling = self._period / 2 if in_a_hurry else self._period
+        self._trial: _Trial | None = None
+        self._held_at: float | None = None
+        self._retry_at = now + _RETRY_S
         self._may_wait = bbr
+        self.rest(now)
 
-    def observe(self, now: float, received: int) -> None:
-        """`received` is the running total of bytes from the peer."""
+    @property
+    def proven(self) -> int:
+        """The count for the next transfer to start with."""
+        return self._trial.lanes if self._trial else self.target
+
+    def rest(self, now: float) -> None:
+        """There is too little work just now to learn anything from."""
+        self._changed_at, self._measure_at = now, now + self._settling
+        self._crowded = 0
+        self._mark: tuple[float, int] | None = None
+
+    def observe(self, now: float, sample: Sample) -> None:
         if self._mark is None:
-            if now >= self._measure_at:
-                self._mark = (now, received)
-            return
-        since, before = self._mark
-        if now - since < self._period:
-            return
-        goodput = (received - before) / (now - since)
-        self._mark = None
-        under_way = goodput * max(self.round_trip, _MIN_ROUND_TRIP_S) / self.target
-        waits, self._may_wait = self._may_wait and under_way < _STRAINED_BYTES, False
-        if self._to_beat is not None and goodput <= self._to_beat * _GAIN:
-            self.target = self._before
-        elif self.target < self._most and not waits:
-            self._before, self.target = self.target, min(2 * self.target, self._most)
-            self._to_beat, self._measure_at = goodput, now + self._period
-            return
-        self._to_beat, self._measure_at = None, now + _RETRY_S
+            # Lanes take a while to open, and some may never.
+            if sample.lanes < 0.9 * self.target and now < self._changed_at + 8 * self._period:
+                self._measure_at = now + self._settling
+            elif now >= self._measure_at:
+                self._mark = (now, sample.moved)
+        elif (elapsed := now - self._mark[0]) >= self._period:
+            goodput, self._mark = (sample.moved - self._mark[1]) / elapsed, (now, sample.moved)
+            if (target := self._choose(now, goodput, sample)) != self.target:
+                self.target = target
+                self.rest(now)
+
+    def _choose(self, now: float, goodput: float, sample: Sample) -> int:
+        is_full = sample.queue > _FULL_S
+        trial, self._trial = self._trial, None
+        if trial is not None and not self._has_paid(trial, goodput, is_full):
+            self._held_at, self._retry_at = min(goodput, trial.goodput), now + _RETRY_S
+            return trial.lanes
+        under_way = goodput * max(self._round_trip, _FAR_S) / self.target
+        if self._may_wait and under_way < _STRAINED_BYTES:
+            self._held_at = 0.0
+        self._may_wait = False
+        is_due = now >= self._retry_at
+        if self._held_at is not None and not is_due and goodput >= _FALLEN * self._held_at:
+            return self.target
+        has_idle = 2 * sample.busy <= sample.lanes
+        self._crowded = self._crowded + 1 if sample.queue > _CROWDED_S or (is_full and has_idle) else 0
+        if self.target > START and self._crowded >= _CROWDED_PERIODS:
+            target = max(START, self.target // 2)
+        elif self.target < self._most and not has_idle and (is_due or not is_full):
+            target = min(2 * self.target, self._most)
+        else:
+            return self.target
+        self._trial, self._held_at, self._retry_at = _Trial(self.target, goodput, is_full), None, now + _RETRY_S
+        return target
+
+    def _has_paid(self, trial: _Trial, goodput: float, is_full: bool) -> bool:
+        if self.target < trial.lanes:
+            return goodput * _GAIN >= trial.goodput
+        return goodput > trial.goodput * _GAIN or (is_full and not trial.was_full)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import statistics
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
@@ -13,7 +14,8 @@ import trio
 from p2psync._backoff import Backoff
 from p2psync._errors import Blame, NotAuthorizedError, SyncError, UnreachableError, shortage, ungrouped
 from p2psync._lanes.health import REFUSAL_BYTES, TICK_S, PeerHealth
-from p2psync._lanes.lane_count import START, LaneCount
+from p2psync._lanes.lane_count import START, Sample
+from p2psync._lanes.learner import Learner
 from p2psync._lanes.traffic import Traffic
 from p2psync._lanes.worker import LaneWorker, Transfer
 from p2psync._net.connection import DETOURS
@@ -30,6 +32,9 @@ _IDLE_S = 45.0
 _RESCUE_S = 1.0
 # Room for lanes that are silent, on their way out or still dialling, beside those that are wanted.
 _SPARE_LANES = 16
+# A peer arranges no more than 64 punches or callbacks at a time.
+_MOST_DIALS = 60
+_QUEUE_SAMPLES = 9
 # After a lane has failed there is no hurry while others work. With none, the pause is a tenth of the outage so far.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _URGENT_PAUSE_S = 1.0, 30.0, 0.2
 # To a nearer peer a lane opens so soon that it may as well wait until it is known to be needed.
@@ -50,9 +55,8 @@ class LanePool:
         self.label = dialer.label
         self.path: str | None = None
         """That of the newest lane. None until one has opened."""
-        self._traffic, self._side_traffic = Traffic(), Traffic()
+        self.traffic, self._side_traffic = Traffic(), Traffic()
         self._dialer = dialer
-        self._count: LaneCount | None = None
         self._newest: Lane | None = None
         self._opened = trio.Event()
         self._idle: list[tuple[Lane, float]] = []
@@ -68,7 +72,7 @@ class LanePool:
 
     @property
     def lanes(self) -> int:
-        return len(self._traffic.open)
+        return len(self.traffic.open)
 
     @property
     def round_trip(self) -> float:
@@ -76,7 +80,7 @@ class LanePool:
 
     def received_by_path(self) -> Counter[str]:
         """All the bytes that have ever come."""
-        return self._traffic.received_by_path() + self._side_traffic.received_by_path()
+        return self.traffic.received_by_path() + self._side_traffic.received_by_path()
 
     async def ask(self, exchange: Callable[[Lane], T], health: PeerHealth, where: Callable[[], str]) -> T:
         """Do a blocking exchange on one lane, and again on another if that breaks.
@@ -129,7 +133,7 @@ class LanePool:
         self._close_idle(before=trio.current_time() - _IDLE_S)
         if not (aside or self._idle) and self._coming > len(self._waiting):
             await self._waiting.park()
-        traffic = self._side_traffic if aside else self._traffic
+        traffic = self._side_traffic if aside else self.traffic
         lane = self._idle.pop()[0] if self._idle and not aside else await self._dial(traffic)
         try:
             yield lane
@@ -149,7 +153,7 @@ class LanePool:
         async def dial(patience: float) -> None:
             try:
                 with trio.move_on_after(patience), contextlib.suppress(*LANE_FAULTS, SyncError):
-                    self._idle.append((await self._dial(self._traffic), trio.current_time()))
+                    self._idle.append((await self._dial(self.traffic), trio.current_time()))
             finally:
                 self._coming -= 1
                 self._waiting.unpark()
@@ -178,13 +182,13 @@ class LanePool:
     def _close_idle(self, before: float) -> None:
         while self._idle and self._idle[0][1] < before:
             lane, _ = self._idle.pop(0)
-            self._traffic.remove(lane)
+            self.traffic.remove(lane)
             lane.close()
 
     async def _dial(self, traffic: Traffic) -> Lane:
         traffic.add(lane := await self._dialer.dial())
         self.label, self.path, self._newest = peer_name(lane.peer_key), lane.path, lane
-        if self._failing_since is not None and traffic is self._traffic:
+        if self._failing_since is not None and traffic is self.traffic:
             self._trial = lane
         self._opened.set()
         return lane
@@ -224,11 +228,11 @@ class LanePool:
         """Raises out of the block once the peer's health says to give up. Its tasks are cancelled when it ends."""
 
         async def watch() -> None:
-            while not (stall := health.check(trio.current_time(), self._traffic.received, owed=is_owed())):
+            while not (stall := health.check(trio.current_time(), self.traffic.received, owed=is_owed())):
                 await trio.sleep(TICK_S)
             raise health.error(stall, f"Peer {self.label} ({self.path})", where())
 
-        health.begin(trio.current_time(), self._traffic.received)
+        health.begin(trio.current_time(), self.traffic.received)
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch)
@@ -236,19 +240,11 @@ class LanePool:
                 nursery.cancel_scope.cancel()
 
     async def _staff(self, transfer: Transfer, start_worker: Callable[[], None]) -> None:
-        count, rescue_at = None, 0.0
+        learner, rescue_at = Learner(), 0.0
         silent: set[LaneWorker] = set()
         while not transfer.is_finished:
-            now, lane = trio.current_time(), self._newest
-            if count is None and lane is not None:
-                bbr = lane.bbr if transfer.bbr is None else transfer.bbr
-                start = self._count.target if self._count else None
-                self._count = count = LaneCount(now, lane.round_trip, bbr=bbr, start=start)
-            # In a crowd, more BBR lanes would gain only what they take from the others.
-            if count is not None and transfer.useful_lanes() and (transfer.is_alone or not count.bbr):
-                count.observe(now, self._traffic.received + self._traffic.sent)
-            target = max(1, transfer.most_lanes(count.target if count else START))
-
+            now = trio.current_time()
+            target = max(1, transfer.most_lanes(learner.target(now, transfer, self._newest, self._sample(transfer))))
             known, silent = silent, {worker for worker in self._workers if worker.is_silent(now)}
             for worker in silent - known:
                 self._dialer.note_silence(worker.lane)
@@ -264,7 +260,9 @@ class LanePool:
                 rescue_at = now + _RESCUE_S + 5 * self.round_trip
             elif wanted and now >= rescue_at:
                 rescue_at, starts = now + _RESCUE_S, 1
-            for _ in range(min(starts, target + _SPARE_LANES - len(self._workers) - self._starting)):
+            for _ in range(
+                min(starts, target + _SPARE_LANES - len(self._workers) - self._starting, _MOST_DIALS - self._starting)
+            ):
                 if len(self._idle) <= self._starting and not self._take_turn():
                     break
                 self._starting += 1
@@ -272,6 +270,12 @@ class LanePool:
             with trio.move_on_after(TICK_S):
                 await self._woken.wait()
                 self._woken = trio.Event()
+
+    def _sample(self, transfer: Transfer) -> Sample:
+        busy = [worker.lane for worker in self._workers if worker.is_owed]
+        if (queue := transfer.queue) is None:
+            queue = statistics.median([lane.queue for lane in busy[:_QUEUE_SAMPLES]] or [0.0])
+        return Sample(self.traffic.received + self.traffic.sent, len(self._workers), len(busy), queue)
 
     async def _work(self, transfer: Transfer, health: PeerHealth) -> None:
         """The life of one lane. If it breaks, `_staff` starts another."""

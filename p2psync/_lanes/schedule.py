@@ -5,13 +5,17 @@ Sets of chunks are integers used as bit sets: fast at any size, and they never r
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 import operator
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from p2psync._lanes.pieces import MIN_PIECE, Split, piece_size
+from p2psync._lanes.window import Window
 from p2psync._wire.records import MAX_RECORD
 
 # A request takes about this long to arrive: fast lanes get few large ones, and slow lanes lose little.
@@ -26,12 +30,19 @@ MAX_PIPELINE = 64
 _SLACK_S = 0.05
 # The rate is that of the past, and the lane must be able to show a higher one.
 _HEADROOM = 1.5
+# Where a window guards the link, lanes may ask for more, and so keep sending while a lost packet holds answers up.
+_HEADROOM_IN_WINDOW = 3.0
 # Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
 _OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
-# How much of a lane's measured past counts after each request.
-_MEMORY = 0.75
+# How much of a lane's measured past counts after each request. Answers that were held up behind a lost packet come
+# all at once, so it also lasts a few round trips.
+_MEMORY, _MEMORY_ROUND_TRIPS = 0.75, 4
 # Chunks that this many peers hold are all equally common.
 _RARITIES = 4
+# A peer that is nearer than this most likely has a fast link to us, and is first asked for whole chunks.
+_NEAR_S = 0.01
+# Enough for all lanes together to keep TCP's slow start fed until their rates are known.
+_FIRST_BYTES = 512 << 10
 
 
 def bits(chunks: Iterable[int]) -> int:
@@ -59,13 +70,20 @@ class Availability:
         self.chunks = bits(remote) if chunks is None else chunks
         self.share = -1
         """The chunks to ask of it first, because other receivers see to the rest."""
+        self.window: Window | None = None
+        """If it has one, it can also send pieces of chunks."""
 
 
 @dataclass(eq=False)
-class Request:
+class ChunkRequest:
     chunks: range
     remote: int
     size: int
+    split: Split | None = None
+    offset: int = 0
+    """Where in the chunk the piece begins, if this is one of a `split`."""
+    is_last: bool = False
+    """Whether its answer was the one that completed the chunk."""
 
     @property
     def mask(self) -> int:
@@ -78,27 +96,44 @@ class LaneState:
 
     source: Availability
     round_trip: float
+    received: Callable[[], int]
+    """The running total of its bytes."""
     silent: bool = False
     """Whether it has been owed an answer for a while, and has brought nothing."""
-    pending: deque[Request] = field(default_factory=deque)
+    pending: deque[ChunkRequest] = field(default_factory=deque)
     owed: int = 0
-    """The chunks of the pending requests. None is in two of them."""
+    """The chunks of the pending requests."""
+    backlog: int = 0
     claimed: int = 0
+    received_before_head: int = 0
     head_since: float = 0.0
     """When the first pending request came to the front."""
     recent_bytes: float = 0.0
     recent_seconds: float = 0.0
+    rate: float = 0.0
+    """Zero until a request has been answered."""
 
-    @property
-    def rate(self) -> float:
-        """Zero until a request has been answered."""
-        return self.recent_bytes / self.recent_seconds if self.recent_seconds else 0.0
+    def ask(self, request: ChunkRequest, now: float) -> None:
+        if not self.pending:
+            self.head_since, self.received_before_head = now, self.received()
+        self.pending.append(request)
+        self.owed |= request.mask
+        self.backlog += request.size
 
-    @property
-    def backlog(self) -> int:
-        return sum(request.size for request in self.pending)
+    def answered(self, now: float) -> ChunkRequest:
+        request = self.pending.popleft()
+        seconds = max(now - self.head_since, 1e-6)
+        memory = max(_MEMORY, math.exp(-seconds / (_MEMORY_ROUND_TRIPS * self.round_trip + 1e-6)))
+        self.recent_bytes = self.recent_bytes * memory + request.size
+        self.recent_seconds = self.recent_seconds * memory + seconds
+        self.rate = self.recent_bytes / self.recent_seconds
+        self.head_since, self.received_before_head = now, self.received()
+        self.owed = functools.reduce(operator.or_, (other.mask for other in self.pending), 0)
+        self.backlog -= request.size
+        self.claimed, self.silent = 0, False
+        return request
 
-    def arrivals(self, now: float) -> Iterator[tuple[Request, float]]:
+    def arrivals(self, now: float) -> Iterator[tuple[ChunkRequest, float]]:
         """Each pending request, and how long from now its answer may take."""
         waited, head, ahead = now - self.head_since, self.pending[0].size, 0
         on_time = self.rate and self.rate * waited < head
@@ -114,7 +149,7 @@ def _mean_rate(lanes: Iterable[LaneState]) -> float:
 
 
 class Schedule:
-    def __init__(self, bounds: Sequence[int], missing: Iterable[int], start: int = 0, crowd: int | None = 1) -> None:
+    def __init__(self, bounds: Sequence[int], missing: Sequence[int], start: int = 0, crowd: int | None = 1) -> None:
         """Among equals, chunks are asked for in order from `start`, and round."""
         self.changed = threading.Condition()
         """Threads hold it while they use the schedule, and wait on it while they have nothing to ask for."""
@@ -123,11 +158,21 @@ class Schedule:
         self._bounds = bounds
         self._start = start
         self.missing = bits(missing)
+        self._missing_bytes = sum(bounds[chunk + 1] - bounds[chunk] for chunk in missing)
+        self._splits: dict[int, Split] = {}
         self._sources: list[Availability] = []
         self._lanes: list[LaneState] = []
         self._asked = 0
         self._held = [0] * _RARITIES
         self._last_stored: dict[Availability, tuple[float, int]] = {}  # when, and how many bytes
+
+    @property
+    def unverified(self) -> int:
+        """The bytes that have arrived of chunks that are not whole yet."""
+        with self.changed:
+            heads = [lane for lane in self._lanes if lane.pending and not lane.claimed]
+            arriving = sum(min(lane.received() - lane.received_before_head, lane.pending[0].size) for lane in heads)
+            return arriving + sum(split.written for split in self._splits.values())
 
     def add_source(self, source: Availability) -> None:
         self._sources.append(source)
@@ -136,6 +181,8 @@ class Schedule:
     def remove_source(self, source: Availability) -> None:
         self._sources.remove(source)
         self._last_stored.pop(source, None)
+        self._splits = {chunk: split for chunk, split in self._splits.items() if split.source is not source}
+        self._recount()
         self._count_sources()
 
     def update_source(self, source: Availability, chunks: int) -> None:
@@ -154,51 +201,108 @@ class Schedule:
     def sources(self) -> int:
         return len(self._sources)
 
-    def open_lane(self, source: Availability, round_trip: float) -> LaneState:
-        self._lanes.append(LaneState(source, round_trip))
+    def open_lane(self, source: Availability, round_trip: float, received: Callable[[], int] = int) -> LaneState:
+        self._lanes.append(LaneState(source, round_trip, received))
         return self._lanes[-1]
 
     def close_lane(self, lane: LaneState) -> None:
         """What it still owed is wanted again."""
         self._lanes.remove(lane)
+        if lane.claimed:
+            self._spoil(lane.pending[0])
+        for request in lane.pending:
+            self._want_again(request)
         self._recount()
 
-    def _recount(self) -> None:
-        self._asked = functools.reduce(operator.or_, (lane.owed for lane in self._lanes), 0)
+    def _want_again(self, piece: ChunkRequest) -> None:
+        if piece.split and self._is_wanted(piece) and not self._asked_of(piece, self._lanes):
+            piece.split.returned.append(range(piece.offset, piece.offset + piece.size))
 
-    def top_up(self, lane: LaneState, now: float, *, singly: bool = False) -> list[Request]:
+    def _recount(self) -> None:
+        """The pieces of a split that was dropped may still be on order, but bring nothing."""
+        wholes = (request.mask for lane in self._lanes for request in lane.pending if request.split is None)
+        self._asked = functools.reduce(operator.or_, wholes, bits(self._splits))
+
+    def _is_wanted(self, piece: ChunkRequest) -> bool:
+        split = piece.split
+        return split is not None and self._splits.get(split.chunk) is split and piece.offset not in split.claimed
+
+    def _asked_of(self, piece: ChunkRequest, lanes: Iterable[LaneState]) -> bool:
+        others = (other for lane in lanes if lane.owed & piece.mask for other in lane.pending)
+        return any(other.split is piece.split and other.offset == piece.offset for other in others)
+
+    def _spoil(self, request: ChunkRequest) -> None:
+        """The answer was claimed, and has not been stored. If it is a piece, its chunk starts over."""
+        if request.split is not None and self._splits.get(request.split.chunk) is request.split:
+            del self._splits[request.split.chunk]
+
+    def _sound_lanes(self, source: object) -> list[LaneState]:
+        return [lane for lane in self._lanes if lane.source is source and not lane.silent]
+
+    def top_up(self, lane: LaneState, now: float, *, singly: bool = False) -> list[ChunkRequest]:
         """The requests that this lane should send now."""
         requests = []
-        while len(lane.pending) < MAX_PIPELINE and self._has_room(lane):
-            useful = self.missing & lane.source.chunks
-            choice = self._rarest(useful & ~self._asked)
-            if choice and not choice & lane.source.share and self._others_keep_up(lane.source, now):
-                break
-            choice = choice & lane.source.share or choice or (0 if lane.pending else self._overdue(lane, useful, now))
-            if not choice:
-                break
-            request = self._cut(lane, choice, 0 if singly else MAX_RECORD)
-            if not lane.pending:
-                lane.head_since = now
-            lane.pending.append(request)
-            lane.owed |= request.mask
+        while len(lane.pending) < MAX_PIPELINE and self._has_room(lane) and (request := self._next(lane, now, singly)):
+            lane.ask(request, now)
             self._asked |= request.mask
             requests.append(request)
         return requests
 
+    def _next(self, lane: LaneState, now: float, singly: bool) -> ChunkRequest | None:
+        source, size = lane.source, self._piece_size(lane)
+        split = next((split for split in self._splits.values() if split.source is source and split.has_unasked), None)
+        if split is None:
+            useful, most = self.missing & source.chunks, 0 if singly else MAX_RECORD
+            if not (choice := self._rarest(useful & ~self._asked)):
+                return None if lane.pending else self._relieve(lane, useful, now, most)
+            if not choice & source.share and self._others_keep_up(source, now):
+                return None if lane.pending else self._relieve(lane, 0, now, most)
+            whole = self._cut(lane, choice & source.share or choice, min(most, size))
+            if whole.size < 1.5 * size:
+                return whole
+            split = self._splits[whole.chunks.start] = Split(whole.chunks.start, whole.size, source)
+        piece = split.take(size)
+        return ChunkRequest(
+            range(split.chunk, split.chunk + 1), source.remote[split.chunk], len(piece), split, piece.start
+        )
+
+    def _piece_size(self, lane: LaneState) -> int:
+        if lane.source.window is None:
+            return MAX_RECORD * MAX_PIPELINE  # more than any chunk
+        siblings = self._sound_lanes(lane.source)
+        if not (usual := _mean_rate(siblings)):
+            return MAX_RECORD if lane.round_trip < _NEAR_S else MIN_PIECE
+        rate = lane.rate or (usual if lane.round_trip < _NEAR_S else 0.0)  # over a long way, TCP starts slowly
+        return piece_size(rate, usual * len(siblings), self._left() * rate / usual / len(self._lanes))
+
     def _has_room(self, lane: LaneState) -> bool:
         """A lane asks again only when its next answer is whole. What is behind that must last a round trip."""
         behind = lane.backlog - lane.pending[0].size if len(lane.pending) >= _MIN_PIPELINE else -1
-        return behind < _HEADROOM * lane.rate * (lane.round_trip + _SLACK_S) and not self._has_its_share(lane)
+        window = lane.source.window
+        enough = (
+            (_HEADROOM_IN_WINDOW if window and window.bbr else _HEADROOM) * lane.rate * (lane.round_trip + _SLACK_S)
+        )
+        if behind >= max(enough, _FIRST_BYTES / len(self._lanes) if window else 0):
+            return False
+        if window and window.bbr and lane.backlog * len(self._sound_lanes(lane.source)) >= window.limit:
+            return False
+        return (window is None or self.on_order(lane.source) < window.limit) and not self._has_its_share(lane)
+
+    def _left(self) -> int:
+        return self._missing_bytes - sum(split.written for split in self._splits.values())
+
+    def on_order(self, source: Availability) -> int:
+        return sum(lane.backlog for lane in self._lanes if lane.source is source and not lane.silent)
 
     def _has_its_share(self, lane: LaneState) -> bool:
-        """Whether one more chunk would have this lane finish after the others. Then it had better stay unasked."""
+        """Whether one more request would have this lane finish after the others. Then it had better stay unasked."""
         if not lane.pending:
             return False
         busy = [other for other in self._lanes if other.pending]
         usual = _mean_rate(busy) or 1.0
         share = (lane.rate or usual) / sum(other.rate or usual for other in busy)
-        return lane.owed.bit_count() + 0.5 > share * self.missing.bit_count()
+        last = lane.pending[-1]
+        return lane.backlog + last.size / len(last.chunks) / 2 > share * self._left()
 
     def _others_keep_up(self, source: Availability, now: float) -> bool:
         """Whether other peers bring chunks as fast as this one would.
@@ -213,28 +317,49 @@ class Schedule:
         """Few peers can bring these, while the rest can come from others, and are less likely to be lost."""
         return next((rare for common in self._held[1:] if (rare := chunks & ~common)), chunks)
 
+    def _relieve(self, idle: LaneState, useful: int, now: float, most: int) -> ChunkRequest | None:
+        """Something that is asked for already, but that this idle lane would bring much sooner."""
+        silent = [lane for lane in self._lanes if lane.silent and lane.source is idle.source]
+        for piece in (request for lane in silent for request in lane.pending if self._is_wanted(request)):
+            if not self._asked_of(piece, self._sound_lanes(idle.source)):
+                return dataclasses.replace(piece)
+        overdue = self._overdue(idle, useful, now)
+        return self._cut(idle, overdue, most) if overdue else None
+
     def _overdue(self, idle: LaneState, useful: int, now: float) -> int:
-        """Chunks that are asked for already, but that this idle lane would bring much sooner."""
-        late = timely = 0
-        rivals = [other for other in self._lanes if other.owed & useful]
-        if not rivals:
+        source = idle.source
+        siblings = [lane for lane in self._lanes if lane.source is source]
+        # Asking a peer twice takes from the link what the first answer needs. It is done only with a peer that cannot
+        # cut its answers small, once most of its lanes are idle.
+        races_itself = source.window is None and 2 * sum(bool(lane.pending) for lane in siblings) <= len(siblings)
+        if not (races_itself or len(self._sources) > 1 or any(lane.silent for lane in siblings)):
             return 0
         # An untried lane is like the others to its peer, and an untried peer may be the best.
-        siblings = [lane for lane in self._lanes if lane.source is idle.source]
         rate = idle.rate or _mean_rate(siblings) or max(lane.rate for lane in self._lanes)
-        # While most lanes to a peer are busy, asking it twice only takes from the link what the first answer needs.
-        has_room = 2 * sum(bool(lane.pending) for lane in siblings) <= len(siblings)
-        for other in rivals:
-            silent, may_race = other.silent, has_room or other.source is not idle.source
+
+        def is_late(size: int, seconds: float) -> bool:
+            return rate > 0 and seconds > _OVERTAKE_FACTOR * (size / rate + idle.round_trip) + _OVERTAKE_S
+
+        late = timely = 0
+        for other in (lane for lane in self._lanes if lane.owed & useful):
+            may_race = races_itself or other.source is not source
             for request, seconds in other.arrivals(now):
-                own_time = request.size / rate + idle.round_trip if rate else float("inf")
-                if silent or (may_race and seconds > _OVERTAKE_FACTOR * own_time + _OVERTAKE_S):
+                if request.split is None:
+                    if other.silent or (may_race and is_late(request.size, seconds)):
+                        late |= request.mask
+                    else:
+                        timely |= request.mask
+                elif may_race and (other.silent or is_late(request.split.size, seconds)):
                     late |= request.mask
-                else:
-                    timely |= request.mask
+        for split in self._splits.values():
+            if split.source is not source and split.has_unasked:
+                lanes = self._sound_lanes(split.source)
+                theirs = sum(lane.rate for lane in lanes)
+                if not lanes or (theirs and is_late(split.size, (split.size - split.written) / theirs)):
+                    late |= 1 << split.chunk
         return useful & late & ~timely
 
-    def _cut(self, lane: LaneState, choice: int, most: int) -> Request:
+    def _cut(self, lane: LaneState, choice: int, most: int) -> ChunkRequest:
         """The first run of these chunks that is also consecutive at the peer, as far as suits the lane."""
         limit = min(most, lane.rate * _REQUEST_S, _BUFFER_BYTES / len(self._lanes))
         bounds, remote = self._bounds, lane.source.remote
@@ -242,26 +367,42 @@ class Schedule:
         end, following = first + 1, choice >> first + 1
         while following & 1 and remote[end] == remote[end - 1] + 1 and bounds[end + 1] - bounds[first] <= limit:
             end, following = end + 1, following >> 1
-        return Request(range(first, end), remote[first], bounds[end] - bounds[first])
+        return ChunkRequest(range(first, end), remote[first], bounds[end] - bounds[first])
 
     def claim(self, lane: LaneState) -> bool:
         """The lane's next answer has arrived. Whether it may be stored: not if another lane was first."""
-        mask = lane.pending[0].mask
-        if mask & ~self.missing or any(mask & other.claimed for other in self._lanes):
+        mask = (request := lane.pending[0]).mask
+        # Only the pieces of one split may be written to a chunk's place at the same time.
+        writing = (other.pending[0] for other in self._lanes if other.claimed & mask)
+        if mask & ~self.missing or any(not other.split or other.split is not request.split for other in writing):
             return False
+        if request.split is not None:
+            if not self._is_wanted(request):
+                return False
+            request.split.claimed.add(request.offset)
+        else:
+            for chunk in request.chunks:
+                self._splits.pop(chunk, None)
         lane.claimed = mask
         return True
 
+    def completes(self, request: ChunkRequest) -> bool:
+        """A claimed answer is written. Whether its chunks are now whole, and so are to be verified."""
+        if request.split is not None:
+            request.split.written += request.size
+            request.is_last = request.split.written == request.split.size
+        return request.split is None or request.is_last
+
     def answered(self, lane: LaneState, now: float, *, stored: bool) -> None:
         """The lane's next answer is dealt with."""
-        request = lane.pending.popleft()
-        lane.recent_bytes = lane.recent_bytes * _MEMORY + request.size
-        lane.recent_seconds = lane.recent_seconds * _MEMORY + max(now - lane.head_since, 1e-6)
-        lane.head_since = now
-        lane.owed &= ~request.mask
-        lane.claimed, lane.silent = 0, False
-        if stored:
+        claimed, request = lane.claimed, lane.answered(now)
+        if not stored:
+            if claimed:
+                self._spoil(request)
+            self._want_again(request)
+            return self._recount()
+        self._last_stored[lane.source] = now, request.size
+        if request.split is None or request.is_last:
+            self._splits.pop(request.chunks.start, None)
             self.missing &= ~request.mask
-            self._last_stored[lane.source] = now, request.size
-        else:
-            self._recount()
+            self._missing_bytes -= self._bounds[request.chunks.stop] - self._bounds[request.chunks.start]

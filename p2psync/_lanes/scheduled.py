@@ -14,6 +14,8 @@ from p2psync._net.lane import Lane
 
 # A lane's handshake is not worth less than this many chunks. One that joins many others starts slowly, and needs more.
 _CHUNKS_PER_LANE, _CHUNKS_PER_FURTHER_LANE = 2, 6
+# Lanes that share chunks in pieces need less each.
+_LANES_PER_SHARED_CHUNK = 2
 
 
 class ScheduledTransfer(Transfer):
@@ -42,6 +44,10 @@ class ScheduledTransfer(Transfer):
     def is_alone(self) -> bool:
         return self.schedule.crowd == 1
 
+    @property
+    def queue(self) -> float | None:
+        return self.source.window.queue if self.source.window else None
+
     def most_lanes(self, target: int) -> int:
         """With many sources, each needs fewer lanes for them to fill our link together."""
         if self.schedule.crowd is None:  # others might be asking for the same chunks
@@ -51,6 +57,8 @@ class ScheduledTransfer(Transfer):
 
     def useful_lanes(self) -> int:
         chunks = (self.schedule.missing & self.source.chunks).bit_count()
+        if self.source.window is not None and self.bbr is False:
+            return chunks * _LANES_PER_SHARED_CHUNK if chunks > 1 else chunks
         return min(-(-chunks // _CHUNKS_PER_LANE), max(START, chunks // _CHUNKS_PER_FURTHER_LANE))
 
     def note_answer(self, fair_lanes: int = 0) -> None:
@@ -65,7 +73,7 @@ class ScheduledWorker(LaneWorker):
         super().__init__(lane)
         self.schedule = transfer.schedule
         with self.schedule.changed:
-            self.state = self.schedule.open_lane(transfer.source, lane.round_trip)
+            self.state = self.schedule.open_lane(transfer.source, lane.round_trip, lambda: lane.received)
 
     @abc.abstractmethod
     async def exchange(self) -> None:

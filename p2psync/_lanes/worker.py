@@ -32,6 +32,11 @@ class Transfer(abc.ABC):
         """Whether no other transfer is known to share its link."""
         return True
 
+    @property
+    def queue(self) -> float | None:
+        """By how many seconds the round trip has grown, if the peer tells. Otherwise this end's sockets are asked."""
+        return None
+
     def most_lanes(self, target: int) -> int:
         """How many lanes it may have, if `target` would fill the link. The pool retires the rest."""
         return target

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from p2psync import _native
-from p2psync._net.sockets import block_for_at_most, queueing_delay, shut_down, tune
+from p2psync._net.sockets import block_for_at_most, limit_rate, queueing_delay, shut_down, tune
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
 from p2psync._wire.handshake import Session
@@ -87,6 +87,9 @@ class Lane:
     def queue(self) -> float:
         """The seconds that packets now wait in queues, there and back, as far as this end's socket can see."""
         return queueing_delay(self._sock)
+
+    def limit_rate(self, bytes_per_second: int) -> None:
+        limit_rate(self._sock, bytes_per_second)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Run blocking work that uses this lane. Cancellation aborts the lane."""

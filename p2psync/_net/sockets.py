@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 
 import trio
@@ -16,6 +17,9 @@ from p2psync._wire.handshake import Script, Session
 
 # With its headers this fits the 1,280 bytes that every IPv6 link, and nearly every tunnel, must carry.
 _SMALL_SEGMENT = 1200
+_SO_MAX_PACING_RATE = 47
+# A few packets a second, so that a lane never looks silent.
+_SLOWEST = 16 << 10
 # `tcpi_rtt` and `tcpi_min_rtt` in Linux's `struct tcp_info`, in microseconds.
 _TCP_INFO = struct.Struct("=68xI76xI")
 # Home routers may forget a mapping that idles for a minute.
@@ -126,6 +130,14 @@ def queueing_delay(sock: socket.socket) -> float:
         smoothed, shortest = _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
         return float(max(0, smoothed - shortest) / 1e6)
     return 0.0
+
+
+def limit_rate(sock: socket.socket, bytes_per_second: int) -> None:
+    """Have the kernel space the packets out to at most this rate, where it can. 0 lifts the limit."""
+    if sys.platform == "linux":
+        rate = max(_SLOWEST, bytes_per_second) if 0 < bytes_per_second < 2**31 else -1
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, rate)
 
 
 def block_for_at_most(sock: socket.socket, seconds: float) -> None:

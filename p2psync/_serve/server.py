@@ -143,6 +143,7 @@ class Server:
         piece = slice(request.offset, request.offset + request.length if request.length else None)
         if min(request.offset, request.length) < 0 or not 0 < len(span[piece]) == (request.length or len(span)):
             return lane.send(Failure(messages.INVALID, "the piece does not lie within its chunk"))
+        lane.limit_rate(request.rate)
         data = Data(len(span[piece]), lanes=self._fair_lanes(lane), queue=round(lane.queue * 1e6))
         if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
             return self._sender.send_raw(lane, source, span[piece], data, buffer)

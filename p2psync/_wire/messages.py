@@ -60,6 +60,8 @@ class Read:
     offset: int = 0
     length: int = 0
     """If not 0, only so many bytes of the one chunk are wanted, from `offset` on. It takes the feature `pieces`."""
+    rate: int = 0
+    """If not 0, the most bytes a second that this lane should send from now on. It takes that feature too."""
 
 
 @dataclass(frozen=True)

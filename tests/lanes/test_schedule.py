@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.codec_choice import CodecChoice
-from p2psync._lanes.lane_count import LaneCount
 from p2psync._lanes.schedule import Availability, Schedule, share_of
 from p2psync._net.throttle import Throttle
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
@@ -163,30 +162,6 @@ def test_the_tracker_introduces_only_receivers_of_one_version_under_one_key():
     for number in range(50):
         answer = tracker.gossip(b"key", b"v1", bytes([number]), f"t{number}", 60)
     assert (len(answer.tickets.split()), answer.members) == (NEIGHBOURS, 50)
-
-
-@pytest.mark.parametrize(
-    ("goodput", "bbr", "settles_at"),
-    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: n, False, 48)],
-)
-def test_lanes_are_added_while_goodput_grows_and_no_further(goodput, bbr, settles_at):
-    count, received = LaneCount(0, 0.1, bbr=bbr), 0
-    for tick in range(1, 250):
-        received += 2 * MB * goodput(count.target)
-        count.observe(tick * TICK, received)
-    assert count.target == settles_at
-
-
-def test_bbr_lanes_that_are_far_from_their_limits_are_not_doubled_at_first():
-    count, targets = LaneCount(0, 0.1, bbr=True), []
-    for tick in range(1, 400):
-        count.observe(tick * TICK, round(tick * TICK * 25 * MB))
-        targets.append(count.target)
-    assert set(targets[:300]) == {4} and 8 in targets
-
-
-def test_without_bbr_a_longer_round_trip_starts_with_more_lanes():
-    assert [LaneCount(0, seconds, bbr=False).target for seconds in (0.001, 0.05, 0.1, 1)] == [4, 8, 16, 16]
 
 
 def lanes_to_one_peer(count, chunks):

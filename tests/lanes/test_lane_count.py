@@ -1,0 +1,92 @@
+"""How many lanes a link gets, and how much may be on order. No sockets and no sleeps."""
+
+import math
+import types
+
+import pytest
+
+from p2psync._lanes.lane_count import MAX_WITHOUT_BBR, LaneCount, Sample
+from p2psync._lanes.learner import Learner
+from p2psync._lanes.window import TARGET_QUEUE_S, Window
+
+MB, TICK = 10**6, 0.1
+
+
+def targets(count, seconds, link):
+    """`link(lanes, now)` gives the MB/s and the queue. Returns the target at each tick."""
+    moved, seen = 0, []
+    for tick in range(1, round(seconds / TICK)):
+        rate, queue = link(count.target, tick * TICK)
+        moved += rate * MB * TICK
+        count.observe(tick * TICK, Sample(moved, count.target, count.target, queue))
+        seen.append(count.target)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("goodput", "bbr", "settles_at"),
+    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: 100, False, 32)],
+)
+def test_lanes_are_added_while_goodput_grows_and_no_further(goodput, bbr, settles_at):
+    assert targets(LaneCount(0, 0.1, bbr=bbr), 25, lambda n, _: (20 * goodput(n), 0))[-1] == settles_at
+
+
+def test_bbr_lanes_that_are_far_from_their_limits_are_not_doubled_at_first():
+    seen = targets(LaneCount(0, 0.1, bbr=True), 40, lambda *_: (25, 0))
+    assert set(seen[:290]) == {4} and 8 in seen
+
+
+def test_without_bbr_a_longer_round_trip_starts_with_more_lanes():
+    assert [LaneCount(0, seconds, bbr=False).target for seconds in (0.001, 0.05, 0.1, 1)] == [4, 16, 32, 32]
+
+
+def test_random_loss_gets_all_the_lanes_within_two_seconds():
+    assert targets(LaneCount(0, 0.1, bbr=False), 2, lambda n, _: (0.16 * n, 0))[-1] == MAX_WITHOUT_BBR
+
+
+def test_lanes_are_given_back_while_the_round_trip_is_long_and_that_costs_nothing():
+    seen = targets(LaneCount(0, 0.1, bbr=False), 25, lambda n, _: (min(n, 8) / 8, 0.2))
+    assert (max(seen), seen[-1]) == (32, 8)
+
+
+def test_a_count_that_did_not_pay_is_tried_again_as_soon_as_goodput_falls():
+    assert targets(LaneCount(0, 0.1, bbr=False), 8, lambda n, now: (50 if now < 4 else 0.3 * n, 0))[-1] > 64
+
+
+def test_the_next_transfer_to_a_peer_starts_with_the_count_that_the_last_one_found():
+    transfer = types.SimpleNamespace(bbr=False, is_alone=True, useful_lanes=lambda: 1000)
+    lane, other = (types.SimpleNamespace(peer_key=key, path="direct", round_trip=0.1) for key in (b"met", b"new"))
+    learner, lanes, moved = Learner(), 0, 0
+    for tick in range(50):
+        lanes = learner.target(tick * TICK, transfer, lane, Sample(moved := moved + lanes * 16_000, lanes, lanes))
+    assert [Learner().target(9, transfer, peer, Sample(0, 0, 0)) for peer in (lane, other)] == [MAX_WITHOUT_BBR, 32]
+
+
+def through_a_queue(window, rate, foreign_queue=0.0):
+    """A sender that would keep 4 MB under way on a link of 70 ms. Returns the later queues and rates."""
+    now, history = 0.0, []
+    while now < 30:
+        under_way = min(window.limit, 4 * MB)
+        round_trip = max(0.07 + (foreign_queue if now > 5 else 0), under_way / rate)
+        now += 32_000 / (under_way / round_trip)
+        window.note(now, 32_000, 32_000, round_trip - 0.07, under_way)
+        if now > 20:
+            history.append((round_trip - 0.07, under_way / round_trip))
+    return zip(*history, strict=True)
+
+
+@pytest.mark.parametrize("bbr", [False, True])
+@pytest.mark.parametrize("rate", [1.25 * MB, 25 * MB])
+def test_a_window_keeps_the_link_full_and_its_queue_short(rate, bbr):
+    queues, rates = through_a_queue(Window(0.07, bbr=bbr), rate)
+    assert max(queues) < 1.5 * TARGET_QUEUE_S and min(rates) > 0.99 * rate
+
+
+def test_a_link_that_never_queues_is_never_limited():
+    through_a_queue(window := Window(0.07, bbr=True), 100 * MB)
+    assert (window.limit, window.pace) == (math.inf, 0)
+
+
+def test_a_queue_that_is_not_ours_does_not_starve_the_transfer():
+    _, rates = through_a_queue(Window(0.07, bbr=False), 5 * MB, foreign_queue=0.1)
+    assert sum(rates) / len(rates) > 4 * MB
