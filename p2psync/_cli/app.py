@@ -12,6 +12,7 @@ from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read
 from p2psync._cli.console import UsageError
 from p2psync._net.relay.limits import Limits
 from p2psync._options import NodeOptions
+from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 
 app = typer.Typer(
@@ -150,6 +151,80 @@ def fetch(
         from p2psync._cli.fetch import run
 
         run(tickets, place, options, name=name, cache_dir=cache_dir or place.cache, as_json=as_json)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="ARGUMENTS", help="The script's own.")] = None,
+    nnodes: Annotated[
+        str | None, Option(metavar="N", help="How many machines there are. Give it on the first. Default: 1.")
+    ] = None,
+    join: Annotated[
+        str | None, Option(metavar="TICKET", help="What the first machine printed, or a file that holds it.")
+    ] = None,
+    nproc_per_node: Annotated[
+        str,
+        Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="This machine's ranks, or gpu, cpu or auto."),
+    ] = "1",
+    node_rank: Annotated[
+        int | None,
+        Option("--node-rank", "--node_rank", metavar="N", min=0, help="This machine's number. Default: by host name."),
+    ] = None,
+    max_restarts: Annotated[
+        int,
+        Option(
+            "--max-restarts", "--max_restarts", metavar="N", min=0, help="How often to start again after a failure."
+        ),
+    ] = 0,
+    module: Annotated[bool, Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
+    listen: Listen = None,
+    announce: Announce = None,
+    relay: Relays = None,
+    port_mapping: PortMapping = False,
+    identity: Identity = None,
+    upload_limit: UploadLimit = None,
+    stall_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give a machine up after this long without a byte. Default: 30.")
+    ] = None,
+    compression: Compression = "auto",
+) -> None:
+    """Run a torch.distributed script on several machines, as torchrun does, also from behind NAT.
+
+    The first machine prints a ticket, and the others join with it. Anyone who has the ticket can run code on them all.
+    """
+    counts = set((nnodes or "1").split(":"))
+    if len(counts) > 1 or not (count := counts.pop()).isdecimal() or int(count) < 1:
+        raise UsageError("--nnodes takes a fixed number of machines, such as 2.")
+    if node_rank is not None and (node_rank == 0) != (join is None):
+        raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
+    if not (module or os.path.exists(script)):
+        raise UsageError(f"there is no file {printable(script)}. Give a Python file, or -m and a module.")
+    tickets = [] if join is None else read_tickets([join])
+    if len(tickets) > 1:
+        raise UsageError("--join takes one ticket, that of the first machine.")
+    machines = int(count) if nnodes or join is None else None
+    options = _reached_by(listen, announce, relay, port_mapping)
+    options.update({"identity": identity, "upload_limit": parse_rate(upload_limit), "compression": compression})
+    if stall_timeout is not None:
+        options["stall_timeout"] = stall_timeout
+    if machines == 1 and not (listen or port_mapping):
+        options["listen"] = None
+    from p2psync._cli.run import run
+
+    command = [*["-m"] * module, script, *(arguments or ())]
+    first = tickets[0] if tickets else None
+    raise typer.Exit(
+        run(
+            command,
+            options,
+            join=first,
+            machines=machines,
+            processes=nproc_per_node,
+            place=node_rank,
+            restarts=max_restarts,
+        )
+    )
 
 
 @app.command()

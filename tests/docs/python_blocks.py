@@ -4,11 +4,13 @@ import builtins
 import contextlib
 import os
 import sys
+import threading
 from pathlib import Path
 
 import torch
 
 import p2psync
+from tests.distributed.ranks import take_seat
 from tests.docs.pages import blocks
 
 
@@ -49,10 +51,18 @@ def given(block, stack):
     names |= {"data": data, "batches": lambda start: data, "tickets": [donor.ticket], "receiver_ticket": node.ticket}
     if "sync." in block.replace("p2psync.", "") and "TrainingSync" not in block:
         names["sync"] = p2psync.TrainingSync(node, **own)
+    if "init_process_group" in block:
+        start_other_rank(donor, node, stack, is_first="join=" in block)
     for word, more in (("lightning", for_lightning), ("torchft", for_torchft), ("cuda", for_cuda)):
         if word in block:
             names |= more(stack)
     return names
+
+
+def start_other_rank(donor, node, stack, *, is_first):
+    arguments = (donor, None, 2) if is_first else (donor, node.ticket)
+    threading.Thread(target=take_seat, args=arguments, daemon=True).start()
+    stack.callback(torch.distributed.destroy_process_group)
 
 
 def for_lightning(stack):

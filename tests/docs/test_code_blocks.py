@@ -47,6 +47,8 @@ class Terminals:
         if words[1] == "serve":
             (self._folder / words[2]).mkdir(exist_ok=True)
             save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
+        if words[1] == "run":
+            (self._folder / "train.py").write_text("import torch.distributed as d; d.init_process_group(); d.barrier()")
         if "-o" in words:  # on another machine it would not be there yet
             words[words.index("-o") + 1] += f"-{len(list(self._folder.iterdir()))}"
         waiting = self._running.get("fetch") if "--to" in words else None
@@ -57,6 +59,7 @@ class Terminals:
         process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, stdout=subprocess.PIPE, text=True)
         if not waits:
             assert process.wait(100) == 0, words[:2]
+            assert words[1] != "run" or self._running["run"].wait(100) == 0
             return
         self._ticket = process.stdout.readline().strip()
         assert self._ticket.startswith("p2ps1"), words[:2]

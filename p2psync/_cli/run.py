@@ -1,0 +1,43 @@
+"""`p2psync run`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.distributed.run import determine_local_world_size
+
+from p2psync import Node
+from p2psync._cli.console import UsageError, checking_options, tell
+from p2psync._collectives.job.messages import MAX_MACHINES, MAX_RANKS
+from p2psync._collectives.job.roster import Terms
+from p2psync._node import api
+from p2psync._options import NodeOptions
+from p2psync._wire.ticket import parse_ticket
+from p2psync.distributed._launcher.launch import launch
+
+
+def run(
+    command: Sequence[str],
+    options: NodeOptions,
+    *,
+    join: str | None,
+    machines: int | None,
+    processes: str,
+    place: int | None,
+    restarts: int,
+) -> int:
+    """Returns the exit status."""
+    try:
+        ranks = determine_local_world_size(processes)
+    except ValueError as error:
+        raise UsageError(f"--nproc-per-node takes a number, gpu, cpu or auto. {error}") from None
+    if not 0 < ranks <= MAX_RANKS or (machines or 0) > MAX_MACHINES:
+        raise UsageError(f"a job has 1 to {MAX_MACHINES} machines and at most {MAX_RANKS} ranks, with some on each.")
+    terms = Terms(None if join is None else parse_ticket(join), machines, ranks, place, restarts)
+    with checking_options():
+        node = Node(**options)
+    with node:
+        if join is None and machines != 1:
+            print(node.ticket, flush=True)
+            tell("The ticket is a secret. On each other machine, run: p2psync run --join TICKET SCRIPT")
+        return launch(api.of(node), terms, command, tell)

@@ -1,0 +1,137 @@
+"""What the machines of a job say to each other over their channels, beside the chunks of collectives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from p2psync._wire.messages import Unknown
+from p2psync._wire.vocabulary import Vocabulary
+
+SERVICE, FORWARDING = "job/1", "job-forwarding/1"
+# The head of a channel's message is one of these bytes. A chunk's goes on with its address.
+CONTROL, CHUNK = b"m", b"c"
+MAX_CONTROL = 32 << 20
+MAX_MACHINES, MAX_RANKS = 64, 4096
+
+
+@dataclass(frozen=True)
+class Join:
+    """To the first machine."""
+
+    name: str
+    ranks: int
+    ticket: str
+    place: int | None = None
+    """The number that the machine asks for."""
+    machines: int | None = None
+    """How many machines it takes the job to have."""
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """From the first machine, whenever another joins or gives up."""
+
+    names: tuple[str, ...]
+    machines: int
+
+
+@dataclass(frozen=True)
+class Roster:
+    """From the first machine, once all have joined. Ranks are numbered machine by machine."""
+
+    place: int
+    """The receiver's."""
+    names: tuple[str, ...]
+    ranks: tuple[int, ...]
+    tickets: tuple[str, ...]
+    restarts: int = 0
+    attempt: int = 0
+    run: str = ""
+
+
+@dataclass(frozen=True)
+class PickUp:
+    """From the first machine: another wants a lane to you, so dial me with this token."""
+
+    token: bytes
+
+
+@dataclass(frozen=True)
+class Call:
+    """One rank's call of a collective. A segment is what the call sends or receives as one tensor."""
+
+    kind: str
+    group: bytes
+    ranks: tuple[int, ...]
+    """Those of the group. For `send` and `recv`, the source and the destination."""
+    inputs: tuple[str, ...] = ()
+    """The dtype and shape of each segment, as in `float32[2, 3]`."""
+    outputs: tuple[str, ...] = ()
+    input_sizes: tuple[int, ...] = ()
+    output_sizes: tuple[int, ...] = ()
+    dtype: str = "uint8"
+    op: str = ""
+    root: int = 0
+    """A position in `ranks`."""
+    tag: int = 0
+    rank: int = 0
+    number: int = 0
+    """How many calls this rank has made on the group before."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The collective with this id has failed for every rank."""
+
+    operation: bytes
+    reason: str
+
+
+@dataclass(frozen=True)
+class Left:
+    """A rank has finished, after sending so many calls to this machine."""
+
+    rank: int
+    calls: int
+
+
+@dataclass(frozen=True)
+class Bye:
+    """The machine has finished, and all that it sent before has been delivered."""
+
+
+@dataclass(frozen=True)
+class Abort:
+    """The job has failed."""
+
+    reason: str
+    status: int = 1
+    """The exit status of the rank that failed."""
+
+
+@dataclass(frozen=True)
+class Query:
+    """To the store, which the first machine keeps."""
+
+    verb: str
+    keys: tuple[str, ...] = ()
+    values: tuple[bytes, ...] = ()
+    amount: int = 0
+    timeout: float | None = None
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    values: tuple[bytes, ...] = ()
+    amount: int = 0
+    error: str = ""
+    id: int = 0
+
+
+Control = Join | Gathering | Roster | PickUp | Call | Failed | Left | Bye | Abort | Query | Reply | Unknown
+
+_VOCABULARY = Vocabulary[Control](Control)
+encode = _VOCABULARY.encode
+decode = _VOCABULARY.decode

@@ -1,0 +1,127 @@
+"""Another machine of the job, and the channel to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import trio
+
+from p2psync._collectives.channel import Channel, Slot, new_buffer
+from p2psync._collectives.job import messages
+from p2psync._collectives.job.messages import MAX_CONTROL, SERVICE, Control
+from p2psync._errors import NoStateError, ProtocolError, StalledError, SyncError, UnreachableError, naming
+from p2psync._lanes.health import PeerHealth
+from p2psync._lanes.pool import LanePool
+from p2psync._net.dial.dialer import Dialer
+from p2psync._options import Settings
+from p2psync._threads import Stop
+from p2psync._wire.messages import Open
+
+_RETRY_S = 0.3
+
+
+class Peer:
+    """Its callbacks are called on the lanes' threads, but for `on_error`, which any thread may call."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        pace: Callable[[int, Stop], int] | None,
+        on_control: Callable[[Peer, Control], object],
+        on_chunk: Callable[[Peer, bytes, int], Slot | None],
+        on_error: Callable[[Peer, Exception], None],
+    ) -> None:
+        self.channel = Channel(self._accept, settings, pace, opening=[Open(SERVICE)])
+        self.place = -1
+        """Its number, once the job has formed."""
+        self.label = "a machine"
+        self.has_left = False
+        self.is_absent = False
+        """Its node answers, but has no job yet."""
+        self._stall_timeout = settings.stall_timeout
+        self._on_control, self._on_chunk, self._on_error = on_control, on_chunk, on_error
+        self._fault: SyncError | None = None
+        self._life = trio.CancelScope()
+
+    async def run(self, dialer: Dialer | None) -> None:
+        """Until `close`. With no dialer, it is the other machine that dials."""
+        with self._life:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.channel.run)
+                if dialer is not None:
+                    await self._dial(dialer)
+
+    def close(self) -> None:
+        self._life.cancel()
+
+    async def _dial(self, dialer: Dialer) -> None:
+        channel = self.channel
+        with contextlib.closing(LanePool(dialer)) as pool:
+            while not self.has_left:
+                try:
+                    await pool.run(channel, PeerHealth(math.inf, lambda: not channel.has_peer), str)
+                except UnreachableError as error:
+                    self._fault = error
+                except NoStateError:
+                    if channel.has_peer:
+                        return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
+                    self.is_absent, self._fault, channel.quiet = True, None, 0.0
+                except SyncError as error:
+                    return self._on_error(self, error)
+                await trio.sleep(_RETRY_S)
+
+    def silence(self) -> SyncError | None:
+        """The error to give it up with, if it has been silent for too long."""
+        quiet, limit = self.channel.quiet, self._stall_timeout
+        if self.has_left or quiet < limit:
+            return None
+        if self.channel.has_peer:
+            return StalledError(
+                f"{self.label} has not answered for {limit:g} s. It has died, or has lost its network. To outlast a "
+                "longer outage, raise stall_timeout (--stall-timeout) on every machine."
+            )
+        if self._fault is not None:
+            return UnreachableError(f"cannot reach {self.label}: {self._fault}")
+        # The first dial may only now be timing out, and will say why.
+        return UnreachableError(f"no connection with {self.label} could be made.") if quiet >= 2 * limit else None
+
+    def tell(self, message: Control, on_delivered: Callable[[], object] | None = None) -> None:
+        if not self.has_left:
+            self.channel.send(messages.CONTROL, messages.encode(message), urgent=True, on_delivered=on_delivered)
+
+    async def flush(self) -> None:
+        """Until it has dealt with all that was sent, or has left."""
+        while not (self.channel.outbox.is_empty or self.has_left or self.channel.quiet >= self._stall_timeout):
+            with trio.move_on_after(_RETRY_S / 10):
+                await self.channel.flush()
+
+    def _accept(self, head: bytes, size: int) -> Slot | None:
+        with self._reporting():
+            if head.startswith(messages.CHUNK):
+                slot = self._on_chunk(self, head, size)
+                return slot and Slot(slot.buffer, functools.partial(self._guarded, slot.on_filled))
+            if head != messages.CONTROL or size > MAX_CONTROL:
+                raise ProtocolError("the peer sent a message of an unknown kind, or one that is too long.")
+            buffer = new_buffer(size)
+            return Slot(buffer, lambda: self._guarded(lambda: self._on_control(self, messages.decode(buffer))))
+        return None
+
+    def _guarded(self, work: Callable[[], object]) -> None:
+        with self._reporting():
+            work()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """To break the lane would only have the message sent again."""
+        try:
+            yield
+        except Exception as error:
+            self._on_error(self, error)
+
+    def explain(self, error: Exception) -> SyncError:
+        if isinstance(error, SyncError):
+            return naming(self.label, error)
+        return SyncError(f"what {self.label} sent could not be handled: {error!r}")

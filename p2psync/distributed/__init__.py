@@ -1,0 +1,52 @@
+"""torch.distributed over p2psync: ranks train together from behind NAT. See docs/distributed.md.
+
+`p2psync run` needs none of this in the script.
+"""
+
+from __future__ import annotations
+
+import datetime
+import operator
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from p2psync._collectives.job.messages import MAX_MACHINES
+from p2psync._collectives.job.roster import Terms
+from p2psync._node import api
+from p2psync._wire.ticket import parse_ticket
+from p2psync.distributed import _backend
+from p2psync.distributed._seat import OwnSeat
+
+if TYPE_CHECKING:
+    from p2psync._node.blocking import Node
+
+__all__ = ["init_process_group"]
+
+
+def init_process_group(
+    node: Node,
+    *,
+    world_size: int | None = None,
+    join: str | None = None,
+    rank: int | None = None,
+    timeout: datetime.timedelta | None = None,
+) -> None:
+    """Make this process a rank of torch.distributed's default group, and wait until all the ranks are there.
+
+    The first peer gives `world_size`, is rank 0, and hands out `node.ticket`. Each other peer gives that ticket as
+    `join`, and may ask for a `rank`. `timeout` limits how long a rank waits for another to call, here and in each
+    collective. Without one, it waits for as long as the other is alive.
+    """
+    if dist.is_initialized():
+        raise ValueError("torch.distributed already has a default group. Call destroy_process_group first")
+    if world_size is None and join is None:
+        raise ValueError("give world_size= on the first peer, and join= with its ticket on the others")
+    if world_size is not None and not 0 < operator.index(world_size) <= MAX_MACHINES:
+        raise ValueError(f"world_size must be 1 to {MAX_MACHINES}. For several ranks on a machine, use `p2psync run`")
+    if rank is not None and (operator.index(rank) == 0) != (join is None):
+        raise ValueError("the first peer is rank 0, and a peer that joins it has a higher rank")
+    if not (timeout is None or isinstance(timeout, datetime.timedelta)):
+        raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
+    terms = Terms(None if join is None else parse_ticket(join), world_size, 1, rank)
+    _backend.initialize(lambda: OwnSeat(api.of(node), terms, timeout), timeout)

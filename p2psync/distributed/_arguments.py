@@ -1,0 +1,92 @@
+"""The arguments of torch's collectives, in their many forms, checked and turned into a call's segments."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from p2psync._collectives.job.messages import Call
+from p2psync._format.dtypes import DTYPE_NAMES
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def listed(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def only(tensors: Tensors) -> Tensor:
+    (tensor,) = listed(tensors)
+    return tensor
+
+
+def flattened(tensors: Sequence[Tensor] | Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """C++ wraps a list of tensors in another list, and the short forms do not."""
+    return [tensor for item in tensors for tensor in listed(item)]
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Writing to it is no more visible to autograd than with gloo."""
+    if hasattr(type(tensor), "trigger_wait"):  # the pending result of a functional collective
+        tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or is_wrapper:
+        kind = (
+            type(tensor).__name__ if is_wrapper else f"tensor of {tensor.layout} and {tensor.dtype} on {tensor.device}"
+        )
+        raise ValueError(
+            f"p2psync's collectives take plain dense tensors, not a {kind}. Convert it, as with to_dense()"
+        )
+    return tensor.data
+
+
+def _text(tensor: Tensor, *, counted: bool) -> str:
+    """Dimensions of one are left out: scripts mix up `[]` and `[1]`, and no value changes its place."""
+    return f"{DTYPE_NAMES[tensor.dtype]}{[tensor.numel()] if counted else [n for n in tensor.shape if n != 1]}"
+
+
+def pieces(whole: Tensor, like: Tensor, count: int) -> list[Tensor]:
+    if whole.dtype != like.dtype or whole.numel() != count * like.numel() or not whole.is_contiguous():
+        raise ValueError(
+            f"the larger tensor must be contiguous and hold {count} of the smaller, one for each rank. "
+            f"They are {whole.dtype} {list(whole.shape)} and {like.dtype} {list(like.shape)}"
+        )
+    return list(dense(whole).view(count, *like.shape).unbind())
+
+
+def rows_of(whole: Tensor, sizes: Sequence[int], count: int) -> list[Tensor]:
+    rows = whole.shape[0] if whole.dim() else 0
+    if len(sizes := list(sizes) or [rows // count] * count) != count or sum(sizes) != rows or not whole.dim():
+        raise ValueError(f"a tensor of shape {list(whole.shape)} cannot be split among {count} ranks as {sizes}")
+    return list(dense(whole).split(sizes))
+
+
+def operation(given: Any) -> tuple[str, Any]:
+    """The name of the reduce operation that options or a `ReduceOp` stand for, and any factor that it has."""
+    op = getattr(given, "reduceOp", given)
+    if op is None or isinstance(op, int):
+        return "SUM", None
+    name: str = getattr(op, "op", op).name
+    return name, op.__getstate__()[1] if name == "PREMUL_SUM" else None
+
+
+def filled_in(call: Call, inputs: list[Tensor], outputs: list[Tensor], dtype: torch.dtype) -> Call:
+    counted = call.kind in ("send", "recv", "all_to_all")  # these only hand values over, in whatever shape
+    sides = inputs, outputs
+    texts = [tuple(_text(tensor, counted=counted) for tensor in side) for side in sides]
+    # A list that holds the one tensor once for each rank may do so in another shape, such as flat.
+    for one, many in ((0, 1), (1, 0)):
+        if len(sides[one]) == 1 and len({(t.dtype, t.numel()) for t in (*inputs, *outputs)}) == 1:
+            texts[many] = texts[one] * len(sides[many])
+    return dataclasses.replace(
+        call,
+        inputs=texts[0],
+        outputs=texts[1],
+        input_sizes=tuple(tensor.nbytes for tensor in inputs),
+        output_sizes=tuple(tensor.nbytes for tensor in outputs),
+        dtype=DTYPE_NAMES[dtype],
+    )

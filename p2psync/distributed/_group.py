@@ -1,0 +1,257 @@
+"""torch.distributed's `ProcessGroup`: each method turns its arguments into calls."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from p2psync._collectives.job import fold
+from p2psync._collectives.job.matching import ANY_RANK
+from p2psync._collectives.job.messages import Call
+from p2psync._staging import Streams
+from p2psync.distributed._arguments import (
+    Tensors,
+    dense,
+    filled_in,
+    flattened,
+    listed,
+    only,
+    operation,
+    pieces,
+    rows_of,
+)
+from p2psync.distributed._rank import Rank, Request
+from p2psync.distributed._work import Work
+
+NAME = "p2psync"
+
+
+class _Part(NamedTuple):
+    """The segments of one call."""
+
+    inputs: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+
+
+class _NoBackend:
+    """What torch asks of the backend behind a group, which a Python group does not have."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return False
+
+
+def _opaque(method: Callable[..., dist.Work]) -> Any:
+    """torch.compile must call it, and not trace it."""
+    return torch._disable_dynamo(method)  # type: ignore[attr-defined]
+
+
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, rank: Rank, ranks: Sequence[int], store: Store, timeout: float | None) -> None:
+        """`ranks` are the members' global ranks, in the group's order."""
+        self._position = list(ranks).index(rank.seat.rank)
+        super().__init__(self._position, len(ranks))  # type: ignore[call-arg]  # the form for subclasses
+        self._store = store
+        self._rank, self._ranks, self._timeout = rank, tuple(ranks), timeout
+        # Its members have made as many groups of these ranks before, whatever other groups each belongs to.
+        self._id = f"{self._ranks} {rank.groups[self._ranks]}".encode()
+        rank.groups[self._ranks] += 1
+        self._name = self._description = ""
+        self._coalescing: list[Work] | None = None
+        self.on_shutdown: Callable[[], object] = lambda: None
+
+    def _start(
+        self, kind: str, parts: Sequence[_Part], results: Sequence[Tensor], opts: Any = None, **fields: Any
+    ) -> dist.Work:
+        """`fields` are those of each `Call`, but for `op`, which is torch's."""
+        op, factor = operation(fields.pop("op")) if "op" in fields else ("", None)
+        blank = Call(kind, self._id, fields.pop("ranks", self._ranks), op=op, rank=self._rank.seat.rank, **fields)
+        timeout = getattr(opts, "timeout", None)
+        seconds = timeout.total_seconds() if timeout and timeout > datetime.timedelta(0) else self._timeout
+        work, streams, requests = Work(results, len(parts)), Streams.capture(), []
+        for part in parts:
+            inputs, outputs = ([dense(tensor) for tensor in side] for side in part)
+            dtype = next((tensor.dtype for tensor in (*inputs, *outputs)), torch.uint8)
+            if op and (not fold.supports(op, dtype) or any(tensor.dtype != dtype for tensor in (*inputs, *outputs))):
+                raise ValueError(f"{kind} cannot apply {op} to {dtype}, or to tensors of several dtypes")
+            if factor is not None:
+                inputs = [(tensor * factor).to(dtype) for tensor in inputs]
+            requests.append(Request(filled_in(blank, inputs, outputs, dtype), inputs, outputs, seconds, streams, work))
+        for request in requests:
+            self._rank.enqueue(request)
+        if self._coalescing is not None:
+            self._coalescing.append(work)
+        work.ranks = self._ranks
+        return work if ANY_RANK in blank.ranks else work.for_torch()  # only Python receives from any rank
+
+    def _each(self, tensors: Sequence[Tensor] | Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        if len(row := flattened(tensors)) != self.size():
+            raise ValueError(f"the list must have a tensor for each of the {self.size()} ranks, and it has {len(row)}")
+        return row
+
+    def _root(self, opts: Any) -> int:
+        root: int = opts if isinstance(opts, int) else 0 if opts is None else opts.rootRank
+        if not 0 <= root < self.size():
+            raise ValueError(f"the root must be one of the group's {self.size()} ranks, not {root}")
+        return root
+
+    @_opaque
+    def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = None) -> dist.Work:
+        parts = [_Part([tensor], [tensor]) for tensor in listed(tensors)]
+        return self._start("all_reduce", parts, listed(tensors), opts, op=opts if op is None else op)
+
+    @_opaque
+    def broadcast(self, tensors: Tensors, opts: Any = None, *, root: int | None = None) -> dist.Work:
+        root, tensor = self._root(opts if root is None else root), only(tensors)
+        part = _Part(inputs=[tensor]) if root == self._position else _Part(outputs=[tensor])
+        return self._start("broadcast", [part], [tensor], opts, root=root)
+
+    @_opaque
+    def reduce(self, tensors: Tensors, opts: Any = None, op: Any = None) -> dist.Work:
+        root, tensor = self._root(opts), only(tensors)
+        part = _Part([tensor], [tensor] if root == self._position else [])
+        return self._start("reduce", [part], [tensor], opts, root=root, op=opts if op is None else op)
+
+    @_opaque
+    def allgather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> dist.Work:
+        return self._start("all_gather", [_Part([only(inputs)], self._each(outputs))], flattened(outputs), opts)
+
+    @_opaque
+    def allgather_coalesced(self, outputs: Sequence[Sequence[Tensor]], inputs: Tensors, opts: Any = None) -> dist.Work:
+        parts = [_Part([tensor], self._each([row[n] for row in outputs])) for n, tensor in enumerate(listed(inputs))]
+        return self._start("all_gather", parts, flattened(outputs), opts)
+
+    @_opaque
+    def all_gather_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        pairs = zip(listed(outputs), listed(inputs), strict=True)
+        parts = [_Part([own], pieces(whole, own, self.size())) for whole, own in pairs]
+        return self._start("all_gather", parts, listed(outputs), opts)
+
+    @_opaque
+    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None, *, op: Any = None) -> dist.Work:
+        part = _Part(self._each(inputs), [only(outputs)])
+        return self._start("reduce_scatter", [part], listed(outputs), opts, op=opts if op is None else op)
+
+    @_opaque
+    def reduce_scatter_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        pairs = zip(listed(outputs), listed(inputs), strict=True)
+        parts = [_Part(pieces(whole.contiguous(), own, self.size()), [own]) for own, whole in pairs]
+        return self._start("reduce_scatter", parts, listed(outputs), opts, op=opts)
+
+    @_opaque
+    def gather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        part = _Part([only(inputs)], self._each(outputs) if root == self._position else [])
+        return self._start("gather", [part], part.outputs, opts, root=root)
+
+    @_opaque
+    def scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        part = _Part(self._each(inputs) if root == self._position else [], [only(outputs)])
+        return self._start("scatter", [part], part.outputs, opts, root=root)
+
+    @_opaque
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> dist.Work:
+        return self._start("all_to_all", [_Part(self._each(inputs), self._each(outputs))], outputs, opts)
+
+    @_opaque
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
+    ) -> dist.Work:
+        part = _Part(rows_of(input, input_sizes, self.size()), rows_of(output, output_sizes, self.size()))
+        return self._start("all_to_all", [part], [output], opts)
+
+    @_opaque
+    def barrier(self, opts: Any = None) -> dist.Work:
+        return self._start("barrier", [_Part()], [], opts)
+
+    def monitored_barrier(self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier here names the ranks that it waits for."""
+        opts = dist.BarrierOptions()
+        if timeout is not None:
+            opts.timeout = timeout
+        self.barrier(opts).wait()
+
+    @_opaque
+    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> dist.Work:
+        ranks = self._rank.seat.rank, self._other(destination)
+        return self._start("send", [_Part(inputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
+
+    @_opaque
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> dist.Work:
+        ranks = self._other(source), self._rank.seat.rank
+        return self._start("recv", [_Part(outputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
+
+    @_opaque
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
+        ranks = ANY_RANK, self._rank.seat.rank
+        return self._start("recv", [_Part(outputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
+
+    def _other(self, position: int) -> int:
+        if not 0 <= position < self.size() or position == self._position:
+            raise ValueError(f"the other side must be another of the group's {self.size()} ranks, not {position}")
+        return self._ranks[position]
+
+    # Torch has renamed these, and their coalesced forms take lists.
+    allreduce_coalesced = allreduce
+    all_gather_single_coalesced = _allgather_base = allgather_into_tensor_coalesced = all_gather_single
+    reduce_scatter_single_coalesced = _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
+    alltoall_base = all_to_all_single
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalescing = []
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        works, self._coalescing = self._coalescing or [], None
+        return Work.of_all(works).for_torch()
+
+    def shutdown(self) -> None:
+        self.on_shutdown()
+
+    abort = shutdown
+
+    # What torch keeps in a group's C++ backend
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    name = _get_backend_name = getBackendName
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return _NoBackend()
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(kind) for kind in device_types()]
+
+    def get_group_store(self) -> Store:
+        return self._store
+
+    def _get_sequence_number_for_group(self) -> int:
+        return 0
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+
+
+def device_types() -> list[str]:
+    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

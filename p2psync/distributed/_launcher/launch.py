@@ -1,0 +1,35 @@
+"""Forming the job and running this machine's ranks, again after a failure if restarts are left."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+
+from p2psync._collectives.job import roster as rosters
+from p2psync._collectives.job.matching import name_ranks
+from p2psync._collectives.job.roster import Terms
+from p2psync._node import api
+from p2psync.distributed._launcher.ranks import Ranks
+from p2psync.distributed._seat import form_job
+
+
+def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[str], object]) -> int:
+    """Returns the exit status: 0, or that of the rank that failed first, on whichever machine."""
+    torch.set_num_threads(1)  # the cores are the ranks'
+    while True:
+        job, roster = form_job(core, terms, say)
+        ranks = Ranks(job, roster, command)
+        try:
+            say(f"Starting {name_ranks(rosters.ranks_of(roster, roster.place))} of {sum(roster.ranks)}.")
+            ranks.run()
+        finally:
+            core.run(job.close)
+        if job.failure is None:
+            return 0
+        say(f"error: {job.failure}")
+        if ranks.signal or roster.attempt >= roster.restarts:
+            return job.status
+        say(f"Restarting every rank, which is restart {roster.attempt + 1} of {roster.restarts}.")
+        terms = dataclasses.replace(terms, place=roster.place, attempt=roster.attempt + 1)

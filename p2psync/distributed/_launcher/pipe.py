@@ -1,0 +1,68 @@
+"""What a rank and its launcher say to each other, over a Unix socket. Tensors lie in memory that they share."""
+
+from __future__ import annotations
+
+import socket
+import threading
+from dataclasses import dataclass
+
+from p2psync._collectives.job.messages import Query, Reply
+from p2psync._wire.messages import Unknown
+from p2psync._wire.vocabulary import Vocabulary
+
+ADDRESS_VARIABLE = "P2PSYNC_LAUNCHER"
+_LENGTH_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Submit:
+    id: int
+    call: bytes
+    offset: int
+    """Where its inputs and then its outputs lie in the shared memory."""
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Done:
+    id: int
+    error: str
+    source: int
+
+
+@dataclass(frozen=True)
+class Fail:
+    """The rank cannot keep in step with the others."""
+
+    reason: str
+
+
+Message = Submit | Done | Fail | Query | Reply | Unknown
+
+_VOCABULARY = Vocabulary[Message](Message)
+
+
+class Pipe:
+    """Any thread may send, and one receives. Both raise `OSError` or `EOFError` once the other end is gone."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._incoming = sock.makefile("rb")
+        self._sending = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        data = _VOCABULARY.encode(message)
+        with self._sending:
+            self._sock.sendall(len(data).to_bytes(_LENGTH_BYTES, "big") + data, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> Message:
+        return _VOCABULARY.decode(self._read(int.from_bytes(self._read(_LENGTH_BYTES), "big")))
+
+    def _read(self, size: int) -> bytes:
+        if len(data := self._incoming.read(size)) < size:
+            raise EOFError
+        return data
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._sock.close()

@@ -1,0 +1,146 @@
+"""One attempt's ranks on this machine, as torchrun's process manager starts them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+from torch.distributed.elastic.multiprocessing.api import SubprocessContext
+
+from p2psync._collectives.job import roster as rosters
+from p2psync._collectives.job.job import Job
+from p2psync._collectives.job.messages import Roster
+from p2psync._errors import SyncError
+from p2psync._text import printable
+from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE
+from p2psync.distributed._launcher.reception import Reception
+
+_POLL_S = 0.05
+# After a failure the other ranks get this long to report the error of their collective, and are then asked to end.
+_REPORT_S = 5.0
+# A rank that has been asked to end gets this long for its checkpoint, as under torchrun.
+_GRACE_S = 30.0
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# Slurm warns of preemption with these.
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def environment(roster: Roster, local_rank: int) -> dict[str, str]:
+    """What torchrun gives a rank."""
+    rank, world_size = rosters.ranks_of(roster, roster.place)[local_rank], sum(roster.ranks)
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": roster.ranks[roster.place],
+        "GROUP_RANK": roster.place,
+        "GROUP_WORLD_SIZE": len(roster.ranks),
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world_size,
+        "ROLE_NAME": "default",
+        # Frameworks insist on these two. Nothing listens there.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": printable(roster.run, 64),
+        "TORCHELASTIC_RESTART_COUNT": roster.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": roster.restarts,
+    }
+    defaults = {"PL_TRAINER_NUM_NODES": len(roster.ranks)}  # for a Lightning script that leaves num_nodes at 1
+    if roster.ranks[roster.place] > 1:
+        defaults["OMP_NUM_THREADS"] = 1
+    return {name: os.environ.get(name, str(value)) for name, value in defaults.items()} | {
+        name: str(value) for name, value in variables.items()
+    }
+
+
+class Ranks:
+    """Use it in the main thread."""
+
+    def __init__(self, job: Job, roster: Roster, command: Sequence[str]) -> None:
+        self._job, self._roster, self._command = job, roster, command
+        self._groups: list[int] = []
+        self._kill_at = float("inf")
+        self.signal: int | None = None
+        """The one that has asked the launcher to end."""
+
+    def run(self) -> None:
+        """Until every rank of the job has finished, or until the job has failed and this machine's have ended."""
+        numbers = rosters.ranks_of(self._roster, self._roster.place)
+        with contextlib.ExitStack() as stack:
+            reception = stack.enter_context(contextlib.closing(Reception(self._job)))
+            stack.enter_context(_keeping_handlers())
+            arguments = ("-u", "-P", "-m", f"{__package__}.worker", *self._command)
+            own = {ADDRESS_VARIABLE: reception.address}
+            context = start_processes(
+                "p2psync",
+                sys.executable,
+                dict.fromkeys(range(len(numbers)), arguments),
+                {index: environment(self._roster, index) | own for index in range(len(numbers))},
+                DefaultLogsSpecs(os.devnull),
+            )
+            stack.callback(context.close)
+            stack.callback(self._signal, signal.SIGKILL)  # for what the ranks leave behind, such as data loaders
+            handlers = cast(SubprocessContext, context).subprocess_handlers
+            processes = {numbers[index]: handler.proc for index, handler in handlers.items()}
+            self._groups = [process.pid for process in processes.values()]  # each leads a session of its own
+            for number in _PASSED_ON:
+                signal.signal(number, self._pass_on)
+            reception.open({process.pid: rank for rank, process in processes.items()})
+            self._watch(processes, reception)
+        while not (self._job.failure or self._job.operations.have_all_left or self.signal):
+            time.sleep(_POLL_S)
+
+    def _watch(self, running: dict[int, subprocess.Popen[bytes]], reception: Reception) -> None:
+        end_at = float("inf")
+        while running:
+            time.sleep(_POLL_S)
+            for rank, process in list(running.items()):
+                if process.poll() is not None:
+                    del running[rank]
+                    reception.see_off(rank)
+                    self._note_exit(rank, process.returncode)
+            now = time.monotonic()
+            if self._job.failure and self._kill_at == float("inf") and now >= (end_at := min(end_at, now + _REPORT_S)):
+                self._kill_at = now + _GRACE_S
+                self._signal(signal.SIGTERM)
+            if now >= self._kill_at:
+                self._signal(signal.SIGKILL)
+
+    def _note_exit(self, rank: int, code: int) -> None:
+        if code == 0:
+            return self._job.operations.leave(rank)
+        how = f"exited with status {code}" if code > 0 else f"was killed by {_name(-code)}"
+        where = f"machine {self._roster.place} ({printable(self._roster.names[self._roster.place], 64)})"
+        self._job.fail(SyncError(f"rank {rank} on {where} {how}."), code if code > 0 else 128 - code)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        if number in _ENDING:  # a second one does not wait
+            self._kill_at = time.monotonic() + (0 if self.signal else _GRACE_S)
+            self.signal = self.signal or number
+        self._signal(number)
+
+    def _signal(self, number: int) -> None:
+        for group in self._groups:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
+
+
+def _name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+@contextlib.contextmanager
+def _keeping_handlers() -> Iterator[None]:
+    handlers = {number: signal.getsignal(number) for number in _PASSED_ON}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

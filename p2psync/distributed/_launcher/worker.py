@@ -1,0 +1,104 @@
+"""A rank's process: `python -m p2psync.distributed._launcher.worker [-m] SCRIPT ARGUMENTS`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from p2psync._collectives.job import messages
+from p2psync._collectives.job.exchange import Buffers
+from p2psync._collectives.job.key_value import OnReply
+from p2psync._collectives.job.messages import Call, Query, Reply
+from p2psync._collectives.job.operation import Verdict
+from p2psync._staging import Stager
+from p2psync.distributed import _backend
+from p2psync.distributed._launcher import arena
+from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE, Done, Fail, Pipe, Submit
+from p2psync.distributed._seat import Seat
+
+_TRIM_S = 10.0
+
+
+class LaunchedSeat(Seat):
+    def __init__(self) -> None:
+        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.stager = Stager()
+        sock = socket.socket(socket.AF_UNIX)
+        sock.connect("\0" + os.environ.pop(ADDRESS_VARIABLE))
+        socket.send_fds(sock, [b"\0"], [descriptor := arena.create()])
+        mapping = arena.attach(descriptor)
+        self._memory, self._arena, self._pipe = memoryview(mapping), arena.Arena(mapping), Pipe(sock)
+        self._offsets: dict[int, int] = {}  # by the id of the view
+        self._ids = itertools.count()
+        self._waiting: dict[int, Callable[[Any], object]] = {}
+        for work in (self._listen, self._keep_house):
+            threading.Thread(target=work, name="p2psync launcher", daemon=True).start()
+
+    def allocate(self, size: int, device: torch.device) -> memoryview:
+        offset = self._arena.allocate(size)
+        self._offsets[id(memory := self._memory[offset : offset + size])] = offset
+        return memory
+
+    def submit(
+        self,
+        call: Call,
+        memory: memoryview,
+        buffers: Buffers,
+        timeout: float | None,
+        on_done: Callable[[Verdict], object],
+    ) -> None:
+        self._waiting[number := next(self._ids)] = on_done
+        self._pipe.send(Submit(number, messages.encode(call), self._offsets[id(memory)], timeout))
+
+    def release(self, memory: memoryview, *, is_sound: bool) -> None:
+        self._arena.release(self._offsets.pop(id(memory)), len(memory), is_sound=is_sound)
+
+    def ask(self, query: Query, on_reply: OnReply) -> None:
+        self._waiting[number := next(self._ids)] = on_reply
+        self._pipe.send(dataclasses.replace(query, id=number))
+
+    def fail(self, reason: str) -> None:
+        self._pipe.send(Fail(reason))
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                match message := self._pipe.receive():
+                    case Done(number, error, source):
+                        self._waiting.pop(number)(Verdict(error, source))
+                    case Reply():
+                        self._waiting.pop(message.id)(message)
+        os.killpg(0, signal.SIGKILL)  # the launcher was killed, and could not end this rank's own process group
+
+    def _keep_house(self) -> None:
+        while True:
+            time.sleep(_TRIM_S)
+            self._arena.trim()
+
+
+def main() -> None:
+    _backend.intercept(LaunchedSeat())
+    is_module = sys.argv[1] == "-m"
+    del sys.argv[: 1 + is_module]
+    # The launcher starts Python with -P, so that a file in the current folder cannot stand in for one of torch's.
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(sys.argv[0])))
+    if is_module:
+        runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

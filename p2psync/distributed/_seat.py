@@ -1,0 +1,126 @@
+"""A rank's way to its machine's part of the job, which runs in the rank's own process or in the launcher's."""
+
+from __future__ import annotations
+
+import abc
+import datetime
+import logging
+import math
+from collections.abc import Callable
+
+import torch
+import trio
+
+from p2psync._collectives.job import roster as rosters
+from p2psync._collectives.job.exchange import Buffers
+from p2psync._collectives.job.job import Job
+from p2psync._collectives.job.key_value import OnReply
+from p2psync._collectives.job.messages import Call, Query, Roster
+from p2psync._collectives.job.operation import Submission, Verdict
+from p2psync._collectives.job.roster import Terms
+from p2psync._errors import StalledError, SyncError
+from p2psync._node import api
+from p2psync._staging import Stager
+
+logger = logging.getLogger("p2psync")
+
+# Below this, pinning or pooling a buffer costs more than it saves.
+_POOLED_BYTES = 256 << 10
+
+
+class Seat(abc.ABC):
+    """Any thread may use it. Its callbacks must not block."""
+
+    rank: int
+    world_size: int
+    stager: Stager
+    reads_tensors = False
+    """Whether the job can read a call's inputs where they lie in this process."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int, device: torch.device) -> memoryview:
+        """Host memory for one call, whose tensors are on this device."""
+
+    @abc.abstractmethod
+    def submit(
+        self,
+        call: Call,
+        memory: memoryview,
+        buffers: Buffers,
+        timeout: float | None,
+        on_done: Callable[[Verdict], object],
+    ) -> None:
+        """In the order of the rank's calls. The buffers lie in `memory`, inputs first, unless it `reads_tensors`."""
+
+    def release(self, memory: memoryview, *, is_sound: bool) -> None:  # noqa: B027
+        """The call is over. After a failure its memory is not sound: the job may still write to it."""
+
+    @abc.abstractmethod
+    def ask(self, query: Query, on_reply: OnReply) -> None: ...
+
+    @abc.abstractmethod
+    def fail(self, reason: str) -> None:
+        """End the job for every rank."""
+
+    def leave(self) -> None:  # noqa: B027
+        """The default group has been destroyed."""
+
+
+def form_job(
+    core: api.Core, terms: Terms, say: Callable[[str], object], timeout: float = math.inf
+) -> tuple[Job, Roster]:
+    """Blocks until every machine has joined."""
+
+    async def form() -> tuple[Job, Roster]:
+        job = Job(terms, core.network, core.server, core.settings, core.admit_tunnel, say)
+        core.spawn(job.run)
+        try:
+            with trio.move_on_after(timeout):
+                return job, await job.form()
+            raise StalledError(f"not every peer joined within the timeout of {timeout:g} s.")
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await job.close()
+            raise
+
+    return core.run(form)
+
+
+class OwnSeat(Seat):
+    """The only rank of a node."""
+
+    reads_tensors = True
+
+    def __init__(self, core: api.Core, terms: Terms, timeout: datetime.timedelta | None) -> None:
+        self._core, self.stager = core, core.stager
+        self._job, roster = form_job(core, terms, logger.info, timeout.total_seconds() if timeout else math.inf)
+        self.rank, self.world_size = rosters.ranks_of(roster, roster.place)[0], sum(roster.ranks)
+        core.before_close(self._job.close)
+
+    def allocate(self, size: int, device: torch.device) -> memoryview:
+        if size < _POOLED_BYTES:
+            return memoryview(bytearray(size))
+        return self.stager.allocate(size, pin_for=device if device.type == "cuda" else None)
+
+    def submit(
+        self,
+        call: Call,
+        memory: memoryview,
+        buffers: Buffers,
+        timeout: float | None,
+        on_done: Callable[[Verdict], object],
+    ) -> None:
+        self._job.submit(Submission(call, buffers, timeout, on_done))
+
+    def ask(self, query: Query, on_reply: OnReply) -> None:
+        self._job.questions.ask(query, on_reply)
+
+    def fail(self, reason: str) -> None:
+        self._job.fail(SyncError(reason))
+
+    def leave(self) -> None:
+        try:
+            self._core.check_usable()
+        except SyncError:  # closing the node has seen to it
+            return
+        self._core.run(self._job.close)

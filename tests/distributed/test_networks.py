@@ -1,0 +1,46 @@
+"""A collective outlives the network's faults, and each pair of machines finds its best path."""
+
+import pytest
+import torch
+
+from tests.distributed.ranks import World
+from tests.support import wait_until
+
+pytestmark = pytest.mark.lab
+
+
+def test_a_collective_resumes_after_a_reset_a_forgotten_mapping_and_a_blackout(internet, stack):
+    container, home = internet.site("symmetric", ports={41234: 7000}), internet.site("symmetric")
+    first = internet.node(container, listen=":7000", announce=f"{container.public_ip}:41234", compression="off")
+    world = World([first, internet.node(home, compression="off")])
+    channel = world.ranks[1].seat._job._places[0].channel
+    given = [torch.randn(3 << 20) for _ in range(2)]
+    tensors = [tensor.clone() for tensor in given]
+    works = [group.allreduce(tensor) for group, tensor in zip(world.groups, tensors, strict=True)]
+
+    def wait_for_more():
+        goal = channel.traffic.received + given[0].nbytes / 8
+        wait_until(lambda: channel.traffic.received > goal)
+
+    for fault in (home.reset_connections, home.forget_mappings):
+        wait_for_more()
+        fault()
+    wait_for_more()
+    with home.blackhole():
+        wait_until(lambda: channel.quiet > 2)
+        assert not works[0].is_completed()
+    assert all(work.wait() for work in works)
+    assert all(torch.equal(tensor, given[0] + given[1]) for tensor in tensors)
+    home.forget_mappings()  # while every lane is idle
+    world.each(lambda group, rank: group.barrier().wait())
+    world.close()
+
+
+@pytest.mark.heavy
+def test_each_pair_leaves_the_tunnel_if_it_can(internet):
+    sites = [internet.site(), internet.site("cone"), internet.site("cone"), internet.site()]
+    world = World([internet.node(site) for site in sites])
+    expected = {(1, 0): "direct", (2, 1): "punched", (3, 1): "reversed"}
+    wait_until(lambda: expected.items() <= world.paths().items(), 60)
+    world.each(lambda group, rank: group.barrier().wait())
+    world.close()
