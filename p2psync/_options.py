@@ -32,6 +32,7 @@ class NodeOptions(TypedDict, total=False):
     cache_dir: str | os.PathLike[str] | None
     stall_timeout: float
     upload_limit: float | None
+    download_limit: float | None
     compression: Literal["auto", "on", "off"]
     reseed: bool
 
@@ -44,7 +45,7 @@ class Settings:
         self.listen = None if listen is None else _address("listen", listen, listening=True)
         self.announce = [_address("announce", text) for text in strings("announce", options.get("announce") or ())]
         self.relays = _relays(options.get("relay"))
-        self.port_mapping = _flag("port_mapping", options.get("port_mapping", False))
+        self.port_mapping = checked_flag("port_mapping", options.get("port_mapping", False))
         if self.port_mapping and (self.listen is None or self.listen.is_loopback):
             raise ValueError("port_mapping needs a port that the router can reach. Listen on 0.0.0.0")
         self.key = _key(options.get("key"))
@@ -56,10 +57,11 @@ class Settings:
         self.cache_limit = _size("cache_limit", options.get("cache_limit"))
         self.stall_timeout = _number("stall_timeout", options.get("stall_timeout", 30), at_least=0.1)
         self.upload_limit = _size("upload_limit", options.get("upload_limit"), at_least=1)
+        self.download_limit = _size("download_limit", options.get("download_limit"), at_least=1)
         self.compression = options.get("compression", "auto")
         if self.compression not in ("auto", "on", "off"):
             raise ValueError(f'compression must be "auto", "on" or "off", not {self.compression!r}')
-        self.reseed = _flag("reseed", options.get("reseed", True))
+        self.reseed = checked_flag("reseed", options.get("reseed", True))
 
 
 def _relays(value: str | Sequence[str] | None) -> list[Ticket]:
@@ -71,7 +73,7 @@ def _relays(value: str | Sequence[str] | None) -> list[Ticket]:
     return tickets
 
 
-def _flag(option: str, value: object) -> bool:
+def checked_flag(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{option} must be True or False, not {value!r}")
     return value

@@ -1,4 +1,4 @@
-"""What a fetch tells its caller, while it runs and when it ends."""
+"""What a node tells its caller about transfers, while they run and when they end."""
 
 from __future__ import annotations
 
@@ -65,6 +65,21 @@ class Report:
     """The step of the state."""
     statistics_step: int
     """The step of the optimizer's statistics. Only `catch_up="parameters"` can make it differ from `step`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receiver:
+    """A peer that fetches from this node, as `Node.receivers` sees it."""
+
+    peer: str
+    step: int | None
+    """The step of the last version that it has received whole."""
+    fetching: int | None
+    """The step that it is fetching now."""
+    wire_bytes: int
+    """What this node has sent it of this state, over all versions."""
+    path: str
+    """How it is connected, as in `Source.path`."""
 
 
 @dataclass(frozen=True, kw_only=True)

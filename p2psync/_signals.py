@@ -16,17 +16,35 @@ _libc = ctypes.CDLL(None)
 # More than any platform's `struct sigaction`, which is only saved and put back.
 _SIGACTION_BYTES = 512
 
+# The main thread's open sections. Those of trio tasks overlap without nesting, so the last to end lets go.
+_sections = 0
+_release = contextlib.ExitStack()
+
 
 @contextlib.contextmanager
 def uninterrupted(what: str = "the final copy") -> Iterator[None]:
     """Run the block whole. The Python handlers of the signals that come meanwhile run after it, and may raise there.
 
-    The block stays on its thread, with its CUDA streams, grad mode and locks. Sections nest. Off the main thread
-    this does nothing, since Python runs no handler there.
+    The block stays on its thread, with its CUDA streams, grad mode and locks. Sections may overlap. Off the main
+    thread this does nothing, since Python runs no handler there.
     """
+    global _sections
     if threading.current_thread() is not threading.main_thread():
         yield
         return
+    if not _sections:
+        _release.enter_context(_holding(what))
+    _sections += 1
+    try:
+        yield
+    finally:
+        _sections -= 1
+        if not _sections:
+            _release.pop_all().close()
+
+
+@contextlib.contextmanager
+def _holding(what: str) -> Iterator[None]:
     handlers: dict[int, Handler] = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
     held: dict[int, FrameType | None] = {}
     holding = False

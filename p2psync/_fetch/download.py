@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import trio
 
 from p2psync._backoff import Backoff
+from p2psync._delivery.patching import PatchAssembly, Pending
 from p2psync._delivery.plan import WritePlan
+from p2psync._delivery.targets import Targets
 from p2psync._errors import LimitExceededError, NoStateError, StalledError, UnreachableError, ungrouped
 from p2psync._fetch import swarm
 from p2psync._fetch.catch_up import EvictionGuard
@@ -18,10 +21,12 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._fetch.resources import Resources
+from p2psync._fetch.seeding import Seeder
 from p2psync._format.manifest import Manifest
 from p2psync._lanes.schedule import Availability, Schedule
 from p2psync._report import Phase
 from p2psync._staging import Streams
+from p2psync._store import history
 from p2psync._store.assembly import Assembly
 from p2psync._store.selection import Selection
 from p2psync._store.served import Gone
@@ -46,8 +51,13 @@ class Download:
         peers: Peers,
         streams: Streams,
         earlier: Download | None = None,
+        pending: Pending | None = None,
     ) -> None:
-        """`earlier` is a complete download that stays open meanwhile, and lends its chunks."""
+        """`earlier` is a complete download that stays open meanwhile, and lends its chunks.
+
+        With `pending`, the version is kept as patches to the destination's tensors.
+        """
+        self._pending = pending
         self._resources = resources
         self._peers = peers
         self._streams = streams
@@ -96,8 +106,9 @@ class Download:
                     with leader.failing():
                         assembly = await self._open(described, make_plan)
                         self.phase = Phase.DOWNLOADING
-                        if await self._pull(leader, described, assembly):
-                            break
+                        with self._serving(assembly, described) as ticket:
+                            if await self._pull(leader, described, assembly, ticket):
+                                break
                         held = assembly.done_bytes - assembly.fetched_bytes
                         if self._evicted and guard.is_futile(held, time.monotonic(), self._resources.stall_timeout):
                             raise StalledError(
@@ -107,6 +118,7 @@ class Download:
                 nursery.cancel_scope.cancel()
         self._return_loans()
         self._earlier = None
+        self._peers.asker.version, self._peers.asker.manifest = described.offer.version, described.data
 
     async def _open(self, described: Described, make_plan: MakePlan) -> Assembly:
         self.step = described.offer.step
@@ -115,13 +127,31 @@ class Download:
         self.phase = Phase.CHECKING
         return await stoppable(functools.partial(self._assemble, described.manifest, make_plan))
 
-    async def _pull(self, leader: RemotePeer, described: Described, assembly: Assembly) -> bool:
+    @contextlib.contextmanager
+    def _serving(self, assembly: Assembly, described: Described) -> Iterator[str | None]:
+        """Gives the ticket under which other receivers get our chunks, or None if there is to be no trading."""
+        resources, asker = self._resources, self._peers.asker
+        worth_it = asker.seeder or described.offer.ahead or len(assembly.missing()) >= swarm.MIN_CHUNKS
+        if not (resources.reseed and worth_it):
+            yield None
+            return
+        seeder = asker.seeder or Seeder(resources.network, resources.seeds)
+        try:
+            if (ticket := seeder.ticket) and asker.version:
+                assembly.room_for_encoded = history.budget(assembly.selection.size, dense=True)
+            seeder.serve(assembly, asker.version)
+            yield ticket
+        finally:
+            seeder.finish(whole=not assembly.missing())
+            if seeder is not asker.seeder:
+                seeder.close()
+
+    async def _pull(self, leader: RemotePeer, described: Described, assembly: Assembly, ticket: str | None) -> bool:
         """Fetch what is missing from every peer that holds some of it. False if they cannot finish it."""
         if not (missing := assembly.missing()):
             return True
-        trades = self._resources.reseed and len(missing) >= swarm.MIN_CHUNKS
         # Receivers that begin at different places have something to trade. The caller's RNG is not ours to use.
-        listens = trades and self._resources.network.addresses
+        listens = ticket is not None and self._resources.network.addresses
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
@@ -136,9 +166,11 @@ class Download:
         def transfer(peer: RemotePeer, described: Described) -> ChunkTransfer:
             source = _availability(assembly.selection, described.manifest)
             self._peers.table.supplies(peer.standing, source.chunks)
-            return ChunkTransfer(peer, described.offer, schedule, source, assembly, self._resources.compression)
+            return ChunkTransfer(peer, described.offer, schedule, source, assembly, self._resources)
 
         async def supply(peer: RemotePeer, running: ChunkTransfer | None) -> None:
+            if described.offer.ahead and trading:
+                await trading.donors_turn.wait()
             backoff = Backoff(_COMEBACK_S, _LONGEST_COMEBACK_S)
             while isinstance(peer.standing.failure, UnreachableError | StalledError | None):
                 try:
@@ -160,14 +192,16 @@ class Download:
                 running = None
                 await trio.sleep(backoff.next())
 
+        trading = None
+        if ticket is not None:
+            trading = swarm.Swarm(self._resources, self._peers, schedule, assembly, end_unless_supplied)
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(supply, leader, first := transfer(leader, described))
                 for peer in others[: _MAX_SUPPLIERS - 1]:
                     nursery.start_soon(supply, peer, None)
-                if trades:
-                    trading = swarm.Swarm(self._resources, self._peers, schedule, assembly, end_unless_supplied)
-                    nursery.start_soon(trading.run, leader, first.source, self.position)
+                if trading:
+                    nursery.start_soon(trading.run, leader, described.offer, first.source, ticket or "", self.position)
         return not schedule.missing
 
     def _assemble(self, manifest: Manifest, make_plan: MakePlan, stop: Stop) -> Assembly:
@@ -180,8 +214,14 @@ class Download:
                 "Raise it, or fetch part of the state with include=."
             )
         self.close(delivered=False)
-        store, self._lenders = cache.open(self._peers.name, selection, plan.gpu, stop)
-        self.plan, self.assembly = plan, (assembly := Assembly(selection, store))
+        # Pinning would make all of the store resident, and patches leave most of it untouched.
+        gpu = None if self._pending and self._pending.layout else plan.gpu
+        store, self._lenders = cache.open(self._peers.name, selection, gpu, stop)
+        if self._pending is None:
+            assembly = Assembly(selection, store)
+        else:
+            assembly = PatchAssembly(selection, store, Targets(selection, plan, stager, self._streams), self._pending)
+        self.plan, self.assembly = plan, assembly
         try:
             for holder in (store, *self._lenders):
                 assembly.adopt(holder, stop)
@@ -199,7 +239,7 @@ class Download:
 
     def _return_loans(self) -> None:
         if self.assembly is not None:
-            self.assembly.bases.clear()
+            self.assembly.finish()
         self._resources.cache.done_reading(self._lenders)
 
     def close(self, *, delivered: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -9,22 +10,25 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import numpy as np
 import trio
 
 from p2psync._delivery import statistics
-from p2psync._delivery.plan import WritePlan
+from p2psync._delivery.destinations import InPlace
+from p2psync._delivery.patching import PatchAssembly
+from p2psync._delivery.plan import Destination, WritePlan
 from p2psync._delivery.received import Received
-from p2psync._errors import StalledError, SyncError, ungrouped
+from p2psync._errors import NoStateError, StalledError, SyncError, ungrouped
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.download import Download
-from p2psync._fetch.follow import Subscription
+from p2psync._fetch.follow import Series
 from p2psync._fetch.meter import Meter, Odometer
-from p2psync._fetch.peers import Peers
+from p2psync._fetch.peers import POLL_S, Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest, digest
 from p2psync._lanes.health import TICK_S
-from p2psync._report import Fetched, Phase, Progress, Report
+from p2psync._report import Fetched, Phase, Progress, Report, Source
 from p2psync._staging import Streams
 from p2psync._threads import run_sync
 
@@ -42,22 +46,29 @@ class Fetch:
         peers: Peers,
         request: Request,
         streams: Streams,
-        subscription: Subscription | None = None,
+        series: Series | None = None,
     ) -> None:
-        """With a `subscription` it waits for a version that is news, and leaves the peers' lanes open."""
+        """In a `series` it waits for a version that is news, and leaves the peers' lanes open."""
         self._resources = resources
         self._peers = peers
         self._request = request
         self._destination = request.destination
         self._streams = streams
         self._catch_up = request.catch_up
-        self._subscription = subscription
+        self._series = series
         self._started = time.monotonic()
         # The last complete version, the newest download that has finished, and the one that is running.
-        self._whole = self._newest = self._running = Download(resources, peers, streams)
+        self._whole = self._newest = self._running = Download(
+            resources, peers, streams, pending=series.pending if series else None
+        )
         self._phase: Phase | None = None
-        self._commit: Callable[[], Any] | None = None
+        self._commit: Callable[..., Any] | None = None
+        self._seconds = 0.0
+        self._sources: tuple[Source, ...] = ()
+        self._unpublished: NoStateError | None = None
         self._delivered = False
+        self.version = b""
+        """Once it is downloaded."""
 
     @property
     def step(self) -> int:
@@ -70,6 +81,11 @@ class Fetch:
         for download in (self._running, self._newest, self._whole):
             download.close(delivered=self._delivered)
         self._commit = None  # a traceback may keep this object, and must not keep the state's memory
+
+    def discard(self) -> None:
+        """A newer version has come before this one was delivered, so its chunks are not worth keeping."""
+        self._delivered = True
+        self.__exit__()
 
     async def download(self, notify: Notify | None) -> None:
         """Do everything but change the caller's tensors. Cancellation keeps the chunks that have arrived."""
@@ -85,31 +101,46 @@ class Fetch:
         except StalledError as error:
             error.resumable = True
             raise
-        except SyncError:
+        except SyncError as error:
             resumable = False
+            if isinstance(error, NoStateError) and self._request.wait is False:
+                error.args = (f"{error.args[0]} To wait until the peer has published it, pass wait=True.",)
             raise
         finally:
-            if self._subscription is None:
+            if self._series is None:
                 if not resumable:
                     self._peers.release(keep=self._request.keep_base)
                 self._peers.close(done=False)
 
-    def commit(self) -> Fetched:
-        """Deliver the downloaded version. Blocks for the copy, and must not be interrupted."""
+    def commit(self, destination: Destination | None = None, streams: Streams | None = None) -> Fetched:
+        """Deliver the downloaded version. Blocks for the copy, and must not be interrupted.
+
+        A `destination` and `streams` replace those that the fetch began with, which may be out of date by now.
+        """
         assert self._commit is not None
-        state = self._commit()
+        began, whole = time.monotonic(), self._whole.complete
+        plan, streams = self._newest.plan, streams or self._streams
+        if destination is not None:
+            plan = destination.plan(whole.selection.manifest.skeleton)
+        write_patches = whole.check(plan, self._resources.stager, streams) if isinstance(whole, PatchAssembly) else None
+        commit = self._commit if destination is None else self._prepare(plan, streams)
+        if write_patches is None:
+            state = commit()
+        else:
+            assert isinstance(whole, PatchAssembly)
+            state = commit(unchanged=whole.patched)
+            write_patches()
         self._delivered = True
-        whole, sources = self._whole.complete, self._peers.sources()
         report = Report(
             total_bytes=whole.total_bytes,
-            wire_bytes=sum(source.wire_bytes for source in sources),
+            wire_bytes=sum(source.wire_bytes for source in self._sources),
             reused_bytes=whole.total_bytes - whole.fetched_bytes,
-            seconds=time.monotonic() - self._started,
-            sources=sources,
+            seconds=self._seconds + time.monotonic() - began,
+            sources=self._sources,
             step=self.step,
             statistics_step=self._whole.step,
         )
-        return Fetched(state=state, step=self.step, version=self._version().hex(), report=report)
+        return Fetched(state=state, step=self.step, version=self.version.hex(), report=report)
 
     def _version(self) -> bytes:
         """New parameters with older statistics are a state that no peer has published, and get a name of their own."""
@@ -124,26 +155,64 @@ class Fetch:
             raise StalledError(
                 f"the timeout of {timeout:g} s ran out while {self._activity()[1]}, at {self._running.position()} "
                 f"from peer {', '.join(peer.label for peer in self._peers.named)}."
+                + (f" Last, {self._unpublished}" if self._activity()[0] is Phase.UNPUBLISHED else "")
             )
         if self._catch_up:
             with trio.move_on_at(deadline) as scope:
                 objection = await self._follow_up()
             if objection := "the timeout ran out" if scope.cancelled_caught else objection:
                 logger.warning("cannot catch up, and stays at step %d: %s.", self.step, objection.rstrip("."))
-        self._phase = Phase.APPLYING
-        self._commit = await run_sync(self._prepare)
+        self._phase, self.version = Phase.APPLYING, self._version()
+        self._keep_seeding()
+        self._commit = await run_sync(self._prepare, self._newest.plan, self._streams)
+        self._seconds, self._sources = time.monotonic() - self._started, self._peers.sources()
 
     async def _first_version(self) -> None:
-        if (subscription := self._subscription) is None:
-            return await self._whole.run(self._plan_whole, self._request.step, self._request.version)
         while True:
-            self._phase = Phase.UP_TO_DATE
-            await subscription.wait(self._peers)
-            self._phase, self._started = None, time.monotonic()
-            await self._whole.run(self._plan_whole)
-            self._peers.release(keep=True)
-            if subscription.is_news(self.step, self._whole.complete.selection.manifest.version):
+            if series := self._series:
+                self._phase = Phase.UP_TO_DATE
+                await series.wait(self._peers)
+                self._phase, self._started = None, time.monotonic()
+            try:
+                await self._whole.run(self._plan_whole, self._request.step, self._request.version)
+            except NoStateError as error:
+                if not self._request.wait or self._request.version or await self._has_passed_the_step():
+                    raise
+                self._unpublished = error.with_traceback(None)
+                await trio.sleep(POLL_S)
+                continue
+            if series is None:
                 return
+            self._peers.release(keep=True)
+            if series.is_news(self.step, self._version()):
+                return
+
+    async def _has_passed_the_step(self) -> bool:
+        """Whether every peer that answers is beyond it, so that it will never come. Each then gets a new chance."""
+        passed, wanted = False, self._request.step
+        self._peers.table.start_again()
+        if wanted is not None:
+            with contextlib.suppress(NoStateError):
+                await self._peers.peek()
+                rows = [peer.standing for peer in self._peers.named]
+                passed = not any(
+                    isinstance(row.failure, NoStateError) or (not row.failure and (row.step or 0) <= wanted)
+                    for row in rows
+                )
+            self._peers.table.start_again()
+        return passed
+
+    def _keep_seeding(self) -> None:
+        if (seeder := self._peers.asker.seeder) is None or not seeder.lasting:
+            return
+        if self._catch_up:  # its last download may have been a part of a version
+            seeder.serve(self._whole.complete, b"")
+            seeder.finish(whole=True)
+        if (earlier := self._resources.seeders.get(self._peers.name, seeder)) is not seeder:
+            earlier.close()
+        self._resources.seeders[self._peers.name] = seeder
+        seeder.announce(self._peers.name, [peer.pool for peer in self._peers.named])
+        self._delivered = True  # whatever becomes of the commit, the cache must not reuse this memory
 
     async def _follow_up(self) -> str | None:
         """Fetch ever newer versions by deltas. If one fails, the last stands. Returns why it fell short."""
@@ -196,10 +265,15 @@ class Fetch:
         kept = statistics.statistics_blobs(older)
         return dataclasses.replace(plan, blobs=[blob for blob in plan.blobs if blob not in kept])
 
-    def _prepare(self) -> Callable[[], Any]:
-        assemblies = [download.complete for download in dict.fromkeys((self._newest, self._whole))]
-        parts = [(assembly.selection, assembly.store.contents()) for assembly in assemblies]
-        return self._newest.plan.prepare(Received(parts, self._resources.stager, self._streams))
+    def _prepare(self, plan: WritePlan, streams: Streams) -> Callable[..., Any]:
+        stager, parts = self._resources.stager, []
+        for download in dict.fromkeys((self._newest, self._whole)):
+            data = (store := download.complete.store).contents()
+            if self._request.seed and not (store.durable or isinstance(self._destination, InPlace)):
+                np.copyto(np.asarray(own := stager.allocate(len(data))), data)  # the caller may change what it gets
+                data = own
+            parts.append((download.complete.selection, data))
+        return plan.prepare(Received(parts, stager, streams))
 
     def _activity(self) -> tuple[Phase, str]:
         """For code, and for people."""
@@ -208,6 +282,8 @@ class Fetch:
             for peer in self._peers.named:
                 if (activity := peer.standing.health.activity) is not None:
                     return Phase.PEER_BUSY, f"waiting for peer {peer.label}, which is {activity}"
+            if self._unpublished is not None:
+                phase = Phase.UNPUBLISHED
         if phase is Phase.DOWNLOADING and self._running is not self._newest:
             phase = Phase.CATCHING_UP
         return phase, phase.value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,18 +12,22 @@ import trio
 
 from p2psync._errors import NoStateError, SyncError, combine, ungrouped
 from p2psync._fetch.health_table import HealthTable
-from p2psync._fetch.remote_peer import Described, Position, RemotePeer
+from p2psync._fetch.remote_peer import Asker, Described, HowFar, RemotePeer
 from p2psync._lanes.health import BUSY_TIMEOUTS
 from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._report import Source
+from p2psync._wire.ticket import Ticket
 
 T = TypeVar("T")
 
 # Once one peer has told its step, the others get this long, so that a dead address costs no timeout.
 _STRAGGLER_S = 2.0
 # Asking a peer for its step costs it nothing, and also keeps the lane's NAT mappings alive.
-_POLL_S = 0.1
+POLL_S = 0.1
+# A lone peer is asked to answer only when it has news, or after this long.
+_LONG_POLL_S = 2.0
+_NEIGHBOURS_KEPT = 32
 
 
 def _at_the_start() -> str:
@@ -34,20 +39,30 @@ def _step(peer: RemotePeer) -> float:
 
 
 class Peers:
-    def __init__(self, dialers: Sequence[Dialer], name: str, stall_timeout: float) -> None:
+    def __init__(self, dialers: Sequence[Dialer], name: str, stall_timeout: float, asker: Asker | None = None) -> None:
+        self.asker = asker or Asker()
+        self._neighbours: dict[bytes | None, LanePool] = {}  # by their grants, the one met last comes last
+        self.waited_for: set[LanePool] = set()
+        """The neighbours that did not answer in time when they were first ahead of us."""
         self.name = name
         self.table = HealthTable(stall_timeout)
         self._stall_timeout = stall_timeout
-        self.named = [RemotePeer(LanePool(dialer), name, self.table, named=True) for dialer in dialers]
+        self.named = [RemotePeer(LanePool(dialer), name, self.asker, self.table, named=True) for dialer in dialers]
         self.everyone = list(self.named)
         self._peeking: set[RemotePeer] = set()
         self._peeked = trio.lowlevel.ParkingLot()
         self._earlier_bytes: dict[RemotePeer, Counter[str]] = {}
 
-    def introduce(self, dialer: Dialer) -> RemotePeer:
-        """Another receiver."""
-        self.everyone.append(RemotePeer(LanePool(dialer), self.name, self.table, named=False))
-        return self.everyone[-1]
+    def introduce(self, ticket: Ticket, dialer: Callable[[Ticket], Dialer]) -> RemotePeer:
+        """Another receiver. Its lanes last from one version to the next."""
+        known = self._neighbours.pop(ticket.key, None)
+        self._neighbours[ticket.key] = pool = known or LanePool(dialer(ticket))
+        if len(self._neighbours) > _NEIGHBOURS_KEPT:
+            (forgotten := self._neighbours.pop(next(iter(self._neighbours)))).close()
+            self.waited_for.discard(forgotten)
+        self.everyone.append(peer := RemotePeer(pool, self.name, self.asker, self.table, named=False))
+        self._earlier_bytes[peer] = pool.received_by_path()
+        return peer
 
     @property
     def wire_bytes(self) -> int:
@@ -63,7 +78,7 @@ class Peers:
                 sources.append(Source(peer=peer.label, wire_bytes=counts.total(), path=path, error=error))
         return tuple(sources)
 
-    async def peek(self, step: int | None = None, position: Position = _at_the_start) -> int:
+    async def peek(self, step: int | None = None, position: HowFar = _at_the_start) -> int:
         """The highest step that a peer has, at no cost to any."""
         if (best := await self._survey(self._candidates(), step, position)) is None:
             raise self._failure()
@@ -73,7 +88,7 @@ class Peers:
         """Have a peer take its snapshot of that step, and hold it for us."""
         return await self.lead(step, lambda peer: peer.describe(step, _at_the_start), _at_the_start)
 
-    async def lead(self, step: int | None, ask: Callable[[RemotePeer], Awaitable[T]], position: Position) -> T:
+    async def lead(self, step: int | None, ask: Callable[[RemotePeer], Awaitable[T]], position: HowFar) -> T:
         """The answer of the peer with the highest step, the first of those. Raises when all have failed.
 
         Whatever holds that peer up, another at its step is asked as well after a stall timeout, and the first answer
@@ -110,23 +125,27 @@ class Peers:
     async def wait_for(self, is_news: Callable[[RemotePeer, int], bool]) -> RemotePeer:
         """Ask until the peer with the highest step has news. What went before then counts no more: faults or bytes.
 
-        Raises when all have failed, but waits a stall timeout for peers that have nothing published.
+        Raises when all have failed. Peers that have nothing published get a stall timeout, or as long as they need.
         """
-        give_up_at = trio.current_time() + self._stall_timeout
+        patience = math.inf if self.asker.waits else self._stall_timeout
+        give_up_at = trio.current_time() + patience
+        seconds = min(_LONG_POLL_S, self._stall_timeout / 4) if len(self.named) == 1 else 0
         with ungrouped():
             async with trio.open_nursery() as nursery:
-                while True:
+                for turn in itertools.count():
+                    again_at = trio.current_time() + (POLL_S if turn else 0)
                     self.table.start_again()
                     self.everyone = list(self.named)
                     self._earlier_bytes = {peer: peer.pool.received_by_path() for peer in self.named}
-                    if best := await self._poll(nursery, self.named, None, _at_the_start, again=True):
+                    if best := await self._poll(nursery, self.named, None, _at_the_start, seconds if turn else 0):
                         if is_news(best, int(_step(best))):
                             break
-                        give_up_at = trio.current_time() + self._stall_timeout
+                        give_up_at = trio.current_time() + patience
                     elif not isinstance(failure := self._failure(), NoStateError) or trio.current_time() >= give_up_at:
                         raise failure
-                    await trio.sleep(_POLL_S)
+                    await trio.sleep_until(again_at)
                 nursery.cancel_scope.cancel()
+        assert best is not None
         return best
 
     def release(self, *, keep: bool) -> None:
@@ -137,8 +156,10 @@ class Peers:
         """Unless we are `done`, the peers keep their versions for a while, in case we resume."""
         if done:
             self.release(keep=False)
-        for peer in self.named:
-            peer.pool.close()
+        for pool in (*(peer.pool for peer in self.named), *self._neighbours.values()):
+            pool.close()
+        if (seeder := self.asker.seeder) and not seeder.is_announcing:
+            seeder.close()
 
     def _bytes_by_path(self, peer: RemotePeer) -> Counter[str]:
         return peer.pool.received_by_path() - self._earlier_bytes.get(peer, Counter())
@@ -150,7 +171,7 @@ class Peers:
         failures = [peer.standing.failure for peer in self.named if peer.standing.failure]
         return combine(failures, "no peer could serve the state")
 
-    async def _survey(self, peers: list[RemotePeer], step: int | None, position: Position) -> RemotePeer | None:
+    async def _survey(self, peers: list[RemotePeer], step: int | None, position: HowFar) -> RemotePeer | None:
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 best = await self._poll(nursery, peers, step, position)
@@ -158,17 +179,23 @@ class Peers:
         return best
 
     async def _poll(
-        self, nursery: trio.Nursery, peers: list[RemotePeer], step: int | None, position: Position, again: bool = False
+        self,
+        nursery: trio.Nursery,
+        peers: list[RemotePeer],
+        step: int | None,
+        position: HowFar,
+        again: float | None = None,
     ) -> RemotePeer | None:
         """The first of the peers with the highest step, or None if all fail. Stragglers go on in the nursery.
 
-        If the peers will be asked `again`, to hear that one has no state yet is answer enough.
+        If the peers will be asked `again`, to hear that one has no state yet is answer enough. Each may then take
+        so many seconds to see whether it gets news.
         """
 
         async def peek(peer: RemotePeer) -> None:
             try:
                 with peer.failing():
-                    await peer.peek(step, position)
+                    await peer.peek(step, position, seconds=again or 0)
             finally:
                 self._peeking.remove(peer)
                 self._peeked.unpark_all()
@@ -181,7 +208,7 @@ class Peers:
                 self._peeking.add(peer)
                 nursery.start_soon(peek, peer)
         while not answered() and self._peeking.intersection(peers):
-            if again and any(isinstance(peer.standing.failure, NoStateError) for peer in peers):
+            if again is not None and any(isinstance(peer.standing.failure, NoStateError) for peer in peers):
                 break
             await self._peeked.park()
         with trio.move_on_after(_STRAGGLER_S):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from p2psync._codec import Codec, CodecError
 from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.codec_choice import CodecChoice
-from p2psync._fetch.remote_peer import Position, RemotePeer
+from p2psync._fetch.remote_peer import HowFar, RemotePeer
+from p2psync._fetch.resources import Resources
 from p2psync._lanes.health import TICK_S
 from p2psync._lanes.schedule import Availability, ChunkRequest, Schedule
 from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
@@ -16,7 +19,8 @@ from p2psync._lanes.window import Window
 from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane, receive_buffer_size, scratch
-from p2psync._store.assembly import Assembly, Base, WrongChunk
+from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk
+from p2psync._store.history import MAX_CHAIN
 from p2psync._threads import in_thread
 from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data, Offer, Read
@@ -24,6 +28,8 @@ from p2psync._wire.records import MAX_RECORD
 
 # Every lane to a peer that sends only whole chunks needs megabytes of buffers, and has the last chunks wait.
 _MOST_LANES_FOR_CHUNKS = 48
+# A few small tensors that change all over do not make an update dense.
+_DENSE_BYTES = 512 << 10
 
 
 class ChunkTransfer(ScheduledTransfer):
@@ -34,11 +40,15 @@ class ChunkTransfer(ScheduledTransfer):
         schedule: Schedule,
         source: Availability,
         assembly: Assembly,
-        compression: str,
+        resources: Resources,
     ) -> None:
         super().__init__(schedule, source, peer.standing.health)
         self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
-        self.assembly = assembly
+        self.assembly, self.pace, compression = assembly, resources.pace, resources.compression
+        # Deltas are kept and passed on by the chunk, so a follower's update comes in pieces only if nobody shares it
+        # and it proves dense.
+        self._in_pieces = not (peer.asker.following and peer.asker.version)
+        self._is_alone, self._raw_bytes, self._wire_bytes = offer.alone, 0, 0
         self.choice = CodecChoice(
             "on" if offer.encode and compression == "auto" else compression,
             peer.pool.round_trip,
@@ -47,14 +57,25 @@ class ChunkTransfer(ScheduledTransfer):
             deltas=bool(assembly.bases),
         )
 
-    async def receive(self, position: Position) -> None:
+    async def receive(self, position: HowFar) -> None:
         """Returns when nothing is missing any more, whoever brought it."""
         await self.run(self.peer.pool, lambda: f"while downloading, at {position()}")
 
     def worker(self, lane: Lane) -> LaneWorker:
-        if self.source.window is None and Feature.PIECES in lane.features:
-            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and lane.path not in DETOURS)
+        lane.receive_pace = self.pace
+        self._open_window(lane)
         return _ChunkWorker(lane, self)
+
+    def note_size(self, lane: Lane, raw: int, wire: int) -> None:
+        """Hold the schedule's lock."""
+        self._raw_bytes, self._wire_bytes = self._raw_bytes + raw, self._wire_bytes + wire
+        if self._is_alone and self._wire_bytes > max(_DENSE_BYTES, self._raw_bytes // 4):
+            self._in_pieces = True
+            self._open_window(lane)
+
+    def _open_window(self, lane: Lane) -> None:
+        if self.source.window is None and self._in_pieces and Feature.PIECES in lane.features:
+            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and lane.path not in DETOURS)
 
     def most_lanes(self, target: int) -> int:
         return super().most_lanes(target if self.source.window else min(target, _MOST_LANES_FOR_CHUNKS))
@@ -116,6 +137,7 @@ class _ChunkWorker(ScheduledWorker):
         raw, seconds = answer.size == request.size, answer.cost / 1e6
         out = place[request.offset :][: request.size] if stored else place
         lane.decrypt(records, out if raw else self._plain)
+        parts = [out] if raw else split_chain(self._plain[: answer.size], answer.parts)
         if stored:
             is_delta = not raw and base is not None
             if is_delta and request.split:
@@ -123,12 +145,14 @@ class _ChunkWorker(ScheduledWorker):
             try:
                 if not raw:
                     started = time.perf_counter()
-                    self._codec.decode(self._plain[: answer.size], out, base and self._load(base, request))
+                    self._decode(parts, out, base and self._load(base, request))
                     seconds += time.perf_counter() - started
                 with schedule.changed:
                     is_whole = schedule.completes(request)
                 if is_whole:
                     self._assembly.accept(request.chunks, place)
+                if base is not None and not request.split and self._assembly.room_for_encoded > 0:
+                    self._assembly.keep_encoded(request.chunks.start, Encoded(base.hash, tuple(map(bytes, parts))))
             except (WrongChunk, CodecError):
                 # The records were authentic, so asking again would bring the same bytes, unless our base has changed.
                 if not (is_delta or (request.split and request.split.has_delta)):
@@ -148,6 +172,7 @@ class _ChunkWorker(ScheduledWorker):
                 queue = max(0, answer.queue) / 1e6 + (lane.queue if lane.path in DETOURS else 0.0)
                 source.window.note(now, request.size, answer.size, queue, schedule.on_order(source))
             schedule.answered(self.state, now, stored=stored)
+            self._transfer.note_size(lane, request.size, answer.size)
             self._choice.record(now, encoded=encode, raw=request.size, wire=answer.size, seconds=seconds)
             if not schedule.missing:
                 schedule.changed.notify_all()
@@ -155,9 +180,9 @@ class _ChunkWorker(ScheduledWorker):
     def _place(self, request: ChunkRequest) -> memoryview:
         """Where the request's chunks go. Hold the schedule's lock."""
         if (split := request.split) is None:
-            return self._assembly.store.window(request.chunks, self._spare)
+            return self._assembly.window(request.chunks, self._spare)
         if split.buffer is None:
-            split.buffer = self._assembly.store.window(request.chunks)
+            split.buffer = self._assembly.window(request.chunks)
         return split.buffer
 
     def _load(self, base: Base, request: ChunkRequest) -> memoryview:
@@ -165,6 +190,20 @@ class _ChunkWorker(ScheduledWorker):
         old = memoryview(bytearray(request.split.size)) if request.split else self._old[: request.size]
         base.load(old)
         return old[request.offset :][: request.size]
+
+    def _decode(self, chain: list[memoryview], out: memoryview, old: memoryview | None) -> None:
+        for number, link in enumerate(chain):
+            if number and old is not None:
+                old[:] = out
+            self._codec.decode(link, out, old)
+
+
+def split_chain(payload: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    if not sizes:
+        return [payload]
+    if len(sizes) > MAX_CHAIN or min(sizes) <= 0 or sum(sizes) != len(payload):
+        raise ProtocolError("the peer sent a chain of deltas whose sizes do not add up.")
+    return [payload[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 def _our_fault(error: OSError | SyncError) -> SyncError:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
 from p2psync._fetch.health_table import HealthTable
-from p2psync._format import manifest
+from p2psync._fetch.seeding import Seeder
+from p2psync._format import difference, manifest
 from p2psync._format.manifest import MAX_MANIFEST_BYTES, Manifest
 from p2psync._lanes.pool import LanePool
 from p2psync._lanes.worker import reject
@@ -19,22 +21,39 @@ from p2psync._threads import run_sync
 from p2psync._wire import messages
 from p2psync._wire.messages import Describe, Done, Failure, Offer, Working
 
-Position = Callable[[], str]
+HowFar = Callable[[], str]
 """Says how far the fetch has come, for errors."""
 
 
 class Described(NamedTuple):
     offer: Offer
     manifest: Manifest
+    data: bytes | memoryview
+    """The manifest as it was hashed."""
+
+
+@dataclass
+class Asker:
+    """What a receiver tells of itself, to all its peers alike."""
+
+    version: bytes = b""
+    """The last that it has received whole, from which the next may start."""
+    manifest: bytes | memoryview = b""
+    seeder: Seeder | None = None
+    """If it serves for longer than one download."""
+    following: bool = False
+    waits: bool = False
+    """For a peer that has yet to publish."""
 
 
 class RemotePeer:
-    def __init__(self, pool: LanePool, name: str, table: HealthTable, *, named: bool) -> None:
+    def __init__(self, pool: LanePool, name: str, asker: Asker, table: HealthTable, *, named: bool) -> None:
         self.pool = pool
         self.name = name
         self.standing = table.add(named=named)
         self.serial = 0
         """From the last `peek`. It changes with every publication."""
+        self.asker = asker
         self._table = table
         self._version: bytes | None = None
 
@@ -53,26 +72,35 @@ class RemotePeer:
             error.peer = self.label
             self._table.give_up(self.standing, error.with_traceback(None))
 
-    async def peek(self, step: int | None, position: Position) -> int:
-        """Its step, at no cost to it."""
-        offer, _ = await self._ask(Describe(self.name, step, peek=True), position)
+    async def peek(self, step: int | None, position: HowFar, *, seconds: float = 0) -> int:
+        """Its step, at no cost to it. It may put its answer off for so many `seconds`, until it has published again."""
+        request = Describe(self.name, step, peek=True, serial=self.serial, wait=round(seconds * 1000))
+        offer, _ = await self._ask(request, position)
         self.serial = offer.serial
         return offer.step
 
-    async def describe(self, step: int | None, position: Position) -> Described:
+    async def describe(self, step: int | None, position: HowFar) -> Described:
         """It takes a snapshot if need be, and holds it for us."""
-        offer, data = await self._ask(Describe(self.name, step), position)
+        asker = self.asker
+        data: bytes | memoryview
+        ticket = asker.seeder.ticket if asker.seeder else ""
+        offer, data = await self._ask(Describe(self.name, step, base=asker.version, ticket=ticket), position)
+        if offer.difference:
+            data = await run_sync(difference.decode, data, asker.manifest, abandon_on_cancel=True)
         if manifest.digest(data) != offer.version:
             raise ProtocolError("the peer sent a manifest that is not the version it named.")
         self._version = offer.version
-        return Described(offer, await run_sync(manifest.parse, data, abandon_on_cancel=True))
+        return Described(offer, await run_sync(manifest.parse, data, abandon_on_cancel=True), data)
 
     def release(self, *, keep: bool) -> None:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
         if self._version is not None:
-            self.pool.tell(Done(self.name, self._version, keep))
+            whole, seeder = self._version == self.asker.version, self.asker.seeder
+            self.pool.tell(
+                Done(self.name, self._version, keep, whole, seeding=bool(whole and seeder and seeder.lasting))
+            )
 
-    async def _ask(self, request: Describe, position: Position) -> tuple[Offer, memoryview]:
+    async def _ask(self, request: Describe, position: HowFar) -> tuple[Offer, memoryview]:
         answer = await self.pool.ask(
             functools.partial(self._exchange, request),
             self.standing.health,
@@ -96,7 +124,7 @@ class RemotePeer:
         if isinstance(answer, Failure) and answer.code == messages.GONE:
             raise OSError("the version was gone. It keeps replacing its state: raise its keep_versions")
         if isinstance(answer, Failure) and answer.code == messages.NO_STATE:
-            if health.was_down and self._version and request.step is None:
+            if health.was_down and self._version and request.step is None and not self.asker.waits:
                 raise OSError("it is back, but has not published the state again")
             return answer
         if not isinstance(answer, Offer):

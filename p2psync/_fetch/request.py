@@ -11,7 +11,7 @@ from p2psync._delivery.destinations import NewState
 from p2psync._delivery.plan import Destination
 from p2psync._delivery.received import CPU
 from p2psync._net.dial.dialer import Dialer
-from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout
+from p2psync._options import DEFAULT_NAME, checked_flag, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress
 from p2psync._store.store import Cache
 
@@ -41,8 +41,10 @@ class Request:
     """Where to assemble the state, if not in the node's own cache."""
     cache: Cache | None = None
     """The same, for a caller that has its own kind of place for chunks."""
-    wait: bool = False
-    """Wait for a live peer that has yet to publish the state, or the step."""
+    wait: bool | None = None
+    """Wait for a live peer that has yet to publish the state, or the step. With False, the error names this option."""
+    seed: bool = False
+    """Go on serving the version, to the receivers that its donor introduces."""
     timeout: float | None = None
     progress: ProgressOption = False
     watch: Callable[[Phase, Progress], object] | None = None
@@ -58,6 +60,8 @@ class Request:
         if not (callable(self.progress) or self.progress in (True, False, None)):
             raise TypeError(f"progress must be a bool or a callable, not {self.progress!r}")
         checked_name(self.name)
+        checked_flag("wait", False if self.wait is None else self.wait)
+        checked_flag("seed", self.seed)
         object.__setattr__(self, "peers", (self.peers,) if isinstance(self.peers, str) else tuple(self.peers))
         object.__setattr__(self, "step", None if self.step is None else checked_step(self.step))
         object.__setattr__(self, "timeout", checked_timeout(self.timeout))

@@ -5,35 +5,43 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import trio
 
 from p2psync._backoff import Backoff
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
+from p2psync._fetch.head_start import HeadStart, Neighbour
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.receiving import ChunkTransfer
-from p2psync._fetch.remote_peer import Position, RemotePeer
+from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.resources import Resources
+from p2psync._lanes.pool import LanePool
 from p2psync._lanes.schedule import Availability, Schedule, share_of
 from p2psync._lanes.worker import reject
-from p2psync._net.interfaces import NO_HOST, host_id
+from p2psync._net.interfaces import NO_HOST
 from p2psync._net.lane import LANE_FAULTS, Lane
-from p2psync._serve.tracker import MAX_TICKET, NEIGHBOURS
+from p2psync._serve.tracker import NEIGHBOURS
 from p2psync._store.assembly import Assembly
-from p2psync._store.served import Gone, Seed
-from p2psync._wire.messages import Gossip, Holdings, Offer
-from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
+from p2psync._store.served import Gone
+from p2psync._wire.messages import GONE, Failure, Gossip, Holdings, Offer
+from p2psync._wire.ticket import Ticket, parse_ticket
 
 # With fewer chunks to fetch than this, the fetch is over before anyone has been introduced.
 MIN_CHUNKS = 16
-_DONOR_GOSSIP_S = 0.5
-# A neighbour's new chunk lies unused for half this long on average.
-_NEIGHBOUR_GOSSIP_S = 0.2
+DONOR_GOSSIP_S = 0.5
+# A neighbour's new chunk lies unused for half the interval on average. It starts short, for the sake of small deltas.
+_FIRST_GOSSIP_S, _NEIGHBOUR_GOSSIP_S = 0.02, 0.2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 30.0
-# Neighbours come and go. This bounds how many addresses one donor can have us dial.
+# Neighbours come and go. This bounds how many addresses one donor can have us dial for one version.
 _MAX_INTRODUCTIONS = 8 * NEIGHBOURS
+
+Hear = Callable[[Holdings, memoryview, Lane], None]
+
+
+def gossip_interval(elapsed: float) -> float:
+    return min(max(_FIRST_GOSSIP_S, elapsed / 4), _NEIGHBOUR_GOSSIP_S)
 
 
 class Swarm:
@@ -52,48 +60,59 @@ class Swarm:
         self._supply_changed = supply_changed
         self._assembly = assembly
         self._selection = assembly.selection
+        self._request = Gossip(peers.name, assembly.selection.manifest.version, base=peers.asker.version)
         self._known: set[bytes | None] = set()
-        self._neighbours = self._introductions = 0
+        self._neighbours: list[Neighbour] = []
+        self._awaited: list[Neighbour] = []
+        self._introductions = 0
+        self._began = trio.current_time()
+        self.donors_turn = trio.Event()
+        """Set once the receivers that were ahead of us have had their head start."""
 
-    async def run(self, donor: RemotePeer, source: Availability, position: Position) -> None:
-        """Serve our chunks, and fetch from whom the donor introduces, until cancelled."""
-        split, answers = (0, 1), 0
+    async def run(self, donor: RemotePeer, offer: Offer, source: Availability, ticket: str, position: HowFar) -> None:
+        """Fetch from whom the donor introduces, and have it hand our `ticket` to others, until cancelled."""
+        split, share, answers = (0, 1), source.share, 0
+
+        def meet(tickets: str) -> None:
+            for text in tickets.split()[:NEIGHBOURS]:
+                if newcomer := self._newcomer(text):
+                    peer = self._peers.introduce(newcomer, self._resources.network.dialer)
+                    neighbour = Neighbour(peer.pool not in self._peers.waited_for, was_reached=bool(peer.pool.path))
+                    self._neighbours.append(neighbour)
+                    nursery.start_soon(self._trade, newcomer, peer, neighbour, position)
 
         def hear(holdings: Holdings, _: memoryview, __: Lane) -> None:
-            nonlocal split, answers
+            nonlocal split, share, answers
             answers += 1
             if answers > 1:  # the first answer misses those who began at the same moment
                 self._schedule.crowd = min(max(1, holdings.members), NEIGHBOURS)
             if split != (holdings.rank, holdings.members) and 0 <= holdings.rank < holdings.members:
                 split = (holdings.rank, holdings.members)
-                source.share = share_of(self._selection.remote, *split)
-            for text in holdings.tickets.split()[:NEIGHBOURS]:
-                if ticket := self._newcomer(text):
-                    self._neighbours += 1
-                    nursery.start_soon(self._trade, ticket, position)
+                share = share_of(self._selection.remote, *split)
+            source.share = share & ~self._seeded()
+            meet(holdings.tickets)
 
-        with self._serving() as own_ticket, ungrouped():
+        with ungrouped():
             async with trio.open_nursery() as nursery:
+                meet(offer.ahead)
+                head_start = HeadStart(self._began, self._schedule.missing, donor.pool.round_trip)
+                self._awaited = self._neighbours.copy()
+                while head_start.lasts(trio.current_time(), self._schedule.missing, self._neighbours):
+                    await trio.sleep(_FIRST_GOSSIP_S)
+                source.share = ~self._seeded()
+                self.donors_turn.set()
+                if self._request.base:  # most updates are over by then, and cost the donor no further lane
+                    await trio.sleep_until(self._began + DONOR_GOSSIP_S)
                 # If the donor fails, the transfer from it will find that out for itself.
-                await self._gossip(donor, own_ticket, _DONOR_GOSSIP_S, hear, despite=(*LANE_FAULTS, Gone, SyncError))
+                request, despite = dataclasses.replace(self._request, ticket=ticket), (*LANE_FAULTS, Gone, SyncError)
+                await self._gossip(donor, request, lambda _: DONOR_GOSSIP_S, hear, despite)
 
-    @contextlib.contextmanager
-    def _serving(self) -> Iterator[str]:
-        """Gives a ticket that opens this version's verified chunks and nothing else, until the block ends."""
-        network, seeds = self._resources.network, self._resources.seeds
-        grant = network.keyring.grant("")  # nothing can be published under that name
-        seeds[grant] = seed = Seed(self._assembly)
-        try:
-            ticket = network.ticket(grant)
-            text = format_ticket(dataclasses.replace(ticket, host=host_id()))
-            yield text if (ticket.addresses or ticket.relays) and len(text) <= MAX_TICKET else ""
-        finally:
-            network.keyring.revoke(grant)
-            del seeds[grant]
-            seed.retire()  # its bytes are about to become the caller's
+    def _seeded(self) -> int:
+        """The chunks of the neighbours that have finished. They are nobody's share to fetch from the donor."""
+        return functools.reduce(int.__or__, (other.chunks for other in self._neighbours if other.final), 0)
 
     def _newcomer(self, text: str) -> Ticket | None:
-        if self._neighbours >= NEIGHBOURS or self._introductions >= _MAX_INTRODUCTIONS:
+        if len(self._neighbours) >= NEIGHBOURS or self._introductions >= _MAX_INTRODUCTIONS:
             return None
         try:
             ticket = parse_ticket(text)
@@ -105,57 +124,60 @@ class Swarm:
         self._introductions += 1
         return dataclasses.replace(ticket, host=ticket.host or NO_HOST)
 
-    async def _trade(self, ticket: Ticket, position: Position) -> None:
+    async def _trade(self, ticket: Ticket, peer: RemotePeer, neighbour: Neighbour, position: HowFar) -> None:
         schedule, selection, table = self._schedule, self._selection, self._peers.table
-        neighbour = self._peers.introduce(self._resources.network.dialer(ticket))
         source = Availability(dict(enumerate(selection.remote)), chunks=0)
         supplying = False
 
         async def supply(lane: Lane) -> None:
-            offer, compression = Offer(0, selection.manifest.version, bbr=lane.bbr), self._resources.compression
-            await ChunkTransfer(neighbour, offer, schedule, source, self._assembly, compression).receive(position)
+            offer = Offer(0, selection.manifest.version, bbr=lane.bbr)
+            await ChunkTransfer(peer, offer, schedule, source, self._assembly, self._resources).receive(position)
             nursery.cancel_scope.cancel()
 
-        def hear(_: Holdings, bitmap: memoryview, lane: Lane) -> None:
+        def hear(holdings: Holdings, bitmap: memoryview, lane: Lane) -> None:
             nonlocal supplying
             flags = np.unpackbits(
                 np.frombuffer(bitmap, np.uint8), count=len(selection.manifest.hashes), bitorder="little"
             )
             chunks = int.from_bytes(np.packbits(flags[selection.remote], bitorder="little").tobytes(), "little")
+            neighbour.was_reached, neighbour.chunks, neighbour.final = True, chunks, holdings.final
             with schedule.changed:
                 schedule.update_source(source, chunks)
                 schedule.changed.notify_all()
-            table.supplies(neighbour.standing, chunks)
+            peer.pool.wake()
+            table.supplies(peer.standing, chunks)
             self._supply_changed()
             if not supplying:
                 supplying = True
                 nursery.start_soon(supply, lane)
 
         try:
-            with neighbour.failing(), contextlib.suppress(Gone), ungrouped():
+            with peer.failing(), contextlib.suppress(Gone), ungrouped():
                 async with trio.open_nursery() as nursery:
-                    await self._gossip(neighbour, "", _NEIGHBOUR_GOSSIP_S, hear, despite=LANE_FAULTS)
+                    await self._gossip(peer, self._request, gossip_interval, hear, LANE_FAULTS)
         except SyncError as ours:
             if not ours.transient:  # else we are short of threads or sockets, and do without this neighbour
                 raise
         finally:
-            neighbour.pool.close()
-            table.supplies(neighbour.standing, 0)
-            self._neighbours -= 1
+            table.supplies(peer.standing, 0)
+            self._neighbours.remove(neighbour)
+            in_vain = neighbour in self._awaited and not peer.pool.path and self.donors_turn.is_set()
+            if in_vain and neighbour.untried and self._peers.asker.following:
+                self._peers.waited_for.add(peer.pool)
+                self._resources.network.spawn(functools.partial(_try_to_reach, peer.pool))
         self._supply_changed()
-        if isinstance(neighbour.standing.failure, UnreachableError) and neighbour.pool.path is not None:
+        if isinstance(peer.standing.failure, UnreachableError) and peer.pool.path is not None:
             self._known.discard(ticket.key)  # it could be reached before, so it may be introduced again
 
     async def _gossip(
         self,
         peer: RemotePeer,
-        own_ticket: str,
-        interval: float,
-        hear: Callable[[Holdings, memoryview, Lane], None],
+        request: Gossip,
+        interval: Callable[[float], float],
+        hear: Hear,
         despite: tuple[type[Exception], ...],
     ) -> None:
         """Ask again and again, on a lane of its own so that the answers do not queue behind chunks."""
-        request = Gossip(peer.name, self._selection.manifest.version, own_ticket)
         backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while True:
             with contextlib.suppress(*despite):
@@ -164,13 +186,24 @@ class Swarm:
                     while True:
                         hear(*await lane.run(functools.partial(self._exchange, lane, request)), lane)
                         backoff.reset()
-                        await trio.sleep(interval)
+                        await trio.sleep(interval(trio.current_time() - self._began))
             await trio.sleep(backoff.next())
 
     def _exchange(self, lane: Lane, request: Gossip) -> tuple[Holdings, memoryview]:
         lane.send(request)
-        if not isinstance(answer := lane.receive(), Holdings):
+        answer = lane.receive()
+        if isinstance(answer, Failure) and answer.code == GONE and not self.donors_turn.is_set():
+            answer = Holdings()  # it has asked for this version, and is still looking at what it has of it
+        if not isinstance(answer, Holdings):
             reject(answer)
-        if answer.size not in (0, -(-len(self._selection.manifest.hashes) // 8)):
+        size = -(-len(self._selection.manifest.hashes) // 8)
+        if answer.size not in (0, size):
             raise ProtocolError("the peer sent a list of chunks that does not fit the manifest.")
-        return answer, lane.receive_bytes(answer.size)
+        return answer, lane.receive_bytes(answer.size) or memoryview(bytes(size))
+
+
+async def _try_to_reach(pool: LanePool) -> None:
+    """An update can be over before a dial through NAT is. This finds out whether to wait for the peer next time."""
+    with contextlib.suppress(*LANE_FAULTS, SyncError):
+        async with pool.borrow(aside=True):
+            pass

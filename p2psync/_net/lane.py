@@ -80,6 +80,8 @@ class Lane:
         """A call raises `TimeoutError` once it has moved no byte, and none has come, for this many seconds."""
         self.pace: Callable[[int, Stop], int] | None = None
         """Waits until some of so many bytes may be sent, and says how many."""
+        self.receive_pace: Callable[[int, Stop], int] | None = None
+        """The same for bytes that have come. While it waits, the socket's buffer fills and holds the sender back."""
         self.received = self.sent = 0
         block_for_at_most(sock, _TICK_S)
 
@@ -201,7 +203,7 @@ class Lane:
     def _read_length(self, limit: int) -> int:
         if len(self._ahead) < HEADER_BYTES and not self.aborted.is_set():
             self._ahead += (ready := _native.receive_ready(self._sock.fileno()))
-            self.received += len(ready)
+            self._count(len(ready))
         while len(self._ahead) < HEADER_BYTES:
             more = memoryview(bytearray(_READ_AHEAD))
             self._ahead += more[: self._recv(more, 0)]
@@ -220,8 +222,16 @@ class Lane:
         count = self._patiently(lambda: self._sock.recv_into(out, len(out), flags))
         if not count:
             raise EOFError
-        self.received += count
+        self._count(count)
         return count
+
+    def _count(self, count: int) -> None:
+        while count:
+            allowed = (
+                count if self.receive_pace is None or self.aborted.is_set() else self.receive_pace(count, self.aborted)
+            )
+            self.received += allowed
+            count -= allowed
 
     def _write(self, data: memoryview) -> None:
         while data:

@@ -14,7 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import trio
@@ -27,6 +27,7 @@ from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._node.engine import Engine, destination_for, watching
+from p2psync._node.follower import Follower
 from p2psync._node.gather import ATTEMPTS, WATCH_S, Gather, aim, each, no_common_step
 from p2psync._node.portal import InCaller, Portal
 from p2psync._options import Settings, checked_name, checked_step
@@ -134,6 +135,23 @@ class Core:
         with self.prepare(request) as prepared:
             return prepared.commit()
 
+    def follow(self, request: Request, *, rollback: bool = True) -> Generator[Fetched, None, None]:
+        """The current version and then each newer one, all to the request's destination."""
+        return self._versions(Follower(self._engine, request, lambda _: request.destination, rollback=rollback))
+
+    def _versions(self, follower: Follower) -> Generator[Fetched, None, None]:
+        try:
+            while True:
+                follower.look()
+                with follower.next_fetch() as fetch:
+                    self._download(fetch, follower.request)
+                    with uninterrupted():
+                        fetched = follower.commit(fetch)
+                if fetched is not None:
+                    yield fetched
+        finally:
+            self._engine.soon(follower.close)
+
     def peek(self, request: Request) -> int:
         """The highest step that one of the request's peers would give, at no cost to them. All must answer."""
         return max(self._ask(request, lambda peers: peers.peek(request.step)))
@@ -185,7 +203,7 @@ class Core:
     def unpublish(self, name: str) -> None:
         """Stop serving a name, live or published. A closed node allows it too."""
         with uninterrupted("the freeing of a state"):
-            self.catalog.unpublish(name)
+            self._engine.unpublish(name)
 
     def grant(self, name: str) -> bytes:
         """A new key that opens only the state of this name. The node's own thread may call it too."""
@@ -227,7 +245,7 @@ class Core:
     def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
         """Start trio code that runs until it returns or the node closes. Any thread may call it, and none waits."""
         self.check_usable()
-        self._portal.soon(functools.partial(self._engine.spawn, work))
+        self._engine.soon(functools.partial(self._engine.spawn, work))
 
     # Reaching peers
 

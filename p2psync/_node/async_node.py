@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Unpack
 
 import torch
 
+from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
-from p2psync._node.engine import Engine, Follower, destination_for, watching
+from p2psync._node.engine import Engine, destination_for, destinations, watching
+from p2psync._node.follower import Background, Follower
 from p2psync._node.gather import Gather
-from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, strings
-from p2psync._report import Fetched, Phase, Progress
+from p2psync._node.subscription import AsyncSubscription
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
+from p2psync._report import Fetched, Phase, Progress, Receiver
+from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
 from p2psync._threads import run_sync
 from p2psync._wire.ticket import parse_ticket
@@ -39,6 +44,28 @@ class NodeBase:
         """The `host:port` addresses in the ticket."""
         return [str(address) for address in self._engine.network.addresses]
 
+    def receivers(self, name: str = DEFAULT_NAME) -> list[Receiver]:
+        """The peers that have fetched this state lately, with the step that each holds and the one that it fetches."""
+        return self._engine.receivers(name)
+
+    def _follower(
+        self,
+        ticket: str | Iterable[str],
+        into: Any,
+        device: torch.device | str | int | None,
+        include: str | Iterable[str] | None,
+        rollback: bool,
+        **options: Any,
+    ) -> Follower:
+        request = Request(peers=strings("the ticket", ticket), **options)
+        return Follower(self._engine, request, destinations(into, device, include), rollback=rollback)
+
+    def _comparing(self, ticket: str | Iterable[str], state: Any, **options: Any) -> Callable[[], Awaitable[list[str]]]:
+        request = Request(peers=strings("the ticket", ticket), **options)
+        return functools.partial(
+            self._engine.compare, request, Comparison(state, self._engine.stager, Streams.capture())
+        )
+
 
 class AsyncNode(NodeBase):
     """Serves states and fetches them. `open_node` makes one."""
@@ -51,11 +78,13 @@ class AsyncNode(NodeBase):
 
         Cancellation is deferred once the copy has begun. A state that is refused changes nothing.
         """
-        await run_sync(self._engine.publish, state, step, name, Streams.capture())
+        with uninterrupted("the copy"):
+            await run_sync(self._engine.publish, state, step, name, Streams.capture())
 
     async def unpublish(self, name: str = DEFAULT_NAME) -> None:
         """Stop serving every version of a state, and free them. An unknown name is no error."""
-        await run_sync(self._engine.unpublish, name)
+        self._engine.check_usable()
+        await run_sync(self._engine.unpublish, checked_name(name))
 
     async def connect(self, ticket: str) -> None:
         """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
@@ -74,6 +103,8 @@ class AsyncNode(NodeBase):
         timeout: float | None = None,
         progress: ProgressOption = False,
         catch_up: CatchUp = False,
+        wait: bool = False,
+        seed: bool = False,
     ) -> Fetched:
         """Fetch exactly one verified version of a state. See `Node.fetch` for the arguments.
 
@@ -88,8 +119,13 @@ class AsyncNode(NodeBase):
             catch_up=catch_up,
             timeout=timeout,
             progress=progress,
+            wait=wait,
+            seed=seed,
         )
-        return await self._run(self._engine.new_fetch(request), request)
+        with self._engine.new_fetch(request) as fetch:
+            await self._download(fetch, request)
+            with uninterrupted():
+                return await run_sync(fetch.commit)
 
     @contextlib.asynccontextmanager
     async def follow(
@@ -102,28 +138,79 @@ class AsyncNode(NodeBase):
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
+        wait: bool = False,
+        seed: bool = False,
+        rollback: bool = True,
     ) -> AsyncIterator[AsyncIterator[Fetched]]:
         """Gives an iterator of ever newer versions. See `Node.follow`. A cancelled step of it can be taken again."""
-        request = Request(peers=strings("the ticket", ticket), name=name, timeout=timeout, progress=progress)
-        follower = Follower(self._engine, request, into, device, include)
+        follower = self._follower(
+            ticket, into, device, include, rollback, name=name, wait=wait, seed=seed, timeout=timeout, progress=progress
+        )
 
         async def next_version() -> Fetched:
-            return follower.delivered(await self._run(follower.next_fetch(), request))
+            while True:
+                follower.look()
+                with follower.next_fetch() as fetch:
+                    await self._download(fetch, follower.request)
+                    with uninterrupted():
+                        fetched = await run_sync(follower.commit, fetch)
+                if fetched is not None:
+                    return fetched
 
         try:
             yield _Repeat(next_version)
         finally:
             follower.close()
 
-    async def _run(self, fetch: Fetch | Gather, request: Request) -> Fetched:
-        with fetch, watching(request) as watch, self._engine.operation():
+    @contextlib.asynccontextmanager
+    async def subscribe(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        wait: bool = False,
+        seed: bool = False,
+        rollback: bool = True,
+    ) -> AsyncIterator[AsyncSubscription]:
+        """Download each new version in the background while the block runs. See `Node.subscribe`."""
+        background = Background(
+            self._engine, self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
+        )
+        self._engine.spawn(background.run)
+        try:
+            yield AsyncSubscription(background)
+        finally:
+            await background.close()
+
+    async def compare(
+        self,
+        ticket: str | Iterable[str],
+        state: Any,
+        *,
+        name: str = DEFAULT_NAME,
+        step: int | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """The dotted paths at which `state` differs from the peer's. See `Node.compare`."""
+        with self._engine.operation():
+            return await self._comparing(ticket, state, name=name, step=step, timeout=timeout)()
+
+    async def drain(self, timeout: float | None = None) -> None:
+        """Return once no peer is fetching from this node. See `Node.drain`."""
+        with self._engine.operation():
+            await self._engine.drain(timeout)
+
+    async def _download(self, fetch: Fetch | Gather, request: Request) -> None:
+        with watching(request) as watch, self._engine.operation():
 
             async def notify(phase: Phase, progress: Progress) -> None:
                 assert watch is not None
                 watch(phase, progress)
 
             await fetch.download(notify if watch else None)
-            return await run_sync(fetch.commit)
 
 
 class _Repeat(AsyncIterator[Fetched]):

@@ -11,10 +11,11 @@ import torch
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._node.api import Core
 from p2psync._node.async_node import NodeBase
-from p2psync._node.engine import Follower, destination_for
+from p2psync._node.engine import destination_for
+from p2psync._node.follower import Background
+from p2psync._node.subscription import Subscription
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
 from p2psync._report import Fetched
-from p2psync._signals import uninterrupted
 
 
 class Node(NodeBase):
@@ -34,6 +35,7 @@ class Node(NodeBase):
         cache_dir: A folder in which fetches assemble, so that they survive the process and need not fit in RAM.
         stall_timeout: The seconds without a byte after which a peer is given up. Default: 30.
         upload_limit: The most bytes a second to send, to all peers together.
+        download_limit: The most bytes a second to fetch, from all peers together.
         compression: `"auto"` (the default) compresses and sends deltas while the link is slower than the codec.
             `"on"` always does, and `"off"` on either side never.
         reseed: While fetching, trade chunks with the other receivers of the same version. Default: on.
@@ -83,6 +85,8 @@ class Node(NodeBase):
         timeout: float | None = None,
         progress: ProgressOption = False,
         catch_up: CatchUp = False,
+        wait: bool = False,
+        seed: bool = False,
     ) -> Fetched:
         """Fetch exactly one verified version of a state.
 
@@ -101,6 +105,8 @@ class Node(NodeBase):
                 with a `Progress` about ten times a second.
             catch_up: `True`: if the peer has moved on by the end, continue by deltas while that gains on it.
                 `"parameters"`: the same, but keep the optimizer's statistics from the first version.
+            wait: Wait for a peer that answers, but has yet to publish the state or the step.
+            seed: Go on serving this version, to the receivers that its donor introduces, until `unpublish(name)`.
         """
         request = Request(
             peers=strings("the ticket", ticket),
@@ -110,6 +116,8 @@ class Node(NodeBase):
             catch_up=catch_up,
             timeout=timeout,
             progress=progress,
+            wait=wait,
+            seed=seed,
         )
         return self._core.fetch(request)
 
@@ -123,25 +131,58 @@ class Node(NodeBase):
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
+        wait: bool = False,
+        seed: bool = False,
+        rollback: bool = True,
     ) -> Generator[Fetched, None, None]:
         """The current version and then each newer one, as deltas. The arguments are those of `fetch`.
 
         Each step of the iterator waits for a version, fetches it and applies it whole, so `into` never changes
         during the body of the loop. Versions published meanwhile are skipped. `timeout` bounds each step.
+        With `rollback=False`, so are versions whose step is below that of the last one.
         """
-        request = Request(peers=strings("the ticket", ticket), name=name, timeout=timeout, progress=progress)
-        follower = Follower(self._engine, request, into, device, include)
+        follower = self._follower(
+            ticket, into, device, include, rollback, name=name, wait=wait, seed=seed, timeout=timeout, progress=progress
+        )
+        return self._core._versions(follower)
 
-        def versions() -> Generator[Fetched, None, None]:
-            try:
-                while True:
-                    with follower.next_fetch() as fetch:
-                        self._core._download(fetch, request)
-                        with uninterrupted():
-                            fetched = follower.delivered(fetch.commit())
-                    yield fetched
-            finally:
-                if not self._engine.in_forked_child:
-                    self._portal.soon(follower.close)
+    def subscribe(
+        self,
+        ticket: str | Iterable[str],
+        *,
+        name: str = DEFAULT_NAME,
+        into: Any = None,
+        device: torch.device | str | int | None = None,
+        include: str | Iterable[str] | None = None,
+        wait: bool = False,
+        seed: bool = False,
+        rollback: bool = True,
+    ) -> Subscription:
+        """Like `follow`, but versions are downloaded and verified in the background, and written when you `apply`."""
+        background = Background(
+            self._engine, self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
+        )
+        self._core.spawn(background.run)
+        return Subscription(self._core, background)
 
-        return versions()
+    def compare(
+        self,
+        ticket: str | Iterable[str],
+        state: Any,
+        *,
+        name: str = DEFAULT_NAME,
+        step: int | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """The dotted paths at which a module or a nested state differs from the peer's, in any bit or by being absent.
+
+        Only hashes travel, and nothing is written.
+        """
+        return self._core.run(self._comparing(ticket, state, name=name, step=step, timeout=timeout))
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Return once no peer is fetching from this node, and the followers that were waiting have its last version.
+
+        Raises `StalledError` after `timeout` seconds.
+        """
+        self._core.run(lambda: self._engine.drain(timeout))

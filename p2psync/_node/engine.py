@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,50 +19,58 @@ from p2psync._delivery.destinations import InPlace, NewState
 from p2psync._delivery.plan import Destination
 from p2psync._delivery.received import CPU
 from p2psync._display import show_progress
-from p2psync._errors import LimitExceededError, SyncError, shortage, ungrouped
+from p2psync._errors import LimitExceededError, StalledError, SyncError, shortage, ungrouped
+from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
-from p2psync._fetch.follow import Subscription
 from p2psync._fetch.peers import Peers
+from p2psync._fetch.remote_peer import Asker
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
+from p2psync._fetch.seeding import Seeder
 from p2psync._net.network import Network
+from p2psync._net.throttle import Throttle
 from p2psync._node.gather import Gather
-from p2psync._options import Settings, checked_name, checked_step, strings
-from p2psync._report import Fetched, Phase, Progress
+from p2psync._options import Settings, checked_name, checked_step, checked_timeout, strings
+from p2psync._report import Phase, Progress, Receiver
 from p2psync._serve.server import Server
 from p2psync._staging import Stager, Streams
 from p2psync._store.catalog import Catalog
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
-from p2psync._store.store import Cache, MemoryCache, RollingCache
+from p2psync._store.store import Cache, MemoryCache
 from p2psync._threads import run_sync
 from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket, split_tickets
 
 logger = logging.getLogger("p2psync")
 
 _HOUSEKEEPING_S = 1.0
+_DRAIN_POLL_S = 0.05
 # A loop that fetches or publishes again within this time finds its buffer warm. Otherwise it is given back.
 _IDLE_BUFFER_S = 30.0
 
 
-def destination_for(
-    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None, earlier: object = None
-) -> Destination:
-    """What `fetch`'s options ask for."""
+def destinations(
+    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None
+) -> Callable[[object], Destination]:
+    """What `fetch`'s options ask for. The function takes the state that was fetched before, or None."""
     patterns = None if include is None else strings("include", include)
     if patterns == []:
         raise ValueError("include is empty. Give at least one pattern, or None for the whole state")
     if into is not None:
         if device is not None:
             raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
-        return InPlace(into, patterns)
-    if device is None:
-        return NewState(CPU, patterns, earlier)
+        return lambda _: InPlace(into, patterns)
     try:
         # This also turns "cuda" into the calling thread's current device.
-        return NewState(torch.empty(0, device=device).device, patterns, earlier)
+        return functools.partial(NewState, CPU if device is None else torch.empty(0, device=device).device, patterns)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def destination_for(
+    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None
+) -> Destination:
+    return destinations(into, device, include)(None)
 
 
 @contextlib.contextmanager
@@ -94,6 +104,8 @@ class Engine:
             cache=cache,
             network=self.network,
             seeds=seeds,
+            seeders={},
+            pace=None if settings.download_limit is None else Throttle(settings.download_limit).pacer(),
             stall_timeout=settings.stall_timeout,
             max_state_size=settings.max_state_size,
             compression=settings.compression,
@@ -119,7 +131,7 @@ class Engine:
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
-                    self._nursery = nursery
+                    self._nursery, self._token = nursery, trio.lowlevel.current_trio_token()
                     nursery.start_soon(self.network.run, self.listener)
                     nursery.start_soon(self._keep_house)
                     try:
@@ -144,6 +156,12 @@ class Engine:
             if raised is not None:
                 raise raised
 
+    def soon(self, function: Callable[[], object]) -> None:
+        """Have the loop call a function that cannot fail. Any thread may call this, and so may a finalizer."""
+        if not self.in_forked_child:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(function)
+
     def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
         """Call it in the trio thread. What the work raises is logged, and does not end the node."""
 
@@ -167,8 +185,8 @@ class Engine:
         self.stager.trim(_IDLE_BUFFER_S)
 
     def _free_all(self) -> None:
-        for name in self.catalog.names():
-            self.catalog.unpublish(name)
+        for name in [*self.catalog.names(), *self._resources.seeders]:
+            self.unpublish(name)
         for cache in self._caches.values():
             cache.clear()
         self.stager.close()
@@ -206,16 +224,30 @@ class Engine:
         if self.catalog.is_live(checked_name(name)):
             raise ValueError(f"a TrainingSync serves the name {name!r}. Publish under another, or unpublish it first")
         self.catalog.publish(name, state, checked_step(step), streams)
+        self.soon(self.server.published)
 
     def unpublish(self, name: str) -> None:
-        self.check_usable()
-        self.catalog.unpublish(checked_name(name))
+        """Also ends the seeding of that name."""
+        self.catalog.unpublish(name)
+        if seeder := self._resources.seeders.pop(name, None):
+            seeder.close()
 
-    def peers(self, request: Request) -> Peers:
+    def peers(self, request: Request, *, following: bool = False) -> Peers:
         self.check_usable()
         named = dict.fromkeys(parse_ticket(peer) if isinstance(peer, str) else peer for peer in request.peers)
         dialers = [self.network.dialer(peer) if isinstance(peer, Ticket) else peer for peer in named]
-        return Peers(dialers, request.name, self._resources.stall_timeout)
+        asker = Asker(seeder=self._seeder(request, following), following=following, waits=bool(request.wait))
+        return Peers(dialers, request.name, self._resources.stall_timeout, asker)
+
+    def _seeder(self, request: Request, following: bool) -> Seeder | None:
+        reseed, is_reachable = self._resources.reseed, self.network.addresses or self.network.registrations
+        if request.seed and not reseed:
+            raise ValueError("seed=True needs reseeding, which this node has turned off. Leave out reseed=False")
+        if request.seed and not is_reachable:
+            raise ValueError("seed=True needs a node that others can reach. Give it a listen address or a relay")
+        if request.seed or (following and reseed and is_reachable):
+            return Seeder(self.network, self._resources.seeds, lasting=request.seed)
+        return None
 
     def resources(self, request: Request) -> Resources:
         if request.cache is not None:
@@ -232,41 +264,21 @@ class Engine:
             return Gather(self, dataclasses.replace(request, peers=peers), Streams.capture(), known_ranks=known)
         return Fetch(self.resources(request), self.peers(request), request, Streams.capture())
 
+    async def compare(self, request: Request, comparison: Comparison) -> list[str]:
+        with trio.move_on_after(math.inf if request.timeout is None else request.timeout):
+            return await comparison.run(self.peers(request), request.step)
+        raise StalledError(f"the timeout of {request.timeout:g} s ran out while comparing.")
 
-class Follower:
-    """Makes the fetches of one `follow`, which share their lanes and build on each other."""
+    def receivers(self, name: str) -> list[Receiver]:
+        self.check_usable()
+        return self.server.receivers(checked_name(name))
 
-    def __init__(
-        self,
-        engine: Engine,
-        request: Request,
-        into: Any,
-        device: torch.device | str | int | None,
-        include: str | Iterable[str] | None,
-    ) -> None:
-        self._engine = engine
-        self._request = request
-        self._into, self._device = into, device
-        self._include = None if include is None else strings("include", include)
-        destination_for(into, device, self._include)  # so that bad options show at once
-        self._peers = engine.peers(request)
-        self._subscription = Subscription()
-        resources = engine.resources(request)
-        self._resources = dataclasses.replace(resources, cache=RollingCache(resources.cache))
-        self._earlier: object = None
-
-    def next_fetch(self) -> Fetch:
-        """Call it in the user's thread."""
-        self._engine.check_usable()
-        destination = destination_for(self._into, self._device, self._include, self._earlier)
-        request = dataclasses.replace(self._request, destination=destination)
-        return Fetch(self._resources, self._peers, request, Streams.capture(), self._subscription)
-
-    def delivered(self, fetched: Fetched) -> Fetched:
-        self._subscription.delivered(fetched.step, fetched.version)
-        self._earlier = fetched.state
-        return fetched
-
-    def close(self) -> None:
-        """Call it in the trio thread."""
-        self._peers.close(done=True)
+    async def drain(self, timeout: float | None) -> None:
+        with trio.move_on_after(math.inf if (timeout := checked_timeout(timeout)) is None else timeout):
+            while busy := self.server.busy_receivers():
+                await trio.sleep(_DRAIN_POLL_S)
+        if busy:
+            raise StalledError(
+                f"the timeout of {timeout:g} s ran out with peer {', '.join(busy)} still fetching. "
+                "Drain again, or close the node to cut that short."
+            )

@@ -189,6 +189,8 @@ class Gather:
             return False
         if request.catch_up:
             raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
+        if request.seed:
+            raise ValueError("seed=True cannot be used with the ranks of a sharded run. Fetch without it")
         resharding = await run_sync(functools.partial(Resharding, manifests, request.rank))
         plan = await run_sync(functools.partial(request.destination.plan, resharding.skeleton))
         needs = await run_sync(functools.partial(resharding.needs, plan))
@@ -236,6 +238,9 @@ class Gather:
             self.step = step
             return [described.manifest for described in await each(self._ranks, lambda peers: peers.reserve(step))]
 
+        if self._request.wait:
+            wanted = self._request.step
+            await each(self._ranks, lambda peers: peers.wait_for(lambda _, step: wanted is None or step >= wanted))
         if self._request.step is not None:
             return await reserve(self._request.step)
         for attempt in range(ATTEMPTS):

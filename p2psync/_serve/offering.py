@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable
 
 import trio
 
 from p2psync._errors import NoStateError, SyncError, ungrouped
 from p2psync._net.lane import Lane
+from p2psync._serve.receivers import Receivers
+from p2psync._serve.tracker import Tracker
 from p2psync._store.catalog import Catalog
 from p2psync._store.live import COPYING, Patience
 from p2psync._store.served import Gone
@@ -16,34 +19,70 @@ from p2psync._store.snapshot import Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, stoppable
 from p2psync._wire import messages
+from p2psync._wire.features import Feature
 from p2psync._wire.messages import Describe, Failure, Message, Offer, Working
 
 # Also how soon a donor notices that the receiver it is hashing for has gone.
 _HEARTBEAT_S = 0.2
+# A peek that waits for news is answered well within a lane's patience. Only `publish` wakes it, so it also looks.
+_LONGEST_WAIT_S, _LOOK_AGAIN_S = 4.0, 0.1
 
 
-async def offer(
-    lane: Lane, request: Describe, catalog: Catalog, may_read: Callable[[str], bool]
-) -> tuple[Message, bytes]:
-    """The answer and its payload. Until there is one, the lane is told what is going on."""
-    try:
-        if not may_read(request.name):
-            raise NoStateError(f"nothing is published under the name '{printable(request.name, 80)}'")
-        if request.peek:
-            step, serial = catalog.peek(request.name, request.step)
-            return Offer(step, serial=serial), b""
-        snapshot = await _with_heartbeats(lane, _Preparation(catalog, request, lane.peer_key))
-    except Gone:
-        return Failure(messages.GONE), b""
-    except SyncError as error:
-        names = [name for name in catalog.names() if may_read(name)]
-        hint = f". It has: {', '.join(map(repr, names[:8]))}" if names and request.name not in names else ""
-        return Failure(messages.NO_STATE, f"{str(error).rstrip('.')}{hint}."[:1000]), b""
-    assert snapshot.version is not None
-    return Offer(snapshot.step, snapshot.version, len(snapshot.manifest), lane.bbr), snapshot.manifest
+class Offering:
+    """Use it in the trio thread."""
+
+    def __init__(self, catalog: Catalog, tracker: Tracker | None, receivers: Receivers) -> None:
+        self._catalog, self._tracker, self._receivers = catalog, tracker, receivers
+        self._watchers = trio.lowlevel.ParkingLot()
+
+    def published(self) -> None:
+        self._watchers.unpark_all()
+
+    async def answer(self, lane: Lane, request: Describe, may_read: Callable[[str], bool]) -> tuple[Message, bytes]:
+        """The answer and its payload. Until there is one, the lane is told what is going on."""
+        try:
+            if not may_read(request.name):
+                raise NoStateError(f"nothing is published under the name '{printable(request.name, 80)}'")
+            return (await self._peek(lane, request), b"") if request.peek else await self._offer(lane, request)
+        except Gone:
+            return Failure(messages.GONE), b""
+        except SyncError as error:
+            names = [name for name in self._catalog.names() if may_read(name)]
+            hint = f". It has: {', '.join(map(repr, names[:8]))}" if names and request.name not in names else ""
+            return Failure(messages.NO_STATE, f"{str(error).rstrip('.')}{hint}."[:1000]), b""
+
+    async def _peek(self, lane: Lane, request: Describe) -> Offer:
+        seconds = min(max(request.wait, 0) / 1000, _LONGEST_WAIT_S)
+        self._receivers.watching(request.name, lane, time.monotonic(), seconds)
+        deadline = trio.current_time() + seconds
+        while True:
+            step, serial = self._catalog.peek(request.name, request.step)
+            if serial != request.serial or trio.current_time() >= deadline:
+                self._receivers.told(request.name, lane, time.monotonic(), serial)
+                return Offer(step, serial=serial)
+            with trio.move_on_at(min(deadline, trio.current_time() + _LOOK_AGAIN_S)):
+                await self._watchers.park()
+
+    async def _offer(self, lane: Lane, request: Describe) -> tuple[Offer, bytes]:
+        name, offered = request.name, None
+        self._receivers.asked(name, lane, time.monotonic())
+        try:
+            snapshot, difference = await _with_heartbeats(lane, _Preparation(self._catalog, request, lane.peer_key))
+            version = snapshot.version
+            assert version is not None
+            offered = version, snapshot.step
+        finally:
+            self._receivers.offered(name, lane, now := time.monotonic(), offered)
+        ahead, payload = "", difference or snapshot.manifest
+        if self._tracker is not None and Feature.FOLLOWING in lane.features:
+            ahead = self._tracker.ahead(
+                lane.key, version, lane.peer_key, request.ticket, now, name=name, base=request.base
+            )
+        self._receivers.sent(name, lane, now, len(payload))
+        return Offer(snapshot.step, version, len(payload), lane.bbr, difference=bool(difference), ahead=ahead), payload
 
 
-async def _with_heartbeats(lane: Lane, work: _Preparation) -> Snapshot:
+async def _with_heartbeats(lane: Lane, work: _Preparation) -> tuple[Snapshot, bytes | None]:
     ready = trio.Event()
 
     async def beat() -> None:
@@ -52,7 +91,7 @@ async def _with_heartbeats(lane: Lane, work: _Preparation) -> Snapshot:
                 return await ready.wait()
             await lane.run(lambda: lane.send(work.status()))
 
-    outcome: Snapshot | Exception
+    outcome: tuple[Snapshot, bytes | None] | Exception
     with ungrouped():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(beat)
@@ -71,15 +110,18 @@ class _Preparation:
 
     def __init__(self, catalog: Catalog, request: Describe, peer: bytes) -> None:
         self._checkout = functools.partial(catalog.checkout, request.name, request.step, peer)
-        self._peer = peer
+        self._catalog, self._request, self._peer = catalog, request, peer
         self._patience = Patience()
         self._snapshot: Snapshot | None = None
 
-    def run(self, stop: Stop) -> Snapshot:
+    def run(self, stop: Stop) -> tuple[Snapshot, bytes | None]:
+        """Also gives the manifest's difference from the one that the receiver holds, if there is a short one."""
         self._patience.check = stop.check
         self._snapshot = snapshot = self._checkout(self._patience)
         snapshot.compute_hashes(stop)
-        return snapshot
+        assert snapshot.version is not None
+        history = self._catalog.history(self._request.name)
+        return snapshot, history.manifest(snapshot.version, snapshot.manifest, self._request.base, time.monotonic())
 
     def status(self) -> Working:
         if (snapshot := self._snapshot) is None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from p2psync._codec import Codec
@@ -77,6 +77,13 @@ class ChunkSender:
         except Gone:  # too late to say so on this lane; the receiver's next one will be told
             raise ConnectionAbortedError from None
 
+    def send_parts(self, lane: Lane, parts: Sequence[bytes], raw: Data, own_buffer: memoryview) -> None:
+        """A chunk that is encoded already, in one step or as a chain of deltas."""
+        payload = b"".join(parts)
+        data = dataclasses.replace(raw, size=len(payload), parts=tuple(map(len, parts)) if len(parts) > 1 else ())
+        with self._buffers.borrow(wait=False) as buffer:
+            lane.send_with_bytes(data, payload, buffer or own_buffer)
+
     def send_encoded(
         self,
         lane: Lane,
@@ -90,7 +97,7 @@ class ChunkSender:
         with self._places.borrow(wait=False) as place:
             started = time.perf_counter()
             numeric = Feature.NUMERIC_DELTAS in lane.features
-            encoded = self._encode(source, span, base, numeric) if place or len(span) <= _SMALL_PIECE else None
+            encoded = self.encode(source, span, base, numeric) if place or len(span) <= _SMALL_PIECE else None
             data = dataclasses.replace(
                 raw, size=len(encoded or span), cost=round((time.perf_counter() - started) * 1e6)
             )
@@ -99,7 +106,7 @@ class ChunkSender:
                     return lane.send_with_bytes(data, encoded, buffer or own_buffer)
         self.send_raw(lane, source, span, data, own_buffer)
 
-    def _encode(
+    def encode(
         self, source: ChunkSource, span: range, base: tuple[ChunkSource, range] | None, numeric: bool
     ) -> bytes | None:
         with self._codecs.borrow(wait=True) as codec, source.reading(span) as chunk, contextlib.ExitStack() as stack:

@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 
+from p2psync._errors import NoStateError
+from p2psync._format.manifest import digest
 from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
 from p2psync._net.throttle import Throttle
 from p2psync._options import Settings
+from p2psync._report import Receiver
 from p2psync._serve.admission import Admission
-from p2psync._serve.offering import offer
+from p2psync._serve.deltas import Deltas, takes_chains
+from p2psync._serve.offering import Offering
+from p2psync._serve.receivers import Receivers
 from p2psync._serve.sending import SMALL_RECORD, ChunkSender, record_buffer
 from p2psync._serve.services import Services
 from p2psync._serve.tracker import Tracker
 from p2psync._store.catalog import Catalog
 from p2psync._store.served import ChunkSource, Gone, Seed
+from p2psync._store.snapshot import Snapshot
 from p2psync._threads import Stop
 from p2psync._wire import messages
-from p2psync._wire.messages import Data, Describe, Done, Failure, Gossip, Holdings, Offer, Open, Read
+from p2psync._wire.messages import Data, Describe, Digest, Done, Failure, Gossip, Holdings, Offer, Open, Read
 from p2psync._wire.records import MAX_RECORD
 
 # A receiver redials at no loss, so an unused lane need not be kept for long.
@@ -33,7 +40,7 @@ _SHARED_WITH_BBR = 48
 
 
 @dataclasses.dataclass
-class _Receiver:
+class _Peer:
     pace: Callable[[int, Stop], int] | None
     read_at: float = float("-inf")
 
@@ -47,16 +54,34 @@ class Server:
         self._settings = settings
         self._throttle = None if settings.upload_limit is None else Throttle(settings.upload_limit)
         self._sender = ChunkSender()
+        self._deltas = Deltas(catalog, self._sender.encode)
         self._tracker = Tracker()
-        self._receivers: dict[bytes, _Receiver] = {}
+        self._receivers = Receivers(settings.stall_timeout)
+        self._offering = Offering(catalog, self._tracker if settings.reseed else None, self._receivers)
+        self.published = self._offering.published
+        """Call it in the trio thread, to wake the followers."""
+        self._peers: dict[bytes, _Peer] = {}
         self._admission = Admission(keyring.swarm_key)
         self.services = Services(keyring)
-        self.delegates: dict[bytes, Callable[[Lane], Awaitable[None]]] = {}
         keyring.on_revoke = self._shut_out
 
     @property
     def is_idle(self) -> bool:
-        return not self._receivers
+        return not self._peers
+
+    def receivers(self, name: str) -> list[Receiver]:
+        return self._receivers.report(name, time.monotonic())
+
+    def busy_receivers(self) -> list[str]:
+        """The peers that are fetching, or are about to."""
+
+        def serial_of(name: str) -> int | None:
+            try:
+                return self._catalog.peek(name, None)[1]
+            except NoStateError:
+                return None
+
+        return self._receivers.busy(serial_of, time.monotonic())
 
     def pacer(self) -> Callable[[int, Stop], int] | None:
         """One peer's share of `upload_limit`."""
@@ -69,15 +94,16 @@ class Server:
             lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
             return
         try:
-            receiver = self._receivers.setdefault(lane.peer_key, _Receiver(self.pacer()))
+            receiver = self._peers.setdefault(lane.peer_key, _Peer(self.pacer()))
             lane.pace, lane.patience = receiver.pace, max(_IDLE_S, self._settings.stall_timeout)
             if self._keyring.honours(lane.key):  # it may have been revoked since the handshake
-                service = self.delegates.get(lane.key) or self.services.granted(lane.key)
+                service = self.services.granted(lane.key)
                 await (service or await self._serve_states(lane, receiver))(lane)
         finally:
+            self._receivers.closed(lane, time.monotonic())
             if not self._admission.leave(lane):
-                self._receivers.pop(lane.peer_key, None)
-            if not self._receivers:
+                self._peers.pop(lane.peer_key, None)
+            if not self._peers:
                 self._sender.trim()
 
     def _shut_out(self, key: bytes) -> None:
@@ -85,7 +111,7 @@ class Server:
         for lane in self._admission.lanes_under(key):
             lane.abort()
 
-    async def _serve_states(self, lane: Lane, receiver: _Receiver) -> Callable[[Lane], Awaitable[None]]:
+    async def _serve_states(self, lane: Lane, receiver: _Peer) -> Callable[[Lane], Awaitable[None]]:
         """Returns only if the peer opens a service, which is to have the lane from then on."""
         buffer = record_buffer(SMALL_RECORD)
         may_read = functools.partial(self._keyring.may_read, lane.key)
@@ -97,34 +123,54 @@ class Server:
                 if service:
                     return service
                 continue
-            answer, payload = await offer(lane, request, self._catalog, may_read)
+            answer, payload = await self._offering.answer(lane, request, may_read)
             if isinstance(answer, Offer):
-                encode, alone = self._settings.compression == "on", len(self._receivers) == 1
+                encode, alone = self._settings.compression == "on", len(self._peers) == 1
                 answer = dataclasses.replace(answer, encode=encode, alone=alone)
             await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
 
-    def _answer_at_once(self, lane: Lane, receiver: _Receiver, buffer: memoryview) -> Describe | Open:
+    def _answer_at_once(self, lane: Lane, receiver: _Peer, buffer: memoryview) -> Describe | Open:
         """The worker thread. Returns the first request that may have to wait, which is trio's business."""
         while True:
             try:
                 match lane.receive():
                     case Describe() | Open() as request:
                         return request
-                    case Read() as request:
-                        receiver.read_at = time.monotonic()
-                        self._read(lane, request, buffer)
-                    case Gossip() as request:
-                        self._gossip(lane, request, buffer)
-                    case Done(name, version, keep):
-                        if self._keyring.may_read(lane.key, name):
-                            self._catalog.release(name, version, lane.peer_key, keep=keep)
-                            self._tracker.leave(lane.key, version, lane.peer_key)
+                    case Read() | Gossip() | Digest() as request:
+                        self._answer(lane, receiver, request, buffer)
+                    case Done() as request:
+                        self._done(lane, request)
                     case _:
                         lane.send(Failure(messages.UNSUPPORTED, "this release does not know that request"))
             except Gone:
                 lane.send(Failure(messages.GONE))
 
-    def _source(self, lane: Lane, request: Read | Gossip) -> ChunkSource:
+    def _answer(self, lane: Lane, receiver: _Peer, request: Read | Gossip | Digest, buffer: memoryview) -> None:
+        source, before = self._source(lane, request), lane.sent
+        if isinstance(request, Read):
+            receiver.read_at = time.monotonic()
+            self._read(lane, source, request, buffer)
+        elif isinstance(request, Gossip):
+            self._gossip(lane, source, request, buffer)
+        else:
+            _send_digests(lane, source, request, buffer)
+        if not isinstance(source, Seed):
+            self._receivers.sent(request.name, lane, time.monotonic(), lane.sent - before)
+
+    def _done(self, lane: Lane, done: Done) -> None:
+        name, version, peer, now = done.name, done.version, lane.peer_key, time.monotonic()
+        if not self._keyring.may_read(lane.key, name):
+            return
+        self._catalog.release(name, version, peer, keep=done.keep)
+        if done.whole and (done.keep or done.seeding):
+            self._tracker.finish(lane.key, version, peer, now, name=name, seeding=done.seeding)
+        else:
+            self._tracker.leave(lane.key, peer, name)
+        if done.keep and self._settings.compression != "off":
+            self._deltas.bridge_soon(name, version)
+        self._receivers.done(name, lane, now, version, whole=done.whole, follows=done.keep)
+
+    def _source(self, lane: Lane, request: Read | Gossip | Digest) -> ChunkSource:
         """Access is checked for every request, so that it can end."""
         if (seed := self._seeds.get(lane.key)) is not None and seed.version == request.version:
             return seed
@@ -135,8 +181,16 @@ class Server:
             snapshot.lease(lane.peer_key)
         return snapshot
 
-    def _read(self, lane: Lane, request: Read, buffer: memoryview) -> None:
-        source = self._source(lane, request)
+    def _read(self, lane: Lane, source: ChunkSource, request: Read, buffer: memoryview) -> None:
+        wants_delta = request.encoded and request.count == 1 and request.base and not (request.length or request.offset)
+        if isinstance(source, Seed) and request.first in source.encoded:
+            encoded = source.encoded[request.first]
+            if wants_delta and encoded.base == request.base and takes_chains(lane.features):
+                return self._sender.send_parts(lane, encoded.parts, Data(0, lanes=self._fair_lanes(lane)), buffer)
+            if source.span(request.first, request.count) is None:
+                raise Gone
+        if isinstance(source, Seed) and not source.is_readable:
+            raise Gone
         span = source.span(request.first, request.count)
         if span is None or len(span) > MAX_RECORD:
             return lane.send(Failure(messages.INVALID, "there are no such chunks, or too many"))
@@ -147,6 +201,13 @@ class Server:
         data = Data(len(span[piece]), lanes=self._fair_lanes(lane), queue=round(lane.queue * 1e6))
         if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
             return self._sender.send_raw(lane, source, span[piece], data, buffer)
+        if wants_delta and isinstance(source, Snapshot):
+            started, shared = time.perf_counter(), len(self._peers) > 1
+            if parts := self._deltas.find(
+                request.name, source, request.first, request.base, lane.features, shared=shared
+            ):
+                data = dataclasses.replace(data, cost=round((time.perf_counter() - started) * 1e6))
+                return self._sender.send_parts(lane, parts, data, buffer)
         base = None
         if not isinstance(source, Seed) and (found := self._catalog.find_base(request.name, request.base)):
             snapshot, chunk = found
@@ -157,15 +218,28 @@ class Server:
     def _fair_lanes(self, lane: Lane) -> int:
         """TCP shares a link by connection, so peers get equal shares of it by having equally many."""
         now = time.monotonic()
-        active = sum(now - receiver.read_at < _ACTIVE_S for receiver in list(self._receivers.values()))
+        active = sum(now - receiver.read_at < _ACTIVE_S for receiver in list(self._peers.values()))
         return 0 if active <= 1 else max(1, (_SHARED_WITH_BBR if lane.bbr else MAX_WITHOUT_BBR) // active)
 
-    def _gossip(self, lane: Lane, request: Gossip, buffer: memoryview) -> None:
-        source = self._source(lane, request)
+    def _gossip(self, lane: Lane, source: ChunkSource, request: Gossip, buffer: memoryview) -> None:
+        name, version, peer, now = request.name, request.version, lane.peer_key, time.monotonic()
         if isinstance(source, Seed):
-            bitmap = source.bitmap()
-            lane.send_with_bytes(Holdings(len(bitmap)), bitmap, buffer)
+            final = source.final  # first, so that a final list is never one that was still growing
+            bitmap = source.bitmap(deltas=request.base == source.base and takes_chains(lane.features))
+            lane.send_with_bytes(Holdings(len(bitmap), final=final), bitmap, buffer)
         elif self._settings.reseed:
-            lane.send(self._tracker.gossip(lane.key, request.version, lane.peer_key, request.ticket, time.monotonic()))
+            holdings = self._tracker.gossip(lane.key, version, peer, request.ticket, now, name=name, base=request.base)
+            if request.seeding:
+                self._tracker.finish(lane.key, version, peer, now, name=name, seeding=True)
+            lane.send(Holdings() if request.seeding else holdings)
         else:
             lane.send(Holdings())
+
+
+def _send_digests(lane: Lane, source: ChunkSource, request: Digest, buffer: memoryview) -> None:
+    span, pieces = source.span(request.chunk, 1), list(itertools.pairwise(request.cuts))
+    if span is None or not pieces or not all(0 <= start < end <= len(span) for start, end in pieces):
+        return lane.send(Failure(messages.INVALID, "there is no such chunk, or the cuts do not ascend within it"))
+    with source.reading(span) as data:
+        hashes = b"".join(digest(data[start:end]) for start, end in pieces)
+    lane.send_with_bytes(Data(len(hashes)), hashes, buffer)

@@ -32,6 +32,13 @@ class Base(NamedTuple):
     load: Callable[[memoryview], None]
 
 
+class Encoded(NamedTuple):
+    """A chunk as it travelled, which can be passed on to a receiver with the same base."""
+
+    base: bytes
+    parts: tuple[bytes, ...]
+
+
 def _copy_chunk(store: Store, chunk: int, out: memoryview) -> None:
     if len(data := store.read(chunk)) == len(out):
         out[:] = data
@@ -47,6 +54,10 @@ class Assembly:
         self.done_bytes = 0
         self.fetched_bytes = 0
         self.verified = bytearray(len(selection))
+        """Nonzero for each chunk that lies verified in the store."""
+        self.encoded: dict[int, Encoded] = {}
+        """By the manifest's numbers."""
+        self.room_for_encoded = 0
         self.bases: dict[int, Base] = {}
         self._lock = threading.Lock()
         # Equal chunks, such as the zeros of a fresh optimizer, are fetched once.
@@ -73,6 +84,8 @@ class Assembly:
                 data = store.read(chunk)
                 fits = len(data) == bounds[twins[0] + 1] - bounds[twins[0]]
                 if fits and (not store.durable or digest(data) == chunk_hash):
+                    if store is self.store:
+                        self.verified[chunk] = 1
                     self._settle(chunk_hash, data, kept=chunk if store is self.store else None)
 
         for_each(held, take, stop)
@@ -133,16 +146,38 @@ class Assembly:
             gather(start, buffer[: bounds[batch[-1] + 1] - start])
             for_each(batch, functools.partial(compare, start), stop)
 
+    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
+        """Memory in which to put these chunks before they are verified."""
+        return self.store.window(chunks, spare)
+
+    def keep_encoded(self, chunk: int, encoded: Encoded) -> None:
+        with self._lock:
+            self.room_for_encoded -= sum(map(len, encoded.parts))
+            if self.room_for_encoded >= 0:
+                self.encoded[self.selection.remote[chunk]] = encoded
+
+    def finish(self) -> None:
+        """Let go of what only the transfer needed."""
+        self.bases.clear()
+
     def accept(self, chunks: range, window: memoryview) -> None:
-        """Verify and keep chunks that were fetched into the store's `window`. Raises `WrongChunk`."""
+        """Verify and keep chunks that were fetched into their `window`. Raises `WrongChunk`."""
         bounds, hashes = self.selection.bounds, self.selection.hashes
         base = bounds[chunks.start]
         parts = [window[bounds[chunk] - base : bounds[chunk + 1] - base] for chunk in chunks]
         if any(digest(data) != hashes[chunk] for chunk, data in zip(chunks, parts, strict=True)):
             raise WrongChunk
         for chunk, data in zip(chunks, parts, strict=True):
-            self.store.keep(chunk, data)
+            self._keep(chunk, data, in_window=True)
             self._settle(hashes[chunk], data, kept=chunk, fetched=True)
+
+    def _keep(self, chunk: int, data: memoryview, *, in_window: bool) -> None:
+        if not in_window:
+            window = self.store.window(range(chunk, chunk + 1))
+            window[:] = data
+            data = window
+        self.store.keep(chunk, data)
+        self.verified[chunk] = 1
 
     def _settle(self, chunk_hash: bytes, data: memoryview, kept: int | None = None, fetched: bool = False) -> None:
         """Put verified bytes in every place that wants them, other than the one where they are `kept`."""
@@ -150,10 +185,7 @@ class Assembly:
             twins = self._wanted.pop(chunk_hash, [])
         for chunk in twins:
             if chunk != kept:
-                window = self.store.window(range(chunk, chunk + 1))
-                window[:] = data
-                self.store.keep(chunk, window)
-            self.verified[chunk] = 1
+                self._keep(chunk, data, in_window=False)
         payload = self.selection.payload
         with self._lock:
             self.done_bytes += sum(payload[chunk] for chunk in twins)

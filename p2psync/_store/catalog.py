@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from p2psync._errors import NoStateError
 from p2psync._staging import Stager, Streams
+from p2psync._store.history import History
 from p2psync._store.live import LiveSource, Patience
 from p2psync._store.on_demand import OnDemand
 from p2psync._store.served import Gone
@@ -66,10 +67,16 @@ class Catalog:
         versions = self._versions.get(name)
         return versions.snapshots if versions else ()
 
+    def history(self, name: str) -> History:
+        versions = self._versions.get(name)
+        return versions.history if versions else History()
+
     def sweep(self) -> None:
-        """Free the snapshots of live sources that nobody needs."""
+        """Free the snapshots of live sources that nobody needs, and the deltas of states that nobody follows."""
         for live in self._live.copy().values():
             live.sweep()
+        for versions in self._versions.copy().values():
+            versions.history.sweep(time.monotonic())
 
     def peek(self, name: str, step: int | None) -> tuple[int, int]:
         """The step that `checkout` would give, and a number that changes with each publication. It costs nothing."""

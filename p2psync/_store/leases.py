@@ -15,18 +15,21 @@ _NEVER = float("-inf")
 
 class Demand(enum.IntEnum):
     NONE = 0
-    EXPECTED = 1
-    """A peer may come back for it, or for deltas against it."""
-    IN_FLIGHT = 2
+    BASE = 1
+    """A follower holds it, and will want deltas against it."""
+    EXPECTED = 2
+    """A peer has begun to fetch it, and may come back."""
+    IN_FLIGHT = 3
 
 
 def choose_victim(demands: Sequence[int]) -> int:
     """Which of the retained versions, oldest first, makes room for a new one.
 
-    The oldest that nobody is fetching goes first. Among versions in flight the newest goes, because its
-    receivers have the least to lose; so one transfer always finishes, however often the donor publishes.
+    The oldest that nobody is fetching goes first, since followers that hold it can be led on by deltas. Among versions
+    in flight the newest goes, because its receivers have the least to lose; so one transfer always finishes, however
+    often the donor publishes.
     """
-    return min(range(len(demands)), key=lambda i: (demands[i], -i if demands[i] else i))
+    return min(range(len(demands)), key=lambda i: (demands[i], -i if demands[i] > Demand.BASE else i))
 
 
 class Leases:
@@ -51,6 +54,17 @@ class Leases:
             else:
                 self._holding.pop(peer, None)
 
+    def inherit(self, other: Leases) -> None:
+        """The other's version is evicted. The deltas that its followers will get lead through this one."""
+        with other._lock:
+            holding = other._holding.copy()
+        with self._lock:
+            self._holding = holding | self._holding
+
+    def is_base(self, now: float) -> bool:
+        with self._lock:
+            return now - max(self._holding.values(), default=_NEVER) < _LEASE_S
+
     def is_held_by(self, peer: bytes, now: float) -> bool:
         return now - self._fetching.get(peer, _NEVER) < _LEASE_S
 
@@ -61,7 +75,9 @@ class Leases:
         with self._lock:
             idle = now - max(self._fetching.values(), default=_NEVER)
             as_base = now - max(self._holding.values(), default=_NEVER)
-        return Demand((min(idle, as_base) < _LEASE_S) + (idle < _ACTIVE_S))
+        if idle < _LEASE_S:
+            return Demand.IN_FLIGHT if idle < _ACTIVE_S else Demand.EXPECTED
+        return Demand.BASE if as_base < _LEASE_S else Demand.NONE
 
 
 def _renew(times: dict[bytes, float], peer: bytes, now: float) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from p2psync._codec import Element
 from p2psync._store.assembly import Assembly
+from p2psync._store.store import Store
 
 
 class Gone(Exception):
@@ -26,6 +27,19 @@ Lend = Callable[[range], contextlib.AbstractContextManager[memoryview]]
 
 def in_memory(data: memoryview) -> Lend:
     return lambda span: data[span.start : span.stop]
+
+
+def _by_chunks(store: Store) -> Lend:
+    """For a store whose chunks do not lie together."""
+
+    def lend(span: range) -> memoryview:
+        first, end = bisect.bisect_right(store.bounds, span.start) - 1, bisect.bisect_left(store.bounds, span.stop)
+        data = memoryview(b"".join(map(store.read, range(first, end))))
+        if len(data) != store.bounds[end] - store.bounds[first]:
+            raise Gone
+        return data[span.start - store.bounds[first] :][: len(span)]
+
+    return lend
 
 
 def dtype_runs(dtypes: Iterable[tuple[int, torch.dtype]]) -> list[tuple[int, torch.dtype]]:
@@ -95,16 +109,21 @@ class ChunkSource:
 class Seed(ChunkSource):
     """What a fetch, running or finished, has verified. The chunks keep the manifest's numbers."""
 
-    def __init__(self, assembly: Assembly) -> None:
+    def __init__(self, assembly: Assembly, base: bytes = b"") -> None:
         selection, blobs = assembly.selection, assembly.selection.manifest.blobs
         super().__init__(
             selection.bounds, dtype_runs(sorted((at, blobs[blob].dtype) for blob, at in selection.offsets.items()))
         )
         self.version = selection.manifest.version
+        self.base = base
+        """The version that the receiver held before."""
+        self.encoded = assembly.encoded
+        self.final = False
         self._verified = assembly.verified
         self._numbers = selection.remote
         self._count = len(selection.manifest.hashes)
-        self.fill(in_memory(assembly.store.contents()))
+        contents = assembly.store.contents()
+        self.fill(in_memory(contents) if len(contents) else _by_chunks(assembly.store))
 
     def span(self, first: int, count: int) -> range | None:
         place = bisect.bisect_left(self._numbers, first)
@@ -113,8 +132,11 @@ class Seed(ChunkSource):
             return None
         return super().span(place, count) if all(self._verified[place : last + 1]) else None
 
-    def bitmap(self) -> bytes:
-        """A bit for each chunk of the manifest, lowest first."""
+    def bitmap(self, *, deltas: bool = False) -> bytes:
+        """A bit for each chunk of the manifest, lowest first. With `deltas`, also for those that are here encoded."""
         flags = np.zeros(self._count, np.uint8)
-        flags[self._numbers] = self._verified
+        if self.is_readable:
+            flags[self._numbers] = self._verified
+        if deltas:
+            flags[list(self.encoded.copy())] = 1
         return np.packbits(flags, bitorder="little").tobytes()

@@ -37,12 +37,12 @@ class Snapshot(ChunkSource):
         self.numbers: dict[bytes, int] = {}
         """A chunk's number by its hash, once it is hashed."""
         self._head = head
-        self._hashes: dict[int, bytes] = {}
+        self.hashes: dict[int, bytes] = {}
         self._hashing = threading.Lock()
 
     @property
     def hashed_chunks(self) -> int:
-        return len(self._hashes)
+        return len(self.hashes)
 
     def compute_hashes(self, stop: Stop) -> None:
         """Work out `manifest` and `version`. Blocks. If it is stopped, the next call goes on from there."""
@@ -54,10 +54,10 @@ class Snapshot(ChunkSource):
         try:
             if self.version is None:
                 chunks = range(len(self.bounds) - 1)
-                for_each([chunk for chunk in chunks if chunk not in self._hashes], self._hash, stop)
-                self.manifest = manifest.finish(self._head, [self._hashes[chunk] for chunk in chunks])
+                for_each([chunk for chunk in chunks if chunk not in self.hashes], self._hash, stop)
+                self.manifest = manifest.finish(self._head, [self.hashes[chunk] for chunk in chunks])
                 self._head = b""
-                self.numbers = {chunk_hash: chunk for chunk, chunk_hash in self._hashes.items()}
+                self.numbers = {chunk_hash: chunk for chunk, chunk_hash in self.hashes.items()}
                 self.version = manifest.digest(self.manifest)
         finally:
             self._hashing.release()
@@ -66,7 +66,7 @@ class Snapshot(ChunkSource):
 
     def _hash(self, chunk: int) -> None:
         with self.reading(range(*self.bounds[chunk : chunk + 2])) as data:
-            self._hashes[chunk] = manifest.digest(data)
+            self.hashes[chunk] = manifest.digest(data)
 
     def lease(self, peer: bytes) -> None:
         self.leases.renew(peer, time.monotonic())

@@ -10,6 +10,7 @@ import torch
 
 from p2psync._format import manifest
 from p2psync._staging import ALIGNMENT, Stager, Streams
+from p2psync._store.history import History
 from p2psync._store.leases import choose_victim
 from p2psync._store.served import dtype_runs, in_memory
 from p2psync._store.snapshot import Snapshot
@@ -32,6 +33,7 @@ class Versions:
         self.keep = keep
         self.snapshots: tuple[Snapshot, ...] = ()
         """Oldest first. It is replaced and never changed, so reading it takes no lock."""
+        self.history = History()
         self._lock = threading.Lock()
         self._publishing = threading.Lock()
 
@@ -66,7 +68,10 @@ class Versions:
         with self._lock:
             removed = [snapshot for snapshot in self.snapshots if doomed(snapshot)]
             self.snapshots = tuple(one for one in (*self.snapshots, adding) if one and one not in removed)
+        heir = next((snapshot for snapshot in reversed(self.snapshots) if snapshot.version), None)
         for snapshot in removed:
+            if heir is not None and heir.created > snapshot.created:
+                heir.leases.inherit(snapshot.leases)
             snapshot.retire()
 
     def _victims(self) -> list[Snapshot]:

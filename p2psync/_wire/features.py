@@ -18,6 +18,8 @@ class Feature(StrEnum):
     """A lane may carry a channel: pieces of messages, both ways."""
     PIECES = "pieces"
     """A `Read` may ask for part of a chunk, and its `Data` tells how far the round trip has grown."""
+    FOLLOWING = "following"
+    """Chains of deltas, introductions in an `Offer`, and `Digest`."""
 
 
 def offered() -> frozenset[Feature]:

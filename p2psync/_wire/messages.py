@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from p2psync._wire.vocabulary import Vocabulary
 
 MAX_MESSAGE = 16 << 10
+# So many offsets fit one message.
+MAX_CUTS = 2048
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,13 @@ class Describe:
     step: int | None = None
     peek: bool = False
     """Only the step is wanted, so the donor need not copy or hash anything."""
+    serial: int = 0
+    wait: int = 0
+    """A peek may go unanswered for so many milliseconds, while its answer would have this `serial`."""
+    base: bytes = b""
+    """The version that the receiver holds. The manifest may come as its difference from that one's."""
+    ticket: str = ""
+    """As in `Gossip`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,10 @@ class Offer:
     """In the answer to a peek: it changes with every publication, even at the same step."""
     alone: bool = False
     """No other receiver is connected, so there is nobody to split the work with."""
+    difference: bool = False
+    """The payload is the manifest's difference from that of the `Describe`'s `base`."""
+    ahead: str = ""
+    """The tickets, separated by spaces, of receivers that have this version or soon will."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,18 @@ class Data:
     """The receiver's fair share of lanes, if the donor has to share them out."""
     queue: int = 0
     """The microseconds by which the sender's round trip exceeds the shortest that it has seen on this lane."""
+    parts: tuple[int, ...] = ()
+    """If given, the payload is deltas of these sizes, each of which has the result of the one before as its base."""
+
+
+@dataclass(frozen=True)
+class Digest:
+    """Asks for `Data` that holds the hash of a chunk's bytes between each of these offsets and the next."""
+
+    name: str
+    version: bytes
+    chunk: int
+    cuts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -85,6 +110,10 @@ class Done:
     version: bytes
     keep: bool = False
     """It will soon want a later one, as deltas against this."""
+    whole: bool = True
+    """It has all that it wanted of it."""
+    seeding: bool = False
+    """It goes on serving it, under the ticket that it has given."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +124,10 @@ class Gossip:
     version: bytes
     ticket: str = ""
     """Lets other receivers of this version, under the same key, fetch it from the sender."""
+    base: bytes = b""
+    """As in `Describe`. Receivers with the same one can pass deltas to each other."""
+    seeding: bool = False
+    """As in `Done`."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +140,8 @@ class Holdings:
     rank: int = 0
     members: int = 1
     """The asker is number `rank` of this many receivers, which split the work of fetching from the donor."""
+    final: bool = False
+    """The receiver that answers will get no further chunks of this version."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +235,7 @@ Message = (
     | Offer
     | Read
     | Data
+    | Digest
     | Done
     | Gossip
     | Holdings

@@ -14,7 +14,8 @@ import p2psync
 from p2psync._errors import out_of_threads
 from p2psync._fetch import peers, receiving
 from p2psync._net.dial import direct
-from p2psync._serve import admission, server
+from p2psync._serve import admission
+from p2psync._serve.offering import Offering
 from p2psync._store.disk_cache import DiskStore
 from p2psync._store.served import Seed
 from p2psync._wire.messages import Working
@@ -35,16 +36,16 @@ def test_a_donor_that_drips_its_manifest_is_overtaken(make_node):
 
 def keep_working(monkeypatch, node, counts):
     """Have the node say that it is hashing for as long as `counts` lasts, before each manifest."""
-    offer = server.offer
+    answer = Offering.answer
 
-    async def slowly(lane, request, catalog, *rest):
-        if catalog is node._engine.catalog and not request.peek:
+    async def slowly(offering, lane, request, *rest):
+        if offering._catalog is node._engine.catalog and not request.peek:
             for count in counts():
                 await lane.run(lambda count=count: lane.send(Working("hashing its state", count)))
                 await trio.sleep(0.05)
-        return await offer(lane, request, catalog, *rest)
+        return await answer(offering, lane, request, *rest)
 
-    monkeypatch.setattr(server, "offer", slowly)
+    monkeypatch.setattr(Offering, "answer", slowly)
 
 
 @pytest.mark.parametrize("counts", [lambda: itertools.cycle([0, 1]), itertools.count], ids=["alternates", "counts up"])
@@ -70,7 +71,7 @@ def test_a_neighbour_that_retracts_its_chunks_once_the_donor_has_left_ends_the_f
     donor.publish(noise(40))
     claim, trading, over = [b"\xff"], threading.Event(), threading.Event()
     bitmap = Seed.bitmap
-    monkeypatch.setattr(Seed, "bitmap", lambda seed: claim[0] * len(bitmap(seed)))
+    monkeypatch.setattr(Seed, "bitmap", lambda seed, **_: claim[0] * len(bitmap(seed)))
     # The joiner takes the neighbour's word and has yet to ask it for anything, when the donor is given up.
     useful, give_up = receiving.ChunkTransfer.useful_lanes, peers.HealthTable.give_up
 

@@ -11,7 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import trio
 
+import p2psync
+from p2psync._delivery.received import Received
 from p2psync._signals import uninterrupted
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1]
@@ -95,6 +98,38 @@ def test_what_the_kernel_knows_of_a_handler_is_left_as_it_was(tmp_path):
             assert action() == before
         finally:
             faulthandler.unregister(signal.SIGUSR1)
+
+
+def test_sections_that_overlap_hold_signals_until_the_last_has_ended():
+    first, second = uninterrupted(), uninterrupted()
+    with handling(signal.SIGTERM, preempt):
+        first.__enter__()
+        second.__enter__()
+        signal.raise_signal(signal.SIGTERM)
+        first.__exit__(None, None, None)
+        with pytest.raises(Preempted):
+            second.__exit__(None, None, None)
+        assert signal.getsignal(signal.SIGTERM) is preempt
+
+
+def test_a_trio_program_gets_a_signal_only_when_the_write_is_whole(donor, monkeypatch):
+    donor.publish({"w": torch.ones(8)})
+    into, seen, write, sent = {"w": torch.zeros(8)}, [], Received.write, threading.Event()
+
+    def signal_first(received, targets, *rest):
+        if targets := list(targets):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            trio.from_thread.run_sync(sent.set)  # so the main thread has had its chance to run the handler
+        write(received, targets, *rest)
+
+    async def main():
+        async with p2psync.open_node(listen=None) as node:
+            await node.fetch(donor.ticket, into=into)
+
+    monkeypatch.setattr(Received, "write", signal_first)
+    with handling(signal.SIGTERM, lambda *_: seen.append(into["w"].sum().item())):
+        trio.run(main)
+    assert sent.is_set() and seen == [8]
 
 
 def test_a_handler_that_the_section_sets_stays():

@@ -1,0 +1,108 @@
+"""The deltas that bring a receiver's chunk up to date: from the history if they are there, and else into it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection
+
+import trio
+
+from p2psync._store.catalog import Catalog
+from p2psync._store.history import Change, budget, is_sparse, is_worth_sending
+from p2psync._store.served import ChunkSource, Gone
+from p2psync._store.snapshot import Snapshot
+from p2psync._wire.features import Feature
+
+Encode = Callable[[ChunkSource, range, tuple[ChunkSource, range] | None, bool], bytes | None]
+
+# A bridge is given up if it is not sparse after this many bytes of chunks.
+_TRIAL_BYTES = 8 << 20
+
+
+def takes_chains(features: Collection[Feature]) -> bool:
+    return Feature.FOLLOWING in features and Feature.NUMERIC_DELTAS in features
+
+
+class Deltas:
+    """Lanes' threads call it."""
+
+    def __init__(self, catalog: Catalog, encode: Encode) -> None:
+        self._catalog = catalog
+        self._encode = encode
+        self._bridging = threading.Lock()
+        self._bridged = 0
+
+    def find(
+        self, name: str, snapshot: Snapshot, chunk: int, base: bytes, features: Collection[Feature], *, shared: bool
+    ) -> list[bytes] | None:
+        """Encodings to decode in turn, starting from `base`. None if no way leads from there, or none is short.
+
+        A dense one is kept only if it is `shared`, which is to say that other receivers are connected.
+        """
+        history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(_span(snapshot, chunk))
+        numeric = Feature.NUMERIC_DELTAS in features
+
+        def is_end(chunk_hash: bytes) -> bool:
+            is_known = history.get(Change(chunk_hash, new, numeric)) is not None
+            return is_known or self._catalog.find_base(name, chunk_hash) is not None
+
+        if not (takes_chains(features) or is_end(base)) or (found := history.chain(base, size, is_end)) is None:
+            return None
+        links, base = found
+        if not (links and base == new):
+            if (last := self._delta(name, snapshot, chunk, Change(base, new, numeric), shared=shared)) is None:
+                return None
+            links.append(last)
+        return links if len(links) == 1 or is_worth_sending(links, size) else None
+
+    def bridge_soon(self, name: str, version: bytes) -> None:
+        """A follower has reached this version. See that deltas lead here from the older ones that others still hold.
+
+        Mostly they do, since it came by them. But one that has just joined came by none.
+        """
+        try:
+            new, now = self._catalog.find(name, version), time.monotonic()
+        except Gone:
+            return
+        older = [old for old in self._catalog.snapshots(name) if old.created < new.created and old.leases.is_base(now)]
+        if older and self._bridged != new.serial and self._bridging.acquire(blocking=False):
+            self._bridged = new.serial
+            try:
+                trio.lowlevel.start_thread_soon(
+                    lambda: self._bridge(name, older, new), lambda _: self._bridging.release(), "p2psync worker"
+                )
+            except RuntimeError:  # no thread: they will get whole chunks
+                self._bridging.release()
+
+    def _bridge(self, name: str, older: list[Snapshot], new: Snapshot) -> None:
+        history, spent, covered = self._catalog.history(name), 0, 0
+        for old in (old for old in older if old.version and old.bounds == new.bounds):
+            with contextlib.suppress(Gone):
+                for chunk in range(len(new.bounds) - 1):
+                    change, size = Change(old.hashes[chunk], new.hashes[chunk], True), len(_span(new, chunk))
+                    if change.base != change.new and not history.leads_on(change.base):
+                        delta = self._delta(name, new, chunk, change, shared=False)
+                        spent, covered = spent + (len(delta) if delta else size), covered + size
+                        if covered > _TRIAL_BYTES and not is_sparse(spent, covered):
+                            return
+
+    def _delta(self, name: str, snapshot: Snapshot, chunk: int, change: Change, *, shared: bool) -> bytes | None:
+        span = _span(snapshot, chunk)
+
+        def encode() -> bytes | None:
+            found = self._catalog.find_base(name, change.base)
+            if found is None or len(_span(*found)) != len(span):
+                return None
+            return self._encode(snapshot, span, (found[0], _span(*found)), change.numeric)
+
+        def limit(size: int) -> int | None:
+            dense = not is_sparse(size, len(span))
+            return None if dense and not shared else budget(snapshot.bounds[-1], dense=dense)
+
+        return self._catalog.history(name).delta(change, encode, limit)
+
+
+def _span(snapshot: Snapshot, chunk: int) -> range:
+    return range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])
