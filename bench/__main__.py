@@ -8,7 +8,20 @@ import json
 import sys
 from pathlib import Path
 
-from bench import averaging, compression, dropin, long_link, loopback, memory, nat, publish, scale, swarm, training
+from bench import (
+    averaging,
+    compression,
+    dropin,
+    long_link,
+    loopback,
+    memory,
+    nat,
+    publish,
+    scale,
+    swarm,
+    training,
+    two_homes,
+)
 from bench.results import Result, Settings, Unavailable
 from p2psync._cli.arguments import parse_size
 from p2psync._cli.console import UsageError
@@ -36,6 +49,8 @@ ROWS = {
     "hm-link": dropin.clean_link,
     "hm-lossy": dropin.lossy_link,
     "hm-moving": dropin.moving_run,
+    "hm-homes": two_homes.cone_nats,
+    "hm-relayed": two_homes.symmetric_nats,
     "avg-loopback": averaging.loopback,
     "avg-link": averaging.clean_link,
     "avg-lossy": averaging.lossy_link,

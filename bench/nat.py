@@ -109,7 +109,7 @@ def idle_peers(settings: Settings) -> Iterator[Result]:
         async with trio.open_nursery() as nursery:
             for _ in range(IDLE_PEERS):
                 client = RelayClient(
-                    Initiator(parse_ticket(ticket), X25519PrivateKey.generate(), b"", 10), lambda _: None
+                    Initiator(parse_ticket(ticket), X25519PrivateKey.generate(), b"", 10), lambda *_: None
                 )
                 nursery.start_soon(Registration(client, lambda sock: sock.close(), KEEPALIVE_S).run)
                 await trio.sleep(0.003)

@@ -237,6 +237,9 @@ def relay(
         int, Option(metavar="N", min=1, help="How many connections to forward at once.")
     ] = Limits.connections,
     upload_limit: UploadLimit = None,
+    hivemind: Annotated[
+        bool, Option("--hivemind", help="Also be a hivemind run's bootstrap peer, on the next port.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Connect peers that cannot reach each other, until stopped.
@@ -246,7 +249,14 @@ def relay(
     limits = Limits(max_peers, max_connections, parse_rate(upload_limit))
     from p2psync._cli.relay import run
 
-    run(listen=listen or _ANY_PORT, announce=announce, identity=identity, limits=limits, as_json=as_json)
+    run(
+        listen=listen or _ANY_PORT,
+        announce=announce,
+        identity=identity,
+        limits=limits,
+        hivemind=hivemind,
+        as_json=as_json,
+    )
 
 
 @app.command()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import logging
 import textwrap
@@ -14,7 +15,9 @@ import trio
 from p2psync._cli.console import checking_options
 from p2psync._errors import NotAuthorizedError
 from p2psync._net.connection import DIRECT, PUNCHED, RELAYED, REVERSED
+from p2psync._net.dial.diagnosis import HIVEMIND_REMEDY
 from p2psync._net.doctor import Finding, examine
+from p2psync._net.interfaces import own_addresses
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
 from p2psync._node.portal import Portal
@@ -35,7 +38,7 @@ def run(peer: Ticket | None, options: NodeOptions, *, as_json: bool) -> bool:
     options = {**options, "stall_timeout": _TIMEOUT_S}
     with checking_options():
         settings = Settings(**options)
-    findings = [*check_network(settings, peer), *check_cuda()]
+    findings = [*check_network(settings, peer), *check_hivemind(), *check_cuda()]
     relays = [finding.status for finding in findings if finding.check == "relay"]
     reached = any(finding.check in _PATHS and finding.status == "yes" for finding in findings)
     ok = set(relays) != {"no"} and (peer is None or reached)
@@ -58,6 +61,16 @@ def check_network(settings: Settings, peer: Ticket | None) -> list[Finding]:
 
     with contextlib.closing(Network(settings)) as network, contextlib.closing(Portal(running)) as portal:
         return portal.call(lambda _: examine(network, peer, has_key=settings.key is not None))
+
+
+def check_hivemind() -> list[Finding]:
+    """Nothing where hivemind is not installed."""
+    if importlib.util.find_spec("hivemind") is None:
+        return []
+    if any(address.ip and address.ip.is_global for address in own_addresses(0)):
+        return [Finding("hivemind", "yes", "This host has a public address, so it can run `p2psync relay --hivemind`.")]
+    detail = "This host has no public address. By default, peers elsewhere fail to reach it with 'routing: not found'."
+    return [Finding("hivemind", "no", detail, HIVEMIND_REMEDY)]
 
 
 def check_cuda() -> list[Finding]:

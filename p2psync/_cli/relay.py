@@ -1,10 +1,12 @@
-"""`p2psync relay`. It never imports torch."""
+"""`p2psync relay`. It imports torch only for `--hivemind`."""
 
 from __future__ import annotations
 
 import json
 import resource
 import signal
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import trio
@@ -15,19 +17,31 @@ from p2psync._net.relay.server import Relay
 from p2psync._options import Settings
 from p2psync._wire.ticket import format_ticket
 
+_HIVEMIND_NOTE = (
+    "hivemind peers need only initial_peers, and p2psync.hivemind.install(behind_nat=True). Open both TCP ports. "
+    "Whoever can reach the one in initial_peers may join the DHT and use the relay."
+)
 
-def run(*, listen: str, announce: list[str] | None, identity: Path | None, limits: Limits, as_json: bool) -> None:
+
+def run(
+    *, listen: str, announce: list[str] | None, identity: Path | None, limits: Limits, hivemind: bool, as_json: bool
+) -> None:
     with checking_options():
         settings = Settings(listen=listen, announce=announce, identity=identity)
     assert settings.listen is not None
     _allow_open_files(limits.descriptors)
+    bootstrapping = _import_bootstrapping() if hivemind else None
     relay = Relay(settings.listen, settings.announce, settings.identity, limits)
     ticket, addresses = format_ticket(relay.ticket), [str(address) for address in relay.ticket.addresses]
 
-    async def serve() -> None:
+    async def serve(initial_peers: list[str] | None) -> None:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            print(json.dumps({"ticket": ticket, "addresses": addresses}) if as_json else ticket, flush=True)
+            facts = {"ticket": ticket, "addresses": addresses, **({"initial_peers": initial_peers} if hivemind else {})}
+            print(json.dumps(facts) if as_json else ticket, flush=True)
             tell(f"Relaying at {', '.join(addresses)}. The ticket is a secret. Give it to nodes as relay= or --relay.")
+            if hivemind:
+                tell(f"initial_peers={json.dumps(initial_peers)}")
+                tell(_HIVEMIND_NOTE)
             if identity is None:
                 tell("The ticket ends with this process. With --identity FILE it survives a restart.")
             async with trio.open_nursery() as nursery:
@@ -35,7 +49,16 @@ def run(*, listen: str, announce: list[str] | None, identity: Path | None, limit
                 await anext(signals)
                 nursery.cancel_scope.cancel()
 
-    trio.run(serve)
+    with bootstrapping(relay, settings.listen, settings.announce, limits) if bootstrapping else nullcontext() as peers:
+        trio.run(serve, peers)
+
+
+def _import_bootstrapping() -> Callable[..., AbstractContextManager[list[str]]]:
+    try:
+        from p2psync.hivemind._libp2p.bootstrap import bootstrapping
+    except ImportError as error:
+        raise UsageError(f"--hivemind cannot be used: {error}") from None
+    return bootstrapping
 
 
 def _allow_open_files(needed: int) -> None:

@@ -47,7 +47,7 @@ class NetContext:
         return Initiator(ticket, self.static, self.keyring.swarm_key, self.timeout)
 
     def relay_client(self, ticket: Ticket) -> RelayClient:
-        return RelayClient(self.initiator(ticket), self.local.note_outside_host)
+        return RelayClient(self.initiator(ticket), self.local.note_observed)
 
     def start(self, nursery: trio.Nursery, listener: Listener) -> None:
         self._running = nursery, listener

@@ -27,6 +27,8 @@ class LocalAddresses:
         """What the router forwards to us."""
         self.outside_hosts: tuple[str, ...] = ()
         """Where others say that our connections come from, the latest first."""
+        self.changes_ports = False
+        """Whether a relay last saw a connection of ours come from another port than its own."""
         # Loopback is only for readers on this host, unless the user chose it, as for a tunnel.
         chose_loopback = len(own) <= 1 or any(address.is_loopback for address in announce)
         self.host = None if chose_loopback else host_id()
@@ -43,6 +45,15 @@ class LocalAddresses:
         """The addresses, and our port on the outside hosts. That works behind a cloud's one-to-one NAT."""
         guessed = [Address(host, self.port) for host in self.outside_hosts if self._exposed]
         return tuple(dict.fromkeys([*self.addresses, *guessed]))[:MAX_ADDRESSES]
+
+    @property
+    def may_be_reachable(self) -> bool:
+        """Whether a peer at another site has any address to try."""
+        return bool(self.announced) or any(address.ip and address.ip.is_global for address in self.addresses)
+
+    def note_observed(self, inside: Address, outside: Address) -> None:
+        self.note_outside_host(outside.host)
+        self.changes_ports = inside.port != outside.port
 
     def note_outside_host(self, host: str) -> None:
         address = Address(host, 0).unmapped()

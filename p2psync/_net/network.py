@@ -25,13 +25,14 @@ from p2psync._net.lane import Lane
 from p2psync._net.listener import Listener, Preface, bind_with_identity
 from p2psync._net.local_addresses import LocalAddresses
 from p2psync._net.nat.port_mapping import MappingKeeper
+from p2psync._net.relay.client import RelayClient
 from p2psync._net.relay.registration import Registration
 from p2psync._net.sockets import shut_down
 from p2psync._options import Settings
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
 from p2psync._wire.noise import public_key
-from p2psync._wire.ticket import Ticket, format_ticket
+from p2psync._wire.ticket import MAX_RELAYS, Ticket, format_ticket
 
 logger = logging.getLogger("p2psync")
 
@@ -51,16 +52,26 @@ class Network:
             self.local = LocalAddresses(self._socket, settings.announce)
         self._context = context = NetContext(settings, self.static, self.keyring, self.local)
         self.spawn = context.spawn
-        self.inbound = self.guests = InboundLinks(context)
-        self.registrations = [
-            Registration(relay, functools.partial(context.admit, host=relay.name, path=RELAYED), context.keepalive)
-            for relay in context.relays
-        ]
+        self.inbound = InboundLinks(context)
+        self.registrations = [self._registration_at(relay) for relay in context.relays]
         # Either secret outlasts a process that is killed.
         lasting = BOOT_ID.encode() if BOOT_ID and not settings.identity else self.static.private_bytes_raw()
         self.mapping = MappingKeeper(self.local, lasting) if settings.port_mapping else None
         self._started = trio.Event()
         self._connections: dict[bytes, trio.CancelScope] = {}
+
+    def _registration_at(self, relay: RelayClient) -> Registration:
+        admit = functools.partial(self._context.admit, host=relay.name, path=RELAYED)
+        return Registration(relay, admit, self._context.keepalive)
+
+    async def add_relay(self, ticket: Ticket) -> None:
+        """Register at one more relay, and name it in the tickets from now on. Waits for the first attempt."""
+        relay, known = self._context.relay_client(ticket), self._context.relays
+        if len(known) < MAX_RELAYS and all(other.name != relay.name for other in known):
+            known.append(relay)
+            self.registrations.append(registration := self._registration_at(relay))
+            self.spawn(registration.run)
+            await registration.tried.wait()
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -76,9 +87,12 @@ class Network:
         """Somebody has seen our connections come from this IP address. Any thread may call this."""
         self.local.note_outside_host(host)
 
-    def dialer(self, ticket: Ticket, *, tunnel: OpenSocket | None = None) -> PathDialer:
-        """`tunnel` opens a stream whose far end the peer passes to `Listener.admit`."""
-        return PathDialer(self._context, self.inbound, _of_a_node(ticket), tunnel)
+    def dialer(self, ticket: Ticket, *, tunnel: OpenSocket | None = None, patient: bool = False) -> PathDialer:
+        """`tunnel` opens a stream whose far end the peer passes to `Listener.admit`.
+
+        A `patient` dialer gives a better path a moment to open before it settles for a detour.
+        """
+        return PathDialer(self._context, self.inbound, _of_a_node(ticket), tunnel, patient=patient)
 
     def listener(self, serve: Callable[[Lane], Awaitable[None]]) -> Listener:
         def find_key(selector: bytes) -> bytes | None:

@@ -92,6 +92,10 @@ class Hello:
     """The sender keeps this link open, so that it can be fetched from."""
     ticket: str = field(default="", repr=False)
     """The sender's own, if it wants the other node to have it."""
+    changes_ports: bool = False
+    """The sender's NAT gives its connections other ports than their own, so a punch will probably fail."""
+    seen: Address | None = None
+    """In the answer on a direct connection: where that comes from."""
 
 
 @dataclass(frozen=True)

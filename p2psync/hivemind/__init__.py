@@ -1,12 +1,11 @@
 """hivemind's optimizer and averagers, with p2psync carrying their state and their averaging rounds."""
 
-from p2psync.hivemind._compatibility import check_hivemind as _check_hivemind
+from p2psync.hivemind._compatibility import checked_hivemind as _checked_hivemind
 
-_check_hivemind()  # first, so that what is wrong is said in plain words and not by a failing import
-
-from p2psync.hivemind._averager import DecentralizedAverager  # noqa: E402
-from p2psync.hivemind._install import install  # noqa: E402
-from p2psync.hivemind._optimizer import Optimizer  # noqa: E402
-from p2psync.hivemind._state_averager import TrainingStateAverager  # noqa: E402
+with _checked_hivemind():
+    from p2psync.hivemind._averager import DecentralizedAverager
+    from p2psync.hivemind._install import install
+    from p2psync.hivemind._optimizer import Optimizer
+    from p2psync.hivemind._state_averager import TrainingStateAverager
 
 __all__ = ["DecentralizedAverager", "Optimizer", "TrainingStateAverager", "install"]

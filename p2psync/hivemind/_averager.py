@@ -7,7 +7,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from hivemind.averaging import averager as stock
@@ -18,12 +19,14 @@ from p2psync._node.api import Patience
 from p2psync._options import NodeOptions, Settings
 from p2psync._report import Report
 from p2psync._staging import Stager, Streams
+from p2psync.hivemind._averaging.accounting import Accounts, RoundReport
 from p2psync.hivemind._averaging.rounds import Rounds, suits_lanes
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._libp2p.endpoint import Endpoint, acquire_endpoint, release_endpoint
 from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._state.envelope import Schema, wrap
+from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.load import Abandoned, Load
 from p2psync.hivemind._state.sharing import AVERAGING, Sharing
 
@@ -33,13 +36,22 @@ default_options: NodeOptions = {}
 _REACHABILITY_OPTIONS = ("announce", "relay", "port_mapping")
 
 
+class Inherited(NamedTuple):
+    node_options: NodeOptions
+    extra: ExtraState
+
+
+building: ContextVar[Inherited | None] = ContextVar("building", default=None)
+"""What the optimizer under construction gives its averagers, also those that a subclass builds its own way."""
+
+
 def resolve_options(options: NodeOptions | None, *, client_mode: bool = False) -> NodeOptions:
     # Reseeding would serve chunks whatever allow_state_sharing says.
     resolved: Any = {"reseed": False, **default_options, **(options or {})}
     Settings(**resolved)
     if client_mode:
         resolved = {name: value for name, value in resolved.items() if name not in _REACHABILITY_OPTIONS}
-        resolved |= {"listen": None, "reseed": False}
+        resolved |= {"listen": None, "relay": None, "reseed": False}
     return NodeOptions(**resolved)  # type: ignore[typeddict-item]
 
 
@@ -57,13 +69,16 @@ class DecentralizedAverager(stock.DecentralizedAverager):
     last_report: Report | None = None
     _last_load: Load | None = None
     _loads = 0  # of those that replaced the state
-    _catches_up = False
+    _catches_up = _keeps_base = False
     _endpoint: Endpoint | None = None
     _sharing: Sharing | None = None
     _rounds: Rounds | None = None
+    _accounts: Accounts | None = None
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
 
     def __init__(self, *args: Any, node_options: NodeOptions | None = None, **kwargs: Any) -> None:
+        if node_options is None and (given := building.get()):
+            node_options = given.node_options
         self._node_options = resolve_options(node_options)
         super().__init__(*args, **kwargs)
 
@@ -89,6 +104,11 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         super().shutdown()
 
     @property
+    def last_round(self) -> RoundReport | None:
+        """What the latest all-reduce did and cost, or None before the first."""
+        return self._accounts.last if self._accounts else None
+
+    @property
     def allow_state_sharing(self) -> bool:
         """Whether other peers can download this peer's state. Turning it off also ends p2psync peers' downloads."""
         return bool(super().allow_state_sharing)
@@ -112,14 +132,21 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         with self._rounds.stepping(self, step) if self._rounds else contextlib.nullcontext():
             await super()._step(step=step, **kwargs)
 
+    async def _aggregate_with_group(self, *args: Any, **kwargs: Any) -> Any:
+        gathered = await super()._aggregate_with_group(*args, **kwargs)
+        # hivemind's callers take the size of this for the number of peers that were averaged with, and log it.
+        return {self.peer_id: gathered[self.peer_id]} if self._rounds and self._rounds.came_to_nothing else gathered
+
     async def _run_allreduce_inplace_(
         self, tensors: Sequence[torch.Tensor], group_info: Any, group_id: bytes | None = None, **kwargs: Any
     ) -> None:
-        if self._rounds is None or not suits_lanes(tensors, group_info, kwargs):
-            await super()._run_allreduce_inplace_(tensors, group_info, group_id, **kwargs)
-            return
         group_id = group_info.group_id if group_id is None else group_id
-        self._running_groups[group_id].set_result(None)  # or hivemind would warn that it did not finish
+        running = self._running_groups[group_id]
+        if self._rounds is None or not suits_lanes(tensors, group_info, kwargs):
+            async with self._rounds.on_the_slow_path(tensors, running) if self._rounds else contextlib.nullcontext():
+                await super()._run_allreduce_inplace_(tensors, group_info, group_id, **kwargs)
+            return
+        running.set_result(None)  # or hivemind would warn that it did not finish
         await self._rounds.order(tensors, group_id, group_info.peer_ids, self._averaging_alpha, **kwargs)
         self.last_updated = get_dht_time()
         self._state_updated.set()
@@ -142,6 +169,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
                 self._sharing = Sharing(self, self._endpoint, self._get_handle_name(self.prefix, PROTOCOL))
             if not self.is_alive():  # a child that is running already knows nothing of lanes
                 self._rounds = Rounds(self, self._endpoint)
+                self._accounts = self._rounds.accounts
         except BaseException:
             self._leave_network()
             raise

@@ -1,11 +1,10 @@
-"""Gradient averagers: all average over lanes, and the few that have a state worth loading load it through p2psync."""
+"""hivemind's other averagers. All average over lanes, and those with a state worth loading load it by p2psync."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from hivemind.optim.grad_averager import GradientAverager
-from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
+from hivemind.optim import grad_averager, power_sgd_averager, training_averager
 
 from p2psync._options import NodeOptions
 from p2psync._staging import Stager, Streams
@@ -13,19 +12,41 @@ from p2psync.hivemind._averager import DecentralizedAverager
 from p2psync.hivemind._state.envelope import Schema
 from p2psync.hivemind._state.schemas import LikeOurs
 
+# `install` replaces the names in hivemind's modules.
+_Gradients: Any = grad_averager.GradientAverager
+_PowerSGD: Any = power_sgd_averager.PowerSGDGradientAverager
+_Training: Any = training_averager.TrainingAverager
 
-def uses_loaded_state(averager: GradientAverager) -> bool:
+
+def uses_loaded_state(averager: Any) -> bool:
     """The plain method only returns the peer's gradients, which hivemind's optimizer throws away."""
-    plain = (GradientAverager.load_state_from_peers, DecentralizedAverager.load_state_from_peers)
+    plain = (_Gradients.load_state_from_peers, DecentralizedAverager.load_state_from_peers)
     return type(averager).load_state_from_peers not in plain
 
 
 class _Adopted(DecentralizedAverager):
+    """Goes under a class of hivemind's. Those copy what they load without a check, so the check is made here."""
+
     def _schema(self, stager: Stager, streams: Streams) -> Schema:
-        if not isinstance(self, PowerSGDGradientAverager):
-            return super()._schema(stager, streams)
-        _, tensors, *_ = self.get_current_state()
-        return LikeOurs(self.serializer, [(f"PowerSGD matrix {n}", tensor) for n, tensor in enumerate(tensors)])
+        if isinstance(self, _PowerSGD):
+            _, tensors, *_ = self.get_current_state()
+            return LikeOurs(self.serializer, [(f"PowerSGD matrix {n}", tensor) for n, tensor in enumerate(tensors)])
+        if isinstance(self, _Training):
+            own = [*(p for group in self.opt.param_groups for p in group["params"]), *self.extra_tensors]
+            return LikeOurs(self.serializer, [(f"tensor {n}", tensor) for n, tensor in enumerate(own)], custom=True)
+        return super()._schema(stager, streams)
+
+
+class GradientAverager(_Gradients, _Adopted):
+    """hivemind's class, with p2psync under it."""
+
+
+class PowerSGDGradientAverager(_PowerSGD, GradientAverager):
+    """hivemind's class, with p2psync under it."""
+
+
+class TrainingAverager(_Training, _Adopted):
+    """hivemind's class, with p2psync under it."""
 
 
 def build_adopted(factory: Any, options: NodeOptions, /, **kwargs: Any) -> Any:
@@ -33,7 +54,7 @@ def build_adopted(factory: Any, options: NodeOptions, /, **kwargs: Any) -> Any:
 
     The factory may be any callable, so the class can only be changed afterwards: before the fork, if it heeds `start`.
     """
-    averager = (factory or GradientAverager)(**kwargs | {"start": False})
+    averager = (factory or _Gradients)(**kwargs | {"start": False})
     if not isinstance(averager, DecentralizedAverager):
         kind = type(averager)
         averager.__class__ = type(kind.__name__, (kind, _Adopted), {"__module__": kind.__module__})

@@ -5,28 +5,42 @@ from __future__ import annotations
 import importlib
 
 from p2psync._options import NodeOptions, Settings
-from p2psync.hivemind import _averager
-from p2psync.hivemind._optimizer import Optimizer
+from p2psync.hivemind import _averager, _optimizer
+from p2psync.hivemind._gradients import GradientAverager, PowerSGDGradientAverager, TrainingAverager
+from p2psync.hivemind._libp2p.circuits import use_circuits
+from p2psync.hivemind._state.extra import ExtraStateOption, checked_option
 from p2psync.hivemind._state_averager import TrainingStateAverager
 
 _EXPORTED_BY = {
-    Optimizer: ("hivemind", "hivemind.optim", "hivemind.optim.optimizer"),
+    _optimizer.Optimizer: ("hivemind", "hivemind.optim", "hivemind.optim.optimizer"),
     TrainingStateAverager: ("hivemind.optim.state_averager",),
     _averager.DecentralizedAverager: ("hivemind", "hivemind.averaging", "hivemind.averaging.averager"),
+    GradientAverager: ("hivemind.optim.grad_averager",),
+    PowerSGDGradientAverager: ("hivemind.optim.power_sgd_averager",),
+    TrainingAverager: ("hivemind", "hivemind.optim", "hivemind.optim.training_averager"),
 }
 
 
-def install(*, node_options: NodeOptions | None = None) -> None:
-    """Make `hivemind.Optimizer` and the two averagers stand for p2psync's classes, in this process.
+def install(
+    *, node_options: NodeOptions | None = None, behind_nat: bool = False, extra_state: ExtraStateOption = None
+) -> None:
+    """Make `hivemind.Optimizer` and hivemind's averagers stand for p2psync's classes, in this process.
 
-    Call it before any `from hivemind import Optimizer`, which keeps the class that it found.
+    Call it before any `from hivemind import Optimizer`, which keeps the class that it found. The arguments hold for
+    whatever is built from now on, unless that is given its own. A later call replaces all three.
 
     Args:
-        node_options: Options of `p2psync.Node` for every optimizer and averager that is built from now on.
-            Their own `node_options` take precedence.
+        node_options: Options of `p2psync.Node`, for every optimizer and averager.
+        behind_nat: Make every `hivemind.DHT` reachable through its `initial_peers`, best those that
+            `p2psync relay --hivemind` prints.
+        extra_state: The `extra_state` of every `Optimizer`.
     """
     Settings(**node_options or {})
+    if not isinstance(behind_nat, bool):
+        raise TypeError(f"behind_nat must be True or False, not {behind_nat!r}")
+    _optimizer.default_extra_state = checked_option(extra_state)
     _averager.default_options = node_options.copy() if node_options else {}
+    use_circuits(behind_nat)
     for replacement, modules in _EXPORTED_BY.items():
         for module in modules:
             setattr(importlib.import_module(module), replacement.__name__, replacement)

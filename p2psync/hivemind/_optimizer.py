@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from hivemind.optim import optimizer as stock
@@ -12,9 +13,12 @@ from hivemind.optim import optimizer as stock
 from p2psync._backoff import Backoff
 from p2psync._options import NodeOptions
 from p2psync._report import Report
-from p2psync.hivemind._averager import DecentralizedAverager, resolve_options
+from p2psync.hivemind._averager import DecentralizedAverager, Inherited, building, resolve_options
+from p2psync.hivemind._averaging.accounting import RoundReport, latest_of
 from p2psync.hivemind._gradients import build_adopted, uses_loaded_state
 from p2psync.hivemind._log import logger
+from p2psync.hivemind._state.entry import Entry, combined
+from p2psync.hivemind._state.extra import ExtraState, ExtraStateOption
 from p2psync.hivemind._state_averager import TrainingStateAverager
 
 # The pause doubles from the first to the last, which is as long as a dead donor stays listed in the DHT.
@@ -24,14 +28,19 @@ _ATTEMPTS_WHEN_LEVEL = 2
 
 _Stock: Any = stock.Optimizer
 
+default_extra_state: ExtraStateOption = None
+"""What `install` was given."""
+
 
 class Optimizer(_Stock):
     """hivemind's optimizer, whose state and averaging rounds travel by p2psync.
 
     Args:
         node_options: The options of `p2psync.Node`, as a dict.
-        catch_up: If a download outlasts an epoch, go on to the newest parameters by deltas, and keep the
-            optimizer statistics of the epoch that was downloaded. Without it such a peer never joins.
+        catch_up: If the run moves on during a load, fetch what has changed. If the download outlasts an epoch, that
+            is the parameters alone, and the optimizer statistics stay older. Without it such a peer never joins.
+        extra_state: An object with `state_dict` and `load_state_dict`, such as an EMA, that is loaded along with the
+            parameters and never averaged. Or a dict of them by name, or a function that returns either.
 
     All other arguments are hivemind's.
     """
@@ -39,20 +48,60 @@ class Optimizer(_Stock):
     scheduled_grads: Any
     _parent_pid: int | None = None  # hivemind's __del__ reads it, also after a constructor has failed
 
-    def __init__(self, *, node_options: NodeOptions | None = None, catch_up: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        node_options: NodeOptions | None = None,
+        catch_up: bool = True,
+        extra_state: ExtraStateOption = None,
+        **kwargs: Any,
+    ) -> None:
         if not isinstance(catch_up, bool):
             raise TypeError(f"catch_up must be True or False, not {catch_up!r}")
         # hivemind replaces client_mode=True by the DHT's mode, but the user has asked not to be reached.
         self._wants_client_mode = bool(kwargs.get("client_mode"))
         self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)
         self._backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
-        super().__init__(**kwargs)
-        self.state_averager._catches_up = catch_up
+        self._extra = ExtraState(default_extra_state if extra_state is None else extra_state)
+        token = building.set(Inherited(self._node_options, self._extra))
+        try:
+            super().__init__(**kwargs)
+        finally:
+            building.reset(token)
+        self._carries_state = isinstance(self.state_averager, TrainingStateAverager)
+        # With local updates each peer's statistics are its own, so there is no step to be in.
+        in_step = catch_up and self._carries_state and self.use_gradient_averaging and not self.auxiliary
+        self._entry = Entry(self.tracker, enabled=in_step)
+        self.state_averager._catches_up, self.state_averager._keeps_base = catch_up, in_step
+        if not self._carries_state:
+            logger.warning(
+                "%s builds a state averager of stock hivemind, so p2psync does not carry its state%s. Call "
+                "p2psync.hivemind.install() before the module that defines %s is imported",
+                type(self).__name__,
+                ", and its extra_state is not loaded" if self._extra.objects else "",
+                type(self.state_averager).__name__,
+            )
 
     @property
     def last_report(self) -> Report | None:
         """What the latest `load_state_from_peers` cost, or None if it loaded nothing."""
         return getattr(self.state_averager, "last_report", None)
+
+    @property
+    def last_round(self) -> RoundReport | None:
+        """What the latest all-reduce of gradients or parameters did and cost, with the totals of both kinds."""
+        reports = [getattr(averager, "last_round", None) for averager in (self.grad_averager, self.state_averager)]
+        return latest_of([report for report in reports if report])
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, grad_scaler: Any = None
+    ) -> Any:
+        def outside() -> Any:
+            with self._extra.resting(False):  # Lightning's whole training_step runs in here
+                return closure and closure()
+
+        with self._extra.resting():
+            return super().step(closure and outside, batch_size, grad_scaler)
 
     def is_alive(self) -> bool:
         return hasattr(self, "grad_averager") and bool(super().is_alive())
@@ -70,6 +119,9 @@ class Optimizer(_Stock):
         """
         if not wait:
             raise ValueError("an optimizer cannot load in the background: leave out wait=False")
+        if not self._carries_state:
+            super().load_state_from_peers()
+            return
         timeout = self.load_state_timeout if timeout is None else timeout
         if self.scheduled_grads is not None and not self.scheduled_grads.done():
             self._tag_along_with_zero_weight(self.scheduled_grads)  # cancelling would restart the others' matchmaking
@@ -79,6 +131,7 @@ class Optimizer(_Stock):
         with self.tracker.pause_updates():
             self.state_averager._least_epoch = self.tracker.global_epoch - 1
             self._load_persistently(self.state_averager, timeout)
+            self._fetch_last_deltas()
             if self.grad_averager is not None and uses_loaded_state(self.grad_averager):
                 self._load_persistently(self.grad_averager, timeout)
             untrained = self._lacks_the_runs_weights()
@@ -87,6 +140,44 @@ class Optimizer(_Stock):
             self._backoff.reset()
         else:  # the next step will be back here at once
             self._back_off(f"Nothing was loaded: the run is at epoch {self.tracker.global_epoch}", self._backoff.next())
+
+    def _fetch_last_deltas(self) -> None:
+        """A peer that lands one epoch behind would go on with optimizer statistics that lack a step."""
+        averager, report = self.state_averager, self.last_report
+        if report is None:
+            return
+        self._entry.begin(whole=report.step == report.statistics_step)
+        while self._entry.lag(self.local_epoch) == 1 and self._entry.may_load_again():
+            averager._least_epoch = self.local_epoch + 1
+            averager.load_state_from_peers()
+            if (delta := self.last_report) is None:
+                break
+            report = combined(report, delta)
+        averager.last_report = report
+
+    def _update_global_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Until a joiner has averaged with them, the others may end an epoch without it. It then loads the result."""
+        entry = self._entry
+        if entry.is_open and not self.delay_grad_averaging:  # there the epoch rises before its round is over
+            if self._peers_lead() <= 0:
+                if entry.has_averaged:  # and that was the others' round of the same epoch, or they would lead now
+                    entry.end()
+            elif entry.may_load_again():
+                self.load_state_from_peers()
+                return
+        super()._update_global_epoch(*args, **kwargs)
+        if entry.is_open and not self.delay_grad_averaging:
+            entry.has_averaged = _was_shared(self.scheduled_grads)
+            if entry.has_averaged:
+                return
+            if self._peers_lead() < 0:  # it is they who will have to follow
+                entry.end()
+            elif entry.may_load_again():
+                self.load_state_from_peers()
+
+    def _peers_lead(self) -> int:
+        with self.tracker.pause_updates():
+            return self._entry.lag(self.local_epoch)
 
     def _load_persistently(self, averager: Any, timeout: float | None) -> None:
         if not isinstance(averager, DecentralizedAverager):  # a subclass has built its own
@@ -136,7 +227,6 @@ class Optimizer(_Stock):
                 averager.state_sharing_priority = self.local_epoch
 
     def _make_state_averager(self, **kwargs: Any) -> TrainingStateAverager:
-        kwargs.setdefault("node_options", self._node_options)
         if self._wants_client_mode:
             kwargs.setdefault("allow_state_sharing", False)
         try:
@@ -170,3 +260,8 @@ class Optimizer(_Stock):
         if self._wants_client_mode or not uses_loaded_state(averager):
             averager.allow_state_sharing = False  # else stock peers would download the gradients
         return averager
+
+
+def _was_shared(step: Any) -> bool:
+    """Whether an averager's step has averaged with another peer."""
+    return bool(step and step.done() and not step.cancelled() and not step.exception() and len(step.result()) > 1)

@@ -16,9 +16,10 @@ from hivemind.optim import state_averager as stock
 from p2psync._format.manifest import padded
 from p2psync._node.api import Patience
 from p2psync._staging import Stager, Streams
-from p2psync.hivemind._averager import DecentralizedAverager
+from p2psync.hivemind._averager import DecentralizedAverager, building
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._state.envelope import wrap
+from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.schemas import TrainingState
 from p2psync.hivemind._state.sharing import AVERAGING, STEPPING
 from p2psync.hivemind._state.step_ledger import StepLedger
@@ -43,11 +44,13 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
     _least_epoch = 0  # an optimizer sets it, so that one newcomer does not load from another
 
     def __init__(self, *, start: bool, **kwargs: Any) -> None:
+        self._extra = given.extra if (given := building.get()) else ExtraState()
         super().__init__(start=False, **kwargs)
-        require(self, "lock_optimizer", "step_executor")
+        require(self, "lock_optimizer", "step_executor", "finished_optimizer_step")
         # Every change to the state takes this lock. An overridden get_current_state may take it again.
         self.lock_optimizer = threading.RLock()
         self.step_executor: StepLedger = StepLedger(self.step_executor)
+        self.finished_optimizer_step = self.step_executor.finished_event()
         if start:
             self.run_in_background(await_ready=True)
 
@@ -93,10 +96,6 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         """
         return self._load(wait, timeout)
 
-    def _update_scheduler(self) -> None:
-        super()._update_scheduler()
-        self.step_executor.settle()  # the last thing that a step does under lock_optimizer
-
     def _apply_averaging_results_(self) -> None:
         with self.lock_optimizer:
             super()._apply_averaging_results_()
@@ -114,7 +113,9 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
             return Takeover(self, stager, streams, custom=self._sends_custom_state)
 
     def _preview(self) -> object:
-        return None if self._sends_custom_state else [tensor.detach() for tensor in TrainingState(self).tensors]
+        if self._sends_custom_state:
+            return None
+        return [tensor.detach() for tensor in TrainingState(self).tensors], self._extra.state()
 
     @contextlib.contextmanager
     def _standing_still(self, patience: Patience) -> Iterator[None]:
@@ -132,13 +133,14 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
         group_bits = self.get_group_bits()
         with patience.holding(self.lock_optimizer, STEPPING):
             custom = self.get_current_state() if self._sends_custom_state else None
-            with self._standing_still(patience):
+            with self._standing_still(patience), self._extra.still(patience) as extra:
                 state = TrainingState(self)
                 metadata, tensors, *_ = custom or (
                     self._metadata(state, group_bits),
                     [t.detach() for t in state.tensors],
                 )
-                yield self._true_epoch(), wrap(self.serializer.dumps(metadata), tensors, state.layout, state.statistics)
+                data = self.serializer.dumps(metadata)
+                yield self._true_epoch(), wrap(data, tensors, state.layout, state.statistics, extra)
 
     def _true_epoch(self) -> int:
         return self.step_executor.epoch(lambda: int(self.local_epoch))

@@ -17,7 +17,7 @@ from p2psync._packing import pack
 from p2psync._staging import Streams
 from p2psync._wire import ticket
 from p2psync.hivemind._averaging.lossy import Lossy
-from p2psync.hivemind._libp2p import daemon, introduction
+from p2psync.hivemind._libp2p import daemon, introduction, protobuf
 from p2psync.hivemind._state import stock_download
 from p2psync.hivemind._state.envelope import Schema, Unwrapping, wrap
 from p2psync.hivemind._state.schemas import TrainingState
@@ -41,6 +41,16 @@ _answer = pack({"ticket": ticket.format_ticket(ticket.Ticket((), KEY, KEY)), "ho
 def daemon_headers(data):
     with _holding(data) as sock:
         trio.run(daemon.accept_stream, sock)
+
+
+@target(protobuf.framed(b"\x08\x02\x22\x06\x08\x78\x10\x80\x80\x08\x28\x64"), errors=(OSError, EOFError))
+def libp2p_answers(data):
+    """A reservation with its limit, or an observed address."""
+    with _holding(data) as sock:
+        field = trio.run(protobuf.read_fields, daemon.Stream(sock, None, "", "").receive).get(4)
+    protobuf.fields_of(field)
+    if isinstance(field, bytes):
+        introduction.ip_in(daemon.multiaddr_text(field))
 
 
 @target(_answer)

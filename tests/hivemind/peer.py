@@ -47,17 +47,19 @@ def random_tensors(shapes, seed, dtype=torch.float32):
 
 
 class Peer(logging.Handler):
-    def __init__(self, initial_peers, **dht_options):
+    def __init__(self, initial_peers, behind_nat=False, **dht_options):
         super().__init__()
         multiprocessing.set_start_method("fork", force=True)  # hivemind works with no other
         MPFuture.reset_backend()  # or all peers would share its locks, the frozen ones too
         torch.set_num_threads(1)
+        self.records, self.built = [], []
+        logging.getLogger("hivemind").addHandler(self)
+        if behind_nat:
+            p2psync.hivemind.install(behind_nat=True)
         # hivemind's default would ask the router to open a port.
         self.dht = hivemind.DHT(list(initial_peers), nat_port_map=False, wait_timeout=2, start=True, **dht_options)
-        self.records, self.built = [], []
         self.subject = self.averager = None
         self.stop, self.stepper = threading.Event(), None
-        logging.getLogger("hivemind").addHandler(self)
 
     def emit(self, record):
         self.records.append((record.name, record.levelno, record.getMessage()))

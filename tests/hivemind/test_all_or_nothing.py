@@ -1,5 +1,7 @@
 """A load that is interrupted or refused leaves one whole state: the donor's, or the joiner's own."""
 
+import copy
+import errno
 import functools
 import os
 import signal
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from p2psync import StateMismatchError
+from p2psync._errors import shortage
 
 SCHEDULER = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5)
 DONORS = pytest.mark.parametrize("stock", [False, True], ids=["our donor", "stock donor"])
@@ -72,6 +75,56 @@ def test_an_optimizer_that_refuses_the_state_changes_nothing(peers, run, stock):
     with pytest.raises(StateMismatchError, match="the optimizer refused the peer's state .*not that rate"):
         joiner.load()
     assert joiner.run(everything) == before
+
+
+class Copying(torch.optim.Adam):
+    """It keeps copies of what it is given, and may fail when it is given anything a second time."""
+
+    loads = 0
+
+    def load_state_dict(self, state):
+        self.loads += 1
+        assert self.loads == 1
+        super().load_state_dict(copy.deepcopy(state))
+
+
+class Deriving(torch.optim.Adam):
+    """Writing into its state_dict does nothing."""
+
+    def state_dict(self):
+        return copy.deepcopy(super().state_dict())
+
+
+@DONORS
+@pytest.mark.parametrize("optimizer", [Copying, Deriving])
+def test_an_optimizer_with_its_own_way_of_saving_gets_the_whole_state_in_one_call(peers, run, stock, optimizer):
+    donor, joiner, _ = peers
+    donor.build("state", run, stock=stock, optimizer=optimizer)
+    donor.step(3)
+    joiner.build("state", run, seed=1, optimizer=optimizer)
+    joiner.await_donors(1)
+    joiner.load()
+    assert joiner.state() == donor.state()
+
+
+def run_out_of_disk(peer):
+    def prepare(request):
+        raise shortage(OSError(errno.ENOSPC, ""))
+
+    peer.averager._endpoint.core.prepare = prepare
+
+
+def test_what_this_machine_lacks_is_not_put_on_one_donor_after_another(peers, run):
+    *donors, joiner = peers
+    for priority, donor in enumerate(donors):
+        donor.build("plain", run)
+        donor.set(state_sharing_priority=priority)
+    joiner.build("plain", run)
+    joiner.await_donors(2)
+    joiner.await_donors(1, priority=1)
+    joiner.run(run_out_of_disk)
+    assert joiner.load() is None and "for now: this machine's disk is full" in joiner.log("ERROR")
+    assert joiner.log().count("Downloading parameters") == 1 and "No donor" not in joiner.log()
 
 
 def spoil_the_rate(peer):

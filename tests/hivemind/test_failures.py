@@ -151,6 +151,8 @@ def counts_and_epoch(peer):
     return {int(tensor.detach()) for tensor in (*peer.parameters, *counters)}, peer.averager.local_epoch
 
 
+# A refresh can lose the sample that would have ended an epoch, which then has two local updates.
+UNREFRESHED = dict.fromkeys(["min_refresh_period", "max_refresh_period", "default_refresh_period"], 600)
 DELAYED = {"delay_optimizer_step": True, "wait_for_trigger": functools.partial(time.sleep, 0.05)}
 
 
@@ -164,7 +166,7 @@ DELAYED = {"delay_optimizer_step": True, "wait_for_trigger": functools.partial(t
             "state", {"offload_optimizer": True}, {**DELAYED, "wait_for_delayed_updates": True}, id="awaiting a trigger"
         ),
         pytest.param("optimizer", {"delay_optimizer_step": True, "delay_grad_averaging": True}, {}, id="delayed"),
-        pytest.param("optimizer", {"use_local_updates": True}, {}, id="local updates"),
+        pytest.param("optimizer", {"use_local_updates": True, "tracker_opts": UNREFRESHED}, {}, id="local updates"),
     ],
 )
 def test_a_donor_that_keeps_stepping_serves_whole_steps_with_their_true_epoch(peers, run, kind, options, step_options):

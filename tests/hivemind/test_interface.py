@@ -335,7 +335,7 @@ def test_step_takes_hiveminds_leading_arguments():
 
 def test_an_untested_version_gets_a_warning(monkeypatch):
     monkeypatch.setattr(hivemind, "__version__", "1.2.0")
-    with pytest.warns(UserWarning, match=r"tested with hivemind 1\.1\.12, and this is 1\.2\.0"):
+    with pytest.warns(UserWarning, match=r"tested with hivemind 1\.1\.10 and 1\.1\.12, and this is 1\.2\.0"):
         _compatibility.check_hivemind()
 
 

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from p2psync import UnreachableError
+from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
 from tests.lab.sites import bytes_sent, separated
 from tests.net.support import Transfer
@@ -132,3 +133,10 @@ def test_the_error_gives_a_reason_for_every_path(internet):
     assert direct.startswith(f"direct: {home.ip}:")
     assert relayed.startswith("relayed: relay ") and f"{relay.site.ip}:7100 refused the connection" in relayed
     assert others.startswith("reversed and punched: not tried")
+
+
+def test_a_reachable_peer_tells_a_node_where_it_is_seen_from(internet):
+    home = internet.site("cone")
+    node = internet.node(home)
+    node.connect(internet.node(internet.site()).ticket)
+    assert api.of(node).network.local.outside_hosts == (home.public_ip,)

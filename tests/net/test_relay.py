@@ -28,7 +28,7 @@ def impatient(monkeypatch):
 
 
 def client_for(ticket, timeout=10):
-    return RelayClient(Initiator(ticket, X25519PrivateKey.generate(), b"", timeout), lambda host: None)
+    return RelayClient(Initiator(ticket, X25519PrivateKey.generate(), b"", timeout), lambda *seen: None)
 
 
 def test_a_joiner_needs_nothing_but_the_donors_ticket(hidden, joiner):

@@ -146,7 +146,7 @@ class Member:
             raise
         finally:
             for member, figures in outcome.members.items():
-                figures.path = partners[member].path
+                figures.path = partners[member].busiest_path()
                 figures.sent_bytes, figures.received_bytes = partners[member].count_bytes()
             averaged = sum(sending.averaged for sending in sendings.values()) + (own.averaged if own else 0)
             outcome.averaged_share = averaged / max(1, sum(c.numel for span in round_.spans.values() for c in span))

@@ -56,6 +56,7 @@ class Partner:
         self._plain = Traffic()  # the lanes that are not the channel's
         self._plain_path: str | None = None
         self._counted = (0, 0)
+        self._by_path: collections.Counter[str] = collections.Counter()
         self._users = 0
         self._sendings: dict[bytes, Sending] = {}
         self._ready: collections.deque[bytes] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
@@ -99,6 +100,11 @@ class Partner:
     @property
     def lanes(self) -> int:
         return self.channel.lanes + sum(not lane.aborted.is_set() for lane in self._plain.open)
+
+    def busiest_path(self) -> str | None:
+        """The one that has brought the most since the last call."""
+        before, self._by_path = self._by_path, self.channel.traffic.received_by_path() + self._plain.received_by_path()
+        return next((path for path, _ in (self._by_path - before).most_common(1)), self.path)
 
     def count_bytes(self) -> tuple[int, int]:
         """Those sent and those received since the last call."""

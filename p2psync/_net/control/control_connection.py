@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, ungrouped
-from p2psync._net.connection import DETOURS, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
+from p2psync._net.connection import DETOURS, DIRECT, PUNCHED, RELAYED, REVERSED, Connection, closed_on_error
 from p2psync._net.context import NetContext
 from p2psync._net.control.rpc_channel import Reply, RpcChannel, unsupported
 from p2psync._net.dial.initiator import Call
@@ -63,7 +63,9 @@ class ControlConnection:
     ) -> ControlConnection:
         channel = _channel(connection)
         with closed_on_error(connection), _patience(context, channel):
-            hello = await channel.exchange(Hello(context.local.guesses, host_id(), standing, ticket), Hello)
+            hello = await channel.exchange(_hello(context, standing=standing, ticket=ticket), Hello)
+        if hello.seen and hello.seen.ip and hello.seen.ip.is_global and connection.path == DIRECT:
+            context.local.note_outside_host(hello.seen.host)
         return cls(context, channel, hello, routes, obliging=standing)
 
     @classmethod
@@ -73,7 +75,8 @@ class ControlConnection:
             hello, reply = await channel.question()
         if not isinstance(hello, Hello):
             raise unsupported()
-        reply(Hello(context.local.guesses, host_id()))
+        seen = Address(*connection.sock.getpeername()[:2]).unmapped() if connection.path == DIRECT else None
+        reply(_hello(context, seen=seen))
         return cls(context, channel, hello, None, obliging=True)
 
     @property
@@ -183,6 +186,10 @@ async def take_callback(context: NetContext, connection: Connection) -> None:
     if expected := context.callbacks.claim(connection.session.key):
         reply(Ok())
         expected.deliver(connection)
+
+
+def _hello(context: NetContext, *, standing: bool = False, ticket: str = "", seen: Address | None = None) -> Hello:
+    return Hello(context.local.guesses, host_id(), standing, ticket, context.local.changes_ports, seen)
 
 
 def _channel(connection: Connection) -> RpcChannel:

@@ -14,6 +14,10 @@ from p2psync._net.sockets import Handshake
 from p2psync._text import printable
 from p2psync._wire.address import Address
 
+HIVEMIND_REMEDY = (
+    "Peers behind NAT need a public host to meet at: run `p2psync relay --hivemind` there, give every peer the "
+    "initial_peers that it prints, and call p2psync.hivemind.install(behind_nat=True) before the DHT is made."
+)
 _RIGHT_PORT = "Use the port that the peer listens on, or the public port that maps to it."
 # An alert or a handshake record, then the major version.
 _TLS_OPENINGS = (b"\x15\x03", b"\x16\x03")

@@ -46,6 +46,11 @@ class Introduced:
         if self._own_link is not None:
             self._own_link.close()
 
+    async def is_promising(self) -> bool:
+        """Whether a reversed or a punched lane is likely enough to wait for. Both are tried in any case."""
+        local = self._context.local
+        return local.may_be_reachable or not (local.changes_ports or (await self._link()).hello.changes_ports)
+
     async def _reversed(self, call: Call) -> Connection:
         if not self._context.local.port:
             raise UnreachableError("this node accepts no connections. Start it with listen=.")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import NamedTuple
 
 import trio
 
 from p2psync._backoff import Backoff
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
-from p2psync._net.connection import DETOURS, Connection
+from p2psync._net.connection import DETOURS, Connection, closed_on_error
 from p2psync._net.context import NetContext
 from p2psync._net.control.inbound_links import InboundLinks
 from p2psync._net.dial.dialer import KeyRefusedError, race
@@ -28,6 +29,8 @@ _MIN_HEAD_START_S = 1.5
 _PROVEN_BYTES = 256 << 10
 # The detours then go first for about this long, and for twice as long each time that it happens again.
 _FIRST_DOUBT_S = 3.0
+# A punch is arranged over a detour, and takes about twice as long as one more takes to open.
+_PATIENCE, _MIN_PATIENCE_S = 4, 0.25
 
 _NOT_INTRODUCED = "reversed and punched: not tried, as they have to be arranged over another path."
 _NO_RELAY = (
@@ -46,7 +49,15 @@ class _Shortcut(NamedTuple):
 class PathDialer:
     """The `Dialer` for a ticket."""
 
-    def __init__(self, context: NetContext, inbound: InboundLinks, ticket: Ticket, tunnel: OpenSocket | None) -> None:
+    def __init__(
+        self,
+        context: NetContext,
+        inbound: InboundLinks,
+        ticket: Ticket,
+        tunnel: OpenSocket | None,
+        *,
+        patient: bool = False,
+    ) -> None:
         self._context = context
         self.routes = Routes(context, ticket, tunnel)
         self.introduced = Introduced(context, inbound, self.routes)
@@ -55,6 +66,10 @@ class PathDialer:
         self._shortcut: _Shortcut | None = None
         self._shortcut_lost = trio.Event()
         self._spare: Connection | None = None
+        self._patient, self._settle_at = patient, math.inf
+        self._settled = trio.Event()
+        """A shortcut has been found, or none is worth waiting for."""
+        self._untried: set[Route] = set()
         self._search: trio.CancelScope | None = None
         self._was_linked = False
         self._doubt = Backoff(_FIRST_DOUBT_S, _LONGEST_PAUSE_S)
@@ -65,7 +80,12 @@ class PathDialer:
             spare, self._spare = self._spare, None
             return spare.lane()
         try:
-            return (await self._open()).lane()
+            began = trio.current_time()
+            connection = await self._open()
+            if connection.path in DETOURS and await self._finds_shortcut(connection, trio.current_time() - began):
+                connection.close()
+                return await self.dial()
+            return connection.lane()
         except KeyRefusedError as error:
             raise NotAuthorizedError(str(error)) from None
         except NotAuthorizedError as error:
@@ -92,6 +112,16 @@ class PathDialer:
             self._search = None
         self._lose_shortcut()
         self.introduced.close()
+
+    async def _finds_shortcut(self, detour: Connection, took: float) -> bool:
+        """Only the first detour waits for one. That is once it has opened, so that a failure is not delayed."""
+        if not self._patient:
+            return False
+        patience = min(_PATIENCE * took + _MIN_PATIENCE_S, self._context.timeout / 2)
+        self._settle_at = min(self._settle_at, trio.current_time() + patience)
+        with closed_on_error(detour), trio.move_on_at(self._settle_at):
+            await self._settled.wait()
+        return self._shortcut is not None
 
     def _in_doubt(self) -> bool:
         return trio.current_time() < self._doubted_until
@@ -140,10 +170,14 @@ class PathDialer:
     async def _search_shortcuts(self, scope: trio.CancelScope) -> None:
         introduced = self.introduced
         best_first = [self.routes.direct, introduced.moved, introduced.reversed, introduced.punched]
+        self._untried = set(best_first)
         with scope, contextlib.closing(introduced):
             async with trio.open_nursery() as nursery:
                 for rank, route in enumerate(best_first):
                     nursery.start_soon(self._keep_trying, route, best_first[rank + 1 :])
+                with contextlib.suppress(SyncError):
+                    if not await introduced.is_promising():
+                        self._settled.set()
 
     async def _keep_trying(self, route: Route, worse: list[Route]) -> None:
         """Each route has a task, so that one that hangs delays no other."""
@@ -157,12 +191,16 @@ class PathDialer:
             try:
                 connection = await route.open(self._call)
             except SyncError:
+                self._untried.discard(route)
+                if not self._untried:
+                    self._settled.set()
                 await trio.sleep(backoff.next())
                 continue
             if self._search is not None and (self._shortcut is None or self._shortcut.route in worse):
                 self._drop_spare()
                 self._shortcut = _Shortcut(route, max(2 * (trio.current_time() - began), _MIN_HEAD_START_S))
                 self._spare = connection
+                self._settled.set()
             else:
                 connection.close()
 

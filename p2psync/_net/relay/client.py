@@ -43,12 +43,12 @@ class Observation(NamedTuple):
 class RelayClient:
     """Its ticket holds the relay's secret, or else a token that only allows `dial` and `observe`."""
 
-    def __init__(self, initiator: Initiator, note_outside_host: Callable[[str], None]) -> None:
+    def __init__(self, initiator: Initiator, note_observed: Callable[[Address, Address], None]) -> None:
         self.name = f"relay {initiator.label}"
         self._ticket = initiator.ticket
         self._patience = initiator.timeout
         self._direct = Direct(initiator)
-        self._note_outside_host = note_outside_host
+        self._note_observed = note_observed
 
     def ticket_for(self, public_key: bytes) -> Ticket:
         """What a node's ticket says about this relay."""
@@ -115,6 +115,6 @@ class RelayClient:
             with trio.move_on_after(_ANSWER_S):
                 answer = await channel.exchange(question, expected)
                 if isinstance(answer, Observed):
-                    self._note_outside_host(answer.address.host)
+                    self._note_observed(Address(*channel.connection.sock.getsockname()[:2]), answer.address)
                 return answer
             raise UnreachableError(f"{self.name} did not answer within {_ANSWER_S:g} s. It may be frozen.")

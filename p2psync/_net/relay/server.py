@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import trio
+from blake3 import blake3
 
 from p2psync._errors import LimitExceededError, NotAuthorizedError, SyncError, UnreachableError
 from p2psync._net.connection import Connection
@@ -70,7 +71,12 @@ class Relay:
         self._undecided: collections.Counter[bytes] = collections.Counter()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
         where = LocalAddresses(sock, announce)
+        self.port = where.port
         self.ticket = Ticket(where.addresses, public_key(self._static), self._secret, where.host, is_relay=True)
+
+    def derive_key(self, purpose: str) -> bytes:
+        """A secret that lasts as long as the relay's identity, and that its ticket does not reveal."""
+        return blake3(self._static.private_bytes_raw(), derive_key_context=purpose).digest()
 
     async def run(self) -> None:
         """Until cancelled."""

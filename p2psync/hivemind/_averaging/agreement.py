@@ -65,6 +65,8 @@ class Negotiator:
         if group is None:
             return None
         self.groups[id(step)] = group.group_id
+        if step.cancelled():  # hivemind can miss that, and would average gradients that this peer has used already
+            return None
         try:
             entries = [list(self._serializer.loads(data)) for data in group.gathered]
         except Exception:  # hivemind meets the same fault where it knows to retry

@@ -9,8 +9,9 @@ import multiprocessing
 import os
 import pickle
 import threading
-from collections.abc import Callable
 from typing import Any
+
+from p2psync._errors import out_of_threads
 
 _CANCEL = b""
 _POLL_S = 0.5
@@ -27,36 +28,42 @@ class ParentRpc:
         """An argument whose `id` is a key of `inherited` is not copied. The host gets that entry in its place."""
         self._inherited = inherited
         self._host_end, self._child_end = multiprocessing.Pipe()
-        self._closed = False
+        self._closed = multiprocessing.RawValue("b")
 
-    def serve(self, work: Callable[..., Any]) -> None:
-        """In the host: run `work` for each call, on a thread. It should call `check` now and then."""
-        threading.Thread(target=self._serve, args=(work,), name="p2psync averaging", daemon=True).start()
+    def serve(self, target: object) -> None:
+        """In the host: run the target's methods as they are called, on a thread. They should `check` now and then."""
+        try:
+            threading.Thread(target=self._serve, args=(target,), name="p2psync averaging", daemon=True).start()
+        except RuntimeError:
+            raise out_of_threads() from None
 
     def check(self) -> None:
-        if self._closed or self._host_end.poll():
-            raise Cancelled("the averager was shut down" if self._closed else "the round was cancelled")
+        if self._closed.value or self._host_end.poll():
+            raise Cancelled("the averager was shut down" if self._closed.value else "the round was cancelled")
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.value = True
 
-    def _serve(self, work: Callable[..., Any]) -> None:
+    def _serve(self, target: object) -> None:
         with self._host_end, self._child_end:
-            while not self._closed:
+            while not self._closed.value:
                 if self._host_end.poll(_POLL_S) and (call := self._host_end.recv_bytes()) != _CANCEL:
                     unpickler = pickle.Unpickler(io.BytesIO(call))
                     unpickler.persistent_load = self._inherited.__getitem__  # type: ignore[method-assign]
                     try:
-                        reply = pickle.dumps((work(*unpickler.load()), None))
+                        method, *args = unpickler.load()
+                        reply = pickle.dumps((getattr(target, method)(*args), None))
                     except Exception as error:
                         reply = pickle.dumps((None, f"{type(error).__name__}: {error}"))
                     self._host_end.send_bytes(reply)
 
-    async def call(self, *args: object) -> tuple[Any, str | None]:
+    async def call(self, method: str, *args: object) -> tuple[Any, str | None]:
         """In the child, one at a time: the result, or else the error's text. Cancelling waits until the work stops."""
+        if self._closed.value:
+            return None, "the averager was shut down"
         pickler = pickle.Pickler(data := io.BytesIO())
         pickler.persistent_id = lambda obj: id(obj) if id(obj) in self._inherited else None  # type: ignore[method-assign]
-        pickler.dump(args)
+        pickler.dump((method, *args))
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
         self._child_end.send_bytes(data.getbuffer())
         loop.add_reader(self._child_end.fileno(), answered.set)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import multiprocessing
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,21 @@ from hivemind.averaging.partition import AllreduceException, TensorPartContainer
 from hivemind.p2p import PeerID
 
 from p2psync._collectives.averaging.chunks import DTYPES, Exact, Round, TensorPart, cut
-from p2psync._collectives.averaging.member import Member, Outcome
+from p2psync._collectives.averaging.member import Member, MemberOutcome, Outcome
 from p2psync._collectives.averaging.reducer import Reducer
 from p2psync._errors import SyncError
-from p2psync._text import format_bytes
+from p2psync._net.connection import TUNNEL
+from p2psync.hivemind._averaging.accounting import Accounts, MemberReport
 from p2psync.hivemind._averaging.agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
 from p2psync.hivemind._averaging.lossy import Lossy
 from p2psync.hivemind._averaging.parent_rpc import ParentRpc
 from p2psync.hivemind._libp2p.endpoint import Endpoint
 from p2psync.hivemind._libp2p.peer_dialer import PeerDialer
-from p2psync.hivemind._log import logger
 
 # A node has 256 lanes, and its gradient and state averagers may each need one for every member.
 MAX_GROUP = 100
 _ID_BYTES, _ENDED_GROUPS = 16, 8
+_BANNED = "is left out of the rest of this peer's part: it has failed or fallen silent."
 
 
 def suits_lanes(tensors: Sequence[torch.Tensor], group: object, options: dict[str, Any]) -> bool:
@@ -51,13 +52,15 @@ class Rounds:
         self._steps = multiprocessing.RawValue("i")
         self._ended = multiprocessing.RawArray("B", _ID_BYTES * _ENDED_GROUPS)
         self._patience = max(endpoint.settings.stall_timeout, averager._allreduce_timeout or 0)
-        self._paths: set[str] = set()
+        self.accounts = Accounts(self._prefix, endpoint.note_path)
+        self.came_to_nothing = False
+        """In the child: whether failures left the latest round with nothing averaged."""
         # Through `data`, so that writing to them is no more visible to autograd than when the child does it.
         shared = {id(tensor): tensor.data for tensor in averager._averaged_tensors if tensor.is_cpu}
         options = (averager.allreduce_kwargs["compression"], averager.tensor_infos)
         self._originals = averager._averaged_tensors  # so that their ids stay theirs
         self._shared = shared.keys()
-        self._errands = ParentRpc(shared | {id(option): option for option in options if option is not None})
+        self._parent = ParentRpc(shared | {id(option): option for option in options if option is not None})
         core = endpoint.core
         self._member = Member(
             f"averaging {self._prefix} {id(self)}",
@@ -70,11 +73,11 @@ class Rounds:
         )
         if self._listens:
             endpoint.answer(self._protocol, lambda peer: self._member.grant(peer.to_bytes()))
-        self._errands.serve(self._run)
+        self._parent.serve(self)
 
     def close(self) -> None:
         """Waits while members are still collecting the answers of a round that is over here."""
-        self._errands.close()
+        self._parent.close()
         if self._listens:
             self._endpoint.stop_answering(self._protocol)
         with contextlib.suppress(SyncError):  # the interpreter is exiting, and has closed the node
@@ -103,11 +106,33 @@ class Rounds:
         """In the child. Tensors that are not in shared memory from before the fork, as PowerSGD's, go by value."""
         copied = [index for index, tensor in enumerate(tensors) if id(tensor) not in self._shared]
         members = [peer.to_bytes() for peer in peers]
-        results, error = await self._errands.call(list(tensors), copied, round_id, members, alpha, options)
+        reply, error = await self._parent.call("_run", list(tensors), copied, round_id, members, alpha, options)
         if error is not None:
             raise AllreduceException(error)
+        results, self.came_to_nothing = reply
         for index, result in zip(copied, results, strict=True):
             tensors[index].detach().copy_(result)
+
+    @contextlib.asynccontextmanager
+    async def on_the_slow_path(self, tensors: Sequence[torch.Tensor], running: Any) -> AsyncIterator[None]:
+        """In the child, around hivemind's own all-reduce. `running` is the future that gets its runner."""
+        began, share = time.monotonic(), 0.0
+        try:
+            yield
+            share = _share_averaged_by(running.result())
+        finally:
+            if running.done() and (runner := running.result()).group_size > 1:
+                members = [
+                    MemberReport(peer=str(peer), path=TUNNEL, error=_BANNED if peer in runner.banned_senders else None)
+                    for peer in runner.ordered_peer_ids
+                    if peer != self._me
+                ]
+                self.came_to_nothing = not share
+                size = sum(tensor.nbytes for tensor in tensors)
+                await self._parent.call("_record_slow", size, time.monotonic() - began, share, members)
+
+    def _record_slow(self, *figures: Any) -> None:
+        self.accounts.record(*figures, lanes=False)
 
     def _run(
         self,
@@ -117,7 +142,7 @@ class Rounds:
         members: list[bytes],
         alpha: float,
         options: dict[str, Any],
-    ) -> list[torch.Tensor]:
+    ) -> tuple[list[torch.Tensor], bool]:
         began, compression = time.monotonic(), options["compression"]
         partition = TensorPartContainer(
             tensors, options["peer_fractions"], compression, options["part_size_bytes"], options["tensor_infos"]
@@ -134,18 +159,30 @@ class Rounds:
             reducer_timeout=options["reducer_timeout"],
         )
         outcome = Outcome()
-        self._endpoint.run(functools.partial(self._member.average, round_, outcome), self._errands.check)
-        for member, figures in outcome.members.items():
-            for what in figures.failures:
-                logger.warning("Averaging %s: peer %s %s", self._prefix, PeerID(member), what)
-        paths = {figures.path for figures in outcome.members.values() if figures.path}
-        (logger.debug if paths <= self._paths else logger.info)(
-            "Averaged %s of %s with %d peers over lanes in %.3fs (%s)",
-            format_bytes(sum(tensor.nbytes for tensor in tensors)),
-            self._prefix,
-            len(members),
-            time.monotonic() - began,
-            ", ".join(sorted(paths)),
-        )
-        self._paths |= paths
-        return [tensors[index] for index in copied]
+        try:
+            self._endpoint.run(functools.partial(self._member.average, round_, outcome), self._parent.check)
+        finally:
+            reports = [_report_of(member, figures) for member, figures in outcome.members.items()]
+            size, seconds = sum(tensor.nbytes for tensor in tensors), time.monotonic() - began
+            if reports:
+                self.accounts.record(size, seconds, outcome.averaged_share, reports, lanes=True)
+        return [tensors[index] for index in copied], not outcome.averaged_share and any(r.error for r in reports)
+
+
+def _report_of(member: bytes, figures: MemberOutcome) -> MemberReport:
+    return MemberReport(
+        peer=str(PeerID(member)),
+        path=figures.path,
+        sent_bytes=figures.sent_bytes,
+        received_bytes=figures.received_bytes,
+        waited=figures.waited,
+        error=" It ".join(figures.failures) or None,
+    )
+
+
+def _share_averaged_by(runner: Any) -> float:
+    """hivemind counts the parts whose reducers failed. Our own part is lost too if no other sender is left."""
+    parts, others = runner.tensor_part_container, set(runner.sender_peer_ids) - {runner.peer_id}
+    alone = bool(others) and others <= runner.banned_senders
+    lost = parts.failed_size + alone * sum(part.numel() for part in runner.parts_for_local_averaging)
+    return float(max(1 - lost / max(parts.total_size, 1), 0))

@@ -7,24 +7,22 @@ lane can take over.
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from hivemind.dht import DHT
 from hivemind.p2p import PeerID
+from hivemind.p2p.p2p_daemon import Multiaddr  # a package of its own up to 1.1.10, and part of hivemind since
 from hivemind.proto import p2pd_pb2
-from hivemind.utils.multiaddr import Multiaddr
 
 from p2psync._errors import UnreachableError
+from p2psync._net.dial.diagnosis import HIVEMIND_REMEDY
 from p2psync._net.sockets import naming_shortages, receive_exactly, send_all, shut_down
 from p2psync._text import printable
-
-# The longest of the daemon's answers is an error that lists every address it dialled.
-_MAX_MESSAGE = 1 << 20
-_VARINT_SHIFTS = range(0, 35, 7)
+from p2psync.hivemind._libp2p.protobuf import framed, read_message
 
 
 class UnknownProtocol(UnreachableError):
@@ -40,6 +38,11 @@ class Stream:
     protocol: str
     remote_address: str
     """The multiaddr that libp2p is connected to."""
+
+    @property
+    def is_circuit(self) -> bool:
+        """Whether a third peer forwards it."""
+        return "p2p-circuit" in self.remote_address
 
     async def send(self, data: bytes) -> None:
         await send_all(self.socket, data)
@@ -68,7 +71,16 @@ class Daemon:
         # The daemon has no error codes. These are the words of libp2p's protocol negotiation.
         if "not supported" in response.error.msg:
             raise UnknownProtocol("the peer does not run this averager.")
-        raise UnreachableError(f"the peer cannot be reached by libp2p ({printable(response.error.msg, 300)}).")
+        raise UnreachableError(
+            f"the peer cannot be reached by libp2p ({printable(response.error.msg, 300)}). "
+            f"It has left, or is behind NAT. {HIVEMIND_REMEDY}"
+        )
+
+    async def connections(self) -> list[tuple[PeerID, str]]:
+        """The peers that the daemon is connected to, each with the multiaddr of that connection."""
+        sock, response = await self._request(type=p2pd_pb2.Request.LIST_PEERS)
+        sock.close()
+        return [(PeerID(peer.id), multiaddr_text(address)) for peer in response.peers for address in peer.addrs]
 
     async def add_handler(self, protocol: str, path: Path) -> None:
         """Have the daemon connect each incoming stream to the Unix socket at `path`."""
@@ -95,8 +107,8 @@ class Daemon:
                     sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
                 sock.setblocking(False)
                 sock.connect(str(self.path))  # on a Unix socket this never has to wait
-                await send_all(sock, _varint(len(request)) + request)
-                response = await _read_message(sock, p2pd_pb2.Response)
+                await send_all(sock, framed(request))
+                response = await read_message(functools.partial(receive_exactly, sock), p2pd_pb2.Response)
             except (OSError, EOFError) as error:
                 raise UnreachableError(
                     f"this peer's own libp2p daemon does not answer ({str(error) or 'it hung up'}). "
@@ -109,34 +121,19 @@ class Daemon:
 async def accept_stream(sock: socket.socket) -> Stream:
     """Read the header of a connection from the daemon to a handler. Raises `OSError` or `EOFError`."""
     sock.setblocking(False)
-    return _stream(sock, await _read_message(sock, p2pd_pb2.StreamInfo))
+    return _stream(sock, await read_message(functools.partial(receive_exactly, sock), p2pd_pb2.StreamInfo))
 
 
 def _stream(sock: socket.socket, info: Any) -> Stream:
+    return Stream(sock, PeerID(info.peer), info.proto, multiaddr_text(info.addr))
+
+
+def multiaddr_text(data: bytes) -> str:
     try:
-        address = str(Multiaddr(info.addr))
+        return str(Multiaddr(data))
     except (ValueError, LookupError, TypeError):  # the daemon knows more transports than hivemind can name
-        address = ""
-    return Stream(sock, PeerID(info.peer), info.proto, address)
+        return ""
 
 
 def _multiaddr(path: Path) -> bytes:
     return bytes(Multiaddr(f"/unix{path}").to_bytes())
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-async def _read_message(sock: socket.socket, kind: Any) -> Any:
-    """It reads no further than the message, since the stream's own bytes follow."""
-    length = 0
-    for shift in _VARINT_SHIFTS:
-        (byte,) = await receive_exactly(sock, 1)
-        length |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    if length <= _MAX_MESSAGE:
-        with contextlib.suppress(DecodeError):
-            return kind.FromString(await receive_exactly(sock, length))
-    raise OSError("an unreadable message")

@@ -17,17 +17,22 @@ from hivemind.p2p import PeerID
 
 from p2psync import Node
 from p2psync._errors import StalledError, SyncError, UnreachableError
-from p2psync._net.connection import closed_on_error
+from p2psync._net.connection import RELAYED, TUNNEL, closed_on_error
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.sockets import naming_shortages, shut_down
 from p2psync._node import api
 from p2psync._options import NodeOptions
 from p2psync._wire.ticket import Ticket
 from p2psync.hivemind._libp2p import introduction
+from p2psync.hivemind._libp2p.circuits import peer_in
 from p2psync.hivemind._libp2p.daemon import Daemon, accept_stream
+from p2psync.hivemind._libp2p.discovery import discover, keep_discovering
+from p2psync.hivemind._log import logger
 
 # The daemon is a local process, which answers at once unless it is frozen.
 _DAEMON_TIMEOUT_S = 10.0
+# All the streams of a circuit share one TCP connection, where each relayed lane has its own.
+_RELAY_HEAD_START_S = 3.0
 
 
 class Endpoint:
@@ -37,12 +42,16 @@ class Endpoint:
         self.dht, self.options = dht, options
         self.daemon = Daemon(dht)
         try:
-            visible = [introduction.ip_in(str(multiaddr)) for multiaddr in dht.get_visible_maddrs()]
+            visible = [str(multiaddr) for multiaddr in dht.get_visible_maddrs()]
         except ValueError:  # the daemon does not listen
             visible = []
-        own_ips = [address and address.ip for address in visible]
-        if own_ips and all(ip and ip.is_loopback for ip in own_ips):  # be no more exposed than the DHT is
+        first_hops = [introduction.ip_in(multiaddr.partition("/p2p-circuit")[0]) for multiaddr in visible]
+        if visible and all(hop and hop.is_loopback for hop in first_hops):  # be no more exposed than the DHT is
             options = {"listen": "127.0.0.1:0", **options}
+        # Whoever is trusted to start the DHT may name a relay, unless the user has a word on that.
+        bootstrap = set() if "relay" in options else set(map(peer_in, dht.initial_peers or ()))
+        self._on_circuits: set[str] = set()
+        self._warned_of: set[str] = set()
         self._grants: dict[str, Callable[[PeerID], bytes | None]] = {}
         self.users = 0
         with contextlib.ExitStack() as closing, naming_shortages():
@@ -56,9 +65,11 @@ class Endpoint:
             self._listener.setblocking(False)
             self.core = api.of(closing.enter_context(Node(**options)))
             self.core.spawn(lambda: self.core.network.accept_tunnels(self._listener, self._greet))
-            for ip in own_ips:
-                if ip and ip.is_global:
-                    self.core.note_outside_host(str(ip))
+            for address in map(introduction.ip_in, visible):
+                if address and address.ip and address.ip.is_global:
+                    self.core.note_outside_host(address.host)
+            self.core.run(lambda: discover(self.core, self.daemon, bootstrap))
+            self.core.spawn(lambda: keep_discovering(self.core, self.daemon, bootstrap))
             self.close = closing.pop_all().close
         self.settings, self.run = self.core.settings, self.core.run
 
@@ -89,10 +100,24 @@ class Endpoint:
     def dialer(self, peer: PeerID, protocol: str, ticket: Ticket) -> Dialer:
         async def open_tunnel() -> socket.socket:
             with closed_on_error(await self.daemon.open_stream(peer, protocol)) as stream:
+                (self._on_circuits.add if stream.is_circuit else self._on_circuits.discard)(str(peer))
+                if stream.is_circuit and ticket.relays:
+                    await trio.sleep(_RELAY_HEAD_START_S)
                 await introduction.ask(stream, introduction.TUNNEL)
             return stream.socket
 
-        return self.core.dialer(ticket, tunnel=open_tunnel)
+        return self.core.network.dialer(ticket, tunnel=open_tunnel, patient=True)
+
+    def note_path(self, peer: str, path: str | None) -> None:
+        """Most of a load or a round went this way."""
+        if (path == RELAYED or (path == TUNNEL and peer in self._on_circuits)) and peer not in self._warned_of:
+            self._warned_of.add(peer)
+            logger.warning(
+                "Traffic with peer %s stays on a relay, whose bandwidth it uses and is limited by. A symmetric NAT or "
+                "a firewall is in the way: forward a port to either peer, and name it in node_options as listen and "
+                "announce",
+                peer,
+            )
 
     async def _greet(self, sock: socket.socket) -> str | None:
         """Answer a stream that the daemon hands over. If it is a tunnel, say whose."""
@@ -101,7 +126,7 @@ class Endpoint:
         if want == introduction.TICKET:
             grant = self._grants.get(stream.protocol)
             key = grant(stream.peer) if grant else None
-            await introduction.give_ticket(stream, None if key is None else self.core.ticket(key))
+            await stream.send(introduction.ticket_answer(None if key is None else self.core.ticket(key)))
         return str(stream.peer) if want == introduction.TUNNEL else None
 
 

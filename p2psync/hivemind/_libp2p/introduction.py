@@ -22,6 +22,8 @@ from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket, parse_tic
 from p2psync.hivemind._libp2p.daemon import Stream
 
 PROTOCOL = "p2psync/1"
+# Under this one, `p2psync relay --hivemind` gives the ticket of its relay.
+RELAY_PROTOCOL = "/p2psync/relay/1"
 TICKET, TUNNEL = "ticket", "tunnel"
 
 _LENGTH_BYTES = 4
@@ -31,18 +33,18 @@ _RESOLVE_S = 2.0
 
 
 async def ask(stream: Stream, want: str) -> None:
-    await _send(stream, {"want": want})
+    await stream.send(_message({"want": want}))
 
 
 async def read_want(stream: Stream) -> object:
     return (await _receive(stream)).get("want")
 
 
-async def give_ticket(stream: Stream, ticket: Ticket | None) -> None:
-    await _send(stream, {"ticket": ticket and format_ticket(ticket), "host": host_id()})
+def ticket_answer(ticket: Ticket | None) -> bytes:
+    return _message({"ticket": ticket and format_ticket(ticket), "host": host_id()})
 
 
-async def take_ticket(stream: Stream) -> Ticket:
+async def take_ticket(stream: Stream, *, of_relay: bool = False) -> Ticket:
     """The peer's ticket, with only the addresses that a peer may have us dial."""
     await ask(stream, TICKET)
     answer = await _receive(stream)
@@ -52,7 +54,7 @@ async def take_ticket(stream: Stream) -> Ticket:
         ticket = parse_ticket(answer["ticket"])
     except (BadTicketError, TypeError):
         ticket = Ticket(())
-    if ticket.public_key is None or ticket.key is None or ticket.is_relay:
+    if ticket.public_key is None or ticket.key is None or ticket.is_relay != of_relay:
         raise ProtocolError("the peer sent a ticket that this release cannot read. Upgrade p2psync.")
     # A host id is only a claim. The address that libp2p is connected to is not.
     same_host = answer.get("host") == host_id() and _is_own(ip_in(stream.remote_address))
@@ -92,9 +94,9 @@ async def _dialable(addresses: tuple[Address, ...], same_host: bool, deadline: f
     return tuple(allowed[:MAX_ADDRESSES])
 
 
-async def _send(stream: Stream, fields: dict[str, Any]) -> None:
+def _message(fields: dict[str, Any]) -> bytes:
     body = pack(fields)
-    await stream.send(len(body).to_bytes(_LENGTH_BYTES, "big") + body)
+    return len(body).to_bytes(_LENGTH_BYTES, "big") + body
 
 
 async def _receive(stream: Stream) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,16 @@ Incoming = Slot | torch.Tensor
 
 
 def wrap(
-    metadata: bytes, tensors: Iterable[torch.Tensor], layout: list[str] | None = None, statistics: range = range(0)
+    metadata: bytes,
+    tensors: Iterable[torch.Tensor],
+    layout: list[str] | None = None,
+    statistics: range = range(0),
+    extra: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """What a donor publishes.
 
     `layout` names the optimizer's entries. The tensors at `statistics` are set apart in the shape of an
-    optimizer's state_dict, by which catching up knows them.
+    optimizer's state_dict, by which catching up knows them. A peer that does not know `extra` fetches none of it.
     """
     plain = [t.detach().as_subclass(torch.Tensor).requires_grad_(t.requires_grad) for t in tensors]
     return {
@@ -39,6 +43,7 @@ def wrap(
         "layout": layout,
         "tensors": [None if index in statistics else tensor for index, tensor in enumerate(plain)],
         "optimizer": {"param_groups": None, "state": {i: t for i, t in enumerate(plain) if i in statistics}},
+        **({"extra": dict(extra)} if extra else {}),
     }
 
 
@@ -77,7 +82,7 @@ class Schema:
         """Of metadata that has been checked."""
         return 0
 
-    def plan(self, metadata: Any, tensors: Sequence[Incoming]) -> WritePlan:
+    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any]) -> WritePlan:
         """Of a state that has been checked. The commit gives what `load_state_from_peers` returns."""
         return plan_writes(list(tensors), finish=lambda values: (metadata, values))
 
@@ -96,11 +101,11 @@ class Unwrapping:
         self.refusals = 0
 
     def plan(self, skeleton: Any) -> WritePlan:
-        data, layout, slots = _unwrap(skeleton)
+        data, layout, slots, extra = _unwrap(skeleton)
         metadata = self._schema.read_metadata(data)
         try:
             self._schema.check(metadata, layout, [(slot.dtype, slot.shape) for slot in slots])
-            plan = self._schema.plan(metadata, slots)
+            plan = self._schema.plan(metadata, slots, extra)
         except (StateMismatchError, NoStateError):
             self.refusals += 1
             raise
@@ -109,15 +114,20 @@ class Unwrapping:
         )
 
 
-def _unwrap(skeleton: Any) -> tuple[bytes, list[str] | None, list[Any]]:
+def _unwrap(skeleton: Any) -> tuple[bytes, list[str] | None, list[Any], dict[str, Any]]:
     try:
         if skeleton["format"] != FORMAT:
             raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
         layout, statistics = skeleton["layout"], skeleton["optimizer"]["state"]
         slots = [statistics.get(index, slot) for index, slot in enumerate(skeleton["tensors"])]
         dense = all(isinstance(slot, Slot) and slot.kind == "tensor" for slot in slots)
-        if dense and (layout is None or (type(layout) is list and all(type(name) is str for name in layout))):
-            return skeleton["metadata"].encode("latin-1"), layout, slots
+        extra = skeleton.get("extra", {})
+        if (
+            dense
+            and type(extra) is dict
+            and (layout is None or (type(layout) is list and all(type(name) is str for name in layout)))
+        ):
+            return skeleton["metadata"].encode("latin-1"), layout, slots, extra
     except (LookupError, TypeError, AttributeError, UnicodeError):
         pass
     raise ProtocolError("the peer sent something other than metadata and dense tensors.")

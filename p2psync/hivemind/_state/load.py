@@ -16,7 +16,7 @@ from hivemind.p2p import PeerID
 
 from p2psync._delivery.received import Received
 from p2psync._display import LOG_INTERVAL_S, describe
-from p2psync._errors import LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError
+from p2psync._errors import Blame, LimitExceededError, NoStateError, StalledError, StateMismatchError, SyncError
 from p2psync._node.api import TICK_S, Patience, Phase, Request
 from p2psync._report import Progress, Report
 from p2psync._signals import uninterrupted
@@ -82,15 +82,14 @@ class Load:
 
     def run(self) -> object:
         """What the schema makes of the state, or None. Raises if no donor's state is one that this peer can take."""
-        for waiting in self._tiers():
-            while waiting:
-                tickets, stock, waiting = self._introduce(waiting)
-                peers = list(tickets)
-                for start in range(0, len(peers), _DONORS_PER_FETCH):
-                    if self._fetch({peer: tickets[peer] for peer in peers[start : start + _DONORS_PER_FETCH]}):
-                        return self._result
-                if any(map(self._download_from_stock, stock)):
-                    return self._result
+        try:
+            if self._try_donors():
+                return self._result
+        except SyncError as error:
+            if not (error.blame is Blame.LOCAL and error.transient):
+                raise
+            logger.error("Cannot load the state of %s for now: %s", self._averager.prefix, error)
+            return None
         if not self.failures:
             logger.info("No other peer shares its state under %s", self._averager.prefix)
             return None
@@ -100,6 +99,18 @@ class Load:
             raise type(offers[0])(message)
         logger.error("%s", message)
         return None
+
+    def _try_donors(self) -> bool:
+        for waiting in self._tiers():
+            while waiting:
+                tickets, stock, waiting = self._introduce(waiting)
+                peers = list(tickets)
+                for start in range(0, len(peers), _DONORS_PER_FETCH):
+                    if self._fetch({peer: tickets[peer] for peer in peers[start : start + _DONORS_PER_FETCH]}):
+                        return True
+                if any(map(self._download_from_stock, stock)):
+                    return True
+        return False
 
     @property
     def is_worth_repeating(self) -> bool:
@@ -115,12 +126,14 @@ class Load:
         )
         report = dataclasses.replace(report, sources=sources, seconds=time.monotonic() - self._began)
         self._result, self.report = result, report
+        for source in sources:
+            self._endpoint.note_path(source.peer, source.path)
         logger.info(
             "Finished downloading state in %.3fs from %s: %s, of which %s travelled, at %s/s",
             report.seconds,
             " and ".join(f"{source.peer} ({source.path})" for source in sources),
             format_bytes(report.total_bytes),
-            format_bytes(report.total_bytes - report.reused_bytes),
+            format_bytes(report.wire_bytes),
             format_bytes(report.wire_bytes / report.seconds),
         )
         if report.statistics_step != report.step:
@@ -198,6 +211,7 @@ class Load:
             name=state_name(self._protocol),
             catch_up="parameters" if self._averager._catches_up else False,
             tolerance=TOLERATED_LAG,
+            keep_base=self._averager._keeps_base,
             watch=self._watch,
         )
         try:
@@ -218,7 +232,7 @@ class Load:
             download = StockDownload(self._endpoint, peer, self._handle_name, self._schema, self._watch)
             metadata, tensors, report = download.run()
             self._schema.check(metadata, None, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
-            commit = self._schema.plan(metadata, tensors).prepare(
+            commit = self._schema.plan(metadata, tensors, {}).prepare(
                 Received((), self._endpoint.core.stager, self._streams)
             )
             with self._schema.committing(Patience(self.check_wanted)), uninterrupted():
@@ -237,6 +251,8 @@ class Load:
         self.check_wanted()  # if the averager was shut down, the donor is not to blame
         error.peer = peer and str(peer)
         self.failures.append(error)
+        if error.blame is Blame.LOCAL:  # no other donor would do better, and each would pause for nothing
+            raise error
         logger.info("Could not download state: %s", error)
 
     def _reasons(self) -> str:

@@ -15,7 +15,7 @@ from p2psync.hivemind._state.envelope import Schema, Spec
 # Four months at an epoch a second. A scheduler is stepped once for every epoch, so a wild number would hang.
 MAX_EPOCHS_AHEAD = 10_000_000
 
-ADVICE = "Build the model, the optimizer and extra_tensors as the other peers do, or join another run."
+ADVICE = "Build the model, the optimizer, extra_tensors and extra_state as the other peers do, or join another run."
 
 
 def entries(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

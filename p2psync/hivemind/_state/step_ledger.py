@@ -52,6 +52,17 @@ class StepLedger(Executor):
         """The step in this thread's hands, if it has one, is over."""
         self._strike(self._thread.__dict__.pop("step", None))
 
+    def finished_event(self) -> threading.Event:
+        """For the averager's `finished_optimizer_step`. A step sets it last, while it still holds its lock."""
+        settle = self.settle
+
+        class Finished(threading.Event):
+            def set(self) -> None:
+                settle()
+                super().set()
+
+        return Finished()
+
     def epoch(self, current: Callable[[], int]) -> int:
         """The true epoch. The caller keeps optimizer steps from running."""
         with self._changed:

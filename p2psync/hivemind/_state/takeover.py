@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from hivemind.utils import nested_pack
 
 from p2psync._delivery.mismatch import mismatch, why_unwritable
 from p2psync._delivery.plan import Compose, Load, Overwrite, WritePlan, plan_writes
-from p2psync._format.slots import Slot
+from p2psync._format.slots import Slot, memory_key
 from p2psync._node.api import Patience
 from p2psync._staging import Stager, Streams
+from p2psync.hivemind._log import logger
 from p2psync.hivemind._state.envelope import Incoming
+from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.schemas import ADVICE, TrainingState
 from p2psync.hivemind._state.sharing import AVERAGING, STEPPING
 
@@ -27,11 +29,16 @@ class Takeover(TrainingState):
     def __init__(self, averager: Any, stager: Stager, streams: Streams, *, custom: bool = False) -> None:
         super().__init__(averager, custom=custom)
         self._averager = averager
+        self._extra: ExtraState = averager._extra
         self._stager, self._streams = stager, streams
+        # An optimizer may make some tensors of its state_dict on request. Only it can load those.
+        self._derived = set(self._not_in(TrainingState(averager)))
 
-    def plan(self, metadata: Any, tensors: Sequence[Incoming]) -> WritePlan:
+    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any]) -> WritePlan:
         writes = [*zip(self.tensors, itertools.count()), *self._mirrors()]
-        if unfit := [f"{self._names[i]} here {why}" for target, i in writes if (why := why_unwritable(target))]:
+        unfit = [f"{self._names[i]} here {why}" for target, i in writes if (why := why_unwritable(target))]
+        objects = self._extra.wanted(extra, unfit)
+        if unfit:
             raise mismatch(unfit, ADVICE)
 
         @functools.cache
@@ -40,25 +47,9 @@ class Takeover(TrainingState):
 
         def leaf(target: torch.Tensor, index: int) -> Overwrite | Compose:
             theirs = tensors[index]
-            if isinstance(theirs, Slot) and theirs.dtype == target.dtype:
+            if isinstance(theirs, Slot) and theirs.dtype == target.dtype and index not in self._derived:
                 return Overwrite(theirs, target)
             return converted(index, target.dtype)
-
-        scheduled: list[dict[str, Any]] = []
-
-        def advance(_: object, undo: contextlib.ExitStack) -> None:
-            undo.callback(self._averager.optimizer.load_state_dict, self._averager.optimizer.state_dict())
-            scheduled[:] = self._advance_to(metadata["epoch"], undo)
-
-        def finish(values: list[torch.Tensor]) -> None:
-            for (target, _), value in zip(writes, values, strict=True):
-                if value is not target and target.numel():
-                    self._stager.scatter(value.view(-1).view(torch.uint8).numpy().data, [(target, 0)], self._streams)
-            # Again, since an optimizer may keep copies of the tensors that it is given, and these are filled only now.
-            self._load_optimizer(metadata)
-            for group, settings in zip(self._averager.optimizer.param_groups, scheduled, strict=True):
-                group.update(settings)
-            self._averager._loads += 1
 
         @contextlib.contextmanager
         def still_fitting() -> Iterator[None]:
@@ -66,12 +57,31 @@ class Takeover(TrainingState):
             TrainingState(self._averager).check_metadata(metadata)
             yield
 
-        loads = [Load("the scheduler", advance), Load("the optimizer", lambda *_: self._load_optimizer(metadata))]
-        plan = plan_writes(
-            [leaf(*write) for write in writes], loads=loads, agree=still_fitting, finish=finish, advice=ADVICE
-        )
-        originals = set(map(id, self.tensors))
-        return dataclasses.replace(plan, own=[(tensor, blob) for tensor, blob in plan.own if id(tensor) in originals])
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def load(state: dict[str, Any], undo: contextlib.ExitStack) -> None:
+            copies.extend(self._load_optimizer(metadata, state["tensors"], undo))
+
+        def finish(state: dict[str, Any]) -> None:
+            for (target, _), value in zip(writes, state["tensors"], strict=True):
+                if value is not target and target.numel():
+                    self._stager.scatter(value.view(-1).view(torch.uint8).numpy().data, [(target, 0)], self._streams)
+            for kept, original in copies:
+                with self._streams.activate(kept.device):
+                    kept.copy_(original)
+            self._averager._loads += 1
+            if missing := [name for name in self._extra.objects if name not in objects]:
+                logger.warning(
+                    "The donor sent no %s, so this peer keeps its own. It runs stock hivemind or an older p2psync, or "
+                    "was not given that extra_state",
+                    " and no ".join(missing),
+                )
+
+        loads = [Load("the optimizer", load), *self._extra.loads(objects, lambda state: state["extra"])]
+        wanted = {"tensors": [leaf(*write) for write in writes], "extra": objects}
+        plan = plan_writes(wanted, loads=loads, agree=still_fitting, finish=finish, advice=ADVICE)
+        mirrors = {id(tensor) for tensor, _ in writes} - set(map(id, self.tensors))
+        return dataclasses.replace(plan, own=[(tensor, blob) for tensor, blob in plan.own if id(tensor) not in mirrors])
 
     @contextlib.contextmanager
     def committing(self, patience: Patience) -> Iterator[None]:
@@ -94,11 +104,34 @@ class Takeover(TrainingState):
                 if id(local) in indices:  # if not, the next averaging round refreshes it
                     yield averaged, indices[id(local)]
 
-    def _load_optimizer(self, metadata: Any) -> None:
-        """With our tensors, and the peer's other values."""
-        entries = zip(metadata["optimizer_metadata"], self.entries, strict=True)
-        values = [theirs.get("value", ours) for theirs, (_, ours) in entries]
-        self._averager.optimizer.load_state_dict(nested_pack(values, self.state_dict))
+    def _not_in(self, other: TrainingState) -> Iterator[int]:
+        """The indices of our tensors for which the other has another."""
+        pairs = enumerate(zip(self.tensors, other.tensors, strict=True))
+        return (index for index, (ours, theirs) in pairs if memory_key(ours) != memory_key(theirs))
+
+    def _load_optimizer(
+        self, metadata: Any, values: Sequence[torch.Tensor], undo: contextlib.ExitStack
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Give it the peer's settings with our own tensors, which are filled later.
+
+        Returns the copies that it keeps in place of some of those, each with its original.
+        """
+        optimizer = self._averager.optimizer
+        undo.callback(optimizer.load_state_dict, optimizer.state_dict())
+        scheduled = self._advance_to(metadata["epoch"], undo)
+        indices = iter(range(self.model_count, len(self.tensors)))
+
+        def entry(theirs: dict[str, Any], ours: Any) -> Any:
+            if not isinstance(ours, torch.Tensor):
+                return theirs["value"]
+            return values[index].to(ours.device) if (index := next(indices)) in self._derived else ours
+
+        pairs = zip(metadata["optimizer_metadata"], self.entries, strict=True)
+        optimizer.load_state_dict(nested_pack([entry(theirs, ours) for theirs, (_, ours) in pairs], self.state_dict))
+        for group, settings in zip(optimizer.param_groups, scheduled, strict=True):
+            group.update(settings)
+        now = TrainingState(self._averager)
+        return [(now.tensors[i].detach(), self.tensors[i]) for i in self._not_in(now) if i not in self._derived]
 
     def _advance_to(self, epoch: int, undo: contextlib.ExitStack) -> list[dict[str, Any]]:
         """Take over the epoch. Returns what the scheduler then set in each parameter group.

@@ -1,0 +1,151 @@
+"""Objects with a state_dict, which travel along with a load."""
+
+import copy
+import threading
+import time
+
+import pytest
+import torch
+
+import p2psync.hivemind
+from p2psync import StateMismatchError, UnsupportedValueError
+from tests.hivemind.peer import digest, random_tensors
+
+
+class Ema:
+    """Like that of diffusers, it keeps a copy of whatever it is given."""
+
+    def __init__(self, seed=0, shapes=((300, 300), (5,))):
+        self.state = {"updates": seed, "shadow": random_tensors(shapes, seed)}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = copy.deepcopy(state)
+
+
+class Fussy(Ema):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        if state["updates"] == 7:
+            raise ValueError("not seven")
+
+
+def extras(peer):
+    states = {name: subject.state_dict() for name, subject in peer.averager._extra.objects.items()}
+    return torch.utils._pytree.tree_map_only(torch.Tensor, digest, states)
+
+
+def meet(peers, run, at_donor, at_joiner):
+    donor, joiner, _ = peers
+    donor.build("optimizer", run, **at_donor)
+    donor.step(2)
+    joiner.build("optimizer", run, seed=1, **at_joiner)
+    joiner.await_donors(1)
+    return donor, joiner
+
+
+def test_objects_and_modules_arrive_with_the_parameters(peers, run):
+    options = ({"extra_state": {"ema": Ema(seed), "head": torch.nn.Linear(3, 3)}} for seed in (7, 8))
+    donor, joiner = meet(peers, run, *options)
+    assert joiner.run(extras) != donor.run(extras)
+    joiner.load()
+    assert joiner.state() == donor.state() and joiner.run(extras) == donor.run(extras)
+    assert not joiner.log("WARNING", "ERROR")
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["stock", "ours, without any"])
+def test_other_peers_load_the_rest_from_such_a_donor(peers, run, stock):
+    donor, joiner = meet(peers, run, {"extra_state": Ema(7)}, {"stock": stock})
+    joiner.load()
+    assert joiner.state() == donor.state()
+    assert stock or joiner.report().wire_bytes < 300 * 300
+
+
+@pytest.mark.parametrize("stock", [True, False], ids=["stock", "ours, without any"])
+def test_a_donor_that_sends_none_is_warned_of(peers, run, stock):
+    donor, joiner = meet(peers, run, {"stock": stock}, {"extra_state": {"ema": Ema()}})
+    before = joiner.run(extras)
+    joiner.load()
+    assert joiner.state() == donor.state() and joiner.run(extras) == before
+    assert "The donor sent no ema, so this peer keeps its own" in joiner.log("WARNING")
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        (Ema(shapes=[(300, 300), (6,)]), r"extra_state.shadow.1 is .*\[5\] at the peer, and .*\[6\] here"),
+        (Ema(shapes=[(300, 300)]), "extra_state.shadow.1 is only at the peer"),
+        (Fussy(), "extra_state refused the peer's state .*not seven"),
+    ],
+)
+def test_one_that_does_not_fit_changes_nothing(peers, run, own, message):
+    _, joiner = meet(peers, run, {"extra_state": Ema(7)}, {"extra_state": own})
+    before = joiner.state(), joiner.run(extras)
+    with pytest.raises(StateMismatchError, match=message):
+        joiner.load()
+    assert (joiner.state(), joiner.run(extras)) == before
+
+
+def keep_updating(peer, in_closure):
+    """Slowly, so that a copy that is taken at any moment is nearly sure to be torn."""
+    ema = peer.averager._extra.objects["extra_state"]
+
+    def update():
+        for tensor in ema.state["shadow"]:
+            tensor.fill_(ema.state["updates"] + 1)
+            time.sleep(0.01)
+        ema.state["updates"] += 1
+
+    def train():
+        while not peer.stop.is_set():
+            for parameter in peer.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            peer.subject.step(update) if in_closure else (update(), peer.subject.step())
+
+    update()
+    peer.subject.step(lambda: [setattr(p, "grad", torch.zeros_like(p)) for p in peer.parameters])
+    peer.stop.clear()
+    peer.stepper = threading.Thread(target=train, daemon=True)
+    peer.stepper.start()
+
+
+def counts(peer):
+    state = peer.averager._extra.objects["extra_state"].state
+    return {state["updates"], *map(int, state["shadow"])}
+
+
+@pytest.mark.parametrize("in_closure", [False, True], ids=["between steps", "in the closure"])
+def test_one_that_training_keeps_updating_arrives_whole(peers, run, in_closure):
+    donor, joiner, _ = peers
+    for peer in (donor, joiner):
+        peer.build("optimizer", run, target_batch_size=10**9, extra_state=Ema(shapes=[()] * 8))
+    donor.run(keep_updating, in_closure)
+    joiner.await_donors(1)
+    seen = set()
+    while len(seen) < 4:
+        joiner.load()
+        (count,) = joiner.run(counts)
+        seen.add(count)
+
+
+def install_with_a_function(peer, seed):
+    p2psync.hivemind.install(extra_state=lambda: {"ema": peer.ema})
+    peer.ema = Ema(seed)
+
+
+def test_install_gives_it_to_optimizers_that_are_built_later(peers, make_peer, run):
+    joiner = make_peer(peers[0].addresses())
+    joiner.run(install_with_a_function, 1)
+    donor, _ = meet([peers[0], joiner, None], run, {"extra_state": {"ema": Ema(7)}}, {})
+    joiner.load()
+    assert joiner.run(extras) == donor.run(extras)
+
+
+def test_what_cannot_travel_is_refused_when_the_optimizer_is_built(peers, run):
+    with pytest.raises(TypeError, match="'ema' is a Tensor.*extra_tensors"):
+        peers[0].build("optimizer", run, extra_state={"ema": torch.ones(1)})
+    (unfit := Ema()).state["updates"] = object()
+    with pytest.raises(UnsupportedValueError, match="extra_state.ema.updates"):
+        peers[0].build("optimizer", run, extra_state={"ema": unfit})

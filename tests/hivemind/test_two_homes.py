@@ -1,0 +1,43 @@
+"""The example of a diffusion model under Lightning, with both peers behind NAT."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from netlab import Link
+from tests.hivemind.homes import start_public_host
+from tests.lab.sites import bytes_sent
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = [
+    pytest.mark.lab,
+    pytest.mark.timeout(400),
+    pytest.mark.skipif(
+        not all(map(importlib.util.find_spec, ["diffusers", "lightning_hivemind"])),
+        reason="needs: pip install diffusers lightning && pip install --no-deps lightning-hivemind",
+    ),
+]
+
+
+def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(internet):
+    public = internet.site(link=None)
+    homes = [internet.site("cone", link=Link(up_mbit=100, down_mbit=100, delay_ms=10)) for _ in range(2)]
+    command = [sys.executable, str(ROOT / "examples/hivemind_two_homes.py"), "--epochs", "2"]
+    command += start_public_host(public)[1]["initial_peers"]
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE, "text": True}
+    first = homes[0].spawn(*command, **options)
+    assert first.stdout.readline() == "epoch 1, EMA step 1\n"
+    second = homes[1].spawn(*command, **options)
+    said = [process.communicate()[0] for process in (first, second)]
+    assert (first.returncode, second.returncode) == (0, 0)
+
+    assert re.match(r"loaded epoch [1-9]\d* in [\d.]+ s \(punched\)", said[1]), said
+    rounds = [re.findall(r"epoch (\d+), EMA step (\d+), averaged 100% in [\d.]+ s \(punched\)", text) for text in said]
+    assert rounds[0] == rounds[1] and len(rounds[0]) == 2, said
+    assert bytes_sent(public) < 0.1 * sum(map(bytes_sent, homes))
