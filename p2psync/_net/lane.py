@@ -14,6 +14,7 @@ from p2psync import _native
 from p2psync._net.sockets import block_for_at_most, limit_rate, queueing_delay, shut_down, tune
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
+from p2psync._wire.address import Address
 from p2psync._wire.handshake import Session
 from p2psync._wire.messages import MAX_MESSAGE, Message
 from p2psync._wire.noise import TAG_BYTES, Garbled
@@ -89,6 +90,11 @@ class Lane:
     def queue(self) -> float:
         """The seconds that packets now wait in queues, there and back, as far as this end's socket can see."""
         return queueing_delay(self._sock)
+
+    @property
+    def peer_host(self) -> str:
+        """The IP address of the socket's other end."""
+        return Address(*self._sock.getpeername()[:2]).unmapped().host
 
     def limit_rate(self, bytes_per_second: int) -> None:
         limit_rate(self._sock, bytes_per_second)

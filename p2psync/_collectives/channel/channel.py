@@ -19,7 +19,7 @@ from p2psync._errors import NoStateError, ProtocolError
 from p2psync._lanes.health import TICK_S
 from p2psync._lanes.traffic import Traffic
 from p2psync._lanes.worker import Transfer
-from p2psync._net.connection import DETOURS
+from p2psync._net.connection import DETOURS, DIRECT
 from p2psync._net.lane import Lane
 from p2psync._options import Settings
 from p2psync._threads import Stop
@@ -35,6 +35,8 @@ _BUSY_TICK_S = 0.05
 _LEAST_FAR_LANES, _SMALL_CROWD = 6, 8
 # The rate of sending is that of about the last so many seconds.
 _RATE_S = 1.0
+# A backlog of less than this is gone before another lane could open.
+_FEW_BYTES = 128 << 10
 _ORIGIN_BYTES = 8
 
 
@@ -69,6 +71,8 @@ class Channel(Transfer):
         self.traffic = Traffic()
         self.path: str | None = None
         """That of the newest lane that the peer has answered on."""
+        self.seen_at = ""
+        """The IP address that the peer's last direct lane came from."""
         self.in_use = True
         """While it is, there are heartbeats, and lost lanes are replaced."""
         self.quiet = 0.0
@@ -142,6 +146,8 @@ class Channel(Transfer):
         except NoStateError as error:
             return await turn_away(lane, messages.NO_STATE, str(error))
         self.path = lane.path
+        if lane.path == DIRECT:
+            self.seen_at = lane.peer_host
         await PieceWorker(self, lane, [self._greeting(lane)], inbox).work()
 
     async def run(self) -> None:
@@ -195,7 +201,8 @@ class Channel(Transfer):
 
     @property
     def is_busy(self) -> bool:
-        return self.outbox.backlog > 0 or any(worker.is_receiving for worker in self._workers)
+        """Whether bulk is moving, in either direction."""
+        return self.outbox.backlog > _FEW_BYTES or any(worker.is_fed for worker in self._workers)
 
     def most_lanes(self, target: int) -> int:
         if self._has_given_way:
@@ -260,7 +267,7 @@ class Channel(Transfer):
     def take(self, worker: PieceWorker) -> Part | None:
         """Hold the lock. Lanes with nothing under way go first, so that a short message is spread over several."""
         part, other = None, self._best_idle() if self.outbox.has_unsent else None
-        if self._peer and worker.takes_pieces and not (worker.is_owed and other and not other.is_owed):
+        if self._peer and worker.takes_pieces and not (worker.is_loaded and other and not other.is_loaded):
             part = self.outbox.take(worker.load, len(self._workers), now := time.monotonic())
             if part and part.copies > 1 and (other := self._best_idle()) and self.outbox.overdue(other.load, now):
                 self._wake(other)
@@ -294,7 +301,7 @@ class Channel(Transfer):
     def _best_idle(self) -> PieceWorker | None:
         """The lane that was heard last is the least likely to have died unnoticed."""
         willing = (worker for worker in self._idle if worker.takes_pieces)
-        return max(willing, key=lambda worker: (not worker.is_owed, worker.heard_at), default=None)
+        return max(willing, key=lambda worker: (not worker.is_loaded, worker.heard_at), default=None)
 
     def _wake(self, worker: PieceWorker | None) -> None:
         if worker is not None:

@@ -30,6 +30,8 @@ _KEEPALIVE_S = 20.0
 # The kernel queues about this much of a lane's sending beyond what is on the wire. With more, a slow lane would take
 # pieces that a fast one could send sooner.
 _UNSENT_S, _LEAST_UNSENT = 0.02, 16 << 10
+# For this long after a piece of a message this large, more are likely to follow.
+_FED_S, _BULK_BYTES = 0.1, 128 << 10
 
 
 class PieceWorker(LaneWorker):
@@ -50,12 +52,22 @@ class PieceWorker(LaneWorker):
         """For how long it has been owed something, and brought nothing."""
         self._counted = lane.received
         self._got = self._told = 0
-        self.is_receiving = self._must_speak = self._is_last = self._said_last = False
-        self._unsent = 0
+        self._is_receiving = self._must_speak = self._is_last = self._said_last = False
+        self._unsent, self._fed_at = 0, 0.0
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether the peer has yet to confirm some of its pieces."""
+        return bool(self.load.sent)
+
+    @property
+    def is_fed(self) -> bool:
+        """Whether the peer is sending bulk on it."""
+        return self._is_receiving or time.monotonic() - self._fed_at < _FED_S + self.lane.round_trip
 
     @property
     def is_owed(self) -> bool:
-        return bool(self.load.sent)
+        return self.is_loaded or self.is_fed
 
     @property
     def is_attached(self) -> bool:
@@ -76,8 +88,8 @@ class PieceWorker(LaneWorker):
     def tick(self, passed: float, *, beat: bool) -> bool:
         """Returns whether bytes have come. Hold the lock."""
         heard, self._counted = self.lane.received != self._counted, self.lane.received
-        self.quiet = self.quiet + passed if self.is_owed and not heard else 0.0
-        if beat and heard and self.is_receiving:  # a piece can take long to arrive, and its sender hears nothing
+        self.quiet = self.quiet + passed if self.is_loaded and not heard else 0.0
+        if beat and heard and self._is_receiving:  # a piece can take long to arrive, and its sender hears nothing
             self._must_speak = True
             self.woken.notify()
         return heard
@@ -117,8 +129,8 @@ class PieceWorker(LaneWorker):
             with self.woken:
                 part = self._wait_for_work()
                 self._told, self._must_speak, floor = self._got, False, self._channel.outbox.floor
-                self._said_last = self.retiring and not self.is_owed
-                hangs_up = self._is_last and not self.is_owed
+                self._said_last = self.retiring and not self.is_loaded
+                hangs_up = self._is_last and not self.is_loaded
             if part is not None:
                 self._send(part, floor, buffer)
                 continue
@@ -131,7 +143,7 @@ class PieceWorker(LaneWorker):
         while not self.lane.aborted.is_set():
             if part := self._channel.take(self):
                 return part
-            is_drained = not (self.takes_pieces or self.is_owed)
+            is_drained = not (self.takes_pieces or self.is_loaded)
             if self._told != self._got or self._must_speak or (is_drained and (self._is_last or not self._said_last)):
                 return None
             if not self._channel.idle(self, _KEEPALIVE_S):
@@ -178,9 +190,11 @@ class PieceWorker(LaneWorker):
     def _receive(self, piece: Piece, inbox: Inbox, sealed: memoryview, plain: memoryview) -> None:
         if not 0 <= piece.size <= piece.length <= MAX_PIECE:
             raise ProtocolError(f"the peer sent a piece of {piece.size:,} bytes, which stand for {piece.length:,}.")
-        self.is_receiving = True
+        self._is_receiving = True
         records = self.lane.receive_payload(piece.size, sealed)
-        self.is_receiving = False
+        self._is_receiving = False
+        if piece.total > _BULK_BYTES:
+            self._fed_at = time.monotonic()
         if piece.size < piece.length:
             self.lane.decrypt(records, encoded := plain[: piece.size])
             inbox.store(piece, functools.partial(self._channel.coder.decode, encoded))

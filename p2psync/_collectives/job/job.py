@@ -43,6 +43,7 @@ from p2psync._options import Settings
 from p2psync._serve.server import Server
 from p2psync._text import printable
 from p2psync._wire import messages
+from p2psync._wire.address import Address
 from p2psync._wire.messages import Attach
 from p2psync._wire.ticket import format_ticket, parse_ticket
 
@@ -188,6 +189,8 @@ class Job:
         """Of two machines, the later one dials. The dialer finds out whether the other has to call back."""
         rosters.check(roster, self._terms.ranks)
         assert self._first is not None
+        if (seen_at := Address(roster.seen_at, 0).ip) and seen_at.is_global:
+            self._network.note_outside_host(roster.seen_at)
         places = {0: self._places[0]}
         for place in range(1, len(roster.names)):
             if place != roster.place:

@@ -48,6 +48,8 @@ class Roster:
     restarts: int = 0
     attempt: int = 0
     run: str = ""
+    seen_at: str = ""
+    """The IP address that the receiver's connections came from, which it needs in order to punch."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ class Lobby:
         self.unbriefed.update(places.values())
         self._begin(roster, places)
         for place, peer in places.items():
-            peer.tell(dataclasses.replace(roster, place=place), functools.partial(self.unbriefed.discard, peer))
+            theirs = dataclasses.replace(roster, place=place, seen_at=peer.channel.seen_at)
+            peer.tell(theirs, functools.partial(self.unbriefed.discard, peer))
 
 
 def waiting_for(gathering: Gathering) -> str:
