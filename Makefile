@@ -5,9 +5,10 @@ PYTHON ?= $(VENV)/bin/python
 TORCH ?= torch==2.13.0
 # Most of what is installed is never imported, so Python is left to compile the rest, and to keep the result.
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile
+BUILT_FROM = pyproject.toml setup.py $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-heavy setup setup-heavy demo lint bench bench-targets soak fuzz
+.PHONY: test test-heavy setup setup-heavy demo wheel lint bench bench-targets soak fuzz
 
 test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not heavy" --numprocesses 3 --dist worksteal
@@ -18,10 +19,18 @@ test-heavy: setup setup-heavy
 
 setup: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml setup.py $(shell find csrc -type f)
+$(VENV)/installed-torch:
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PIP_INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/installed-demo: $(BUILT_FROM) | $(VENV)/installed-torch
+	$(PIP_INSTALL) --editable . transformers
+	touch $@
+
+$(VENV)/installed: $(BUILT_FROM) | $(VENV)/installed-torch
 	$(PIP_INSTALL) --editable ".[test,lint,bench]"
+	touch $(VENV)/installed-demo
 	@# It pins a hivemind from before 1.1.12, so it cannot be in an extra.
 	$(PIP_INSTALL) --no-deps lightning-hivemind==0.1.0
 	@# It needs an older protobuf than hivemind does, so only the processes that use it put this folder on their path.
@@ -39,8 +48,14 @@ $(VENV)/installed-heavy: | $(VENV)/installed
 	DS_ACCELERATOR=cpu $(PIP_INSTALL) --no-build-isolation deepspeed==0.20.3
 	touch $@
 
-demo: setup
+demo: $(VENV)/installed-demo
 	$(PYTHON) examples/demo.py
+
+# A manylinux wheel in dist/, for systems at least as new as this one. cibuildwheel makes them for older ones.
+wheel: setup
+	rm -rf build/wheel
+	$(PYTHON) -m build --no-isolation --outdir build/wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(PYTHON) -m auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 lint: setup
 	$(PYTHON) -m ruff check

@@ -18,8 +18,8 @@ ROOT = Path(__file__).parents[1]
 ENV = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" and not name.startswith("GIT_")}
 
 
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, env=ENV, capture_output=True, text=True, check=False)
+def run(*command, cwd, env=ENV):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -41,13 +41,13 @@ def repository(tmp_path):
     return copy
 
 
-def build(repository, kind):
-    run(sys.executable, "-m", "build", "--no-isolation", f"--{kind}", cwd=repository)
-    [built] = (repository / "dist").iterdir()
-    return built
+def built(repository, *command):
+    run(*command, cwd=repository)
+    [file] = (repository / "dist").iterdir()
+    return file
 
 
-def assert_installs_and_runs(requirement, folder):
+def assert_installs_and_runs(requirement, folder, env=ENV):
     """In a new environment that borrows this one's dependencies, so that torch is not downloaded again."""
     home = folder / "environment"
     venv.create(home, symlinks=True)
@@ -56,27 +56,27 @@ def assert_installs_and_runs(requirement, folder):
     # Plain paths: the .pth files in them, and any editable p2psync with them, stay out.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"
-    run(python, "-m", "pip", "install", *offline, requirement, cwd=folder)
+    run(python, "-m", "pip", "install", *offline, requirement, cwd=folder, env=env)
 
     native = run(python, "-c", "import p2psync._native as n; print(n.__file__)", cwd=folder)
     assert Path(native.strip()).is_relative_to(packages)
     assert (packages / "p2psync/py.typed").exists()
-    result = json.loads(run(home / "bin/p2psync", "bench", "--size", "4MB", "--json", cwd=folder))
+    result = json.loads(run(home / "bin/p2psync", "bench", "--size", "4MB", "--json", cwd=folder, env=env))
     assert result["total_bytes"] == 4_000_000 and result["p2psync_rate"] > 0
 
 
 def test_the_sdist_installs_and_runs(repository, tmp_path):
-    assert_installs_and_runs(build(repository, "sdist"), tmp_path)
+    assert_installs_and_runs(built(repository, sys.executable, "-m", "build", "--no-isolation", "--sdist"), tmp_path)
 
 
-def test_the_wheel_holds_only_the_package_and_runs(repository, tmp_path):
-    wheel = build(repository, "wheel")
+def test_the_wheel_holds_only_the_package_and_runs_without_a_compiler(repository, tmp_path):
+    wheel = built(repository, "make", "wheel", "--old-file=setup", f"VENV={sys.prefix}")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"p2psync"}
     assert any(name.endswith("/LICENSE") for name in names)
-    assert "-abi3-" in wheel.name
-    assert_installs_and_runs(wheel, tmp_path)
+    assert "-abi3-manylinux_" in wheel.name
+    assert_installs_and_runs(wheel, tmp_path, ENV | {"PATH": str(tmp_path / "nothing")})
 
 
 def test_a_git_url_installs_and_runs(repository, tmp_path):
