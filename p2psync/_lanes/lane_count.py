@@ -8,6 +8,9 @@ from p2psync._lanes.window import TARGET_QUEUE_S
 
 # One stream is capped by its 4 MiB send buffer. Four fill most links, and keep two cores busy.
 START = 4
+# With a round trip this short two streams fill any link, and lanes beyond the cores only push each other's bytes out of
+# the CPU's cache. A donor that is busy training answers later than this, and needs the lanes to hide that.
+_NEAR_S, _FEWEST = 0.003, 2
 # More BBR streams than this mostly retransmit. Without BBR only more streams make up for loss: at 1% and 100 ms, each
 # carries 1.3 Mbit/s. A donor admits 128, which leaves a few spares.
 MAX_WITH_BBR, MAX_WITHOUT_BBR = 16, 120
@@ -41,6 +44,11 @@ class _Trial(NamedTuple):
     lanes: int
     goodput: float
     was_full: bool
+
+
+def start_for_cores(round_trip: float, cores: int) -> int | None:
+    """A lower count to start with, where the CPU and not the link will be the limit."""
+    return max(_FEWEST, cores) if round_trip < _NEAR_S and cores < START else None
 
 
 class LaneCount:

@@ -6,8 +6,9 @@ import threading
 import time
 from typing import NamedTuple
 
-from p2psync._lanes.lane_count import START, LaneCount, Sample
+from p2psync._lanes.lane_count import START, LaneCount, Sample, start_for_cores
 from p2psync._lanes.worker import Transfer
+from p2psync._limits import cpu_count
 from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane
 
@@ -59,14 +60,15 @@ class Learner:
         )
         if self._current is None or self._current[0] != link:
             # A relay is shared, and is usually left within a second.
-            start = _recall(link) or (START if is_detour else None)
+            start = _recall(link) or (START if is_detour else start_for_cores(newest.round_trip, cpu_count()))
             self._current = link, LaneCount(now, newest.round_trip, bbr=link.bbr, start=start)
         count = self._current[1]
         # In a crowd, more BBR lanes would gain only what they take from the others.
         may_learn = transfer.is_alone or not (link.bbr or transfer.bbr)
         if may_learn and transfer.useful_lanes() >= min(count.target, max(1, sample.lanes)):
             count.observe(now, sample)
-            _remember(link, count.proven)
+            if count.proven >= START:  # a lower one says nothing about the link
+                _remember(link, count.proven)
         else:
             count.rest(now)
         return count.target

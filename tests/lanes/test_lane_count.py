@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from p2psync._lanes.lane_count import MAX_WITHOUT_BBR, LaneCount, Sample
+from p2psync._lanes.lane_count import MAX_WITHOUT_BBR, LaneCount, Sample, start_for_cores
 from p2psync._lanes.learner import Learner
 from p2psync._lanes.window import TARGET_QUEUE_S, Window
 
@@ -90,3 +90,12 @@ def test_a_link_that_never_queues_is_never_limited():
 def test_a_queue_that_is_not_ours_does_not_starve_the_transfer():
     _, rates = through_a_queue(Window(0.07, bbr=False), 5 * MB, foreign_queue=0.1)
     assert sum(rates) / len(rates) > 4 * MB
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "cores", "lanes"), [(0.001, 1, 2), (0.001, 2, 2), (0.001, 3, 3), (0.001, 64, 4), (0.01, 2, 4)]
+)
+def test_a_near_peer_starts_with_no_more_lanes_than_cores_and_can_still_earn_more(round_trip, cores, lanes):
+    count = LaneCount(0, round_trip, bbr=True, start=start_for_cores(round_trip, cores))
+    assert count.target == lanes
+    assert targets(count, 20, lambda lanes, _: (100 * lanes, 0))[-1] == 16
