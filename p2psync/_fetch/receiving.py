@@ -24,6 +24,7 @@ from p2psync._store.history import MAX_CHAIN
 from p2psync._threads import in_thread
 from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data, Offer, Read
+from p2psync._wire.noise import TAG_BYTES
 from p2psync._wire.records import MAX_RECORD
 
 # Every lane to a peer that sends only whole chunks needs megabytes of buffers, and has the last chunks wait.
@@ -49,6 +50,7 @@ class ChunkTransfer(ScheduledTransfer):
         # and it proves dense.
         self._in_pieces = not (peer.asker.following and peer.asker.version)
         self._is_alone, self._raw_bytes, self._wire_bytes = offer.alone, 0, 0
+        self.writes_ahead = True
         self.choice = CodecChoice(
             "on" if offer.encode and compression == "auto" else compression,
             peer.pool.round_trip,
@@ -130,13 +132,16 @@ class _ChunkWorker(ScheduledWorker):
             reject(answer)
         if not (0 < answer.size <= request.size if encode else answer.size == request.size):
             raise ProtocolError(f"the peer sent {answer.size:,} bytes where {request.size:,} were asked for.")
-        records = lane.receive_payload(answer.size, self._sealed)
+        raw, seconds = answer.size == request.size, answer.cost / 1e6
+        is_long = raw and len(request.chunks) > 1 and self._transfer.writes_ahead
+        written, records = (
+            self._write_ahead(request) if is_long else (0, lane.receive_payload(answer.size, self._sealed))
+        )
         with schedule.changed:
             stored = schedule.claim(self.state)
             place = self._place(request) if stored else self._spare
-        raw, seconds = answer.size == request.size, answer.cost / 1e6
         out = place[request.offset :][: request.size] if stored else place
-        lane.decrypt(records, out if raw else self._plain)
+        lane.decrypt(records, out[written:] if raw else self._plain)
         parts = [out] if raw else split_chain(self._plain[: answer.size], answer.parts)
         if stored:
             is_delta = not raw and base is not None
@@ -154,8 +159,11 @@ class _ChunkWorker(ScheduledWorker):
                 if base is not None and not request.split and self._assembly.room_for_encoded > 0:
                     self._assembly.keep_encoded(request.chunks.start, Encoded(base.hash, tuple(map(bytes, parts))))
             except (WrongChunk, CodecError):
-                # The records were authentic, so asking again would bring the same bytes, unless our base has changed.
-                if not (is_delta or (request.split and request.split.has_delta)):
+                # The records were authentic, so asking again would bring the same bytes, unless our base has changed,
+                # or another peer's bad answer was written over the start of this one.
+                if written:
+                    self._transfer.writes_ahead = False
+                elif not (is_delta or (request.split and request.split.has_delta)):
                     raise ProtocolError(
                         "the peer sent a chunk that does not match the manifest. Its memory may be faulty: "
                         "have it publish again, or fetch from another peer."
@@ -176,6 +184,25 @@ class _ChunkWorker(ScheduledWorker):
             self._choice.record(now, encoded=encode, raw=request.size, wire=answer.size, seconds=seconds)
             if not schedule.missing:
                 schedule.changed.notify_all()
+
+    def _write_ahead(self, request: ChunkRequest) -> tuple[int, list[memoryview]]:
+        """Decrypt a raw answer's records into their place as they come, while they are in the CPU's cache.
+
+        Returns how many bytes that was, and the records that are left because another lane wants the same place.
+        """
+        schedule, lane, written = self.schedule, self.lane, 0
+        while left := request.size - written:
+            record = lane.receive_record(left, self._sealed)
+            with schedule.changed:
+                place = self._place(request) if schedule.claim_for_now(self.state) else None
+            if place is None:
+                rest = lane.receive_payload(left - (len(record) - TAG_BYTES), self._sealed[len(record) :])
+                return written, [record, *rest]
+            lane.decrypt([record], place[written:])
+            written += len(record) - TAG_BYTES
+            with schedule.changed:
+                schedule.release(self.state)
+        return written, []
 
     def _place(self, request: ChunkRequest) -> memoryview:
         """Where the request's chunks go. Hold the schedule's lock."""

@@ -386,6 +386,18 @@ class Schedule:
         lane.claimed = mask
         return True
 
+    def claim_for_now(self, lane: LaneState) -> bool:
+        """Whether the part of its next answer that has arrived may be written at once: not if it has a rival.
+
+        `release` it before waiting for more, so that a lane that stalls holds nothing up. The whole needs a `claim`.
+        """
+        request = lane.pending[0]
+        has_rival = any(other.owed & request.mask for other in self._lanes if other is not lane)
+        return not has_rival and self._splits.keys().isdisjoint(request.chunks) and self.claim(lane)
+
+    def release(self, lane: LaneState) -> None:
+        lane.claimed = 0
+
     def completes(self, request: ChunkRequest) -> bool:
         """A claimed answer is written. Whether its chunks are now whole, and so are to be verified."""
         if request.split is not None:

@@ -193,13 +193,17 @@ class Lane:
         """Read a payload's records into `buffer`, still encrypted. Pass them to `decrypt` next."""
         records = []
         while size:
-            length = self._read_length(min(size, MAX_RECORD) + TAG_BYTES)
-            if length - TAG_BYTES < min(size, MIN_RECORD):
-                raise Garbled("a record that is too short")
-            records.append(buffer[:length])
-            self._read_into(records[-1])
-            buffer, size = buffer[length:], size - (length - TAG_BYTES)
+            records.append(record := self.receive_record(size, buffer))
+            buffer, size = buffer[len(record) :], size - (len(record) - TAG_BYTES)
         return records
+
+    def receive_record(self, left: int, buffer: memoryview) -> memoryview:
+        """The next record of a payload of which so many bytes are left."""
+        length = self._read_length(min(left, MAX_RECORD) + TAG_BYTES)
+        if length - TAG_BYTES < min(left, MIN_RECORD):
+            raise Garbled("a record that is too short")
+        self._read_into(record := buffer[:length])
+        return record
 
     def decrypt(self, records: list[memoryview], out: memoryview) -> None:
         """A failure spoils `out`."""
