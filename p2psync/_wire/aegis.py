@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import logging
 from pathlib import Path
 from types import ModuleType
 
-from p2psync._wire.noise import Garbled
+from p2psync import _native
+from p2psync._wire.noise import TAG_BYTES, Garbled
 
 logger = logging.getLogger("p2psync")
 
@@ -61,8 +63,14 @@ def encrypt_address() -> int:
         function = loader.ffi.addressof(loader.lib, "aegis256x2_encrypt")
     except (ImportError, AttributeError):
         return 0
-    is_expected = loader.ffi.typeof(function) == loader.ffi.typeof(_ENCRYPT_TYPE)
-    return int(loader.ffi.cast("uintptr_t", function)) if is_expected else 0
+    if loader.ffi.typeof(function) != loader.ffi.typeof(_ENCRYPT_TYPE):
+        return 0
+    address = int(loader.ffi.cast("uintptr_t", function))
+    # The type does not tell the key from the nonce. With no socket to send to, the record stays in the buffer.
+    plain, record, expected = bytes(range(200)), bytearray(256), bytearray(200 + TAG_BYTES)
+    *_, end = _native.send_records(-1, (address, _VECTOR_KEY, 7), plain, len(plain), record, 0, 0)
+    Aegis(_VECTOR_KEY).encrypt_into(7, plain, memoryview(expected))
+    return address if record[:end].endswith(expected) else 0
 
 
 @functools.cache
@@ -73,10 +81,11 @@ def _binding() -> ModuleType | None:
             return None
     except (ImportError, OSError):
         return None
-    if not _meets_specification(binding):
-        logger.warning("The aeg package fails AEGIS's test vectors, so p2psync uses the slower AES-GCM. Reinstall aeg.")
-        return None
-    return binding
+    with contextlib.suppress(Exception):  # a release with another interface fails in any way
+        if _meets_specification(binding):
+            return binding
+    logger.warning("The aeg package fails AEGIS's test vectors, so p2psync uses the slower AES-GCM. Install aeg 0.9.")
+    return None
 
 
 def _cpu_has_aes() -> bool:

@@ -31,8 +31,10 @@ LONG = bytes(MIN_AEGIS_RECORD)
 @pytest.fixture
 def first_use():
     aegis._binding.cache_clear()
+    aegis.encrypt_address.cache_clear()
     yield
     aegis._binding.cache_clear()
+    aegis.encrypt_address.cache_clear()
 
 
 def connected():
@@ -127,11 +129,22 @@ def ignores_the_tag(decrypt):
     return lax
 
 
-@pytest.mark.parametrize(("name", "spoil"), [("encrypt", wrong_ciphertext), ("decrypt", ignores_the_tag)])
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("encrypt", wrong_ciphertext), ("decrypt", ignores_the_tag), ("encrypt", lambda _: lambda: None)],
+)
 def test_a_binding_that_fails_the_test_vectors_is_not_offered(first_use, monkeypatch, caplog, name, spoil):
     monkeypatch.setattr(binding, name, spoil(getattr(binding, name)))
     assert Feature.AEGIS not in features.offered()
     assert "fails AEGIS's test vectors" in caplog.text
+
+
+def test_native_code_is_not_given_a_function_that_disagrees_with_the_binding(first_use, monkeypatch):
+    assert aegis.encrypt_address()
+    aegis.encrypt_address.cache_clear()
+    encrypt = binding.encrypt
+    monkeypatch.setattr(binding, "encrypt", lambda key, nonce, *rest, into: encrypt(nonce, key, *rest, into=into))
+    assert not aegis.encrypt_address()
 
 
 @pytest.mark.parametrize("installed", [True, False])
