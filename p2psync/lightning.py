@@ -93,16 +93,22 @@ class _Progress:
         self.state = {key: state[key] for key in self.state}
 
 
+def _has_state(subject: object) -> bool:
+    """Lightning's base classes have a `state_dict` that is always empty."""
+    owners = {kind.__name__ for kind in type(subject).__mro__ if "state_dict" in vars(kind)}
+    return bool(owners - {"Callback", "LightningDataModule"})
+
+
 def _further_objects(trainer: Any) -> dict[str, Any]:
     """What a checkpoint of Lightning's holds besides the module, the loop, and the first optimizer and scheduler."""
     objects = {f"optimizer {number}": one for number, one in enumerate(trainer.optimizers) if number}
     objects |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs) if n}
     for callback in trainer.callbacks:
-        if callback.state_dict() and not any(derives_from(callback, kind) for kind in _LOCAL_CALLBACKS):
+        if _has_state(callback) and not any(derives_from(callback, kind) for kind in _LOCAL_CALLBACKS):
             objects[callback.state_key] = callback
         averages = {name: one for name, one in vars(callback).items() if isinstance(one, AveragedModel)}
         objects |= {f"{callback.state_key} {name}": one for name, one in averages.items()}
-    if trainer.datamodule is not None and trainer.datamodule.state_dict():
+    if _has_state(trainer.datamodule):
         objects["datamodule"] = trainer.datamodule
     return objects
 

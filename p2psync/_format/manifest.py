@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ HASH_BYTES = 32
 CHUNK_BYTES = 1 << 20
 # From this size a tensor starts its own chunks, so that it hashes the same wherever it sits.
 LARGE_TENSOR_BYTES = CHUNK_BYTES // 4
+# Only whole chunks can be verified. With at least this many in a tensor, a peer that wants part of it gets little else.
+_DIVISIONS, _DIVISIBLE_TENSOR_BYTES = 16, CHUNK_BYTES // 16
 
 # A 100,000-tensor state has a manifest of about 6 MB, and a terabyte of chunks adds 36 MB.
 MAX_MANIFEST_BYTES = 128 << 20
@@ -50,7 +52,13 @@ def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list[int]]:
+class Divisible(NamedTuple):
+    """A state of whose tensors peers may want only some rows, as the ranks of another sharding do."""
+
+    state: object
+
+
+def lay_out(tensors: Sequence[torch.Tensor], *, divisible: bool = False) -> tuple[list[int], list[int], list[int]]:
     """The tensors' numbers in stream order, each one's offset, and the chunks' bounds from 0 to the stream's end.
 
     Small tensors share chunks only with their like. That keeps a frozen layer's biases apart from what
@@ -59,7 +67,7 @@ def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list
     sizes = [padded(tensor.nbytes) for tensor in tensors]
     groups: dict[object, list[int]] = defaultdict(list)
     for number, tensor in enumerate(tensors):
-        large = sizes[number] >= LARGE_TENSOR_BYTES
+        large = sizes[number] >= (_DIVISIBLE_TENSOR_BYTES if divisible else LARGE_TENSOR_BYTES)
         groups[number if large else (tensor.dtype, type(tensor), tensor.requires_grad)].append(number)
     offsets, bounds, end = [0] * len(tensors), [0], 0
     for group in groups.values():
@@ -69,7 +77,9 @@ def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int], list
             offsets[number] = end
             end += sizes[number]
         if end > bounds[-1]:
-            bounds += [*range(bounds[-1] + CHUNK_BYTES, end, CHUNK_BYTES), end]
+            divided = divisible and sizes[group[0]] >= _DIVISIBLE_TENSOR_BYTES
+            chunk = min(padded(-(-sizes[group[0]] // _DIVISIONS)), CHUNK_BYTES) if divided else CHUNK_BYTES
+            bounds += [*range(bounds[-1] + chunk, end, chunk), end]
     return list(itertools.chain(*groups.values())), offsets, bounds
 
 
@@ -78,14 +88,14 @@ def draft(state: object) -> tuple[bytes, list[int], Placements]:
 
     It refuses what `parse` would.
     """
-    encoded = Encoder(state)
+    encoded = Encoder(state.state if isinstance(state, Divisible) else state)
     tensors = encoded.blobs.tensors
     if len(tensors) > MAX_TENSORS:
         raise LimitExceededError(
             f"the state has {len(tensors):,} tensors, and the limit is {MAX_TENSORS:,}. "
             "Stack small ones, or publish it in parts under several names."
         )
-    order, offsets, bounds = lay_out(tensors)
+    order, offsets, bounds = lay_out(tensors, divisible=isinstance(state, Divisible))
     head = _head(encoded.packed, tensors, offsets, bounds)
     if (size := len(head) + len(bounds) * HASH_BYTES) > MAX_MANIFEST_BYTES:
         raise LimitExceededError(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import logging
 import queue
 import threading
 import time
@@ -16,10 +17,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from p2psync._errors import SyncError
 from p2psync._format import manifest
 from p2psync._node.api import Patience, Position, Still, Torn
 from p2psync._store.live import COPYING, POLL_S
 from p2psync._training.state import Capture, Parts
+
+logger = logging.getLogger("p2psync")
 
 # The ranks of a joiner ask for a step just ahead of the run. One that takes longer than this is not near.
 _AHEAD_S = 5.0
@@ -100,6 +104,13 @@ class Block(contextlib.ContextDecorator):
         __exit__ = _WatchedExit()
 
 
+def _warn_unless_it_travels(capture: Capture) -> None:
+    try:
+        manifest.draft(capture.published())
+    except SyncError as error:
+        logger.warning("no peer can join this run: %s", error)
+
+
 class LiveRun:
     """A live source that is served only as it was at the end of a block."""
 
@@ -117,6 +128,7 @@ class LiveRun:
         self._wanted: list[int | None] = []  # the step that each waiting server thread wants
         self._readers = 0
         manifest.draft(self._capture.published())  # so that the caller hears of a value that cannot travel
+        self._checked_step: int | None = step  # an optimizer makes its state in its first step, so look again then
 
     # The training thread
 
@@ -160,7 +172,11 @@ class LiveRun:
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity is not block.activity]
         if block is self._outermost:
             self._why_no_capture = _FAILED if self._unfinished or not accumulating else "accumulating gradients"
-            self._offer(None if self._unfinished or accumulating else Capture(self._parts, self.step))
+            capture = None if self._unfinished or accumulating else Capture(self._parts, self.step)
+            if capture is not None and self._checked_step not in (None, self.step):
+                self._checked_step = None
+                _warn_unless_it_travels(capture)
+            self._offer(capture)
 
     def _offer(self, capture: Capture | None) -> None:
         """Whoever has waited for this moment gets it, however soon the next block would begin."""

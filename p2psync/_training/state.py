@@ -24,6 +24,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from p2psync._delivery import header, shards, tensors
 from p2psync._errors import StateMismatchError
 from p2psync._format import tree
+from p2psync._format.manifest import Divisible
 from p2psync._staging import Streams
 from p2psync._training.adapters import deepspeed
 from p2psync._training.adapters.partitions import Fsdp1Model, is_fsdp1
@@ -113,7 +114,7 @@ class Capture:
         self.is_guarded = False
         """The training thread has been waiting ever since, so nothing can have changed."""
 
-    def published(self) -> dict[str, Any]:
+    def published(self) -> object:
         with self._on_training_streams():
             state = tree.nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
         if not state[LOOSE[0]]:
@@ -127,7 +128,8 @@ class Capture:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             partitioned = [tree.dotted(path) for path, part in self._parts.items() if part.is_partitioned]
             fields |= {"rank": (dist.get_rank(), dist.get_world_size()), "partitioned": partitioned}
-        return {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, header.KEY: fields}
+        state = {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, header.KEY: fields}
+        return Divisible(state) if fields["shards"] else state
 
     def changed(self, *, thorough: bool) -> str | None:
         """The name of a tensor that is no longer as it was, if there is one."""

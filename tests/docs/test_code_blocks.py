@@ -14,12 +14,13 @@ from tests.docs.pages import PAGES, ROOT, blocks, commands
 pytestmark = pytest.mark.lab
 
 TORCHFT = ROOT / "docs" / "torchft.md"
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs its blocks
 EXAMPLE_IP = "203.0.113.7"
 
 
 @pytest.mark.parametrize("with_torchft", [False, True], ids=["most pages", "torchft"])
 def test_python_blocks_run(lab, tmp_path, with_torchft):
-    pages = [page for page in PAGES if (page == TORCHFT) == with_torchft]
+    pages = [page for page in PAGES if (page == TORCHFT) == with_torchft and page != FRAMEWORKS]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([*(torchft_path() if with_torchft else []), str(ROOT)])}
     with (tmp_path / "log").open("w+") as log:
         command = [sys.executable, "-m", "tests.docs.python_blocks", *map(str, pages)]

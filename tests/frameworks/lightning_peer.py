@@ -148,8 +148,8 @@ class LightningPeer(Peer):
                 if self.stepped(sync.step, model, optimizer):
                     return
 
-    def fsdp1(self, seed, ticket, use_orig_params, units=(0, 4), device="cpu"):
-        model, options = network(seed), {"device_id": torch.device(device), "use_orig_params": use_orig_params}
+    def fsdp1(self, seed, ticket, use_orig_params, units=(0, 4)):
+        model, options = network(seed), {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
         for unit in units:
             model[unit] = FullyShardedDataParallel(model[unit], **options)
         model = FullyShardedDataParallel(model, **options)

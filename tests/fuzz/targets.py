@@ -24,9 +24,12 @@ from p2psync._checkpoints.layout import Layout
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
+from p2psync._delivery import tensors
 from p2psync._delivery.destinations import InPlace, NewState
+from p2psync._delivery.mismatch import invalid
 from p2psync._delivery.received import CPU, Received
-from p2psync._format import manifest
+from p2psync._delivery.reshard import Resharding
+from p2psync._format import manifest, tree
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._net.nat import pcp
@@ -310,6 +313,36 @@ _parts = _trained()
 @target(_manifest_of(Capture(_parts, 1).published()))
 def training_states(data):
     Loading(_parts, None).plan(manifest.parse(data).skeleton)
+
+
+def _rank(rank):
+    layout = {"shape": (6, 3), "placements": ("Shard(0)",), "mesh": (2,), "coordinate": (rank,)}
+    header = {"format": 1, "parts": {}, "shards": {"w": layout}, "rank": (rank, 2), "partitioned": ["v"]}
+    note = {"format": 1, "class": "a.B", "shape": (3, 3), "settings": "[]", "context": ([],)}
+    return _manifest_of({"w": _eye + rank, "q": {"tensor_subclass": note, "codes": _eye}, "training_sync": header})
+
+
+_other_rank = manifest.parse(_rank(1))
+
+
+@target(_rank(0))
+def states_of_ranks(data):
+    theirs = manifest.parse(data)
+    with invalid("tensor subclass"):
+        wrapper = tree.subtree(tensors.recognise(theirs.skeleton, lambda _: None), ("q",))
+    if tensors.is_tensor(wrapper):
+        tensors.create(wrapper, CPU, None)
+    for rank in (None, 0):
+        resharding = Resharding([theirs, _other_rank], rank)
+        plan = NewState(CPU, None).plan(resharding.skeleton)
+        needs, fetched = resharding.needs(plan), {}
+        for source, one in enumerate([theirs, _other_rank]):
+            if (selection := Selection(one, needs[source].spans)).size > 1 << 16:
+                return
+            fetched[source] = Received(
+                [(selection, memoryview(bytearray(selection.size)))], _stager(), Streams.capture()
+            )
+        plan.prepare(resharding.put_together(plan, fetched, _stager(), Streams.capture()))()
 
 
 @target(_manifest_of({"format": 1, "state": {"w": _eye, "v": _eye + 1}, "sharded": {}}))

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,3 +29,12 @@ def test_the_lora_join_leaves_the_base_where_it_is():
     assert float(reused) > 327 and float(moved) < 4.2  # 82 million frozen parameters, and 332,000 with two moments
     losses = re.findall(r"loss (\S+) at the donor, (\S+) at the joiner", output)
     assert len(losses) == 2 and all(theirs == ours for theirs, ours in losses)
+
+
+@pytest.mark.heavy
+def test_a_sharded_lora_run_is_evaluated_elsewhere_from_its_adapters_alone():
+    output = output_of("evaluate_sharded_lora.py")
+    sizes = re.findall(r"([\d.]+) MB were here and ([\d.]+) MB travelled", output)
+    assert len(sizes) == 2 and all(float(reused) > 327 and float(moved) < 3 for reused, moved in sizes)
+    losses = re.findall(r"loss (\S+) on the ranks, (\S+) here", output)
+    assert losses and all(float(theirs) == pytest.approx(float(ours), abs=1e-4) for theirs, ours in losses)

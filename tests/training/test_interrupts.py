@@ -33,6 +33,7 @@ def test_ctrl_c_at_any_moment_of_a_block_is_raised_and_holds_nothing(threads, do
         with sync.updating():
             pass
 
+    update()  # the first does more than the others
     for number in itertools.count():
         watch, fired = interrupting(number)
         try:

@@ -151,10 +151,11 @@ def test_bad_arguments_are_refused_at_once(donor, options, error, words):
         p2psync.TrainingSync(donor, **{"model": Net(), **options})
 
 
-def test_a_value_that_cannot_travel_fails_the_joiner_and_not_the_run(donor, joiner):
+def test_a_value_that_cannot_travel_fails_the_joiner_and_not_the_run(donor, joiner, caplog):
     old = Run(donor, 0, extra=lambda model: {"box": Box()})
     old.extra["box"].state["thing"] = object()
     old.train()
+    assert "no peer can join this run: cannot publish extra.box.thing" in caplog.text
     with pytest.raises(p2psync.NoStateError, match="extra.box.thing"):
         joiner.fetch(donor.ticket)
     old.extra["box"].state.clear()
