@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
-from p2psync._training.adapters.attachment import Attachment
+from p2psync._training.adapters.attachment import Attachment, logger
 from p2psync._training.adapters.wrappers import derives_from
 from p2psync._training.part import Stateful
 from p2psync._training.small_parts import Generators
@@ -93,10 +93,10 @@ class _Progress:
         self.state = {key: state[key] for key in self.state}
 
 
-def _has_state(subject: object) -> bool:
-    """Lightning's base classes have a `state_dict` that is always empty."""
-    owners = {kind.__name__ for kind in type(subject).__mro__ if "state_dict" in vars(kind)}
-    return bool(owners - {"Callback", "LightningDataModule"})
+def _overrides(subject: object, method: str) -> bool:
+    """Lightning's base classes have methods that do nothing. What `WeightAveraging` saves in them travels anyway."""
+    owners = {kind.__name__ for kind in type(subject).__mro__ if method in vars(kind)}
+    return bool(owners - {"Callback", "CheckpointHooks", "LightningDataModule", "WeightAveraging"})
 
 
 def _further_objects(trainer: Any) -> dict[str, Any]:
@@ -104,11 +104,11 @@ def _further_objects(trainer: Any) -> dict[str, Any]:
     objects = {f"optimizer {number}": one for number, one in enumerate(trainer.optimizers) if number}
     objects |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs) if n}
     for callback in trainer.callbacks:
-        if _has_state(callback) and not any(derives_from(callback, kind) for kind in _LOCAL_CALLBACKS):
+        if _overrides(callback, "state_dict") and not any(derives_from(callback, kind) for kind in _LOCAL_CALLBACKS):
             objects[callback.state_key] = callback
         averages = {name: one for name, one in vars(callback).items() if isinstance(one, AveragedModel)}
         objects |= {f"{callback.state_key} {name}": one for name, one in averages.items()}
-    if _has_state(trainer.datamodule):
+    if _overrides(trainer.datamodule, "state_dict"):
         objects["datamodule"] = trainer.datamodule
     return objects
 
@@ -137,6 +137,14 @@ class _Hooks(Attachment):
             if reason := self._why_data_differs(trainer, batches):
                 self._warn_of_difference(reason)
             self._resume_loaders(trainer, generators, drawn)
+            hooked = [
+                type(one).__name__ for one in (module, *trainer.callbacks) if _overrides(one, "on_load_checkpoint")
+            ]
+            if hooked and not self._extra:
+                logger.warning(
+                    "joined without what %s restores in on_load_checkpoint. Give that to attach in extra=.",
+                    " and ".join(hooked),
+                )
             self._generators = drawn if self._where.state["in_epoch"] else None
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: object) -> None:

@@ -5,6 +5,7 @@ Reading an invalid header raises any built-in exception.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from p2psync._delivery import shards
 from p2psync._delivery.mismatch import invalid
 from p2psync._delivery.shards import ShardLayout
 from p2psync._format import tree
+from p2psync._format.slots import Slot
 
 KEY = "training_sync"
 FORMAT = 1
@@ -54,6 +56,23 @@ def partitioned(skeleton: Any) -> list[str]:
     return [str(name) for name in _fields(skeleton).get("partitioned", ())]
 
 
+def tensors_of(skeleton: Any) -> dict[tree.Path, object]:
+    """The signature of each of its tensors."""
+    return {
+        path: leaf.signature for path, leaf in tree.leaves(skeleton) if type(leaf) is Slot and leaf.kind == "tensor"
+    }
+
+
+def sharded_owners(skeleton: Any) -> dict[str, ShardLayout]:
+    """By the dotted path of a parameter's statistics in an optimizer: that parameter's layout, if it is split."""
+    known, owners = layouts(skeleton), {}
+    for part, notes in _fields(skeleton).get("parts", {}).items():
+        for number, name in enumerate(itertools.chain.from_iterable(notes.get("parameters", ()))):
+            if (layout := known.get(name)) and layout.box != shards.whole(layout.shape):
+                owners[f"{part}.state.{number}"] = layout
+    return owners
+
+
 def is_one_ranks_share(skeleton: Any) -> bool:
     """Whether other ranks hold the rest of this state. False for anything but a valid training state."""
     try:
@@ -66,5 +85,5 @@ def is_one_ranks_share(skeleton: Any) -> bool:
 def is_one_share(skeletons: Iterable[Any]) -> bool:
     """Whether these states all hold the same part of the whole, and so only stand in for each other."""
     with invalid("training state"):
-        first, *others = ((layouts(one), partitioned(one) and rank_of(one)) for one in skeletons)
+        first, *others = ((layouts(one), partitioned(one) and rank_of(one), tensors_of(one)) for one in skeletons)
     return all(other == first for other in others)

@@ -30,7 +30,7 @@ def invalid(what: str) -> Iterator[None]:
     """For reading the notes in a peer's skeleton, where anything may be missing or of another type."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ProtocolError(f"the peer sent an invalid {what} ({printable(repr(error))}).") from None
 
 

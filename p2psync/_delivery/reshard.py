@@ -20,7 +20,7 @@ from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.plan import Misfit, WritePlan
 from p2psync._delivery.received import Received
 from p2psync._delivery.shards import Box, ShardLayout
-from p2psync._delivery.tensors import SHARDING_ADVICE, Spread, is_tensor
+from p2psync._delivery.tensors import LOCAL_ADVICE, SHARDING_ADVICE, Spread, is_tensor
 from p2psync._errors import ProtocolError
 from p2psync._format import tree
 from p2psync._format.manifest import Manifest, padded
@@ -79,8 +79,8 @@ class Resharding:
     The counterpart's blobs keep their numbers, and each cut gets a further one.
     """
 
-    def __init__(self, manifests: Sequence[Manifest], rank: int | None) -> None:
-        """`rank` is this process's, if it is one of several that load together."""
+    def __init__(self, manifests: Sequence[Manifest], rank: tuple[int, int] | None) -> None:
+        """`rank` is this process's and the number of ranks, if several load together."""
         self._manifests = manifests
         self._for_rank = rank is not None
         self._cuts: list[_Cut] = []
@@ -90,19 +90,31 @@ class Resharding:
         with invalid("training state"):
             self._layouts = [header.layouts(manifest.skeleton) for manifest in manifests]
             self._ranks = [header.rank_of(manifest.skeleton) for manifest in manifests]
-            self._counterpart = self._counterpart_of(rank or 0)
+            self._counterpart = self._counterpart_of(rank[0] if rank else 0)
             theirs = manifests[self._counterpart].skeleton
             self._partitioned = [] if self._for_rank else header.partitioned(theirs)
+            self._owners = header.sharded_owners(theirs)
+            donors = (self._ranks[self._counterpart] or (0, len(manifests)))[1]
+            self._uneven = set() if rank and rank[1] == donors else self._unlike_at_other_ranks()
             self._first_cut = len(manifests[self._counterpart].blobs)
-            self.skeleton = header.with_layouts(self._merged(theirs, ()), self._left)
+            self.skeleton = header.with_layouts(self._merged(theirs, (), None), self._left)
 
     def _counterpart_of(self, rank: int) -> int:
         """Earlier releases do not say their rank, so their tickets must be in order."""
         matches = (source for source, theirs in enumerate(self._ranks) if theirs and theirs[0] == rank % theirs[1])
         return next(matches, rank % len(self._ranks))
 
-    def _merged(self, node: Any, path: tree.Path) -> Any:
+    def _unlike_at_other_ranks(self) -> set[tree.Path]:
+        """Such plain tensors are shares of something, as the stages of a pipeline are."""
+        everyones = [header.tensors_of(manifest.skeleton) for manifest in self._manifests]
+        return {
+            path for path, own in everyones[self._counterpart].items() if any(o.get(path) != own for o in everyones)
+        }
+
+    def _merged(self, node: Any, path: tree.Path, owner: ShardLayout | None) -> Any:
+        """`owner` is the layout of the parameter whose statistics these are."""
         name = tree.dotted(path)
+        owner = self._owners.get(name, owner)
         if (layout := self._layouts[self._counterpart].get(name)) and (is_tensor(node) or isinstance(node, dict)):
             if spread := self._spread(node, path, layout):
                 return spread
@@ -110,12 +122,21 @@ class Resharding:
             reason = f"is {shards.describe(layout)} at the peer, in a form that cannot be put together"
             return node if self._for_rank else Misfit(reason, "Leave it out with include=, or load it rank by rank.")
         if tree.is_container(node):
-            return tree.like(node, [(key, self._merged(item, (*path, key))) for key, item in tree.children(node)])
+            return tree.like(
+                node, [(key, self._merged(item, (*path, key), owner)) for key, item in tree.children(node)]
+            )
         if is_tensor(node) and any(name.startswith(f"{part}.") for part in self._partitioned):
             return Misfit("is one rank's partition", header.PARTITION_ADVICE)
-        if self._for_rank and isinstance(node, Slot) and node.kind == "tensor":
-            return self._remembered(node, None, [_Piece(self._counterpart, node.blobs[0], shards.whole(node.shape))])
-        return node
+        if not (isinstance(node, Slot) and node.kind == "tensor"):
+            return node
+        owner = owner if node.shape else None  # a scalar, such as the step, is of the whole parameter
+        if path in self._uneven or (owner and not self._for_rank):
+            return Misfit("is no DTensor, and yet one rank's share", LOCAL_ADVICE)
+        if not self._for_rank:
+            return node
+        spread = self._remembered(node, None, [_Piece(self._counterpart, node.blobs[0], shards.whole(node.shape))])
+        spread.owner = owner
+        return spread
 
     def _spread(self, first: Any, path: tree.Path, layout: ShardLayout) -> Spread | None:
         """None if its shards are not boxes of plain values."""

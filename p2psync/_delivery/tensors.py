@@ -28,6 +28,7 @@ from p2psync._text import printable
 _NOTE = "tensor_subclass"
 _FORMAT = 1
 SHARDING_ADVICE = "Give the tickets of all the peer's ranks, or the one from its sync.gather_ticket()."
+LOCAL_ADVICE = "Join on as many ranks as the peer has, sharded alike, or fetch without these by include=."
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,8 @@ class Spread(Slot):
     cut: Callable[[Box], Slot | None] = lambda _: None
     """A slot for a box of it, if the ranks hold that box."""
     is_for_rank: bool = False
+    owner: ShardLayout | None = None
+    """For a plain statistic: the layout of the parameter to whose shard it belongs."""
 
 
 def is_tensor(leaf: object) -> bool:
@@ -67,6 +70,12 @@ def is_tensor(leaf: object) -> bool:
     if isinstance(leaf, Slot):
         return isinstance(leaf.dtype, torch.dtype) and leaf.kind != "bytes"
     return isinstance(leaf, Wrapper | Shard)
+
+
+def owner_of(leaf: object) -> ShardLayout | None:
+    if isinstance(leaf, Wrapper):
+        return next(filter(None, map(owner_of, leaf.inner.values())), None)
+    return leaf.owner if isinstance(leaf, Spread) else None
 
 
 def is_wrapper(value: object) -> bool:
@@ -109,6 +118,8 @@ def recognise(skeleton: Any, layout_at: Callable[[tree.Path], ShardLayout | None
         if note["format"] != _FORMAT:
             raise ProtocolError("the peer sent a tensor subclass in a later format. Upgrade p2psync.")
         inner = {name: recognise(item, lambda _: None) for name, item in skeleton.items() if name != _NOTE}
+        if misfits := [item for item in inner.values() if isinstance(item, Misfit)]:
+            return misfits[0]
         if not all(map(is_tensor, inner.values())):
             raise TypeError("a tensor subclass with other parts than tensors")
         context = tuple(note["context"])

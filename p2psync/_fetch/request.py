@@ -30,8 +30,8 @@ class Request:
     step: int | None = None
     version: bytes | None = None
     """The only one that will do. A peer that offers another is passed over."""
-    rank: int | None = None
-    """Set if this process is one of several that load together. The peers are then the ranks of one run."""
+    rank: tuple[int, int] | None = None
+    """This process's and the number of ranks, if several load together. The peers are then the ranks of one run."""
     catch_up: CatchUp = False
     tolerance: int = 0
     """The steps of lag that are not worth a round of catching up."""

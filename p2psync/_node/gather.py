@@ -173,7 +173,7 @@ class Gather:
                     nursery.start_soon(self._keep_reporting, notify)
                     gathered = await self._from_all_ranks()
                     nursery.cancel_scope.cancel()
-                done = gathered
+                done = True
                 if notify is not None and gathered:
                     await notify(Phase.APPLYING, dataclasses.replace(self._sum()[1], phase=Phase.APPLYING.value))
                 return gathered

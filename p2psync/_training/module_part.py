@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from p2psync._delivery import tensors
 from p2psync._delivery.mismatch import is_dense
 from p2psync._delivery.objects import ModuleEntries
+from p2psync._delivery.plan import Misfit
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._training.change_tracker import ChangeTracker, Kept, detached
@@ -156,6 +157,8 @@ class ModulePart(ModelPart):
         live = [name for name in own if name in wanted and name not in derived]
         here, there = _ties({name: own[name] for name in live}), _ties({name: wanted[name] for name in live})
         for name in live:
+            if isinstance(wanted[name], Misfit):
+                continue
             if not tensors.is_tensor(wanted[name]):
                 differences.append(f"has a tensor {name} here, and another kind of value at the peer")
                 continue

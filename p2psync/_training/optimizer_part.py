@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import ASGD, Optimizer
 
-from p2psync._delivery import tensors
-from p2psync._delivery.plan import can_write
+from p2psync._delivery import shards, tensors
+from p2psync._delivery.plan import Misfit, can_write
 from p2psync._delivery.received import CPU
 from p2psync._format import tree
 from p2psync._text import printable
@@ -116,6 +116,8 @@ class OptimizerPart(ClassedPart):
             if len(path) > 2 and path[0] == "state" and path[1] in owners:
                 like, group = owners[path[1]]
                 device = CPU if self._stays_on_host(path[-1], group) else like.device
+                if tensors.owner_of(leaf) not in (None, shards.layout_of(like)):
+                    return Misfit("is no DTensor, and belongs to a shard that is another here", tensors.LOCAL_ADVICE)
             if in_place and old is not None and old.device == device:
                 overwrite = tensors.overwrite(leaf, old)
                 if can_write(overwrite, taken):

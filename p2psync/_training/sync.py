@@ -160,7 +160,7 @@ class TrainingSync:
         """The same step on every rank. It stays open on the stack."""
         core, started = self._core, time.monotonic()
         tickets = [ticket for text in request.peers for ticket in split_tickets(str(text))]
-        request = dataclasses.replace(request, peers=tickets, rank=ranks.rank)
+        request = dataclasses.replace(request, peers=tickets, rank=(ranks.rank, ranks.size))
 
         def at(step: int | None) -> api.Request:
             left = request.timeout and round(max(request.timeout - (time.monotonic() - started), 0), 2)

@@ -48,7 +48,11 @@ def load(node, tickets, whole, placements, mesh, coordinate, **options):
     expected = split(whole, placements, mesh, coordinate)
     part = Part(ShardLayout(tuple(whole.shape), placements, mesh, coordinate), options.pop("target", None))
     part.target = torch.zeros_like(expected) if part.target is None else part.target
-    report = api.of(node).fetch(api.Request(peers=tickets, destination=part, rank=coordinate[0], **options)).report
+    report = (
+        api.of(node)
+        .fetch(api.Request(peers=tickets, destination=part, rank=(coordinate[0], mesh[0]), **options))
+        .report
+    )
     assert_same(part.target, expected.clone())
     return report
 
@@ -108,6 +112,14 @@ def test_what_cannot_be_put_together_is_refused(make_node, joiner):
     nodes[1].unpublish()
     with pytest.raises(p2psync.NoStateError):
         joiner.fetch(tickets)
+
+
+def test_ranks_that_hold_different_layers_are_not_taken_for_replicas(make_node, joiner):
+    stages = [make_node(), make_node()]
+    for rank, node in enumerate(stages):
+        node.publish({f"layer{rank}": torch.ones(2), "training_sync": {"format": 1, "rank": (rank, 2)}})
+    with pytest.raises(p2psync.StateMismatchError, match="layer0 is no DTensor, and yet one rank's share"):
+        joiner.fetch(",".join(node.ticket for node in stages))
 
 
 @pytest.mark.gpu

@@ -47,6 +47,7 @@ def test_master_weights_come_along_whatever_the_order_of_the_tickets(pair, stage
         (3, 2, {"give": trainer_peer.the_module}, "empty placeholders.*model=engine"),
         (2, 2, {"give": trainer_peer.the_module}, "master weights.*model=engine"),
         (1, 2, {"give": trainer_peer.the_module_and_optimizer}, "optimizer is DeepSpeed's.*model=engine"),
+        (0, 2, {"give": trainer_peer.the_module, "bf16": {"enabled": True}}, "master weights.*model=engine"),
         (2, 2, {"order": 0}, "the state of rank . of 2, and this is rank . of 2\n.*gather_ticket"),
         (2, 2, {"stage": 3}, "ZeRO stage 2 at the peer, and 3 here"),
         (2, 1, {}, "rank 0 of 2, and this is rank 0 of 1\n.*Join on as many ranks"),

@@ -80,3 +80,16 @@ def test_fsdp1_refuses_other_ranks_or_units(side, ranks, joiner, words):
 def test_on_a_gpu_with_a_scaler(side):
     options = {"accelerator": "cuda", "precision": "16-mixed", "loader": "own"}
     assert_joins(side(1, "gpu"), side(1, "other gpu"), holds=[1, 4], **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_state_that_only_a_checkpoint_hook_restores_is_pointed_out(donor, joiner, caplog):
+    class Ema(lightning.Callback):
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            self.shadows = checkpoint["ema"]
+
+    for node, join in ((donor, None), (joiner, donor.ticket)):
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, callbacks=[Ema()], **QUIET)
+        p2psync.lightning.attach(trainer, node, join=join)
+        trainer.fit(module_of(lightning.pytorch, 0), loader_of("stateful"))
+    assert caplog.text.count("joined without what Ema restores") == 1

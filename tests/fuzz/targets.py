@@ -332,7 +332,7 @@ def states_of_ranks(data):
         wrapper = tree.subtree(tensors.recognise(theirs.skeleton, lambda _: None), ("q",))
     if tensors.is_tensor(wrapper):
         tensors.create(wrapper, CPU, None)
-    for rank in (None, 0):
+    for rank in (None, (0, 3)):
         resharding = Resharding([theirs, _other_rank], rank)
         plan = NewState(CPU, None).plan(resharding.skeleton)
         needs, fetched = resharding.needs(plan), {}

@@ -113,6 +113,11 @@ class Rank:
             hashed.update(repr((path, leaf)).encode())
         return self.run.sync.step, hashed.hexdigest()
 
+    def add_local_statistic(self):
+        parameter = self.run.model[2].weight
+        with self.run.sync.paused():
+            self.run.optimizer.state[parameter]["flat"] = parameter.to_local().detach().flatten().clone()
+
     def whole_digest(self):
         return whole_digest(self.run)
 

@@ -136,6 +136,21 @@ def test_tickets_in_any_order_load_each_ranks_own_state(sides):
     assert joiners.digest() == theirs
 
 
+def test_a_plain_statistic_of_a_shard_moves_only_to_the_same_shard(sides, joiner):
+    donors, joiners = sides
+    tickets = donors.build(0, "rows")
+    donors.train(1)
+    donors.add_local_statistic()
+    joiners.build(1, "columns")
+    for error in joiners.load(tickets):
+        assert "optimizer.state.1.flat is no DTensor" in str(error)
+    with pytest.raises(p2psync.StateMismatchError, match="optimizer.state.1.flat is no DTensor"):
+        joiner.fetch(tickets)
+    joiners.build(1, "rows")
+    joiners.load(tickets)
+    assert joiners.digest() == donors.digest()
+
+
 def one_process(node, seed):
     return Run(node, seed, model=sharded_rank.mlp, extra=sharded_rank.extras(seed))
 

@@ -43,8 +43,14 @@ def has_placeholders(module: Module) -> bool:
 
 
 def has_master_weights(module: Module) -> bool:
-    """Whether ZeRO steps copies of its parameters, and overwrites these with them."""
-    return any(hasattr(parameter, "_hp_mapping") for parameter in module.parameters())
+    """Whether DeepSpeed steps copies of its parameters, and overwrites these with them.
+
+    ZeRO marks the parameters. Without ZeRO there are copies in 16 bits, and only the engine's hook tells of it.
+    """
+    hooks = (hook for child in module.modules() for hook in child._forward_pre_hooks.values())
+    in_engine = any(getattr(hook, "__module__", None) == "deepspeed.runtime.engine" for hook in hooks)
+    trained = (parameter for parameter in module.parameters() if parameter.requires_grad)
+    return any(hasattr(parameter, "_hp_mapping") or (in_engine and parameter.itemsize == 2) for parameter in trained)
 
 
 def is_zero_optimizer(subject: object) -> bool:
