@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar, Unpack
@@ -17,7 +16,6 @@ except ImportError as error:
         name=error.name,
     ) from error
 
-from p2psync._errors import NoStateError, StalledError
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._options import NodeOptions
@@ -30,8 +28,6 @@ __all__ = ["Transport"]
 T = TypeVar("T")
 
 _NAME = "p2psync.torchft"
-# Both sides act on the same quorum, so the receiver often asks before the sender has published.
-_ASK_AGAIN_S = 0.1
 
 
 class Transport(CheckpointTransport[T]):
@@ -75,30 +71,18 @@ class Transport(CheckpointTransport[T]):
 
         After `timeout` it raises `p2psync.StalledError`, and the next call resumes.
         """
-        allowed, waited = timeout.total_seconds(), 0.0
-        deadline = time.monotonic() + allowed
-        destination = replica.Recovery(self._state_dict() if self._state_dict else None)
-        waiting = f"waiting for replica {src_rank} to send step {step}"
-        while True:
-            left = max(0.0, deadline - time.monotonic())
-            request = api.Request(peers=[metadata], destination=destination, name=_NAME, step=step, timeout=left)
-            try:
-                fetched = self._core.fetch(request)
-            except NoStateError as error:
-                if deadline - time.monotonic() < _ASK_AGAIN_S:
-                    raise StalledError(f"the timeout of {allowed:g} s ran out while {waiting}: {error}") from None
-                time.sleep(_ASK_AGAIN_S)
-                waited = allowed - (deadline - time.monotonic())
-            except StalledError as error:
-                if not waited:
-                    raise
-                raise StalledError(
-                    f"of the timeout of {allowed:g} s, {waited:.1f} s went on {waiting}. Then {error}"
-                ) from None
-            else:
-                self.last_report = fetched.report
-                state: T = fetched.state
-                return state
+        request = api.Request(
+            peers=[metadata],
+            destination=replica.Recovery(self._state_dict() if self._state_dict else None),
+            name=_NAME,
+            step=step,
+            wait=True,  # both sides act on the same quorum, so the receiver often asks before the sender has published
+            timeout=max(0.0, timeout.total_seconds()),
+        )
+        fetched = self._core.fetch(request)
+        self.last_report = fetched.report
+        state: T = fetched.state
+        return state
 
     def shutdown(self, wait: bool = True) -> None:
         """End running transfers and close the port. That takes milliseconds, so it always waits."""

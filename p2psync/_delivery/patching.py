@@ -80,15 +80,17 @@ class PatchAssembly(Assembly):
                 load = functools.partial(targets.load, chunk, below)
             else:
                 load = functools.partial(_copy, below)
-            mark = fingerprint(data)
-            self._hashes[mark] = own_hash = self._known.get(mark) or digest(data)
+            if (own_hash := self._known.get(mark := fingerprint(data))) is None:
+                data = _copied(data)  # the caller may be writing to it, and both hashes must be of the same bytes
+                mark, own_hash = fingerprint(data), digest(data)
+            self._hashes[mark] = own_hash
             if own_hash != hashes[chunk]:
                 self.bases[chunk] = Base(own_hash, load)
             elif (width := targets.width(chunk)) and not isinstance(below, memoryview):
                 self._chunks[chunk] = patch = below or Patch(np.empty(0, np.int32), words(memoryview(b""), width))
                 self._patches[chunk] = patch, mark
                 self._settle(own_hash, data, kept=chunk)
-            elif digest(data := memoryview(bytes(data))) == own_hash:  # a copy, since the original is not ours
+            elif fingerprint(data := _copied(data)) == mark:
                 self._settle(own_hash, data)
 
         for_each([c for c in range(len(hashes)) if hashes[c] in self._wanted and targets.has(c)], compare, stop)
@@ -107,7 +109,10 @@ class PatchAssembly(Assembly):
             self._chunks[chunk], self._patches[chunk] = patch, (patch, mark)
         else:
             super()._keep(chunk, data, in_window=in_window and self._is_first)
-            self._chunks[chunk] = self._contents[self.selection.bounds[chunk] : self.selection.bounds[chunk + 1]]
+
+    def _stored(self, chunk: int) -> None:
+        super()._stored(chunk)
+        self._chunks[chunk] = self._contents[self.selection.bounds[chunk] : self.selection.bounds[chunk + 1]]
 
     def _difference(self, chunk: int, data: memoryview) -> Patch | None:
         below = self._below.get(chunk)
@@ -154,6 +159,10 @@ class PatchAssembly(Assembly):
 
         for_each(list(self._patches), check, Stop())
         return write
+
+
+def _copied(data: memoryview) -> memoryview:
+    return words(data, 1).copy().data
 
 
 def _copy(data: memoryview, out: memoryview) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from p2psync._delivery import header
 from p2psync._errors import NoStateError, ProtocolError
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import Described, RemotePeer
@@ -54,7 +55,10 @@ class Comparison:
         async def ask(peer: RemotePeer) -> list[str]:
             for _ in range(_ATTEMPTS):
                 try:
-                    return await self._compare(peer, await peer.describe(step, lambda: "0 B"))
+                    described = await peer.describe(step, lambda: "0 B")
+                    if len(peers.named) > 1 and header.is_one_ranks_share(described.manifest.skeleton):
+                        raise ValueError("these are the ranks of a sharded run. Compare each share with its own rank")
+                    return await self._compare(peer, described)
                 except Gone:
                     continue
             raise NoStateError("the peer keeps replacing its state. Raise its keep_versions, or compare again.")

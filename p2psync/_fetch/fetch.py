@@ -63,7 +63,7 @@ class Fetch:
         )
         self._phase: Phase | None = None
         self._commit: Callable[..., Any] | None = None
-        self._seconds = 0.0
+        self._seconds = self._waited = 0.0
         self._sources: tuple[Source, ...] = ()
         self._unpublished: NoStateError | None = None
         self._delivered = False
@@ -101,10 +101,8 @@ class Fetch:
         except StalledError as error:
             error.resumable = True
             raise
-        except SyncError as error:
+        except SyncError:
             resumable = False
-            if isinstance(error, NoStateError) and self._request.wait is False:
-                error.args = (f"{error.args[0]} To wait until the peer has published it, pass wait=True.",)
             raise
         finally:
             if self._series is None:
@@ -152,11 +150,7 @@ class Fetch:
         with trio.move_on_at(deadline) as scope:
             await self._first_version()
         if scope.cancelled_caught:
-            raise StalledError(
-                f"the timeout of {timeout:g} s ran out while {self._activity()[1]}, at {self._running.position()} "
-                f"from peer {', '.join(peer.label for peer in self._peers.named)}."
-                + (f" Last, {self._unpublished}" if self._activity()[0] is Phase.UNPUBLISHED else "")
-            )
+            raise StalledError(self._out_of_time(timeout))
         if self._catch_up:
             with trio.move_on_at(deadline) as scope:
                 objection = await self._follow_up()
@@ -167,18 +161,32 @@ class Fetch:
         self._commit = await run_sync(self._prepare, self._newest.plan, self._streams)
         self._seconds, self._sources = time.monotonic() - self._started, self._peers.sources()
 
+    def _out_of_time(self, timeout: float) -> str:
+        (phase, activity), step = self._activity(), self._request.step
+        labels = ", ".join(peer.label for peer in self._peers.named)
+        where = f"ran out while {activity}, at {self._running.position()} from peer {labels}."
+        if phase is Phase.UNPUBLISHED:
+            return f"the timeout of {timeout:g} s {where} Last, {self._unpublished}"
+        if self._unpublished is None:
+            return f"the timeout of {timeout:g} s {where}"
+        wanted = "the state" if step is None else f"step {step}"
+        return f"of the timeout of {timeout:g} s, {self._waited:.1f} s went on waiting for {wanted}. Then it {where}"
+
     async def _first_version(self) -> None:
         while True:
-            if series := self._series:
-                self._phase = Phase.UP_TO_DATE
-                await series.wait(self._peers)
-                self._phase, self._started = None, time.monotonic()
             try:
+                if series := self._series:
+                    self._phase = Phase.UP_TO_DATE
+                    await series.wait(self._peers)
+                    self._phase, self._started = None, time.monotonic()
                 await self._whole.run(self._plan_whole, self._request.step, self._request.version)
             except NoStateError as error:
-                if not self._request.wait or self._request.version or await self._has_passed_the_step():
+                if self._request.wait is None or self._request.version or await self._has_passed_the_step():
                     raise
-                self._unpublished = error.with_traceback(None)
+                if not self._request.wait:
+                    error.args = (f"{error.args[0]} To wait until the peer has published it, pass wait=True.",)
+                    raise
+                self._unpublished, self._waited = error.with_traceback(None), time.monotonic() - self._started
                 await trio.sleep(POLL_S)
                 continue
             if series is None:
@@ -203,7 +211,7 @@ class Fetch:
         return passed
 
     def _keep_seeding(self) -> None:
-        if (seeder := self._peers.asker.seeder) is None or not seeder.lasting:
+        if (seeder := self._peers.asker.seeder) is None or not seeder.lasting or seeder.closed:
             return
         if self._catch_up:  # its last download may have been a part of a version
             seeder.serve(self._whole.complete, b"")
@@ -255,6 +263,8 @@ class Fetch:
         )
 
     def _plan_whole(self, manifest: Manifest) -> WritePlan:
+        if self._series is not None:
+            self._series.check_share(manifest.skeleton)
         return self._destination.plan(manifest.skeleton)
 
     def _plan_newer(self, manifest: Manifest) -> WritePlan:

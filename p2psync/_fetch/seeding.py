@@ -32,12 +32,12 @@ class Seeder:
         self._network, self._seeds = network, seeds
         self._grant = b""
         self.lasting = lasting
-        self.is_announcing = self._closed = False
+        self.is_announcing = self.closed = False
 
     @property
     def ticket(self) -> str:
         """Empty if nobody could reach us with it."""
-        if self._closed:
+        if self.closed:
             return ""
         self._grant = self._grant or self._network.keyring.grant("")  # nothing can be published under that name
         ticket = self._network.ticket(self._grant)
@@ -65,7 +65,7 @@ class Seeder:
 
     def close(self) -> None:
         """Any thread may call it."""
-        self._closed = True
+        self.closed = True
         if self._grant:
             self._network.keyring.revoke(self._grant)
         self.finish(whole=False)
@@ -78,7 +78,7 @@ class Seeder:
             lane.receive()
 
         try:
-            while not self._closed:
+            while not self.closed:
                 await trio.sleep(ANNOUNCE_S)
                 if gossip := self._announcement(name):
                     with contextlib.suppress(*LANE_FAULTS, SyncError):  # it may come back, with the same version

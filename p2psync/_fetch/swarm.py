@@ -12,7 +12,7 @@ import trio
 
 from p2psync._backoff import Backoff
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
-from p2psync._fetch.head_start import HeadStart, Neighbour
+from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
@@ -95,17 +95,32 @@ class Swarm:
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 meet(offer.ahead)
-                head_start = HeadStart(self._began, self._schedule.missing, donor.pool.round_trip)
                 self._awaited = self._neighbours.copy()
-                while head_start.lasts(trio.current_time(), self._schedule.missing, self._neighbours):
-                    await trio.sleep(_FIRST_GOSSIP_S)
-                source.share = ~self._seeded()
+                if offer.ahead or (self._peers.asker.following and self._request.base):
+                    nursery.start_soon(self._spare_the_donor, donor, source)
+                    await self.donors_turn.wait()
                 self.donors_turn.set()
+                source.share = ~self._seeded()
                 if self._request.base:  # most updates are over by then, and cost the donor no further lane
                     await trio.sleep_until(self._began + DONOR_GOSSIP_S)
                 # If the donor fails, the transfer from it will find that out for itself.
                 request, despite = dataclasses.replace(self._request, ticket=ticket), (*LANE_FAULTS, Gone, SyncError)
                 await self._gossip(donor, request, lambda _: DONOR_GOSSIP_S, hear, despite)
+
+    async def _spare_the_donor(self, donor: RemotePeer, source: Availability) -> None:
+        schedule, offered, allowed = self._schedule, source.chunks, 0
+        head_start = HeadStart(self._began, schedule.missing, donor.pool.round_trip)
+        while allowed != EVERYTHING:
+            allowed = head_start.donors_chunks(trio.current_time(), schedule.missing, self._neighbours)
+            with schedule.changed:
+                is_more = offered & allowed & ~source.chunks
+                schedule.update_source(source, offered & allowed)
+                if is_more:
+                    schedule.changed.notify_all()
+                    donor.pool.wake()
+            if not head_start.waiting:
+                self.donors_turn.set()
+            await trio.sleep(gossip_interval(trio.current_time() - self._began) / 2)
 
     def _seeded(self) -> int:
         """The chunks of the neighbours that have finished. They are nobody's share to fetch from the donor."""

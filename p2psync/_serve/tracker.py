@@ -21,7 +21,7 @@ _MAX_MEMBERS = 4096
 # Members ask again twice a second, but on a full uplink TCP's retries can hold an answer up for many. Each lapse deals
 # the shares anew, and chunks that were under way are then fetched twice.
 LAPSE_S = 15.0
-# Others wait this long for an update to be passed on. Nobody waits for a follower whose last took twice as long.
+# Others wait this long for an update to reach those who are ahead of them.
 PROMPT_S = 2.0
 # So long a follower's pace is remembered between two versions.
 _MEMORY_S = 600.0
@@ -36,7 +36,8 @@ class _Member:
     """The version that it held before. Only those with the same base can use each other's deltas."""
     began: float
     heard: float
-    prompt: bool = True
+    pace: float = 0.0
+    """The seconds that its last update took."""
     finished: bool = False
     seeding: bool = False
 
@@ -54,8 +55,9 @@ class Tracker:
         """A peer has been offered the version. Returns the tickets of those from whom it can get all of it soon."""
         with self._lock:
             self._enrol(key, name, version, peer, ticket, base, now)
-            swarm = self._swarm(key, version, base, now)
-        ahead = (other for other in swarm if other.finished or (base and other.prompt))
+            swarm, own = self._swarm(key, version, base, now), self._members.get((key, peer, name))
+        slowest = max(PROMPT_S, 2 * own.pace if own else 0)  # nobody waits for one much slower than itself
+        ahead = (other for other in swarm if other.finished or (base and other.pace <= slowest))
         return _introduce(peer, ahead, _AHEAD)
 
     def gossip(
@@ -76,8 +78,8 @@ class Tracker:
         """The peer has the version, and goes on serving its deltas. If it is `seeding`, all of it."""
         with self._lock:
             if (member := self._members.get((key, peer, name))) and member.version == version:
-                if not member.finished:
-                    member.prompt = not member.base or now - member.began < 2 * PROMPT_S
+                if member.base and not member.finished:
+                    member.pace = now - member.began
                 member.finished, member.seeding, member.heard = True, seeding, now
 
     def leave(self, key: bytes, peer: bytes, name: str) -> None:
@@ -95,8 +97,8 @@ class Tracker:
             memory = _MEMORY_S if len(self._members) < _MAX_MEMBERS else LAPSE_S
             self._members = {who: member for who, member in self._members.items() if now - member.heard < memory}
         if old or len(self._members) < _MAX_MEMBERS:
-            prompt = old is None or (old.prompt and (old.finished or now - old.began < 2 * PROMPT_S))
-            self._members[key, peer, name] = _Member(peer, ticket, version, base[:32], now, now, prompt)
+            pace = 0.0 if old is None else old.pace if old.finished or not old.base else now - old.began
+            self._members[key, peer, name] = _Member(peer, ticket, version, base[:32], now, now, pace)
 
     def _swarm(self, key: bytes, version: bytes, base: bytes, now: float) -> list[_Member]:
         """Those who can serve a peer with this base. One with none needs whole chunks."""

@@ -85,7 +85,7 @@ class Assembly:
                 fits = len(data) == bounds[twins[0] + 1] - bounds[twins[0]]
                 if fits and (not store.durable or digest(data) == chunk_hash):
                     if store is self.store:
-                        self.verified[chunk] = 1
+                        self._stored(chunk)
                     self._settle(chunk_hash, data, kept=chunk if store is self.store else None)
 
         for_each(held, take, stop)
@@ -177,6 +177,9 @@ class Assembly:
             window[:] = data
             data = window
         self.store.keep(chunk, data)
+        self._stored(chunk)
+
+    def _stored(self, chunk: int) -> None:
         self.verified[chunk] = 1
 
     def _settle(self, chunk_hash: bytes, data: memoryview, kept: int | None = None, fetched: bool = False) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import p2psync
-from p2psync._fetch.head_start import HeadStart, Neighbour
+from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._serve.sending import ChunkSender
 from p2psync._serve.tracker import PROMPT_S, Tracker
 from p2psync._wire import features
@@ -164,6 +164,16 @@ def test_a_seeding_follower_serves_its_newest_version_whole(patient, donor, make
     assert_same(later.state, state)
 
 
+def test_a_fetch_that_seeds_takes_over_from_a_follower_of_that_name(patient, donor, make_node):
+    donor.publish(state := weights())
+    versions = follower(seed := make_node(), donor, seed=True)
+    donor.publish(nudge(state, 1), step=1)
+    seed.fetch(donor.ticket, seed=True)
+    next(versions)
+    (seeder,) = seed._engine._resources.seeders.values()
+    assert not seeder.closed
+
+
 @pytest.mark.parametrize(("options", "remedy"), [({"listen": None}, "address"), ({"reseed": False}, "reseed=False")])
 def test_a_node_that_cannot_seed_says_so(donor, make_node, options, remedy):
     with pytest.raises(ValueError, match=remedy):
@@ -181,11 +191,16 @@ def test_nobody_is_sent_to_a_follower_that_was_slow_or_has_another_base():
     assert tracker.ahead(b"key", b"v2", b"joiner", "", 100) == ""
 
 
-def test_a_head_start_is_given_only_while_it_can_pay():
-    start, missing = HeadStart(0, 0b1111, round_trip=0), 0b1111
+def test_the_donor_is_left_alone_only_while_that_can_pay():
+    def allowed(*moments):
+        start = HeadStart(0, 0b1111, round_trip=0)
+        return [start.donors_chunks(*moment) for moment in moments]
+
     stranger, unreachable = Neighbour(untried=True, was_reached=False), Neighbour(untried=False, was_reached=False)
-    busy, spent = Neighbour(False, True), Neighbour(False, True, chunks=0b10000, final=True)
-    assert start.lasts(0.1, missing, [stranger]) and not start.lasts(1, missing, [stranger])
-    assert not start.lasts(0, missing, [unreachable, spent])
-    assert start.lasts(1, missing, [busy]) and not start.lasts(PROMPT_S, missing, [busy])
-    assert start.lasts(PROMPT_S, 0b1, [busy]) and not start.lasts(2 * PROMPT_S, 0b1, [busy])
+    fetching, finished = Neighbour(False, True, 0b0011), Neighbour(False, True, 0b0111, final=True)
+    assert allowed((0.1, 0b1111, [stranger]), (1, 0b1111, [stranger])) == [0, 0b1111]
+    assert allowed((0, 0b1111, [unreachable, finished])) == [0b1000]
+    starved = [(0.1, 0b1100, [fetching]), (1, 0b1100, [fetching]), (PROMPT_S, 0b1100, [fetching])]
+    assert allowed(*starved) == [0, 0, 0b1100]
+    assert allowed((PROMPT_S, 0b1111, [fetching])) == [EVERYTHING]  # it holds chunks, and sends none
+    assert allowed((2.5, 0b1110, [finished]), (4, 0b1110, [finished])) == [0b1000, EVERYTHING]  # at this pace, 16 s

@@ -149,6 +149,8 @@ def test_wait_gives_exactly_the_step_unless_it_has_passed(make_node, joiner):
     assert joiner.fetch(donor.ticket, step=7, wait=True, progress=steps).state == "seven"
     with pytest.raises(p2psync.NoStateError, match="holds step 7, not step 6"):
         joiner.fetch(donor.ticket, step=6, wait=True)
+    with pytest.raises(p2psync.NoStateError, match=r"not step 6\.$"):  # waiting is no remedy
+        joiner.fetch(donor.ticket, step=6)
     with pytest.raises(p2psync.StalledError, match="ran out while waiting for the peer to publish.*not step 8"):
         joiner.fetch(donor.ticket, step=8, wait=True, timeout=1)
 

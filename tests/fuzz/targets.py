@@ -29,7 +29,8 @@ from p2psync._delivery.destinations import InPlace, NewState
 from p2psync._delivery.mismatch import invalid
 from p2psync._delivery.received import CPU, Received
 from p2psync._delivery.reshard import Resharding
-from p2psync._format import manifest, tree
+from p2psync._fetch.receiving import split_chain
+from p2psync._format import difference, manifest, tree
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._net.nat import pcp
@@ -143,6 +144,7 @@ def records(data):
             messages.Describe("a", 1),
             messages.Offer(1, KEY, 5),
             messages.Read("a", KEY, 1, 2, True, KEY),
+            messages.Digest("a", KEY, 1, (0, 64)),
             messages.Holdings(1, "a b", 1, 2),
             messages.Share(KEY, KEY, 1, 0.5, 9),
             messages.Failure("gone", "text"),
@@ -151,6 +153,20 @@ def records(data):
 )
 def lane_messages(data):
     messages.decode(data)
+
+
+_EARLIER = b"a manifest" * 20
+
+
+@target(difference.encode(_EARLIER + b"!", _EARLIER))
+def manifest_differences(data):
+    assert len(difference.decode(data, _EARLIER)) <= manifest.MAX_MANIFEST_BYTES
+
+
+@target(messages.encode(messages.Data(9, parts=(4, 5))))
+def delta_chains(data):
+    if isinstance(answer := messages.decode(data), messages.Data):
+        assert b"".join(split_chain(memoryview(b"123456789"), answer.parts)) == b"123456789"
 
 
 @target(
