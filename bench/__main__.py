@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import (
     averaging,
+    checkpoints,
     compression,
     dropin,
     long_link,
@@ -35,6 +36,8 @@ ROWS = {
     "lossy": long_link.lossy_link,
     "publish": publish.repeated_publish,
     "memory": memory.peak_memory,
+    "disk": checkpoints.from_disk,
+    "disk-speed": checkpoints.disk_against_memory,
     "scale": scale.ten_times,
     "cpu": scale.cpu_by_stage,
     "nat": nat.matrix,

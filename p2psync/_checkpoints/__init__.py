@@ -1,7 +1,6 @@
 """Checkpoint files and folders, taken apart into states that can travel and put together again.
 
-`read` and `write` are the two directions, `layout` is what one tells the other, and `output` puts the result
-in its place.
+`source` and `sink` are the two directions, and the `layout` is what one tells the other.
 """
 
 

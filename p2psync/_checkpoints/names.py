@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import fnmatch
 import os
+import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
@@ -20,14 +21,23 @@ class Format(enum.Enum):
 
 SUFFIXES = ", ".join(suffix for kind in Format for suffix in kind.value)
 
-# The files, other than weights, that `from_pretrained` reads as data or that a licence asks to pass on.
-# `*.txt` would let in requirements.txt, and YAML is often loaded in a way that builds objects.
+# The files, other than weights, that a receiver of layout 1 writes: those that `from_pretrained` reads as data, and
+# those that a licence asks to pass on.
 _DATA_FILES = (
     *("*.json", "*.jinja", "*.md", "license", "license.txt", "notice", "notice.txt"),
     *("*.model", "*.spm", "*.tiktoken", "*vocab*.txt", "*tokens*.txt", "merges.txt", "dict.txt", "bpe.codes"),
 )
-# How a binary pickle and a torch.save archive begin, whatever they are called.
-_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"PK\x03\x04")
+# What an interpreter, a shell or a loader runs for its name alone.
+_CODE_SUFFIXES = (
+    *(".py", ".pyc", ".pyo", ".pyw", ".pyz", ".ipynb", ".whl", ".egg", ".so", ".dylib", ".dll", ".pyd", ".exe"),
+    *(".sh", ".bash", ".zsh", ".fish", ".bat", ".cmd", ".ps1", ".js", ".mjs", ".jar", ".pl", ".rb", ".lua"),
+)
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".dill")
+# The weights of other runtimes, which travel as data.
+_OTHER_WEIGHTS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".tflite", ".nemo", ".ot")
+# The indexes of torch.distributed.checkpoint and torchsnapshot, and the descriptions of zarr arrays.
+_HIDDEN_AND_NEEDED = (".metadata", ".snapshot_metadata", ".zarray", ".zattrs", ".zgroup")
+_TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|random|_states?\b|^meta\.")
 
 MAX_NAME_BYTES = 255  # NAME_MAX on Linux
 MAX_DEPTH = 8  # diffusers and sentence-transformers use two levels
@@ -51,18 +61,63 @@ def stays_inside(path: str) -> bool:
 
 
 def is_hidden(path: str) -> bool:
-    """Hidden files never travel: `.git/` and `.vscode/` hold settings that run commands."""
-    return any(part.startswith(".") for part in path.split("/"))
+    """Hidden files stay out, but for a checkpoint's own: `.git/` and `.vscode/` hold settings that run commands."""
+    *folders, name = path.split("/")
+    return any(folder.startswith(".") for folder in folders) or (name.startswith(".") and not is_hidden_index(name))
 
 
-def is_allowed(path: str) -> bool:
+def is_hidden_index(path: str) -> bool:
+    return PurePath(path).name in _HIDDEN_AND_NEEDED
+
+
+def is_in_layout_1(path: str) -> bool:
+    """Whether a receiver that knows only the first layout's fields would write a file of this name."""
     name = PurePath(path).name.lower()
     known = format_of(name) is not None or any(fnmatch.fnmatchcase(name, pattern) for pattern in _DATA_FILES)
     return known and stays_inside(path) and not is_hidden(path)
 
 
-def is_pickle(content: bytes | memoryview) -> bool:
-    return bytes(content[:4]).startswith(_PICKLE_STARTS)
+def is_index(path: str) -> bool:
+    """Such as `model.safetensors.index.json`, or a variant's `model.safetensors.index.fp16.json`."""
+    match = re.fullmatch(r"(.+)\.index(\.[^./]+)?\.json", path)
+    return bool(match and format_of(match[1]))
+
+
+def is_code(path: str) -> bool:
+    return path.lower().endswith(_CODE_SUFFIXES)
+
+
+def is_pickle(path: str) -> bool:
+    return path.lower().endswith(_PICKLE_SUFFIXES)
+
+
+def is_torch_weights(path: str) -> bool:
+    """Whether the name is that of tensors which PyTorch saved, as in `model.pt` or `lit_model.pth.lora`."""
+    name = PurePath(path).name.lower()
+    if name.startswith(("training_args.", "openvino")) or name.endswith((".tmp", ".part", ".incomplete", ".bak")):
+        return False
+    return format_of(name.removesuffix(".lora")) is not None or name.endswith(".distcp")
+
+
+def is_other_weights(path: str) -> bool:
+    return path.lower().endswith(_OTHER_WEIGHTS)
+
+
+def is_training_state(path: str) -> bool:
+    """Whether it is named as an optimizer's, a scheduler's or a generator's state, and not as a model."""
+    return bool(_TRAINING_STATE.search(PurePath(path).name.lower()))
+
+
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a shell-style pattern matches the path or a folder above it. One with no slash matches any name in it."""
+    parts = path.strip("/").split("/")
+    folders = ["/".join(parts[: end + 1]) for end in range(len(parts))]
+    for pattern in patterns:
+        plain = pattern.removeprefix("./").strip("/")
+        anchored = "/" in pattern.rstrip("/")
+        if any(name == plain or fnmatch.fnmatchcase(name, plain) for name in folders + ([] if anchored else parts)):
+            return True
+    return False
 
 
 def listed(names: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from p2psync._checkpoints.output import Output
+from p2psync._checkpoints.sink.output import Output
 from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read_each, read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._net.relay.limits import Limits
@@ -59,8 +59,18 @@ def _reached_by(listen: str | None, announce: list[str] | None, relay: list[str]
 def serve(
     path: Annotated[
         Path,
-        Argument(metavar="PATH", help="A .safetensors, .pt, .pth, .bin or .ckpt file, or a Hugging Face folder."),
+        Argument(metavar="PATH", help="A file or a folder that holds a checkpoint."),
     ],
+    exclude: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Leave out the files that match, such as '*.log' or wandb. May be repeated."),
+    ] = None,
+    from_disk: Annotated[
+        bool, Option("--from-disk", help="Serve from the files, even if a copy would fit in memory.")
+    ] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="PATH is a training run's output folder: offer its newest complete checkpoint.")
+    ] = False,
     to: Annotated[
         list[str] | None,
         Option(
@@ -88,7 +98,7 @@ def serve(
     receivers = read_each(to)
     from p2psync._cli.serve import run
 
-    run(path, options, receivers=receivers, as_json=as_json)
+    run(path, options, receivers=receivers, exclude=exclude or [], from_disk=from_disk, watch=watch, as_json=as_json)
 
 
 @app.command()
@@ -116,6 +126,25 @@ def fetch(
         ),
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    trust: Annotated[
+        bool, Option("--trust", help="Write every file byte for byte, pickles and code too. They can run when loaded.")
+    ] = False,
+    include: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Only the keys that match, such as model, or for a folder as the output the files. May be repeated.",
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, Option("--follow", help="Keep the output on the peer's newest version until stopped.")
+    ] = False,
+    seed: Annotated[
+        bool, Option("--seed", help="Go on serving it to the donor's other receivers until stopped, as a mirror.")
+    ] = False,
+    download_limit: Annotated[
+        str | None, Option(metavar="SIZE", help="Receive at most this many bytes a second, such as 10MB.")
+    ] = None,
     listen: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Where to listen. With no TICKET, print one and wait for `serve --to`."),
@@ -139,18 +168,30 @@ def fetch(
     tickets = read_tickets(ticket or []) if ticket or not listens or os.environ.get(TICKET_VARIABLE) else []
     options = _reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "compression": compression, "reseed": not no_reseed})
+    options["download_limit"] = parse_rate(download_limit, "--download-limit")
+    if seed and no_reseed:
+        raise UsageError("give --seed or --no-reseed, not both.")
     if stall_timeout is not None:
         options["stall_timeout"] = stall_timeout
     # A peer behind a relay may be able to dial us. Otherwise a port that nobody asked for has no use.
-    if not (listens or any(parse_ticket(text).relays for text in tickets)):
+    if not (listens or seed or any(parse_ticket(text).relays for text in tickets)):
         options["listen"] = None
-    place = Output(output, replace=force)
+    place = Output(output, replace=force, follow=follow)
     if cache_dir is not None and cache_dir.expanduser().resolve().is_relative_to(place.path):
         raise UsageError("--cache-dir is inside the output, which appears only at the end. Put it elsewhere.")
     with place.claimed():
-        from p2psync._cli.fetch import run
+        from p2psync._cli.fetch import Flags, run
 
-        run(tickets, place, options, name=name, cache_dir=cache_dir or place.cache, as_json=as_json)
+        flags = Flags(
+            name=name,
+            cache_dir=cache_dir,
+            include=include or (),
+            trust=trust,
+            follow=follow,
+            seed=seed,
+            as_json=as_json,
+        )
+        run(tickets, place, options, flags)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

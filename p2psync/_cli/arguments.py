@@ -38,8 +38,8 @@ def parse_size(text: str, option: str) -> int:
     raise UsageError(f"{option} takes a number of bytes, such as 500MB or 2GB, not '{printable(text)}'.")
 
 
-def parse_rate(text: str | None) -> int | None:
-    return None if text is None else parse_size(text.removesuffix("/s"), "--upload-limit")
+def parse_rate(text: str | None, option: str = "--upload-limit") -> int | None:
+    return None if text is None else parse_size(text.removesuffix("/s"), option)
 
 
 def read_each(words: Sequence[str] | None) -> list[str]:

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import logging
 import re
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -35,6 +36,13 @@ def interrupt_on_signals() -> None:
 
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
+
+
+def allow_open_files() -> None:
+    """Every file of a checkpoint is held open, and the usual limit of 1,024 is only a default."""
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager

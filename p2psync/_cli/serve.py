@@ -3,48 +3,163 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
 
-from p2psync import Node
+from p2psync import Node, SyncError
+from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.layout import LAYOUT
 from p2psync._checkpoints.names import listed
-from p2psync._checkpoints.read import read_checkpoint
-from p2psync._cli import exchange, handover
-from p2psync._cli.console import Interrupted, checking_options, tell
+from p2psync._checkpoints.source.read import EASY_SHARE, Checkpoint, read_checkpoint
+from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
+from p2psync._cli import handover
+from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
+from p2psync._cli.offering import Offering
+from p2psync._node import api
 from p2psync._options import NodeOptions
-from p2psync._text import printable
+from p2psync._text import format_bytes, printable
+
+# How often the files are looked at.
+_POLL_S = 0.3
 
 
-def run(path: Path, options: NodeOptions, *, receivers: list[str], as_json: bool) -> None:
-    checkpoint = read_checkpoint(path)
-    skipped = checkpoint.layout.skipped if checkpoint.layout else []
+def run(
+    path: Path,
+    options: NodeOptions,
+    *,
+    receivers: list[str],
+    exclude: list[str],
+    from_disk: bool,
+    watch: bool,
+    as_json: bool,
+) -> None:
+    allow_open_files()
+    exclude = exclude + _own_files(path, options)
+    share = 0 if from_disk else EASY_SHARE
+    if watch and not path.exists():
+        raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path, or make the folder first.")
+    checkpoint = None if watch else read_checkpoint(path, exclude=exclude, share=share)
     with contextlib.ExitStack() as stack:
         with checking_options():
             node = stack.enter_context(Node(**options))
-        exchange.publish(node, checkpoint)
-        del checkpoint  # the node has its own copy, and the files are free to change
-        notes = [f"Left out, as neither weights nor plain data: {listed(skipped)}"] if skipped else []
+        offering = Offering(node, path)
+        # A peer that found no layout would take us for a program.
+        with api.of(node).catalog.preparing(LAYOUT, "preparing its checkpoint"):
+            if checkpoint is None:  # the next one is read while the last is still held
+                notes, tend = [], _Watch(offering, Watcher(path, exclude, share / 2), path).start()
+            else:
+                offering.publish(checkpoint)
+                notes, tend = _describe(checkpoint), lambda: _stop_if_overwritten(node, offering)
+        del checkpoint
         finished = [handover.offer_to(node, receiver) for receiver in dict.fromkeys(receivers)]
         notes.append(
             f"Connected. Serving {printable(path)} until the other side has written it."
             if receivers
             else f"Serving {printable(path)} at {', '.join(node.addresses)}. The ticket is a secret. "
-            "On the other machine, run: p2psync fetch TICKET -o PATH"
+            f"On the other machine, run: p2psync fetch TICKET -o PATH{' --follow' * watch}"
         )
-        hand_out_ticket(node, notes, as_json=as_json, until=finished)
+        hand_out_ticket(node, notes, as_json=as_json, until=finished, tend=tend)
+
+
+def _own_files(path: Path, options: NodeOptions) -> list[str]:
+    """The identity file holds the keys, and may lie in the folder."""
+    if (identity := options.get("identity")) and (file := Path(identity).expanduser().resolve()).is_relative_to(
+        path.resolve()
+    ):
+        return [f"/{glob.escape(file.relative_to(path.resolve()).as_posix())}"]
+    return []
+
+
+def _describe(checkpoint: Checkpoint) -> list[str]:
+    files = checkpoint.layout.files or {}
+    where = "from disk" if checkpoint.is_on_disk else "from a copy in memory"
+    size = format_bytes(sum(entry.size for entry in files.values()))
+    notes = [f"Sharing {size} {where}: {listed(files)}"]
+    if untrusted := [path for path, entry in files.items() if entry.kind.needs_trust]:
+        needed = any(files[path].needed for path in untrusted)
+        verdict = "The other side must fetch with --trust" if needed else "Only fetch --trust writes them"
+        notes.append(f"Pickles or code: {listed(untrusted)}. {verdict}.")
+    if left_out := set(checkpoint.layout.skipped) - files.keys():
+        notes.append(f"Left out, as hidden, excluded or unusable: {listed(left_out)}")
+    return notes
+
+
+def _stop_if_overwritten(node: Node, offering: Offering) -> None:
+    if changed := offering.overwritten():
+        problem = f"{listed(changed)} was overwritten while it was served from disk"
+        offering.announce_absence(f"{problem}. Have it served again")
+        handover.linger(node)
+        raise CheckpointError(f"{problem}. Serve it again once it is whole, or use --watch.")
+
+
+class _Watch:
+    def __init__(self, offering: Offering, watcher: Watcher, path: Path) -> None:
+        self._offering, self._watcher, self._path = offering, watcher, path
+        self._told: str | None = None
+
+    def start(self) -> Callable[[], object]:
+        """Returns what to call from time to time."""
+        if not self._look():
+            time.sleep(SETTLE_S)
+            if not self._look():
+                self._wait("has no complete checkpoint yet")
+        return self._look
+
+    def _wait(self, why: str) -> None:
+        self._offering.announce_absence(f"its folder {why}. Try again later, or wait with --follow")
+        tell(f"{printable(self._path)} {why}. Waiting for the next.")
+
+    def _look(self) -> bool:
+        if changed := self._offering.overwritten():
+            self._wait(f"is having {listed(changed)} overwritten")
+        self._offering.sweep()
+        found, problem = self._watcher.poll(time.monotonic()), self._watcher.problem
+        if found is not None:
+            candidate, checkpoint = found
+            try:
+                step = self._offering.publish(checkpoint, candidate.step)
+            except (CheckpointError, SyncError) as error:
+                found, problem = None, str(error)
+            else:
+                for note in (
+                    f"Offering {printable(candidate.name or self._path)} as step {step}.",
+                    *_describe(checkpoint),
+                ):
+                    tell(note)
+        if problem not in (None, self._told):
+            tell(f"Passed over: {problem}")
+            self._told = problem
+        return found is not None
 
 
 def print_ticket(node: Node, *, as_json: bool) -> None:
     print(json.dumps({"ticket": node.ticket, "addresses": node.addresses}) if as_json else node.ticket, flush=True)
 
 
-def hand_out_ticket(node: Node, notes: list[str], *, as_json: bool, until: Sequence[trio.Event] = ()) -> None:
+def hand_out_ticket(
+    node: Node,
+    notes: list[str],
+    *,
+    as_json: bool,
+    until: Sequence[trio.Event] = (),
+    tend: Callable[[], object] = lambda: None,
+) -> None:
     """Print the ticket, then the notes, and wait for these receivers or to be stopped, which is no failure."""
+    due = 0.0
+
+    def tick() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            tend()
+            due = time.monotonic() + _POLL_S
+
     with contextlib.suppress(Interrupted):
         print_ticket(node, as_json=as_json)
         for note in notes:
             tell(note)
-        handover.wait_until_finished(node, until)
+        handover.wait_until_finished(node, until, tick)

@@ -46,12 +46,15 @@ class Pool:
     """Lends buffers, and takes each back when the last view of it dies."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # for removing from _idle; the garbage collector appends without it
+        self._lock = threading.Lock()
         self._idle: deque[_Idle] = deque()
+        self._lent: dict[int, tuple[object, _Block]] = {}  # each with the weak reference to its lease, by its id
+        self._returned: deque[object] = deque()
         self._closed = False
 
     @property
     def idle_bytes(self) -> int:
+        self._take_back()
         return sum(len(idle.block.memory) for idle in self._idle.copy())
 
     def lend(self, size: int, pin: Pin | None = None) -> memoryview:
@@ -66,11 +69,16 @@ class Pool:
             memory = pin(capacity) if pin else None
             block = _Block(memory or _map(capacity), for_gpu=pin is not None)
         lease = np.frombuffer(block.memory, np.uint8, size)  # every view of the result keeps this alive
-        weakref.finalize(lease, Pool._take_back, weakref.ref(self), block).atexit = False
+        # A callback written in Python could be where Ctrl-C is raised, and it would be lost there.
+        reference = weakref.ref(lease, self._returned.append)
+        with self._lock:
+            if not self._closed:
+                self._lent[id(reference)] = reference, block
         return lease.data
 
     def trim(self, idle_s: float = 0) -> None:
         """Free the buffers that have been idle for at least `idle_s`."""
+        self._take_back()
         cutoff = time.monotonic() - idle_s
         expired = []  # freed on return, outside the lock
         with self._lock:
@@ -79,10 +87,14 @@ class Pool:
 
     def close(self) -> None:
         """Free the idle buffers now, and the lent ones as they come back."""
-        self._closed = True
+        with self._lock:
+            self._closed = True
+            lent, self._lent = self._lent, {}
+        del lent  # outside the lock, since freeing pinned memory waits for the GPU
         self.trim()
 
     def _reuse(self, capacity: int, *, for_gpu: bool) -> _Block | None:
+        self._take_back()
         largest = capacity + min(capacity // 8, MAX_SLACK_BYTES)
         with self._lock:
             for index in reversed(range(len(self._idle))):  # the most recently used is the warmest
@@ -92,11 +104,11 @@ class Pool:
                     return block
         return None
 
-    @staticmethod
-    def _take_back(reference: weakref.ref[Pool], block: _Block) -> None:
-        pool = reference()
-        if pool is not None and not pool._closed:
-            pool._idle.append(_Idle(block, time.monotonic()))
+    def _take_back(self) -> None:
+        with self._lock:
+            while self._returned:
+                if lent := self._lent.pop(id(self._returned.popleft()), None):
+                    self._idle.append(_Idle(lent[1], time.monotonic()))
 
 
 def check_memory(size: int, freeing: int = 0) -> None:

@@ -33,6 +33,13 @@ class Catalog:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
         return self._versions_of(name).publish(state, step, streams)
 
+    def adopt(self, name: str, snapshot: Snapshot) -> None:
+        """Make a version current whose bytes lie elsewhere. It evicts nothing: the caller will `discard` it."""
+        self._versions_of(name).remove(lambda _: False, adding=snapshot)
+
+    def discard(self, name: str, snapshot: Snapshot) -> None:
+        self._versions_of(name).discard(snapshot)
+
     def serve_live(self, name: str, source: LiveSource, *, max_lag: int | None = None) -> None:
         """Serve the source until `unpublish`. No peer is given a snapshot more than `max_lag` steps behind it."""
         self.unpublish(name)

@@ -19,7 +19,7 @@ from p2psync._store.live import POLL_S
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store
 from p2psync._text import format_bytes
-from p2psync._threads import Stop
+from p2psync._threads import Stop, Stopped
 
 # The digest of the header, which also checks it, and a random part for when two processes want one version.
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{8}\.chunks")
@@ -145,7 +145,9 @@ class DiskCache:
     def discard(self, store: Store, *, keeping: Sequence[Store]) -> None:
         assert isinstance(store, DiskStore)
         if not any(isinstance(other, DiskStore) and other.path == store.path for other in keeping):
-            with contextlib.suppress(OSError), self._locked(Stop()), store.path.open("r+b") as file:
+            # The node's own thread calls this, and must not wait for the folder. The limit evicts what stays.
+            (at_once := Stop()).set()
+            with contextlib.suppress(OSError, Stopped), self._locked(at_once), store.path.open("r+b") as file:
                 if try_lock(file.fileno()):
                     store.path.unlink()
 

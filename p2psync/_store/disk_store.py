@@ -33,7 +33,7 @@ _PREAMBLE = struct.Struct(">16sQ")  # the magic and the number of chunks
 # A multiple of every page size in use, so that the chunks can be mapped.
 _DATA_ALIGNMENT = 1 << 16
 # Lets a private map be larger than memory. Python names the flag from 3.13.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def pack_header(bounds: Sequence[int], hashes: Sequence[bytes]) -> bytes:
@@ -155,7 +155,7 @@ class DiskStore:
         if not self.bounds[-1]:
             return memoryview(bytearray())
         with explained(self.path.parent, self.file_size):
-            flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+            flags = mmap.MAP_PRIVATE | MAP_NORESERVE
             return memoryview(mmap.mmap(self.fd, self.bounds[-1], flags=flags, offset=self._data_at))
 
     def close(self) -> None:

@@ -36,6 +36,8 @@ class Leases:
     """Any thread may use it."""
 
     def __init__(self) -> None:
+        self.last_used = 0.0
+        """When a peer last asked for any of it."""
         self._lock = threading.Lock()
         self._fetching: dict[bytes, float] = {}
         self._holding: dict[bytes, float] = {}
@@ -44,6 +46,7 @@ class Leases:
         """Note that a peer is fetching this version, which makes it the last to be evicted."""
         with self._lock:
             _renew(self._fetching, peer, now)
+            self.last_used = now
 
     def release(self, peer: bytes, now: float, *, keep: bool = False) -> None:
         """`keep` means that the peer holds this version, and will want deltas against it."""

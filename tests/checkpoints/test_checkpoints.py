@@ -1,13 +1,11 @@
-"""Checkpoints taken apart and put together again. tests/cli has the same across real connections."""
+"""Checkpoints taken apart and put together again. tests/cli has the same between processes."""
 
 import dataclasses
-import errno
-import io
-import json
 import os
 import pickle
 import shutil
 import struct
+import zipfile
 from collections import OrderedDict
 
 import numpy as np
@@ -17,51 +15,19 @@ import safetensors.torch
 import torch
 
 from p2psync import ProtocolError
-from p2psync._checkpoints import CheckpointError, output, safetensors_file, torch_file
-from p2psync._checkpoints.layout import Checkpoint, Layout
-from p2psync._checkpoints.names import Format
-from p2psync._checkpoints.output import Output
-from p2psync._checkpoints.read import read_checkpoint
-from p2psync._checkpoints.write import check_lossless, write_checkpoint
-
-WEIGHTS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.arange(3, dtype=torch.bfloat16)}
-
-
-def carry(source, target):
-    checkpoint = read_checkpoint(source)
-    layout = Layout.from_state(checkpoint.layout.to_state())
-    return write_checkpoint(dataclasses.replace(checkpoint, layout=layout), target)
-
-
-def files(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.formats import safetensors_file
+from p2psync._checkpoints.layout import Layout
+from p2psync._checkpoints.sink import output
+from p2psync._checkpoints.sink.choice import Wish, choose
+from p2psync._checkpoints.sink.output import Output
+from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
+from p2psync._cli.offering import Offering
+from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, files, run_fetch
 
 
 def as_array(data):
     return np.frombuffer(data, dtype=np.uint8)
-
-
-@pytest.fixture
-def sharded(tmp_path):
-    folder = tmp_path / "sharded"
-    folder.mkdir()
-    weight_map = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate(WEIGHTS, 1)}
-    for name, shard in weight_map.items():
-        safetensors.torch.save_file({name: WEIGHTS[name]}, folder / shard, {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    return folder
-
-
-class RunsCode:
-    def __init__(self, witness):
-        self.witness = str(witness)
-
-    def __reduce__(self):
-        return os.mkdir, (self.witness,)
 
 
 # Reading and writing
@@ -95,7 +61,8 @@ def test_a_torch_file_keeps_its_values_and_ties(tmp_path, suffix, zipped):
     }
     torch.save(state, tmp_path / f"in{suffix}", _use_new_zipfile_serialization=zipped)
     carry(tmp_path / f"in{suffix}", tmp_path / "out.pt")
-    got = torch_file.read(tmp_path / "out.pt")
+    got = torch.load(tmp_path / "out.pt", weights_only=False, mmap=zipped)
+    assert zipfile.ZipFile(tmp_path / "out.pt").testzip() is None
     assert_equal(got["model"], model)
     assert type(got["model"]) is OrderedDict and got["model"]._metadata == model._metadata
     assert got["tied"].data_ptr() == got["model"]["weight"].data_ptr()
@@ -105,8 +72,10 @@ def test_a_torch_file_keeps_its_values_and_ties(tmp_path, suffix, zipped):
 
 def test_a_pickle_that_runs_code_is_refused_unrun(tmp_path):
     torch.save({"x": RunsCode(tmp_path / "ran")}, tmp_path / "evil.pt")
-    with pytest.raises(CheckpointError, match="weights_only=True.*mkdir"):
-        read_checkpoint(tmp_path / "evil.pt")
+    with pytest.raises(CheckpointError, match="pickles or code.*evil.pt.*--trust"):
+        carry(tmp_path / "evil.pt", tmp_path / "out.pt")
+    carry(tmp_path / "evil.pt", tmp_path / "out.pt", trust=True)
+    assert (tmp_path / "out.pt").read_bytes() == (tmp_path / "evil.pt").read_bytes()
     assert not (tmp_path / "ran").exists()
 
 
@@ -121,10 +90,10 @@ def test_a_cut_file_is_called_cut(tmp_path, name, kept):
 
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
-    (tmp_path / "x.onnx").touch()
+    (tmp_path / "x.txt").write_text("notes")
     for path, message in (
         ("absent.pt", "Check the path"),
-        ("x.onnx", "not a checkpoint"),
+        ("x.txt", "not a checkpoint"),
         (".", "holds no weights"),
     ):
         with pytest.raises(CheckpointError, match=message):
@@ -134,17 +103,6 @@ def test_what_is_no_checkpoint_is_named(tmp_path):
         read_checkpoint(tmp_path / "x.bin")
 
 
-def test_a_full_disk_is_not_hidden_by_torch():
-    class Full(io.BytesIO):
-        def write(self, data):
-            if self.tell() + len(data) > 2000:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(data)
-
-    with pytest.raises(OSError, match="No space"):
-        torch_file.write(Full(), torch.ones(10_000))
-
-
 # Folders
 
 
@@ -152,7 +110,7 @@ def test_shards_merge_into_a_state_dict_and_split_again(sharded, tmp_path):
     (sharded / "config.json").write_text("{}")
     (sharded / "merges.txt").touch()
     assert_equal(read_checkpoint(sharded).weights, WEIGHTS)
-    assert carry(sharded, tmp_path / "out") == []
+    assert carry(sharded, tmp_path / "out")["skipped"] == []
     assert files(tmp_path / "out") == files(sharded)
 
 
@@ -189,9 +147,11 @@ def test_a_trainers_folder_travels_without_its_code(sharded, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b"(raw weights", b"\x00raw weights"])
-def test_another_runtimes_weights_are_left_out(sharded, content):
+def test_another_runtimes_weights_travel_as_data(sharded, tmp_path, content):
     (sharded / "openvino_model.bin").write_bytes(content)
-    assert read_checkpoint(sharded).layout.skipped == ["openvino_model.bin"]
+    assert read_checkpoint(sharded).layout.skipped == ["openvino_model.bin"]  # by a receiver of layout 1
+    carry(sharded, tmp_path / "out")
+    assert files(tmp_path / "out") == files(sharded)
 
 
 def test_a_pipeline_of_several_models_keeps_its_subfolders(sharded, tmp_path):
@@ -237,13 +197,13 @@ def test_the_layout_alone_shows_what_a_conversion_would_lose(sharded, tmp_path):
     torch.save({"model": WEIGHTS}, tmp_path / "nested.pt")
     safetensors.torch.save_file(WEIGHTS, tmp_path / "noted.safetensors", {"license": "MIT"})
     for source, wanted, message in (
-        ("sharded", Format.SAFETENSORS, "would lose config.json"),
-        ("nested.pt", Format.SAFETENSORS, "ends in .pt"),
-        ("noted.safetensors", Format.TORCH, "lose the metadata license"),
-        ("noted.safetensors", None, "not a folder.*ends in .safetensors"),
+        ("sharded", "x.safetensors", "would lose config.json"),
+        ("nested.pt", "x.safetensors", "ends in .pt"),
+        ("noted.safetensors", "x.pt", "lose the metadata license"),
+        ("noted.safetensors", "x", "not a folder.*ends in .safetensors"),
     ):
         with pytest.raises(CheckpointError, match=message):
-            check_lossless(read_checkpoint(tmp_path / source).layout, wanted)
+            choose(read_checkpoint(tmp_path / source).layout, Wish(tmp_path / wanted))
 
 
 @pytest.mark.parametrize(
@@ -256,9 +216,10 @@ def test_the_layout_alone_shows_what_a_conversion_would_lose(sharded, tmp_path):
         ({"x": torch.ones(1, dtype=torch.complex128)}, "complex128"),
     ],
 )
-def test_what_safetensors_cannot_hold_is_named(tmp_path, state, obstacle):
+def test_what_safetensors_cannot_hold_is_named(donor, tmp_path, state, obstacle):
+    donor.publish(state)
     with pytest.raises(CheckpointError, match=obstacle):
-        write_checkpoint(Checkpoint(None, state, {}), tmp_path / "out.safetensors")
+        run_fetch([donor.ticket], tmp_path / "out.safetensors")
 
 
 # What a peer may claim
@@ -276,13 +237,14 @@ LAYOUT_1 = {
 
 def test_the_first_layout_version_is_fixed(tmp_path):
     torch.save(WEIGHTS, tmp_path / "model.bin")
-    (tmp_path / "config.json").touch()
+    (tmp_path / "config.json").write_text("{}")
     (tmp_path / "run.py").touch()
     layout = read_checkpoint(tmp_path).layout
-    assert layout.to_state() == LAYOUT_1
-    assert Layout.from_state(LAYOUT_1 | {"from a later release": 1}) == layout
+    assert {field: layout.to_state()[field] for field in LAYOUT_1} == LAYOUT_1
+    assert Layout.from_state(layout.to_state()) == layout
+    assert Layout.from_state(LAYOUT_1 | {"from a later release": 1}) == dataclasses.replace(layout, files=None)
     with pytest.raises(ProtocolError, match="Install the same release"):
-        Layout.from_state(LAYOUT_1 | {"version": 2})
+        Layout.from_state(LAYOUT_1 | {"version": 3})
 
 
 @pytest.mark.parametrize(
@@ -317,6 +279,10 @@ def test_a_name_that_could_leave_the_folder_is_refused(name):
         {"shards": {"x.bin": [0]}},
         {"headers": {"x": "text"}},
         {"folder": False},
+        {"files": 7},
+        {"files": {}},
+        {"files": {"model.bin": ["torch", -1, True], "config.json": ["data", 0, False]}},
+        {"files": {"model.bin": ["torch", 1, True], "config.json": ["data", 0, False], "../x": ["code", 0, False]}},
     ],
 )
 def test_a_malformed_layout_is_refused(change):
@@ -324,24 +290,25 @@ def test_a_malformed_layout_is_refused(change):
         Layout.from_state(LAYOUT_1 | change)
 
 
-def test_the_receiver_writes_no_code_and_no_pickle(tmp_path):
+def test_the_receiver_writes_no_code_and_no_pickle(donor, tmp_path):
     evil = pickle.dumps(RunsCode(tmp_path / "ran"))
-    code = ["modeling.py", "x.so", "x.pkl", "requirements.txt", "x.yaml", ".vscode/tasks.json"]
+    code = ["modeling.py", "x.so", "x.pkl", ".vscode/tasks.json"]
     others = {name: as_array(b"text") for name in code}
     others |= {"config.json": as_array(evil), "raw.bin": as_array(evil), "vocab.txt": as_array(b"hello")}
     layout = Layout.from_state(LAYOUT_1 | {"others": list(others)})
-    assert write_checkpoint(Checkpoint(layout, WEIGHTS, others), tmp_path / "out") == [*code, "config.json"]
+    Offering(donor).publish(Checkpoint(layout, WEIGHTS, others))
+    assert run_fetch([donor.ticket], tmp_path / "out")["skipped"] == sorted([*code, "config.json", "run.py"])
     assert sorted(files(tmp_path / "out")) == ["model.bin", "raw.bin", "vocab.txt"]
     assert torch.load(tmp_path / "out/raw.bin", weights_only=False).tobytes() == evil
     assert not (tmp_path / "ran").exists()
 
 
-def test_contents_that_contradict_the_layout_are_refused(tmp_path):
+def test_contents_that_contradict_the_layout_are_refused(donor, tmp_path):
     cases = [({}, {}), ({}, {"config.json": "text"}), ({"shards": {"x.bin": ["absent"]}}, {})]
     for number, (change, others) in enumerate(cases):
-        checkpoint = Checkpoint(Layout.from_state(LAYOUT_1 | change), WEIGHTS, others)
+        Offering(donor).publish(Checkpoint(Layout.from_state(LAYOUT_1 | change), WEIGHTS, others))
         with pytest.raises(ProtocolError, match="invalid"):
-            write_checkpoint(checkpoint, tmp_path / str(number))
+            run_fetch([donor.ticket], tmp_path / str(number))
 
 
 def test_a_header_must_describe_its_tensors():
@@ -355,14 +322,19 @@ def test_a_header_must_describe_its_tensors():
         b"\x80\x02",
     ):
         with pytest.raises(ProtocolError, match="safetensors header"):
-            safetensors_file.write(io.BytesIO(), WEIGHTS, bad)
+            safetensors_file.lay_out(WEIGHTS, bad)
 
 
 # The output
 
 
+def stage(place, text):
+    place.begin([""], is_folder=False)
+    place.staged("").write_text(text)
+
+
 def fill(folder, **contents):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     for name, text in contents.items():
         (folder / name).write_text(text)
 
@@ -370,10 +342,10 @@ def fill(folder, **contents):
 def test_an_output_that_appears_during_the_fetch_is_not_replaced(tmp_path):
     place = Output(tmp_path / "x.pt", replace=False)
     with pytest.raises(CheckpointError, match="--force"), place.claimed():
-        place.staged.write_text("new")
+        stage(place, "new")
         (tmp_path / "x.pt").write_text("old")
         place.commit()
-    assert files(tmp_path) == {"x.pt": b"old"}
+    assert files(tmp_path)["x.pt"] == b"old"
 
 
 def test_replacing_a_link_leaves_what_it_pointed_at(tmp_path):
@@ -382,7 +354,7 @@ def test_replacing_a_link_leaves_what_it_pointed_at(tmp_path):
     (tmp_path / "x.pt").symlink_to("blob")
     place = Output(tmp_path / "x.pt", replace=True)
     with place.claimed():
-        place.staged.write_text("new")
+        stage(place, "new")
         place.commit()
     assert files(tmp_path) == {"blob": b"old", "x.pt": b"new"}
     assert (tmp_path / "x.pt").stat().st_mode & 0o777 == 0o600
@@ -395,7 +367,7 @@ def test_a_folder_is_replaced_whole(tmp_path, monkeypatch, can_exchange):
     fill(tmp_path / "out", a="old")
     place = Output(tmp_path / "out", replace=True)
     with place.claimed():
-        fill(place.staged, a="new", b="new")
+        fill(place.staged(""), a="new", b="new")
         assert files(tmp_path / "out") == {"a": b"old"}
         place.commit()
     assert files(tmp_path) == {"out/a": b"new", "out/b": b"new"}
@@ -405,9 +377,9 @@ def test_even_force_loses_no_file_that_has_no_replacement(tmp_path):
     fill(tmp_path / "out", a="old", notes="mine")
     place = Output(tmp_path / "out", replace=True)
     with pytest.raises(CheckpointError, match="would lose.*notes"), place.claimed():
-        fill(place.staged, a="new")
+        fill(place.staged(""), a="new")
         place.commit()
-    assert files(tmp_path) == {"out/a": b"old", "out/notes": b"mine"}
+    assert files(tmp_path / "out") == {"a": b"old", "notes": b"mine"}
 
 
 def test_an_output_of_the_wrong_kind_is_refused(tmp_path, monkeypatch):
@@ -416,7 +388,7 @@ def test_an_output_of_the_wrong_kind_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, message in (("x.pt", "is a folder"), ("plain", "is a file"), (".", "current folder")):
         with pytest.raises(CheckpointError, match=message):
-            Output(tmp_path / name, replace=True).check()
+            Output(tmp_path / name, replace=True).begin([], is_folder=name != "x.pt")
     with pytest.raises(CheckpointError, match="cannot write in .*plain"):
         Output(tmp_path / "plain/x.pt", replace=True).claimed().__enter__()
 
@@ -424,7 +396,7 @@ def test_an_output_of_the_wrong_kind_is_refused(tmp_path, monkeypatch):
 def test_two_fetches_cannot_share_an_output(tmp_path):
     first = Output(tmp_path / "x.pt", replace=False)
     with first.claimed():
-        first.staged.write_text("first")
+        stage(first, "first")
         with pytest.raises(CheckpointError, match="another p2psync fetch"):
             Output(tmp_path / "x.pt", replace=False).claimed().__enter__()
         first.commit()

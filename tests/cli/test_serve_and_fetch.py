@@ -15,11 +15,13 @@ import safetensors.torch
 import torch
 
 from p2psync import Node
-from p2psync._checkpoints.layout import Checkpoint, Layout
-from p2psync._checkpoints.output import Output
-from p2psync._checkpoints.read import read_checkpoint
-from p2psync._cli import exchange, fetch
-from tests.support import wait_until
+from p2psync._checkpoints.layout import OTHERS, Layout
+from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
+from p2psync._cli.offering import Offering
+from p2psync._node import api
+from p2psync._store.files.snapshot import FileSnapshot
+from tests.checkpoints.support import run_fetch
+from tests.support import MIB, noise, wait_until
 
 MODEL = "distilbert/distilgpt2"
 
@@ -115,13 +117,14 @@ def test_a_torch_file_travels_by_address_and_key(cli, tmp_path):
     assert (tmp_path / "out.pth").stat().st_size < 1.01 * (tmp_path / "in.ckpt").stat().st_size
 
 
-def test_a_programs_named_state_is_kept_when_the_format_is_refused(cli, donor, tmp_path):
+def test_a_programs_named_state_is_refused_in_the_wrong_format_before_data_moves(cli, donor, tmp_path):
     state = {"model": {"w": torch.randn(1_000_000)}}
     donor.publish(state, step=12, name="ema")
     message = cli.fails("fetch", donor.ticket, "--name", "ema", "-o", "out.safetensors")
     assert "'model' is of type dict" in message and "ends in .pt" in message
+    assert os.listdir(tmp_path) == []
     result = json.loads(cli.run("fetch", donor.ticket, "--name", "ema", "-o", "out.pt", "--json").stdout)
-    assert (result["step"], result["reused_bytes"]) == (12, 4_000_000)
+    assert (result["step"], result["total_bytes"]) == (12, 4_000_000)
     assert_equal(torch.load(tmp_path / "out.pt"), state)
     assert os.listdir(tmp_path) == ["out.pt"]
 
@@ -134,7 +137,7 @@ def test_a_wrong_name_gets_one_message_and_leaves_nothing(cli, donor, tmp_path):
 
 
 def test_a_lossy_conversion_is_refused_from_the_layout_alone(cli, donor, weights, tmp_path):
-    exchange.publish(donor, read_checkpoint(weights))
+    Offering(donor).publish(read_checkpoint(weights))
     donor.unpublish()
     assert "would lose the metadata epoch" in cli.fails("fetch", donor.ticket, "-o", "out.pt")
     assert os.listdir(tmp_path) == [weights.name]
@@ -145,7 +148,7 @@ def test_a_stopped_fetch_leaves_the_old_output_and_resumes_from_a_new_donor(cli,
     output = tmp_path / "out.safetensors"
     output.write_text("old")
     with Node(listen="127.0.0.1:0", upload_limit=2_000_000) as slow:
-        exchange.publish(slow, read_checkpoint(weights))
+        Offering(slow).publish(read_checkpoint(weights))
         process = cli.start("fetch", slow.ticket, "-o", output, "--force")
         for line in process.stderr:
             if re.search(r"downloading: .* of 40.0 MB \([1-9]\d%\), .*B/s, ETA \d+:\d\d, from \w+", line):
@@ -159,7 +162,7 @@ def test_a_stopped_fetch_leaves_the_old_output_and_resumes_from_a_new_donor(cli,
     assert output.read_text() == "old"
 
     with Node(listen="127.0.0.1:0") as restarted:
-        exchange.publish(restarted, read_checkpoint(weights))
+        Offering(restarted).publish(read_checkpoint(weights))
         result = json.loads(cli.run("fetch", restarted.ticket, "-o", output, "--force", "--json").stdout)
     assert 0 < result["reused_bytes"] < result["total_bytes"]
     assert filecmp.cmp(weights, output, shallow=False)
@@ -177,7 +180,7 @@ def test_a_failed_write_leaves_the_old_output(cli, donor, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000_000, 12_000_000))
 
-    donor.publish(dict.fromkeys("abcd", torch.randn(1_000_000)))  # 4 MB to cache, and 16 MB to write
+    donor.publish(dict.fromkeys("abcd", torch.randn(1_000_000)))  # 4 MB to fetch, and 16 MB to write
     (tmp_path / "out.safetensors").write_text("old")
     args = "fetch", donor.ticket, "-o", "out.safetensors"
     assert "--force" in cli.fails(*args)
@@ -188,7 +191,7 @@ def test_a_failed_write_leaves_the_old_output(cli, donor, tmp_path):
 def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor, tmp_path):
     def offer(name):
         layout = Layout(folder=True, shards={"model.bin": None}, others=[name], skipped=["\x1b[2J"])
-        exchange.publish(donor, Checkpoint(layout, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}))
+        Offering(donor).publish(Checkpoint(layout, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}))
 
     offer("../../../escape.json")
     assert "outside the output folder" in cli.fails("fetch", donor.ticket, "-o", "out")
@@ -202,32 +205,30 @@ def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor,
 
 def publish_number(node, number):
     layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
-    exchange.publish(node, Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
+    Offering(node).publish(Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
 
 
 def fetch_numbers(tickets, folder):
-    output = Output(folder / "out", replace=False)
-    with output.claimed():
-        fetch.run(tickets, output, {"listen": None}, name="default", cache_dir=output.cache, as_json=False)
-    return [torch.load(output.path / name).item() for name in ("model.bin", "optimizer.pt")]
+    run_fetch(tickets, folder / "out")
+    return [torch.load(folder / "out" / name).item() for name in ("model.bin", "optimizer.pt")]
 
 
 def after_fetching(monkeypatch, wanted, action):
-    real = exchange.fetch_part
+    real = api.Core.fetch
 
-    def fetch_part(node, tickets, name, *rest):
-        got = real(node, tickets, name, *rest)
-        if name == wanted:
+    def fetch(core, request):
+        got = real(core, request)
+        if request.name == wanted:
             monkeypatch.undo()
             action()
         return got
 
-    monkeypatch.setattr(exchange, "fetch_part", fetch_part)
+    monkeypatch.setattr(api.Core, "fetch", fetch)
 
 
 def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
     publish_number(donor, 1)
-    after_fetching(monkeypatch, exchange.OTHERS, lambda: publish_number(donor, 2))
+    after_fetching(monkeypatch, OTHERS, lambda: publish_number(donor, 2))
     assert fetch_numbers([donor.ticket], tmp_path) == [2, 2]
 
 
@@ -244,7 +245,7 @@ def test_a_donor_may_leave_once_the_last_byte_is_here(donor, tmp_path, monkeypat
 
 
 def test_a_receiver_that_comes_during_the_hashing_waits_for_the_layout(donor, tmp_path, monkeypatch):
-    real, fetches = exchange._hash, []
+    real, fetches = FileSnapshot.compute_hashes, []
 
     def hash_slowly(*args):
         if not fetches:
@@ -253,9 +254,10 @@ def test_a_receiver_that_comes_during_the_hashing_waits_for_the_layout(donor, tm
             time.sleep(0.3)
         real(*args)
 
-    monkeypatch.setattr(exchange, "_hash", hash_slowly)
+    monkeypatch.setattr(FileSnapshot, "compute_hashes", hash_slowly)
     with ThreadPoolExecutor(1) as threads:
-        publish_number(donor, 1)
+        with api.of(donor).catalog.preparing("p2psync.layout", "preparing its checkpoint"):
+            publish_number(donor, 1)
         assert fetches[0].result() == [1, 1]
 
 
@@ -284,3 +286,22 @@ def test_network_failures_get_one_message_and_leave_nothing(cli, weights, tmp_pa
         assert address in cli.fails("serve", weights, "--listen", address)
     assert "host:port" in cli.fails("serve", weights, "--listen", "nonsense", code=2)
     assert os.listdir(tmp_path) == [weights.name]
+
+
+def test_a_seeding_fetch_is_a_mirror_for_later_receivers(cli, make_node, tmp_path):
+    torch.save(state := {"w": noise(24)}, tmp_path / "in.pt")
+    Offering(donor := make_node(upload_limit=8e6)).publish(read_checkpoint(tmp_path / "in.pt"))
+    mirror, line = cli.serve(donor.ticket, "-o", "mirror.pt", "--seed", "--json", command="fetch")
+    assert json.loads(line)["total_bytes"] == 24 * MIB
+    got = make_node().fetch(donor.ticket)
+    assert_equal(got.state, state)
+    assert got.report.sources[0].wire_bytes < 20 * MIB
+    mirror.terminate()
+    assert mirror.wait() == 0 and sorted(os.listdir(tmp_path)) == ["in.pt", "mirror.pt"]
+
+
+def test_a_download_limit_reaches_the_node(cli, donor):
+    donor.publish({"w": noise(2)})
+    assert "--download-limit takes" in cli.fails("fetch", donor.ticket, "-o", "x.pt", "--download-limit", "x", code=2)
+    done = cli.run("fetch", donor.ticket, "-o", "x.pt", "--download-limit", "1MB/s", "--json")
+    assert json.loads(done.stdout)["seconds"] > 1.5

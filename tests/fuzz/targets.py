@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import pickle
 import random
 import socket
 import struct
@@ -19,8 +20,8 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import SyncError
-from p2psync._checkpoints import safetensors_file
-from p2psync._checkpoints.layout import Layout
+from p2psync._checkpoints.formats import safetensors_file, sniff
+from p2psync._checkpoints.layout import Entry, Kind, Layout
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
@@ -290,21 +291,28 @@ def _as_lists(value):
 
 
 @target(
-    pack(Layout(folder=True, shards={"a/b.safetensors": ["w"]}, others=["c.json"], headers={"a": b"{}"}).to_state())
+    pack(Layout(folder=True, shards={"a/b.safetensors": ["w"]}, others=["c.json"], headers={"a": b"{}"}).to_state()),
+    pack(Layout(folder=True, shards={}, files={"d/e": Entry(Kind.CODE, 1)}).to_state()),
 )
 def checkpoint_layouts(data):
     try:
         fields = _as_lists(unpack_map(data))
     except ValueError:
         return
-    for path in Layout.from_state(fields).paths:
+    layout = Layout.from_state(fields)
+    for path in (*layout.paths, *(layout.files or ())):
         assert Path("/out", path).resolve().is_relative_to("/out")
 
 
 @target(b'{"__metadata__":{"a":"b"},"w":{"dtype":"F32","shape":[3,3],"data_offsets":[0,36]}}')
 def safetensors_headers(data):
     safetensors_file.metadata(data)
-    safetensors_file.write(BytesIO(), {"w": _eye}, data)
+    safetensors_file.lay_out({"w": _eye}, data)
+
+
+@target(pickle.dumps([Path("a")], 0), pickle.dumps({"a": b"b"}, 4), b"PK\x05\x06".ljust(22, b"\0"))
+def sniffed_files(data):
+    assert sniff.kind_of("data", BytesIO(data)) in Kind
 
 
 _note = {"layout": ((3, 3), ("Shard(0)", "StridedShard(1, 2)"), (1,), (0,)), "stride": (3, 1), "mesh": ("cpu", [0])}

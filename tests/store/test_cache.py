@@ -1,6 +1,7 @@
 """`cache_dir`: fetches that survive their process, and states that need not fit in memory."""
 
 import errno
+import fcntl
 import gc
 import os
 import subprocess
@@ -15,6 +16,7 @@ from blake3 import blake3
 import p2psync
 from p2psync._errors import Blame
 from p2psync._store.disk_cache import DiskCache
+from p2psync._store.disk_store import DiskStore
 from tests.support import MIB, assert_same, noise, wait_until
 
 
@@ -269,3 +271,15 @@ def test_following_keeps_one_version_on_disk(donor, make_node, tmp_path):
         assert len(entries(tmp_path)) == 2
     assert fetched[-1].report.reused_bytes == MIB
     assert_same([got.state[1] for got in fetched], [noise(1, step + 1) for step in range(5)])
+
+
+def test_dropping_an_old_version_never_waits_for_another_process(donor, make_node, tmp_path):
+    donor.publish(noise(1))
+    make_node(listen=None, cache_dir=tmp_path).fetch(donor.ticket)
+    cache, store = DiskCache(tmp_path, None), DiskStore.load(entries(tmp_path)[0])
+    with (tmp_path / "chunks-v1/lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        cache.discard(store, keeping=[])
+    assert entries(tmp_path)
+    cache.discard(store, keeping=[])
+    assert not entries(tmp_path)

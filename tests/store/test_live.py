@@ -214,3 +214,13 @@ def test_publish_leaves_no_lock_held_wherever_it_is_interrupted(donor, joiner, s
         assert all(snapshot.is_readable for snapshot in kept.snapshots)
     assert point > 10
     assert_same(joiner.fetch(donor.ticket).state, state)
+
+
+def test_no_python_code_runs_where_a_buffer_is_freed():
+    """An interrupt that is raised in a finalizer is lost."""
+    buffers, called = pool.Pool(), []
+    lent = buffers.lend(MIB)
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    del lent
+    sys.setprofile(None)
+    assert (called, buffers.idle_bytes) == ([], MIB)

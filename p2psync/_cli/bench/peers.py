@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from p2psync import Node, NoStateError, Progress, ProtocolError, Report
-from p2psync._checkpoints.read import read_checkpoint
+from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._cli.bench import plain_tcp
 from p2psync._cli.bench.states import digest, random_state
 from p2psync._net.interfaces import host_id, may_dial
@@ -37,7 +37,9 @@ class Donor:
         if isinstance(source, int):
             return random_state(source)
         checkpoint = read_checkpoint(source)
-        return checkpoint.others if checkpoint.layout and not checkpoint.layout.shards else checkpoint.weights
+        return (
+            checkpoint.weights if checkpoint.layout.shards else checkpoint.others or checkpoint.more or checkpoint.raw
+        )
 
     def publish(self) -> None:
         terms = {"digest": digest(self.state), "port": self._plain.port, "token": self._plain.token}

@@ -1,0 +1,1 @@
+"""The receiver's side: from states to files."""

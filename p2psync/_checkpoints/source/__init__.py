@@ -1,0 +1,1 @@
+"""The donor's side: from files to states."""

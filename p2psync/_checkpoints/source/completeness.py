@@ -1,0 +1,147 @@
+"""Whether a folder holds all of its checkpoint. What is wrong with a file matters only if the checkpoint needs it."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+
+from p2psync._checkpoints import CheckpointError, names
+from p2psync._checkpoints.formats import torch_file
+from p2psync._checkpoints.layout import Kind
+from p2psync._checkpoints.source.examine import Examined, Unusable
+from p2psync._checkpoints.source.folder import Folder
+
+_NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\..*)")
+_DCP_FILE = re.compile(rb"__\d+_\d+\.distcp")
+_ZERO_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt")
+# The key, its place in the pickle's memo, and a number of one or two bytes.
+_ZERO_RANKS = re.compile(rb"(?s)dp_world_size(?:q.|r....)(?:K(.)|M(..))")
+_MAX_TAG_BYTES = 255
+_MAX_PICKLE_BYTES = 64 << 20
+_FINISH = "Finish the download or the save first"
+
+
+class Completeness:
+    def __init__(self, folder: Folder, good: Mapping[str, Examined], bad: Mapping[str, Unusable]) -> None:
+        self._folder = folder
+        self._good = good
+        self._bad = bad
+        self._with_model = {posixpath.dirname(path) for path in good if self._is_model(path)}
+        self.shards: dict[str, list[str]] = {}
+        """For each index that is not a stray."""
+
+    def check(self) -> None:
+        """Raises `CheckpointError`, which names the file."""
+        for path in self._good:
+            directory, name = posixpath.split(path)
+            if names.is_index(path):
+                self._check_index(path)
+            elif name == ".metadata":
+                found = _DCP_FILE.findall(self._folder.files[path].read(0, _MAX_PICKLE_BYTES))
+                self._require(path, {posixpath.join(directory, file.decode()) for file in found}, filled=True)
+            elif name == "latest":
+                self._check_deepspeed(path)
+            elif name.endswith(".distcp") and not self._is_excluded(index := posixpath.join(directory, ".metadata")):
+                self._require(path, [index], "needs an index", filled=True)
+        for path in self._good:
+            if (shard := _NUMBERED_SHARD.fullmatch(path)) and self._is_model(path):
+                first = 0 if f"{shard[1]}00000{shard[3]}" in self._good else 1
+                siblings = (f"{shard[1]}{number:05}{shard[3]}" for number in range(first, int(shard[4]) + first))
+                if not any(path in shards for shards in self.shards.values()):
+                    self._require(path, siblings, "belongs with shards")
+        for path, problem in self._bad.items():
+            if problem.begun or self._is_missed(path):
+                raise self._refusal(path)
+
+    def is_needed(self, path: str) -> bool:
+        """Whether a copy is of no use without this good file."""
+        found = self._good[path]
+        if path.endswith(".distcp") or names.is_hidden_index(path):
+            return True
+        if found.kind in (Kind.CODE, Kind.DATA):  # such as TorchScript, or weights for another runtime
+            return found.has_tensors and not self._has_native_model(path)
+        if posixpath.basename(path) == "training_args.bin":
+            return False
+        return found.has_tensors or (names.is_torch_weights(path) and names.is_training_state(path))
+
+    def _is_model(self, path: str) -> bool:
+        return self._good[path].has_tensors and not names.is_training_state(path)
+
+    def _has_native_model(self, path: str) -> bool:
+        natives = (other for other, found in self._good.items() if found.kind not in (Kind.CODE, Kind.DATA))
+        return any(self._is_model(other) and path.startswith(posixpath.dirname(other)) for other in natives)
+
+    def _is_missed(self, path: str) -> bool:
+        """Whether the checkpoint needs this file, which is a pointer, cannot be read or is not what its name says."""
+        directory = posixpath.dirname(path)
+        if names.is_torch_weights(path):
+            if names.is_training_state(path):
+                return True
+            # A folder with a configuration is a model of its own. One without only holds another form of the weights.
+            above = any(directory.startswith(f"{other}/") or not other for other in self._with_model)
+            is_part = posixpath.join(directory, "config.json") in self._good
+            return not (directory in self._with_model or (above and not is_part))
+        if names.is_other_weights(path):
+            return not self._with_model
+        is_description = names.is_in_layout_1(path) and not names.format_of(path) and not path.lower().endswith(".md")
+        return names.is_hidden_index(path) or (is_description and directory in self._with_model)
+
+    def _is_excluded(self, path: str) -> bool:
+        return any(path == other or (other.endswith("/") and path.startswith(other)) for other in self._folder.excluded)
+
+    def _refusal(self, path: str) -> CheckpointError:
+        other_way = "" if self._folder.is_file else ", or leave it out with --exclude"
+        return CheckpointError(f"{self._folder.show(path)} {self._bad[path]}{other_way}.")
+
+    def _require(self, by: str, paths: Iterable[str], verb: str = "names shards", *, filled: bool = False) -> None:
+        files = self._folder.files
+        missing = sorted(path for path in paths if path not in self._good or (filled and not files[path].size))
+        if spoilt := [path for path in missing if path in self._bad]:
+            raise CheckpointError(f"{self._folder.show(spoilt[0])} {self._bad[spoilt[0]]}.")
+        if missing:
+            remedy = "Exclude all of them or none" if any(map(self._is_excluded, missing)) else _FINISH
+            raise CheckpointError(
+                f"{self._folder.show(by)} {verb} that the folder lacks: {names.listed(missing)}. {remedy}."
+            )
+
+    def _check_index(self, path: str) -> None:
+        file, directory = self._folder.files[path], posixpath.dirname(path)
+        try:
+            named = {str(shard) for shard in json.loads(file.read(0, file.size))["weight_map"].values()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise CheckpointError(f"{self._folder.show(path)} has no weight_map. Download or save it again.") from None
+        shards = sorted(posixpath.normpath(posixpath.join(directory, shard)) for shard in named)
+        # A download of one format often brings the other formats' indexes along.
+        if any(shard in self._good for shard in shards) or directory not in self._with_model:
+            self._require(path, shards, filled=True)
+            self.shards[path] = shards
+
+    def _check_deepspeed(self, latest: str) -> None:
+        """`latest` names the folder of a step, in which each rank saves its own part."""
+        files, directory = self._folder.files, posixpath.dirname(latest)
+        tag = files[latest].read(0, _MAX_TAG_BYTES).decode(errors="replace").strip()
+        step = posixpath.join(directory, tag, "")
+        saved = [path for path in (*files, *self._bad) if path.startswith(directory) and path.endswith("_states.pt")]
+        if not (saved or tag.startswith("global_step")) or self._is_excluded(step):
+            return
+        models = [path for path in saved if path.startswith(step) and path.endswith("_model_states.pt")]
+        self._require(latest, models or [f"{step}*_model_states.pt"], "names a step with files")
+        optimizers = [path for path in saved if path.startswith(step) and _ZERO_FILE.search(path)]
+        per_rank = [path for path in models if "zero_pp_rank_" in path]  # in stage 3, whose weights are in the others
+        if per_rank and not optimizers and not any(path.endswith("_optim_states.pt") for path in self._folder.excluded):
+            self._require(latest, [per_rank[0].replace("_model_", "_optim_")], "names a step with files")
+        ranks = range(self._count_ranks(models[0]))
+        wanted = {re.sub(r"pp_rank_\d+", f"pp_rank_{rank}", path) for path in optimizers + per_rank for rank in ranks}
+        self._require(latest, wanted, "names a step with files")
+
+    def _count_ranks(self, path: str) -> int:
+        file = self._folder.files[path]
+        if self._good[path].kind in (Kind.TORCH, Kind.PICKLE) and file.read(0, 2) == b"PK":
+            for name, span in torch_file.records(file.reader()).items():
+                if name.endswith("/data.pkl") and (
+                    found := _ZERO_RANKS.search(file.read(span.start, min(len(span), _MAX_PICKLE_BYTES)))
+                ):
+                    return int.from_bytes(found[1] or found[2], "little")
+        return 0

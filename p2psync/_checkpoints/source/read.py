@@ -1,0 +1,159 @@
+"""From a file or a folder to the states that are served."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from p2psync import _limits
+from p2psync._checkpoints import CheckpointError, names
+from p2psync._checkpoints.formats import pieces, safetensors_file
+from p2psync._checkpoints.layout import Entry, Kind, Layout
+from p2psync._checkpoints.source.completeness import Completeness
+from p2psync._checkpoints.source.examine import Examined, Unusable, examine
+from p2psync._checkpoints.source.folder import Folder, open_folder
+from p2psync._store.files.held import Changed, HeldFile
+from p2psync._text import printable
+
+# Where a folder holds several sets of weights, the one that `from_pretrained` would pick.
+_PREFERRED = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+# A checkpoint is copied if it takes at most this share of the memory that is available.
+EASY_SHARE = 0.5
+# Small files are copied in any case, up to this much in all: logs and settings are often rewritten.
+_SMALL_FILE_BYTES, _SMALL_FILES_BYTES = 1 << 20, 32 << 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A layout with its contents, whose tensors lie over the views of `files`."""
+
+    layout: Layout
+    weights: Any
+    """What `load_state_dict` or `torch.load` would deal in, with all shards merged."""
+    others: dict[str, Any]
+    """By path: the state in a weights file, or the bytes of any other file as a uint8 array."""
+    more: dict[str, Any] = field(default_factory=dict)
+    """For the files that need no trust and are in neither of those: a torch file's state, or else the pieces."""
+    raw: dict[str, Any] = field(default_factory=dict)
+    """The pieces of each torch file, pickle and piece of code."""
+    files: dict[str, HeldFile] = field(default_factory=dict)
+
+    @property
+    def is_on_disk(self) -> bool:
+        return any(file.copy is None for file in self.files.values())
+
+
+def read_checkpoint(path: Path, *, exclude: Sequence[str] = (), share: float = EASY_SHARE) -> Checkpoint:
+    return read_folder(open_folder(path, exclude), share)
+
+
+def read_folder(folder: Folder, share: float) -> Checkpoint:
+    """It is copied to memory if it takes at most this share of what is available."""
+    fits = sum(file.size for file in folder.files.values()) <= share * _limits.memory_available()
+    room = _SMALL_FILES_BYTES
+    good: dict[str, Examined] = {}
+    bad = {path: Unusable(problem) for path, problem in folder.unreadable.items()}
+    for path, file in folder.files.items():
+        try:
+            if fits or file.size <= min(_SMALL_FILE_BYTES, room):
+                room -= file.size
+                file.copy_to_memory()
+            good[path] = examine(path, file)
+        except Unusable as problem:
+            bad[path] = Unusable(str(problem), begun=problem.begun or folder.is_file)
+        except Changed:
+            changing = "is being written, or cannot be read. Wait until it is whole"
+            bad[path] = Unusable(changing, begun=folder.is_file or names.is_torch_weights(path))
+    completeness = Completeness(folder, good, bad)
+    try:
+        completeness.check()
+        _check_is_checkpoint(folder, good)
+        return _as_states(folder, good, completeness)
+    except Changed:
+        raise CheckpointError(f"{printable(folder.root)} is being written. Wait until it is whole.") from None
+
+
+def _check_is_checkpoint(folder: Folder, good: Mapping[str, Examined]) -> None:
+    """Any binary file may be some runtime's weights. Text and code alone are not."""
+    if any(found.has_tensors or (found.is_binary and found.kind is not Kind.CODE) for found in good.values()):
+        return
+    if folder.is_file:
+        raise CheckpointError(f"{printable(folder.root)} is not a checkpoint. Give a file of weights, or its folder.")
+    remedy = "Exclude less" if folder.excluded else "Give the folder that a model or a training run was saved to"
+    raise CheckpointError(f"{printable(folder.root)} holds no weights. {remedy}.")
+
+
+def _as_states(folder: Folder, good: Mapping[str, Examined], completeness: Completeness) -> Checkpoint:
+    files = {path: folder.files[path] for path in good}
+    first: dict[str, Any] = {}  # what a receiver of layout 1 takes
+    more, raw = {}, {}
+    for path, found in good.items():
+        named_for = {Kind.SAFETENSORS: names.Format.SAFETENSORS, Kind.TORCH: names.Format.TORCH}.get(found.kind)
+        is_first = names.is_in_layout_1(path) and names.format_of(path) is named_for
+        if found.kind.needs_trust or found.kind is Kind.TORCH:
+            raw[path] = pieces.lay_over(files[path], numbers=found.has_tensors)
+        if found.kind is Kind.DATA and is_first and not folder.is_file:
+            first[path] = np.frombuffer(files[path].view(), np.uint8)
+        elif found.kind is Kind.DATA:
+            more[path] = pieces.lay_over(files[path], numbers=False)
+        elif not found.kind.needs_trust:
+            (first if is_first or found.kind is Kind.SAFETENSORS else more)[path] = found.state
+    main = _main_weights([path for path in first if good[path].kind is not Kind.DATA], completeness.shards)
+    skipped = sorted({*folder.left_out, *folder.unreadable, *folder.files} - first.keys())
+    weights, shards = _merge(folder, {path: first.pop(path) for path in main})
+    layout = Layout(
+        folder=not folder.is_file,
+        shards=shards,
+        others=list(first),
+        headers={path: found.header for path, found in good.items() if found.header},
+        skipped=skipped,
+        fits_safetensors=bool(shards) and safetensors_file.obstacle(weights) is None,
+        files={
+            path: Entry(found.kind, files[path].size, folder.is_file or completeness.is_needed(path))
+            for path, found in good.items()
+        },
+    )
+    return Checkpoint(layout, weights, first, more, raw, files)
+
+
+def _main_weights(weights: list[str], indexes: Mapping[str, list[str]]) -> list[str]:
+    """The files with the folder's main weights. A pipeline of several models has none."""
+    loadable = set(weights)
+    whole = {path: shards for path, shards in indexes.items() if "/" not in path and loadable.issuperset(shards)}
+    top = {path: [path] for path in weights if "/" not in path}
+    sets = {**top, **whole}
+    candidates = (
+        [path for path in _PREFERRED if path in sets][:1]
+        or [path for path in whole if path.endswith(".index.json")]
+        or list(top)
+    )
+    return sets[candidates[0]] if len(candidates) == 1 else []
+
+
+def _merge(folder: Folder, shards: dict[str, Any]) -> tuple[Any, dict[str, list[str] | None]]:
+    """The weights as one state, and the keys in each shard."""
+    if len(shards) == 1:
+        [(path, weights)] = shards.items()
+        return weights, {path: None}
+    merged: dict[str, Any] = {}
+    for path, shard in shards.items():
+        if not isinstance(shard, dict) or not all(isinstance(key, str) for key in shard):
+            raise CheckpointError(f"the shard {folder.show(path)} is not a state_dict. Save it again.")
+        if repeated := merged.keys() & shard.keys():
+            raise CheckpointError(
+                f"{folder.show(path)} repeats tensors of another shard: {names.listed(repeated)}. "
+                "Save the model again into an empty folder."
+            )
+        merged |= shard
+    return merged, {path: list(shard) for path, shard in shards.items()}
