@@ -21,6 +21,8 @@ class Standing:
     step: int | None = None
     late: bool = False
     """It has kept us waiting, and has not answered since. Nothing is put off for its sake."""
+    busy_with: str | None = None
+    """What it said that it was doing then."""
     failure: SyncError | None = None
     """Why it was given up."""
     chunks: int = 0
@@ -45,10 +47,10 @@ class HealthTable:
         return row
 
     def answered(self, row: Standing, step: int) -> None:
-        row.step, row.late = step, False
+        row.step, row.late, row.busy_with = step, False, None
 
     def kept_waiting(self, row: Standing) -> None:
-        row.late = True
+        row.late, row.busy_with = True, row.health.activity
 
     def supplies(self, row: Standing, chunks: int) -> None:
         row.chunks = chunks

@@ -75,6 +75,8 @@ class Peers:
                 counts, failure = self._bytes_by_path(peer), peer.standing.failure
                 path = max(counts, key=counts.__getitem__, default=peer.pool.path)
                 error = str(failure) if failure else None
+                if not failure and peer.standing.busy_with:
+                    error = f"peer {peer.label} was passed over: it was still {peer.standing.busy_with}."
                 sources.append(Source(peer=peer.label, wire_bytes=counts.total(), path=path, error=error))
         return tuple(sources)
 
