@@ -54,7 +54,8 @@ class Peer:
 
     def digest(self) -> str:
         adam = self.optimizer.state_averager.optimizer
-        return digest([adam.param_groups[0]["params"], adam.state_dict()["state"]])
+        (parameter,) = adam.param_groups[0]["params"]
+        return digest([parameter, *(value for _, value in sorted(adam.state[parameter].items()))])
 
     def load(self) -> Any:
         deadline = time.monotonic() + DISCOVERY_S

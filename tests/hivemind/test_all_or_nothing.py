@@ -1,16 +1,21 @@
 """A load that is interrupted or refused leaves one whole state: the donor's, or the joiner's own."""
 
+import contextlib
 import copy
 import errno
 import functools
 import os
 import signal
+import sys
 
 import pytest
 import torch
 
 from p2psync import StateMismatchError
+from p2psync._delivery import objects, plan
 from p2psync._errors import shortage
+from p2psync.hivemind._state import extra, takeover
+from p2psync.hivemind._state.schemas import TrainingState
 
 SCHEDULER = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5)
 DONORS = pytest.mark.parametrize("stock", [False, True], ids=["our donor", "stock donor"])
@@ -51,6 +56,67 @@ def test_a_raising_signal_handler_runs_once_the_state_is_whole(peers, run, stock
     with pytest.raises(Preempted):
         joiner.run(load_until_preempted)
     assert joiner.state() == donor.state() and joiner.run(locks_are_free)
+
+
+def break_every_line(peer, fault):
+    """Load once for each line of the commit, with a fault there. Returns which states that left."""
+    averager, head = peer.averager, peer.averager._extra.objects["extra_state"]
+    tensors = [*TrainingState(averager).tensors, *peer.parameters, *head.parameters()]
+    saved = [tensor.detach().clone() for tensor in tensors], dict(averager.optimizer.param_groups[0])
+    watched = [module.__file__ for module in (takeover, extra, plan, objects)]
+
+    def load(visit):
+        def line(frame, event, _):
+            if event == "line":
+                visit((frame.f_code, frame.f_lineno))
+            return line
+
+        for tensor, old in zip(tensors, saved[0], strict=True):
+            tensor.detach().copy_(old)
+        averager.optimizer.param_groups[0].update(saved[1])
+        averager.local_epoch = 0
+        sys.settrace(lambda frame, *_: line if frame.f_code.co_filename in watched else None)
+        try:
+            with contextlib.suppress(Preempted, StateMismatchError):
+                peer.load()
+        finally:
+            sys.settrace(None)
+        return repr((peer.state(), head.weight.tolist()))
+
+    def preempt(*_):
+        raise Preempted
+
+    old, lines = repr((peer.state(), head.weight.tolist())), []
+    new = load(lines.append)
+    if fault == "exception":  # it may come until the copy, after which nothing is left to raise one
+        lines = lines[: max(n for n, (code, _) in enumerate(lines) if code.co_name == "load_undoably") + 1]
+    handler, outcomes = signal.signal(signal.SIGTERM, preempt), set()
+    for place in dict.fromkeys(lines):
+
+        def visit(here, pending=[place]):  # noqa: B006
+            if here in pending:
+                pending.clear()
+                preempt() if fault == "exception" else signal.raise_signal(signal.SIGTERM)
+
+        outcomes.add({old: "old", new: "new"}.get(load(visit), f"torn at {place}"))
+    signal.signal(signal.SIGTERM, handler)
+    return outcomes
+
+
+@pytest.mark.parametrize(("fault", "outcomes"), [("signal", {"old", "new"}), ("exception", {"old"})])
+def test_no_step_of_a_load_can_tear_the_state(peers, run, fault, outcomes):
+    donor, joiner, _ = peers
+    donor.build("optimizer", run, extra_state=torch.nn.Linear(2, 2))
+    donor.step(1)
+    adam = functools.partial(torch.optim.Adam, lr=0.5)
+    joiner.build("optimizer", run, seed=1, optimizer=adam, extra_state=torch.nn.Linear(2, 2))
+    joiner.await_donors(1)
+    joiner.run(load_without_the_optimizer)
+    assert joiner.run(break_every_line, fault) == outcomes
+
+
+def load_without_the_optimizer(peer):
+    peer.subject = peer.averager
 
 
 def refuse_other_rates(peer):
