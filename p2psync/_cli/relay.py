@@ -8,15 +8,22 @@ import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
 from p2psync._cli.console import UsageError, checking_options, tell
+from p2psync._errors import SyncError, ungrouped
 from p2psync._net.relay.limits import Limits
 from p2psync._net.relay.server import Relay
 from p2psync._options import Settings
 from p2psync._wire.ticket import format_ticket
 
+if TYPE_CHECKING:
+    from p2psync.hivemind._libp2p.bootstrap import Bootstrap
+
+# A service manager stops the daemon and this process together, and that is no failure.
+_SAME_SIGNAL_S = 1.0
 _HIVEMIND_NOTE = (
     "hivemind peers need only initial_peers, and p2psync.hivemind.install(behind_nat=True). Open both TCP ports. "
     "Whoever can reach the one in initial_peers may join the DHT and use the relay."
@@ -34,7 +41,8 @@ def run(
     relay = Relay(settings.listen, settings.announce, settings.identity, limits)
     ticket, addresses = format_ticket(relay.ticket), [str(address) for address in relay.ticket.addresses]
 
-    async def serve(initial_peers: list[str] | None) -> None:
+    async def serve(bootstrap: Bootstrap | None) -> None:
+        initial_peers = bootstrap and bootstrap.initial_peers
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             facts = {"ticket": ticket, "addresses": addresses, **({"initial_peers": initial_peers} if hivemind else {})}
             print(json.dumps(facts) if as_json else ticket, flush=True)
@@ -46,14 +54,23 @@ def run(
                 tell("The ticket ends with this process. With --identity FILE it survives a restart.")
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(relay.run)
+                if bootstrap is not None:
+                    nursery.start_soon(_watch, bootstrap)
                 await anext(signals)
                 nursery.cancel_scope.cancel()
 
-    with bootstrapping(relay, settings.listen, settings.announce, limits) if bootstrapping else nullcontext() as peers:
-        trio.run(serve, peers)
+    running = bootstrapping(relay, settings.listen, settings.announce, limits) if bootstrapping else nullcontext()
+    with running as started, ungrouped():
+        trio.run(serve, started)
 
 
-def _import_bootstrapping() -> Callable[..., AbstractContextManager[list[str]]]:
+async def _watch(bootstrap: Bootstrap) -> None:
+    await trio.to_thread.run_sync(bootstrap.ended.wait, abandon_on_cancel=True)
+    await trio.sleep(_SAME_SIGNAL_S)
+    raise SyncError("hivemind's daemon has died, perhaps for lack of memory. Start the relay again.")
+
+
+def _import_bootstrapping() -> Callable[..., AbstractContextManager[Bootstrap]]:
     try:
         from p2psync.hivemind._libp2p.bootstrap import bootstrapping
     except ImportError as error:

@@ -98,7 +98,7 @@ def _download_of(codec):
 @target(*map(_download_of, (NoCompression(), ScaledFloat16Compression())))
 def stock_downloads(data):
     endpoint = types.SimpleNamespace(settings=Settings())
-    download = stock_download.StockDownload(endpoint, "peer", str, Schema(MSGPackSerializer, []), lambda _: None)
+    download = stock_download.StockDownload(endpoint, "peer", str, Schema(MSGPackSerializer, []), lambda *_: None)
     with _holding(data) as sock:
         messages = download._messages(sock, averaging_pb2.DownloadData)
         for message in messages:

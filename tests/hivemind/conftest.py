@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.hivemind.homes import PAIR
 from tests.hivemind.process import PeerProcess
 from tests.lab.conftest import internet, lab, lab_is_available  # noqa: F401
 
@@ -31,6 +32,21 @@ def peers(_swarm):
 def make_peer(stack):
     """Processes that end with the test, and so may be frozen or killed."""
     return lambda *args, **options: stack.enter_context(contextlib.closing(PeerProcess(*args, **options)))
+
+
+@pytest.fixture
+def make_pair(internet, make_peer):  # noqa: F811
+    """A donor and a joiner, each at a site of its own."""
+
+    def make_pair(initial_peers, nats, *, behind_nat=True, shapes=((1000, 1000),), **options):
+        run = f"run{len(internet.lab.hosts)}"
+        pair = [make_peer(initial_peers, host=internet.site(*nat), behind_nat=behind_nat) for nat in nats]
+        for seed, peer in enumerate(pair):
+            peer.build("plain", run, seed=seed, shapes=shapes, **PAIR, **options)
+        pair[1].await_donors(1)
+        return pair
+
+    return make_pair
 
 
 @pytest.fixture

@@ -23,3 +23,9 @@ def average(peer):
 
 def average_together(*peers):
     return [call.result() for call in [peer.begin(average) for peer in peers]]
+
+
+def path_of_load(donor, joiner):
+    assert joiner.load()[1] == donor.tensors()
+    (source,) = joiner.report().sources
+    return source.path

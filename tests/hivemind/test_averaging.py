@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+import types
 
 import hivemind
 import psutil
@@ -429,8 +430,8 @@ def test_power_sgd_gives_what_it_gives_in_stock_hivemind(peers, run):
 
 def test_long_messages_pass_between_the_child_and_the_trainer():
     async def call_twice():
-        return [await errands.call(bytes(8 << 20)) for _ in range(2)]
+        return [await rpc.call("double", bytes(8 << 20)) for _ in range(2)]
 
-    with contextlib.closing(ParentRpc({})) as errands, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        errands.serve(lambda data: data * 2)
+    with contextlib.closing(ParentRpc({})) as rpc, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        rpc.serve(types.SimpleNamespace(double=lambda data: data * 2))
         assert runner.run(call_twice()) == [(bytes(16 << 20), None)] * 2

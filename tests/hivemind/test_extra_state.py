@@ -9,6 +9,8 @@ import torch
 
 import p2psync.hivemind
 from p2psync import StateMismatchError, UnsupportedValueError
+from p2psync._node.api import Patience, Torn
+from p2psync.hivemind._state.extra import ExtraState
 from tests.hivemind.peer import digest, random_tensors
 
 
@@ -128,6 +130,11 @@ def test_one_that_training_keeps_updating_arrives_whole(peers, run, in_closure):
         joiner.load()
         (count,) = joiner.run(counts)
         seen.add(count)
+
+
+def test_one_that_changes_while_training_is_away_is_copied_again():
+    with pytest.raises(Torn), ExtraState(ema := Ema()).still(Patience()):
+        ema.state["shadow"][0].mul_(2)
 
 
 def install_with_a_function(peer, seed):

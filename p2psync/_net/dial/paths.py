@@ -29,8 +29,8 @@ _MIN_HEAD_START_S = 1.5
 _PROVEN_BYTES = 256 << 10
 # The detours then go first for about this long, and for twice as long each time that it happens again.
 _FIRST_DOUBT_S = 3.0
-# A punch is arranged over a detour, and takes about twice as long as one more takes to open.
-_PATIENCE, _MIN_PATIENCE_S = 4, 0.25
+# A punch is arranged over a detour, and takes up to three times as long as a lane takes to open there.
+_PATIENCE, _MIN_PATIENCE_S = 5, 0.25
 
 _NOT_INTRODUCED = "reversed and punched: not tried, as they have to be arranged over another path."
 _NO_RELAY = (
@@ -71,6 +71,7 @@ class PathDialer:
         """A shortcut has been found, or none is worth waiting for."""
         self._untried: set[Route] = set()
         self._search: trio.CancelScope | None = None
+        self._closings = 0
         self._was_linked = False
         self._doubt = Backoff(_FIRST_DOUBT_S, _LONGEST_PAUSE_S)
         self._doubted_until = float("-inf")
@@ -107,6 +108,7 @@ class PathDialer:
             self._doubted_until = trio.current_time() + self._doubt.next()
 
     def close(self) -> None:
+        self._closings += 1
         if self._search is not None:
             self._search.cancel()
             self._search = None
@@ -162,10 +164,17 @@ class PathDialer:
             raise UnreachableError("\n  - ".join([f"no path to peer {self.label} worked:", *reasons])) from None
 
     async def _take_detour(self, detour: Route, call: Call) -> Connection:
+        if self.introduced.standing_link:
+            self._start_search()
+        closings, connection = self._closings, await detour.open(call)
+        if closings == self._closings:
+            self._start_search()  # no sooner, since its link could take the last place at a relay
+        return connection
+
+    def _start_search(self) -> None:
         if self._search is None:
             self._search = trio.CancelScope()
             self._context.spawn(functools.partial(self._search_shortcuts, self._search))
-        return await detour.open(call)
 
     async def _search_shortcuts(self, scope: trio.CancelScope) -> None:
         introduced = self.introduced

@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hivemind.dht import DHTNode
@@ -35,9 +35,15 @@ _STARTUP_S = 60.0
 _STARTS = 8
 
 
+class Bootstrap(NamedTuple):
+    initial_peers: list[str]
+    ended: threading.Event
+    """Set once the daemon is gone, for whatever reason."""
+
+
 @contextlib.contextmanager
-def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], limits: Limits) -> Iterator[list[str]]:
-    """Run on the port after the relay's. Gives the `initial_peers`."""
+def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], limits: Limits) -> Iterator[Bootstrap]:
+    """Run on the port after the relay's."""
     with _next_port(listen, relay.port) as sock:
         bound, own = Address(*sock.getsockname()[:2]), reachable_at(sock)
     outside = [a._replace(port=a.port + 1) for a in announce] + forwarded_addresses(os.environ, bound.port)
@@ -47,6 +53,7 @@ def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], li
     options = {"host_maddrs": list(map(_multiaddr, hosts)), "announce_maddrs": list(map(_multiaddr, shown))}
     started: Future[str] = Future()
     stop: Future[None] = Future()
+    ended = threading.Event()
 
     async def serve() -> None:
         try:
@@ -54,15 +61,16 @@ def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], li
         except BaseException as error:
             return started.set_exception(error)
         started.set_result(str(node.peer_id))
+        death = asyncio.create_task(node.p2p._child.wait())
+        death.add_done_callback(lambda _: ended.set())
         await asyncio.wrap_future(stop)
-        await node.shutdown()
         await node.p2p.shutdown()
 
     # A thread, and not hivemind's child process, which would outlive a relay that is killed and hold its port.
     thread = threading.Thread(target=lambda: asyncio.run(serve()), name="p2psync bootstrap", daemon=True)
     thread.start()
     try:
-        yield [f"{multiaddr}/p2p/{started.result()}" for multiaddr in options["announce_maddrs"]]
+        yield Bootstrap([f"{multiaddr}/p2p/{started.result()}" for multiaddr in options["announce_maddrs"]], ended)
     finally:
         stop.set_result(None)
         thread.join()
@@ -97,7 +105,7 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
     # The PeerID is in initial_peers, so it comes from the relay's own key, and lasts as long.
     key = Ed25519PrivateKey.from_private_bytes(relay.derive_key("p2psync 1 libp2p identity"))
     pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
-    with tempfile.NamedTemporaryFile() as file:  # mode 0600
+    with tempfile.TemporaryFile() as file:  # it has no name, so a relay that is killed leaves no key behind
         file.write(crypto_pb2.PrivateKey(key_type=crypto_pb2.KeyType.Ed25519, data=pair).SerializeToString())
         file.flush()
         fixed = {"force_reachability": "public", "nat_port_map": False, "startup_timeout": _STARTUP_S}
@@ -105,11 +113,17 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
         # the flags say. On one thread it seldom does, and then the daemon is started again.
         os.environ.setdefault("GOMAXPROCS", "1")
         try:
-            for starts_left in reversed(range(_STARTS)):
-                p2p = await Unlimited.create(identity_path=file.name, **fixed, **options)
-                if not starts_left or await _circuit_limit(p2p, local) == _CIRCUITS["relayDataLimit"]:
+            for _ in range(_STARTS):
+                p2p = await Unlimited.create(
+                    identity_path=f"/proc/{os.getpid()}/fd/{file.fileno()}", **fixed, **options
+                )
+                if await _circuit_limit(p2p, local) == _CIRCUITS["relayDataLimit"]:
                     break
                 await p2p.shutdown()
+            else:
+                raise SyncError(
+                    f"hivemind's daemon ignored its limits {_STARTS} times in a row. Start the relay again."
+                )
         except (P2PDaemonError, ControlFailure, OSError) as error:
             raise SyncError(f"hivemind's daemon did not start: {error}") from None
     await p2p.add_binary_stream_handler(introduction.RELAY_PROTOCOL, offer_relay)

@@ -17,7 +17,7 @@ from p2psync._delivery.objects import load_undoably
 from p2psync._delivery.plan import Create, Load
 from p2psync._format import manifest, tree
 from p2psync._format.slots import Slot, signature
-from p2psync._node.api import Patience
+from p2psync._node.api import Patience, Torn
 from p2psync._text import printable
 
 # A training loop that has not come back to its optimizer in twice its usual time is doing something else.
@@ -55,6 +55,11 @@ def _by_name(given: Any) -> dict[str, Stateful]:
                 f"function that returns either. {name!r} is a {type(subject).__name__}. Tensors go in extra_tensors"
             )
     return objects
+
+
+def _versions(state: object) -> list[int]:
+    """torch raises these with each change in place."""
+    return [t._version for _, t in tree.leaves(state) if isinstance(t, torch.Tensor) and not t.is_inference()]
 
 
 class ExtraState:
@@ -108,7 +113,10 @@ class ExtraState:
             self._readers += 1
         try:
             patience.until(is_still, "waiting for its batch to end")
-            yield self.state()
+            versions = _versions(state := self.state())
+            yield state
+            if _versions(state) != versions:  # training was away, and busy with them after all
+                raise Torn
         finally:
             with self._changed:
                 self._readers -= 1
