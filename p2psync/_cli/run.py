@@ -30,7 +30,7 @@ def run(
     try:
         ranks = determine_local_world_size(processes)
     except ValueError as error:
-        raise UsageError(f"--nproc-per-node takes a number, gpu, cpu or auto. {error}") from None
+        raise UsageError(f"--nproc-per-node cannot be used as given. {error} Give a number of ranks.") from None
     if not 0 < ranks <= MAX_RANKS or (machines or 0) > MAX_MACHINES:
         raise UsageError(f"a job has 1 to {MAX_MACHINES} machines and at most {MAX_RANKS} ranks, with some on each.")
     terms = Terms(None if join is None else parse_ticket(join), machines, ranks, place, restarts)

@@ -45,8 +45,8 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def _text(tensor: Tensor, *, counted: bool) -> str:
-    """Dimensions of one are left out: scripts mix up `[]` and `[1]`, and no value changes its place."""
-    return f"{DTYPE_NAMES[tensor.dtype]}{[tensor.numel()] if counted else [n for n in tensor.shape if n != 1]}"
+    """A single value has one shape here, since scripts mix up `[]` and `[1]`."""
+    return f"{DTYPE_NAMES[tensor.dtype]}{[tensor.numel()] if counted or tensor.numel() == 1 else list(tensor.shape)}"
 
 
 def pieces(whole: Tensor, like: Tensor, count: int) -> list[Tensor]:

@@ -97,7 +97,7 @@ def initialize(take_seat: Callable[[], Seat], timeout: datetime.timedelta | None
         _current.pop().end()
     seat = take_seat()
     _current.append(takeover := _Takeover(seat, is_final=False))
-    takeover.store.set_timeout(timeout or datetime.timedelta(0))
+    takeover.store.set_timeout(timeout or constants.default_pg_timeout)
     try:
         # Any backend that torch knows will do, as ours takes its place.
         dist.init_process_group(store=takeover.store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)

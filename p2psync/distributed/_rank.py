@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import functools
+import itertools
 import os
 import queue
 import threading
@@ -14,10 +14,10 @@ from collections.abc import Sequence
 import torch
 import trio
 
-from p2psync._collectives.job.exchange import Buffers, lay_out
+from p2psync._collectives.job.exchange import lay_out, segments
 from p2psync._collectives.job.messages import Call
-from p2psync._collectives.job.operation import Verdict
-from p2psync._errors import SyncError, out_of_threads
+from p2psync._collectives.job.operation import Submission, Verdict
+from p2psync._errors import out_of_threads
 from p2psync._staging import Streams
 from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work, wait_for
@@ -36,6 +36,7 @@ class Request:
     timeout: float | None
     streams: Streams
     work: Work
+    number: int = dataclasses.field(default_factory=itertools.count().__next__)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
@@ -70,7 +71,7 @@ class Rank:
         self.groups: Counter[tuple[int, ...]] = Counter()
         """How many it has made, of each set of ranks."""
         self._process = os.getpid()
-        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Request | int | None] = queue.SimpleQueue()  # a number is a call waited for
         self._room = threading.Semaphore(_MAX_PENDING)
         self._pending: dict[Request, None] = {}
         self._submitted = threading.Event()
@@ -81,6 +82,7 @@ class Rank:
         if self._is_closed or os.getpid() != self._process:
             raise CollectiveError("this process group has been destroyed, or belongs to the parent process.")
         self._room.acquire()
+        request.work.on_blocked.append(functools.partial(self._queue.put, request.number))
         self._queue.put(request)
 
     def close(self) -> None:
@@ -91,7 +93,10 @@ class Rank:
             self.seat.leave()
 
     def _submit_all(self) -> None:
-        while request := self._queue.get():
+        while (request := self._queue.get()) is not None:
+            if isinstance(request, int):
+                self.seat.note_blocked(request)
+                continue
             for over in [earlier.over for earlier in list(self._pending) if request.must_follow(earlier)]:
                 over.wait()
             self._pending[request] = None
@@ -105,20 +110,14 @@ class Rank:
         self._submitted.set()
 
     def _submit(self, request: Request) -> None:
-        call, seat = request.call, self.seat
-        in_place = seat.reads_tensors and all(map(_is_plain, request.inputs))
-        offsets = lay_out([*(() if in_place else call.input_sizes), *call.output_sizes])
+        call, seat, inputs = request.call, self.seat, len(request.inputs)
+        offsets = lay_out(call)
         device = next((tensor.device for tensor in (*request.inputs, *request.outputs)), torch.device("cpu"))
         memory = seat.allocate(offsets.pop(), device)
-        if in_place:
-            inputs = [_bytes_of(tensor) for tensor in request.inputs]
-        else:
-            starts, offsets = offsets[: len(request.inputs)], offsets[len(request.inputs) :]
-            seat.stager.gather(list(zip(request.inputs, starts, strict=True)), memory, request.streams)
-            inputs = [memory[start : start + size] for start, size in zip(starts, call.input_sizes, strict=True)]
-        outputs = [memory[start : start + size] for start, size in zip(offsets, call.output_sizes, strict=True)]
-        on_done = functools.partial(self._finish_soon, request, memory, offsets)
-        seat.submit(call, memory, Buffers(inputs, outputs), request.timeout, on_done)
+        # Even a CPU tensor is copied: a slow lane may go on reading after the call has ended, and FSDP has freed it.
+        seat.stager.gather(list(zip(request.inputs, offsets, strict=False)), memory, request.streams)
+        on_done = functools.partial(self._finish_soon, request, memory, offsets[inputs:])
+        seat.submit(Submission(request.number, call, segments(call, memory), request.timeout, on_done), memory)
 
     def _finish_soon(self, request: Request, memory: memoryview, offsets: list[int], verdict: Verdict) -> None:
         finish = functools.partial(self._finish, request, memory, offsets, verdict)
@@ -132,9 +131,9 @@ class Rank:
         try:
             if error is None and request.outputs:
                 self.seat.stager.scatter(memory, list(zip(request.outputs, offsets, strict=True)), request.streams)
-        except (SyncError, ValueError, RuntimeError) as failure:
+            self.seat.release(memory, is_sound=not verdict.error)
+        except Exception as failure:
             error = failure
-        self.seat.release(memory, is_sound=not verdict.error)
         request.work.source = verdict.source
         self._end(request, error)
 
@@ -143,16 +142,3 @@ class Rank:
         request.over.set()
         self._room.release()
         request.work.finish_part(error)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Not through numpy, after which torch would refuse to resize the storage, as FSDP does."""
-    if not tensor.numel():
-        return memoryview(b"")
-    array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    array.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(array).cast("B")

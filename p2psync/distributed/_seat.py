@@ -12,11 +12,10 @@ import torch
 import trio
 
 from p2psync._collectives.job import roster as rosters
-from p2psync._collectives.job.exchange import Buffers
 from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.key_value import OnReply
-from p2psync._collectives.job.messages import Call, Query, Roster
-from p2psync._collectives.job.operation import Submission, Verdict
+from p2psync._collectives.job.messages import Query, Roster
+from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import StalledError, SyncError
 from p2psync._node import api
@@ -34,23 +33,18 @@ class Seat(abc.ABC):
     rank: int
     world_size: int
     stager: Stager
-    reads_tensors = False
-    """Whether the job can read a call's inputs where they lie in this process."""
 
     @abc.abstractmethod
     def allocate(self, size: int, device: torch.device) -> memoryview:
         """Host memory for one call, whose tensors are on this device."""
 
     @abc.abstractmethod
-    def submit(
-        self,
-        call: Call,
-        memory: memoryview,
-        buffers: Buffers,
-        timeout: float | None,
-        on_done: Callable[[Verdict], object],
-    ) -> None:
-        """In the order of the rank's calls. The buffers lie in `memory`, inputs first, unless it `reads_tensors`."""
+    def submit(self, submission: Submission, memory: memoryview) -> None:
+        """In the order of the rank's calls. Its buffers are those of `segments(call, memory)`."""
+
+    @abc.abstractmethod
+    def note_blocked(self, number: int) -> None:
+        """The rank's main thread is waiting for the submission with this number, and has no timeout."""
 
     def release(self, memory: memoryview, *, is_sound: bool) -> None:  # noqa: B027
         """The call is over. After a failure its memory is not sound: the job may still write to it."""
@@ -89,8 +83,6 @@ def form_job(
 class OwnSeat(Seat):
     """The only rank of a node."""
 
-    reads_tensors = True
-
     def __init__(self, core: api.Core, terms: Terms, timeout: datetime.timedelta | None) -> None:
         self._core, self.stager = core, core.stager
         self._job, roster = form_job(core, terms, logger.info, timeout.total_seconds() if timeout else math.inf)
@@ -102,15 +94,11 @@ class OwnSeat(Seat):
             return memoryview(bytearray(size))
         return self.stager.allocate(size, pin_for=device if device.type == "cuda" else None)
 
-    def submit(
-        self,
-        call: Call,
-        memory: memoryview,
-        buffers: Buffers,
-        timeout: float | None,
-        on_done: Callable[[Verdict], object],
-    ) -> None:
-        self._job.submit(Submission(call, buffers, timeout, on_done))
+    def submit(self, submission: Submission, memory: memoryview) -> None:
+        self._job.submit(submission)
+
+    def note_blocked(self, number: int) -> None:
+        self._job.operations.note_blocked(self.rank, number)
 
     def ask(self, query: Query, on_reply: OnReply) -> None:
         self._job.questions.ask(query, on_reply)

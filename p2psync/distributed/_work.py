@@ -16,6 +16,8 @@ from p2psync._errors import SyncError
 
 # A signal that the kernel hands to another thread does not wake a waiting main thread.
 _SIGNAL_POLL_S = 0.1
+# A wait this long is told to the other machines, in case their ranks are waiting for this one elsewhere.
+_BLOCKED_S = 1.0
 # Earlier, C++ keeps only its own half of a `Work` from Python, and waits on that for ever.
 _KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
 
@@ -48,6 +50,8 @@ class Work(dist.Work):
         self.ranks: Sequence[int] = ()
         """Those of its group."""
         self.source = 0
+        self.on_blocked: list[Callable[[], object]] = []
+        """Called once the main thread has waited for a while, and will do nothing else."""
         if not parts:
             self._done.set()
 
@@ -78,6 +82,10 @@ class Work(dist.Work):
         return self if _KEEPS_PYTHON_WORK else _create_work_from_future(self.get_future())
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        is_final = not timeout and threading.current_thread() is threading.main_thread()
+        if is_final and not wait_for(self._done, _BLOCKED_S):
+            while self.on_blocked:
+                self.on_blocked.pop()()
         if not wait_for(self._done, timeout.total_seconds() if timeout else None):
             raise CollectiveError(f"the wait timed out after {timeout}. The collective goes on, and can be waited for.")
         if self._error is not None:

@@ -76,6 +76,8 @@ def test_averages_and_premultiplied_sums(world):
     assert_same(all_reduced(world, lambda rank: given[rank].clone(), ReduceOp.AVG)[-1], total(given) / world.size)
     scaled = all_reduced(world, lambda rank: given[rank].clone(), dist._make_nccl_premul_sum(0.3))
     assert_same(scaled[0], total([tensor * 0.3 for tensor in given]))
+    large = all_reduced(world, lambda rank: torch.full([9], 40_000, dtype=torch.float16), ReduceOp.AVG)
+    assert (large[0] == 40_000).all()
     counts = all_reduced(world, lambda rank: torch.tensor([7 * (rank == 0)]), ReduceOp.AVG)
     assert counts[0].item() == 7 // world.size
 

@@ -1,5 +1,6 @@
 """A mistake or a death is named on every rank. A busy rank and a broken connection are neither."""
 
+import concurrent.futures
 import datetime
 import functools
 import logging
@@ -21,6 +22,7 @@ def test_calls_that_differ_are_named_on_every_rank_and_write_nothing(make_world)
     for odd, named in [
         (lambda group, tensor: group.broadcast(tensor, 0), "broadcast(float32[2, 3], from rank 0)"),
         (lambda group, tensor: group.barrier(), "barrier()"),
+        (lambda group, tensor: group.allreduce(tensor.view(2, 1, 3)), "all_reduce(float32[2, 1, 3], op=SUM)"),
         (lambda group, tensor: group.allreduce(tensor.view(3, 2)), "all_reduce(float32[3, 2], op=SUM)"),
         (lambda group, tensor: group.allreduce(tensor.view(torch.int32)), "all_reduce(int32[2, 3], op=SUM)"),
         (lambda group, tensor: group.allreduce(torch.ones(5 << 20)), f"all_reduce(float32[{5 << 20}], op=SUM)"),
@@ -199,3 +201,19 @@ def test_the_default_group_can_be_made_again_and_leaves_torch_as_it_was(make_nod
 def test_arguments_that_cannot_be_are_refused(make_node, arguments):
     with pytest.raises(ValueError):
         p2psync.distributed.init_process_group(make_node(), **arguments)
+
+
+def test_a_rank_that_waits_is_no_deadlock_while_the_other_can_still_call(make_world):
+    world = make_world(2)
+    clone, operations = world.new_group([0, 1]), world.ranks[1].seat._job.operations
+    elsewhere = clone[1].barrier()
+
+    def call_late():
+        wait_until(lambda: operations._blocked)
+        world.stores[1].wait([])  # a round trip, in which the first machine could have given up
+        world.groups[1].barrier().wait()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        late = pool.submit(call_late)
+        assert world.groups[0].barrier().wait() and late.result() is None
+    assert clone[0].barrier().wait() and elsewhere.wait()

@@ -55,7 +55,16 @@ if rank:
     dist.all_reduce(part, group=pair)
     dist.send(torch.tensor([rank]), 0)
 sources = [dist.recv(torch.tensor([0])) for _ in range(2 * (rank == 0))]
-dist.monitored_barrier()
+dist.all_reduce(mean := torch.tensor(40_000, dtype=torch.float16), dist.ReduceOp.AVG)
+assert mean == 40_000
+clone = dist.new_group()
+try:
+    dist.all_reduce(mean, group=clone) if rank else dist.barrier()
+    sys.exit("a deadlock ended well")
+except RuntimeError as error:
+    assert "rank 0 waits in barrier() for rank" in str(error) and "in all_reduce(float16[1], op=SUM)" in str(error)
+fresh = dist.new_group()
+dist.monitored_barrier(fresh)
 dist.destroy_process_group()
 dist.init_process_group(init_method="tcp://127.0.0.1:1", rank=rank, world_size=3)
 dist.barrier()

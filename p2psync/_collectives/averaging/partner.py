@@ -158,8 +158,7 @@ class Partner:
                 raise error or left_out()
         finally:
             del self._sendings[round_id]
-            if sending.unanswered:
-                self.channel.cancel(round_id)
+            self.channel.cancel(round_id)
             self._tell(Finished(round_id))
 
     async def _watch(self, sending: Sending, timeout: float) -> None:

@@ -17,6 +17,7 @@ from p2psync._collectives.channel.outbox import MAX_PIECE, NEAR_S, Outbox, Outgo
 from p2psync._collectives.channel.worker import PieceWorker
 from p2psync._errors import NoStateError, ProtocolError
 from p2psync._lanes.health import TICK_S
+from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
 from p2psync._lanes.traffic import Traffic
 from p2psync._lanes.worker import Transfer
 from p2psync._net.connection import DETOURS, DIRECT
@@ -31,12 +32,15 @@ from p2psync._wire.messages import Attach, Failure, Message
 _HEARTBEAT_S = 0.25
 # Late pieces are looked for this often.
 _BUSY_TICK_S = 0.05
-# The first flights of this many lanes hold a message of 64 kB, which then needs no round trip beyond its own way.
-_LEAST_FAR_LANES, _SMALL_CROWD = 6, 8
+# The first flights of this many lanes hold 64 kB and a few short messages, which then take half a round trip.
+_LEAST_FAR_LANES, _SMALL_CROWD = 8, 8
 # The rate of sending is that of about the last so many seconds.
 _RATE_S = 1.0
 # A backlog of less than this is gone before another lane could open.
 _FEW_BYTES = 128 << 10
+# With both directions busy, acknowledgements wait in a queue too. A far lane without BBR then carries less, and the
+# link looks full to the lane count before it is.
+_TWO_WAY_LANES = 1.6
 _ORIGIN_BYTES = 8
 
 
@@ -79,7 +83,7 @@ class Channel(Transfer):
         """For how long it has been in use, and heard nothing."""
         self.crowd = 1
         """How many channels share the link."""
-        self.most = 1 << 16
+        self.most = MAX_WITHOUT_BBR
         """The most lanes that each end dials."""
         self.gives_way = False
         """If both ends dial, the one that gives way does so only once the other has its most."""
@@ -187,7 +191,7 @@ class Channel(Transfer):
         return self._accept(head, size) if head else None
 
     def _greeting(self, lane: Lane) -> Attach:
-        return Attach(self._origin, self._peer, lane.bbr, self.coder.mode != "off")
+        return Attach(self._origin, self._peer, lane.bbr or lane.path in DETOURS, self.coder.mode != "off")
 
     # As a pool's transfer
 
@@ -207,6 +211,8 @@ class Channel(Transfer):
     def most_lanes(self, target: int) -> int:
         if self._has_given_way:
             return 1
+        if self.bbr is False and self._least > 1:
+            target = int(target * _TWO_WAY_LANES)
         return min(max(min(target, 2 * target // self.crowd), self._least), self.most)
 
     def useful_lanes(self) -> int:
@@ -253,6 +259,8 @@ class Channel(Transfer):
     def enter(self, worker: PieceWorker) -> None:
         with self.lock:
             self._workers.append(worker)
+            if not worker.lane.bbr and worker.lane.path not in DETOURS:
+                self.bbr = False
             self.outbox.note_round_trip(worker.lane.round_trip)
             self.coder.is_near = self.outbox.round_trip < NEAR_S
         self.traffic.add(worker.lane)
@@ -267,11 +275,13 @@ class Channel(Transfer):
     def take(self, worker: PieceWorker) -> Part | None:
         """Hold the lock. Lanes with nothing under way go first, so that a short message is spread over several."""
         part, other = None, self._best_idle() if self.outbox.has_unsent else None
-        if self._peer and worker.takes_pieces and not (worker.is_loaded and other and not other.is_loaded):
+        defers = worker.is_loaded and self.outbox.has_unsent
+        defers = defers and any(each.takes_pieces and not each.is_loaded for each in self._workers)
+        if self._peer and worker.takes_pieces and not defers:
             part = self.outbox.take(worker.load, len(self._workers), now := time.monotonic())
             if part and part.copies > 1 and (other := self._best_idle()) and self.outbox.overdue(other.load, now):
                 self._wake(other)
-        if self.outbox.has_unsent and self._peer:
+        if self.outbox.has_unsent and self._peer and not (defers and other and other.is_loaded):
             self._wake(other)
         if not self.outbox.backlog:
             self._was_drained = True

@@ -16,9 +16,11 @@ _FIRST_FLIGHT = 13 << 10
 # Nearer than this, a round trip costs less than handling several pieces does.
 NEAR_S, _NEAR_PIECE = 0.002, 256 << 10
 # A piece takes a slow lane this long, so that no lane holds up the end of a message.
-_SLOW_PIECE_S, _USUAL_PIECE = 0.15, 64 << 10
+_SLOW_PIECE_S, _USUAL_PIECE = 0.08, 64 << 10
 # On a fast lane it takes this long, so that the cost of each piece does not count.
 _FAST_PIECE_S = 0.03
+# Towards the end pieces shrink, so that each lane has this many left and all finish together.
+_LAST_PIECES = 4
 # No element is cut in two, which would spoil it for the codec.
 _ALIGNMENT = 64
 # A piece that is this much later than usual is stuck, and is sent again even while others wait.
@@ -158,7 +160,9 @@ class Outbox:
             self._begun[message.number] = message
         suits = max(min(load.rate * _SLOW_PIECE_S, _USUAL_PIECE), load.rate * _FAST_PIECE_S)
         least = _NEAR_PIECE if self.round_trip < NEAR_S else _FIRST_FLIGHT
-        size = int(min(max(min(suits, self.backlog / lanes), least), MAX_PIECE)) // _ALIGNMENT * _ALIGNMENT
+        size = (
+            int(min(max(min(suits, self.backlog / lanes / _LAST_PIECES), least), MAX_PIECE)) // _ALIGNMENT * _ALIGNMENT
+        )
         span = range(message.cut, min(message.cut + size, len(message.payload)))
         message.cut, message.pieces = span.stop, message.pieces + 1
         self.backlog -= len(span)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,9 +39,15 @@ class Address(NamedTuple):
 Send = Callable[[int, Address, memoryview], None]
 
 
-def lay_out(sizes: Sequence[int]) -> list[int]:
-    """Where segments of these sizes start in one buffer, and then its size."""
-    return list(itertools.accumulate(map(padded, sizes), initial=0))
+def lay_out(call: Call) -> list[int]:
+    """Where its inputs and then its outputs start in one buffer, and lastly that buffer's size."""
+    return list(itertools.accumulate(map(padded, (*call.input_sizes, *call.output_sizes)), initial=0))
+
+
+def segments(call: Call, memory: memoryview) -> Buffers:
+    sizes = *call.input_sizes, *call.output_sizes
+    views = [memory[start : start + size] for start, size in zip(lay_out(call), sizes, strict=False)]
+    return Buffers(views[: len(call.inputs)], views[len(call.inputs) :])
 
 
 def _spans(size: int, multiple: int) -> list[slice]:
@@ -101,7 +108,11 @@ class Exchange:
         """`machines` and `local` go by position in the group. `on_filled` is called once every output is final."""
         self._me, self._send = me, send
         self._fold = functools.partial(fold, call.op, DTYPES[call.dtype])
-        divisor = len(call.ranks) if call.op == "AVG" else 1
+        divisor: float = len(call.ranks) if call.op == "AVG" else 1
+        # A machine's sum travels in the tensor's dtype. Where that has little range, a power of two keeps it finite.
+        is_tight = call.op == "AVG" and call.dtype.startswith(("float16", "float8"))
+        self._scale = 1 << (max(Counter(machines).values()) - 1).bit_length() if is_tight else 1
+        divisor = divisor / self._scale if is_tight else divisor
         self._combine = functools.partial(self._fold, divisor=divisor) if call.op else None
         self._shares: list[_Share] = []
         self._results: list[_Result] = []
@@ -141,8 +152,8 @@ class Exchange:
         """Send this machine's shares, and add those that it reduces itself. Call it once."""
         for address, sources, reducers, result in self._shares:
             share = sources[0]
-            if len(sources) > 1:
-                self._fold(sources, share := new_buffer(len(share)))
+            if len(sources) > 1 or self._scale > 1:
+                self._fold(sources, share := new_buffer(len(share)), divisor=self._scale)
             _send_each(self._send, reducers, self._me, address, share)
             if result is not None:
                 self._reduction.add(self._me, result, share)

@@ -32,11 +32,13 @@ def supports(op: str, dtype: torch.dtype) -> bool:
     return True
 
 
-def fold(op: str, dtype: torch.dtype, shares: Sequence[memoryview], out: memoryview, *, divisor: int = 1) -> None:
+def fold(op: str, dtype: torch.dtype, shares: Sequence[memoryview], out: memoryview, *, divisor: float = 1) -> None:
     """`out` may be one of the shares. Narrow floats are summed in float32, and rounded once."""
     combine = _OPS[op]
     # One operation on 16-bit floats is computed in float32 as it is. Torch has none on 8-bit floats.
-    is_narrow = dtype.is_floating_point and (dtype.itemsize == 1 or (dtype.itemsize == 2 and len(shares) > 2))
+    is_narrow = dtype.is_floating_point and (
+        dtype.itemsize == 1 or (dtype.itemsize == 2 and (len(shares) > 2 or divisor != 1))
+    )
     wide = torch.float32 if is_narrow else dtype
     rounding = None if dtype.is_floating_point or dtype.is_complex else "trunc"
     columns = (torch.frombuffer(buffer, dtype=dtype).split(SERIAL) for buffer in (out, *shares))

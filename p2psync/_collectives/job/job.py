@@ -18,10 +18,12 @@ from p2psync._collectives.job.messages import (
     MAX_MACHINES,
     SERVICE,
     Abort,
+    Blocked,
     Bye,
     Call,
     Control,
     Failed,
+    Filled,
     Gathering,
     Join,
     Left,
@@ -103,6 +105,7 @@ class Job:
             if self._lobby is not None:
                 self._lobby.review()
             elif (first := self._terms.first) is not None:
+                self._say("Dialling the first machine.")
                 self._first = self._network.dialer(first)
                 self._places[0] = peer = self._add_peer(first.public_key or b"", self._first)
                 peer.place, peer.label = 0, "the first machine"
@@ -230,6 +233,10 @@ class Job:
                 operations.receive_call(peer.place, message)
             case Failed() if operations:
                 operations.receive_failure(message)
+            case Filled() if operations:
+                operations.receive_filled(peer.place, message)
+            case Blocked() if operations:
+                operations.receive_blocked(peer.place, message)
             case Left() if operations:
                 operations.receive_left(peer.place, message)
             case Query() if operations and self._terms.first is None:

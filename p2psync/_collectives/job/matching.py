@@ -16,6 +16,10 @@ ID_BYTES = 16
 # In `Call.ranks`, as the source of a `recv`.
 ANY_RANK = -1
 _SHOWN = 4
+_KEEP_IN_STEP = (
+    "Every rank must make the same calls in the same order. Look for a loop or a branch that depends on a rank's "
+    "own data."
+)
 
 
 class Segment(NamedTuple):
@@ -109,6 +113,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {shown}" if len(numbers) == 1 else f"ranks {shown}"
 
 
+def deadlock(*waits: tuple[int, Call]) -> str:
+    """For two ranks, each with the call that it waits in."""
+    (one, call), (other, theirs) = sorted(waits, key=lambda wait: wait[0])
+    return (
+        f"the ranks are out of step: rank {one} waits in {describe(call)} for rank {other}, which waits for it in "
+        f"{describe(theirs)}, on another group or as another message. {_KEEP_IN_STEP}"
+    )
+
+
 class Matching:
     """The calls that the ranks have made for one collective."""
 
@@ -133,8 +146,7 @@ class Matching:
         number = f"message {call.number + 1} between" if _kind(call) == "send" else f"collective {call.number + 1} of"
         return (
             f"the ranks are out of step: rank {one.rank} called {describe(one)} where rank {other.rank} called "
-            f"{describe(other)}, as {number} {name_ranks(call.ranks)}. Every rank must make the same calls in the "
-            "same order. Look for a loop or a branch that depends on a rank's own data."
+            f"{describe(other)}, as {number} {name_ranks(call.ranks)}. {_KEEP_IN_STEP}"
         )
 
     def _clash(self, call: Call) -> Call | None:

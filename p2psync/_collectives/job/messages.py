@@ -91,6 +91,22 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Filled:
+    """The sender has every chunk of the collective with this id. A lane may be slower to say so."""
+
+    operation: bytes
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """After sending so many calls to this machine, a rank does nothing but wait for the collective with this id."""
+
+    rank: int
+    operation: bytes
+    calls: int
+
+
+@dataclass(frozen=True)
 class Left:
     """A rank has finished, after sending so many calls to this machine."""
 
@@ -132,7 +148,9 @@ class Reply:
     id: int = 0
 
 
-Control = Join | Gathering | Roster | PickUp | Call | Failed | Left | Bye | Abort | Query | Reply | Unknown
+Control = (
+    Join | Gathering | Roster | PickUp | Call | Failed | Filled | Blocked | Left | Bye | Abort | Query | Reply | Unknown
+)
 
 _VOCABULARY = Vocabulary[Control](Control)
 encode = _VOCABULARY.encode

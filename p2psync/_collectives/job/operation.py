@@ -14,7 +14,7 @@ from p2psync._collectives.channel import Channel, Slot, element_of, new_buffer
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.exchange import Address, Buffers, Exchange
 from p2psync._collectives.job.matching import ID_BYTES, Matching
-from p2psync._collectives.job.messages import Call
+from p2psync._collectives.job.messages import Call, Control, Filled
 from p2psync._collectives.reduction import CHUNK_BYTES
 from p2psync._errors import ProtocolError
 from p2psync._format.dtypes import DTYPES
@@ -37,6 +37,8 @@ class Verdict(NamedTuple):
 class Submission(NamedTuple):
     """A call by one of this machine's ranks."""
 
+    number: int
+    """The rank's own."""
     call: Call
     buffers: Buffers
     timeout: float | None
@@ -52,6 +54,7 @@ class Machine:
     machine_of: Sequence[int]
     """By rank."""
     channels: Mapping[int, Channel]
+    tell: Callable[[int, Control], None]
     settle: Callable[[Operation], object]
     """Called with the lock held, when an operation may have become complete."""
     lock: threading.RLock = field(default_factory=threading.RLock)
@@ -60,6 +63,10 @@ class Machine:
 
     def others(self, call: Call) -> set[int]:
         return {self.machine_of[rank] for rank in call.ranks} - {self.me}
+
+    def check_speaker(self, machine: int, rank: int) -> None:
+        if not 0 <= rank < len(self.machine_of) or self.machine_of[rank] != machine:
+            raise ProtocolError("the peer spoke for a rank that is not its own.")
 
     def own_ranks(self, call: Call) -> set[int]:
         return {rank for rank in call.ranks if self.machine_of[rank] == self.me}
@@ -89,6 +96,7 @@ class Operation:
         self._copied = 0
         # The rest goes by machine.
         self._early: list[tuple[int, Address, memoryview]] = []
+        self._received: Counter[int] = Counter()
         self._early_received: Counter[int] = Counter()
         self._early_sent: Counter[int] = Counter()
         self._held: dict[int, list[tuple[Address, memoryview]]] = {}  # for each that is not ready, what waits for it
@@ -151,6 +159,9 @@ class Operation:
     def _note_filled(self) -> None:
         with self._machine.lock:
             self._is_filled = True
+            for sender, size in self._received.items():
+                if size > _COPIED_BYTES:
+                    self._machine.tell(sender, Filled(self.id))
             self._machine.settle(self)
 
     def _send(self, receiver: int, address: Address, data: memoryview) -> None:
@@ -179,12 +190,15 @@ class Operation:
     def note_delivered(self, receiver: int, chunks: int | None = None) -> None:
         """So many chunks, or all."""
         with self._machine.lock:
+            if chunks is None:
+                self._machine.channels[receiver].cancel(self.id)
             self._unconfirmed[receiver] = 0 if chunks is None else max(self._unconfirmed[receiver] - chunks, 0)
             self._machine.settle(self)
 
     def accept(self, sender: int, address: Address, size: int) -> Slot | None:
         if self.error:
             return None
+        self._received[sender] += size
         if self.exchange is not None:
             return self.exchange.accept(sender, address, size)
         self._early_received[sender] += size

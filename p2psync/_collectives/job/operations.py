@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from p2psync._collectives.channel import Channel, Slot
 from p2psync._collectives.job import matching
 from p2psync._collectives.job.matching import ANY_RANK, describe, name_ranks
-from p2psync._collectives.job.messages import Call, Control, Failed, Left
+from p2psync._collectives.job.messages import Blocked, Call, Control, Failed, Filled, Left
 from p2psync._collectives.job.operation import Machine, Operation, Submission, Verdict, parse_head
 from p2psync._errors import ProtocolError
 from p2psync._text import printable
@@ -57,7 +57,7 @@ class Operations:
         self, me: int, machine_of: Sequence[int], channels: Mapping[int, Channel], tell: Callable[[int, Control], None]
     ) -> None:
         """`machine_of` goes by rank. `tell` sends a message to a machine."""
-        self._machine, self._tell = Machine(me, machine_of, channels, self._settle), tell
+        self._machine, self._tell = Machine(me, machine_of, channels, tell, self._settle), tell
         self._lock = self._machine.lock
         self._operations: dict[bytes, Operation] = {}
         self._ended: OrderedDict[bytes, None] = OrderedDict()
@@ -66,6 +66,7 @@ class Operations:
         self._any_source: list[_Wait] = []
         self._calls_sent: Counter[tuple[int, int]] = Counter()  # by rank and machine
         self._calls_received: Counter[int] = Counter()
+        self._blocked: dict[int, Blocked] = {}
         self._leaving: dict[int, int] = {}
         self._gone: set[int] = set()
         self._failure = ""
@@ -95,6 +96,7 @@ class Operations:
             operation.run()
 
     def _submit(self, submission: Submission) -> Operation:
+        self._blocked.pop(submission.call.rank, None)
         sequence = submission.call.rank, matching.sequence_of(submission.call)
         call = dataclasses.replace(submission.call, number=self._numbers[sequence])
         self._numbers[sequence] += 1
@@ -183,6 +185,11 @@ class Operations:
             if operation := self._find(failed.operation):
                 self._fail(operation, printable(failed.reason, 2000), tell_others=False)
 
+    def receive_filled(self, machine: int, filled: Filled) -> None:
+        with self._lock:
+            if operation := self._operations.get(filled.operation):
+                operation.note_delivered(machine)
+
     def fail_all(self, reason: str, *, tell_others: bool = False) -> None:
         """Those that this machine's ranks are in, and every later call."""
         with self._lock:
@@ -202,8 +209,7 @@ class Operations:
                 self._notice_leaving(rank)
 
     def receive_left(self, machine: int, left: Left) -> None:
-        if not 0 <= left.rank < len(self._machine.machine_of) or self._machine.machine_of[left.rank] != machine:
-            raise ProtocolError("the peer spoke for a rank that is not its own.")
+        self._machine.check_speaker(machine, left.rank)
         with self._lock:
             self._leaving[left.rank] = left.calls
             self._notice_leaving(left.rank)
@@ -230,12 +236,45 @@ class Operations:
                 f"{describe(call)}. Every rank must make the same calls before it ends.",
             )
 
+    # Waiting
+
+    def note_blocked(self, rank: int, number: int) -> None:
+        """One of this machine's ranks does nothing but wait for its submission with this number."""
+        with self._lock:
+            for (operation, caller), wait in self._waits.items():
+                if (caller, wait.submission.number) == (rank, number) and operation.missing:
+                    self._blocked[rank] = Blocked(rank, operation.id, 0)
+                    for machine in self._machine.others(wait.submission.call):
+                        self._tell(machine, Blocked(rank, operation.id, self._calls_sent[rank, machine]))
+
+    def receive_blocked(self, machine: int, blocked: Blocked) -> None:
+        self._machine.check_speaker(machine, blocked.rank)
+        with self._lock:
+            self._blocked[blocked.rank] = blocked
+
+    def _blocked_in(self, rank: int) -> Operation | None:
+        """Not while one of its calls is still on the way, and not once it has made another."""
+        blocked = self._blocked.get(rank)
+        return (
+            self._operations.get(blocked.operation) if blocked and blocked.calls == self._calls_received[rank] else None
+        )
+
+    def _break_deadlock(self, rank: int, operation: Operation) -> None:
+        """Calls are matched within a group, so two ranks may each wait for the other in different groups."""
+        for other in operation.missing if self._blocked_in(rank) is operation else ():
+            theirs = self._blocked_in(other)
+            if theirs and theirs.matching and operation.matching and rank in theirs.missing and not theirs.error:
+                reason = matching.deadlock((rank, operation.matching.first), (other, theirs.matching.first))
+                self._fail(operation, reason)
+                self._fail(theirs, reason)
+
     def tick(self, passed: float, stall_timeout: float, *, is_moving: bool) -> None:
         """Say who keeps the oldest call waiting, and end the calls whose own timeout has run out."""
         with self._lock:
             tell_after: float | None = stall_timeout
-            for (operation, _), wait in list(self._waits.items()):
-                if missing := operation.missing:
+            for (operation, rank), wait in list(self._waits.items()):
+                self._break_deadlock(rank, operation)
+                if not operation.error and (missing := operation.missing):
                     if problem := wait.add(passed, name_ranks(missing), is_moving=is_moving, tell_after=tell_after):
                         self._fail(operation, problem)
                     tell_after = None

@@ -84,7 +84,7 @@ class Peer:
                 "longer outage, raise stall_timeout (--stall-timeout) on every machine."
             )
         if self._fault is not None:
-            return UnreachableError(f"cannot reach {self.label}: {self._fault}")
+            return UnreachableError(f"cannot reach {self.label}. Its job may have ended, or else: {self._fault}")
         # The first dial may only now be timing out, and will say why.
         return UnreachableError(f"no connection with {self.label} could be made.") if quiet >= 2 * limit else None
 

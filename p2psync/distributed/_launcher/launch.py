@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import signal
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,13 +12,15 @@ from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.matching import name_ranks
 from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
-from p2psync.distributed._launcher.ranks import Ranks
+from p2psync.distributed._launcher.ranks import WARNINGS, Ranks
 from p2psync.distributed._seat import form_job
 
 
 def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[str], object]) -> int:
     """Returns the exit status: 0, or that of the rank that failed first, on whichever machine."""
     torch.set_num_threads(1)  # the cores are the ranks'
+    for number in WARNINGS:  # they are for the ranks, and must not end a launcher that has none running
+        signal.signal(number, lambda *_: None)
     while True:
         job, roster = form_job(core, terms, say)
         ranks = Ranks(job, roster, command)
@@ -32,4 +35,5 @@ def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[
         if ranks.signal or roster.attempt >= roster.restarts:
             return job.status
         say(f"Restarting every rank, which is restart {roster.attempt + 1} of {roster.restarts}.")
+        say("A machine that has stopped can join again, with the same command and the same ticket.")
         terms = dataclasses.replace(terms, place=roster.place, attempt=roster.attempt + 1)

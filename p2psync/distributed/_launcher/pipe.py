@@ -24,6 +24,13 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Await:
+    """The rank is blocked until this call is done."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Done:
     id: int
     error: str
@@ -37,7 +44,7 @@ class Fail:
     reason: str
 
 
-Message = Submit | Done | Fail | Query | Reply | Unknown
+Message = Submit | Await | Done | Fail | Query | Reply | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 

@@ -29,7 +29,8 @@ _REPORT_S = 5.0
 _GRACE_S = 30.0
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # Slurm warns of preemption with these.
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (*_ENDING, *WARNINGS)
 
 
 def environment(roster: Roster, local_rank: int) -> dict[str, str]:
@@ -118,7 +119,12 @@ class Ranks:
             return self._job.operations.leave(rank)
         how = f"exited with status {code}" if code > 0 else f"was killed by {_name(-code)}"
         where = f"machine {self._roster.place} ({printable(self._roster.names[self._roster.place], 64)})"
-        self._job.fail(SyncError(f"rank {rank} on {where} {how}."), code if code > 0 else 128 - code)
+        status = code if code > 0 else 128 - code
+        if self.signal:
+            how += f", after its launcher got {_name(self.signal)}"
+        if self.signal == signal.SIGINT:  # Python may turn a KeyboardInterrupt into any error
+            status = 128 + self.signal
+        self._job.fail(SyncError(f"rank {rank} on {where} {how}."), status)
 
     def _pass_on(self, number: int, _: object) -> None:
         if number in _ENDING:  # a second one does not wait

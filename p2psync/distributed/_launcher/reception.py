@@ -13,14 +13,14 @@ import threading
 from collections.abc import Mapping
 
 from p2psync._collectives.job import messages
-from p2psync._collectives.job.exchange import Buffers, lay_out
+from p2psync._collectives.job.exchange import segments
 from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.messages import Call, Query, Reply
 from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import SyncError
 from p2psync._net.sockets import shut_down
 from p2psync.distributed._launcher import arena
-from p2psync.distributed._launcher.pipe import Done, Fail, Message, Pipe, Submit
+from p2psync.distributed._launcher.pipe import Await, Done, Fail, Message, Pipe, Submit
 
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
@@ -74,7 +74,7 @@ class Reception:
             memory, pipe = memoryview(arena.attach(descriptors[0])), Pipe(sock)
             threading.Thread(target=_send_all, args=[pipe, answers], name="p2psync rank", daemon=True).start()
             while True:
-                self._handle(pipe.receive(), memory, answers)
+                self._handle(rank, pipe.receive(), memory, answers)
         except (ConnectionError, EOFError):
             pass
         except Exception as error:
@@ -82,15 +82,15 @@ class Reception:
         finally:
             answers.put(None)
 
-    def _handle(self, message: Message, memory: memoryview, answers: queue.SimpleQueue[Message | None]) -> None:
+    def _handle(
+        self, rank: int, message: Message, memory: memoryview, answers: queue.SimpleQueue[Message | None]
+    ) -> None:
         match message:
             case Submit(number, data, offset, timeout) if isinstance(call := messages.decode(data), Call):
-                sizes = [*call.input_sizes, *call.output_sizes]
-                views = [
-                    memory[offset + at : offset + at + size] for at, size in zip(lay_out(sizes), sizes, strict=False)
-                ]
-                buffers = Buffers(views[: len(call.inputs)], views[len(call.inputs) :])
-                self._job.submit(Submission(call, buffers, timeout, functools.partial(_done, answers, number)))
+                on_done = functools.partial(_done, answers, number)
+                self._job.submit(Submission(number, call, segments(call, memory[offset:]), timeout, on_done))
+            case Await(number):
+                self._job.operations.note_blocked(rank, number)
             case Query():
                 self._job.questions.ask(message, functools.partial(_reply, answers, message.id))
             case Fail(reason):

@@ -13,19 +13,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from p2psync._collectives.job import messages
-from p2psync._collectives.job.exchange import Buffers
 from p2psync._collectives.job.key_value import OnReply
-from p2psync._collectives.job.messages import Call, Query, Reply
-from p2psync._collectives.job.operation import Verdict
+from p2psync._collectives.job.messages import Query, Reply
+from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._staging import Stager
 from p2psync.distributed import _backend
 from p2psync.distributed._launcher import arena
-from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE, Done, Fail, Pipe, Submit
+from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE, Await, Done, Fail, Pipe, Submit
 from p2psync.distributed._seat import Seat
 
 _TRIM_S = 10.0
@@ -42,7 +40,8 @@ class LaunchedSeat(Seat):
         self._memory, self._arena, self._pipe = memoryview(mapping), arena.Arena(mapping), Pipe(sock)
         self._offsets: dict[int, int] = {}  # by the id of the view
         self._ids = itertools.count()
-        self._waiting: dict[int, Callable[[Any], object]] = {}
+        self._calls: dict[int, Callable[[Verdict], object]] = {}
+        self._queries: dict[int, OnReply] = {}
         for work in (self._listen, self._keep_house):
             threading.Thread(target=work, name="p2psync launcher", daemon=True).start()
 
@@ -51,22 +50,19 @@ class LaunchedSeat(Seat):
         self._offsets[id(memory := self._memory[offset : offset + size])] = offset
         return memory
 
-    def submit(
-        self,
-        call: Call,
-        memory: memoryview,
-        buffers: Buffers,
-        timeout: float | None,
-        on_done: Callable[[Verdict], object],
-    ) -> None:
-        self._waiting[number := next(self._ids)] = on_done
+    def submit(self, submission: Submission, memory: memoryview) -> None:
+        number, call, _, timeout, on_done = submission
+        self._calls[number] = on_done
         self._pipe.send(Submit(number, messages.encode(call), self._offsets[id(memory)], timeout))
+
+    def note_blocked(self, number: int) -> None:
+        self._pipe.send(Await(number))
 
     def release(self, memory: memoryview, *, is_sound: bool) -> None:
         self._arena.release(self._offsets.pop(id(memory)), len(memory), is_sound=is_sound)
 
     def ask(self, query: Query, on_reply: OnReply) -> None:
-        self._waiting[number := next(self._ids)] = on_reply
+        self._queries[number := next(self._ids)] = on_reply
         self._pipe.send(dataclasses.replace(query, id=number))
 
     def fail(self, reason: str) -> None:
@@ -77,9 +73,9 @@ class LaunchedSeat(Seat):
             while True:
                 match message := self._pipe.receive():
                     case Done(number, error, source):
-                        self._waiting.pop(number)(Verdict(error, source))
+                        self._calls.pop(number)(Verdict(error, source))
                     case Reply():
-                        self._waiting.pop(message.id)(message)
+                        self._queries.pop(message.id)(message)
         os.killpg(0, signal.SIGKILL)  # the launcher was killed, and could not end this rank's own process group
 
     def _keep_house(self) -> None:
