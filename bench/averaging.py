@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import statistics
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +20,13 @@ import torch
 from bench.hivemind_peer import STOCK, HivemindPeer, encoder_weights, start_peer
 from bench.lab import new_lab
 from bench.results import MB, Result, Settings, medians
+from bench.weights import MODEL
 from netlab import Host, Link
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import random_state
 
 OURS = "ours"
-SIZE = 256 * MB
+SIZE, ROUND_SIZE = 256 * MB, 128 * MB
 # Under loss stock hivemind moves less than 1 MB/s.
 LOSSY_SIZE = 48 * MB
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
@@ -36,6 +39,8 @@ BATCH, TOKENS, BATCHES_PER_EPOCH, BATCH_S = 8, 32, 24, 0.3
 
 
 class Member(HivemindPeer):
+    _values: torch.Tensor | None = None
+
     def build(self, size: int, members: int) -> None:
         import hivemind
 
@@ -47,13 +52,27 @@ class Member(HivemindPeer):
                 tensors, self.dht, prefix=variant, target_group_size=members, min_group_size=members, start=True
             )
 
+    def build_ours(self, size: int, compression: str) -> None:
+        import p2psync.hivemind
+
+        options = {"target_group_size": 2, "min_group_size": 2, "node_options": {"compression": compression}}
+        tensors = list(random_state(size, TENSOR_BYTES).values())
+        self.built[OURS] = p2psync.hivemind.DecentralizedAverager(tensors, self.dht, prefix=OURS, start=True, **options)
+
+    def use_values(self, file: str) -> None:
+        """In every round from now on."""
+        self._values = torch.load(file)
+
     def find_group(self, variant: str) -> np.ndarray[Any, Any]:
         """With new values, of which it returns a sample."""
         from hivemind.averaging.control import AveragingStage
 
         with self.built[variant].get_tensors() as tensors:
-            for tensor in tensors:
-                tensor.add_(torch.rand(()))
+            for index, tensor in enumerate(tensors):
+                if self._values is None:
+                    tensor.add_(torch.rand(()))
+                else:
+                    tensor.copy_(self._values[index * len(tensors[0]) :][: len(tensor)])
         sample = self.sample(variant)
         self._step = self.built[variant].step(wait=False, require_trigger=True)
         while self._step.stage != AveragingStage.AWAITING_TRIGGER:
@@ -70,9 +89,10 @@ class Member(HivemindPeer):
 
 
 class Group:
-    def __init__(self, members: Sequence[Remote], size: int) -> None:
+    def __init__(self, members: Sequence[Remote], size: int, compression: str | None = None) -> None:
+        """With a `compression`, it has no stock averagers."""
         self._members, self._size = members, size
-        self.call("build", size, len(members))
+        self.call(*(("build", size, len(members)) if compression is None else ("build_ours", size, compression)))
 
     def call(self, *call: Any) -> list[Any]:
         return _all_at_once(self._members, *call)
@@ -83,7 +103,7 @@ class Group:
         began = time.perf_counter()
         self.call("average")
         seconds = time.perf_counter() - began
-        if not np.allclose(self.call("sample", variant), mean, rtol=1e-5):
+        if not np.allclose(self.call("sample", variant), mean, rtol=1e-5, atol=1e-7):
             raise AssertionError(f"the {variant} round did not leave every member with the mean")
         return self._size / seconds / MB
 
@@ -102,10 +122,10 @@ def _members(kind: type[HivemindPeer], hosts: Sequence[Host | None]) -> Iterator
 
 
 @contextlib.contextmanager
-def _across_the_link(kind: type[HivemindPeer], loss: float) -> Iterator[list[Remote]]:
+def _across_the_link(kind: type[HivemindPeer], loss: float, congestion: str = "cubic") -> Iterator[list[Remote]]:
     with new_lab() as lab:
-        far = lab.host("far", link=dataclasses.replace(LINK, loss=loss), congestion="cubic")
-        with _members(kind, [far, lab.host("near", congestion="cubic")]) as members:
+        far = lab.host("far", link=dataclasses.replace(LINK, loss=loss), congestion=congestion)
+        with _members(kind, [far, lab.host("near", congestion=congestion)]) as members:
             yield members
 
 
@@ -129,6 +149,38 @@ def long_link(settings: Settings, *, loss: float, size: int, at_least: float) ->
 
 clean_link = functools.partial(long_link, loss=0, size=SIZE, at_least=2)
 lossy_link = functools.partial(long_link, loss=0.001, size=LOSSY_SIZE, at_least=10)
+
+
+def _later_rounds(group: Group, settings: Settings, at_least: float) -> Iterator[Result]:
+    first, *later = (8 * group.speed(OURS) for _ in range(1 + settings.runs))
+    yield Result("later rounds", statistics.median(later), "the link", LINK.up_mbit, "Mbit/s", at_least=at_least)
+    yield Result("the first round", first, "the link", LINK.up_mbit, "Mbit/s")
+
+
+def without_bbr(settings: Settings) -> Iterator[Result]:
+    """With no codec, which would find something to save in the exponents of noise."""
+    with _across_the_link(Member, 0.001, "lock cubic") as members:
+        yield from _later_rounds(Group(members, min(settings.size, ROUND_SIZE), "off"), settings, 0.8)
+
+
+def real_gradients(settings: Settings) -> Iterator[Result]:
+    size = min(settings.size, ROUND_SIZE)
+    with tempfile.TemporaryDirectory() as folder, _across_the_link(Member, 0) as members:
+        for number, (member, values) in enumerate(zip(members, _gradients(len(members), size // 4), strict=True)):
+            torch.save(values, file := f"{folder}/{number}.pt")
+            member.call("use_values", file)
+        yield from _later_rounds(Group(members, size, "auto"), settings, 1)
+
+
+def _gradients(count: int, values: int) -> Iterator[torch.Tensor]:
+    """Of distilgpt2's blocks in float32, each on another batch. Those of its embeddings are mostly zeros."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
+    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["types"][:3000], return_tensors="pt").input_ids
+    for batch in tokens.split(TOKENS, dim=1)[:count]:
+        gradients = torch.autograd.grad(model(batch, labels=batch).loss, list(model.transformer.h.parameters()))
+        yield torch.cat([gradient.flatten() for gradient in gradients])[:values].clone()
 
 
 class Trainer(HivemindPeer):

@@ -1,0 +1,123 @@
+"""A rank of the rows in `bench.distributed`. It has a group of gloo's beside the default group, which is p2psync's."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+TOKENS = 32
+SMALL_CALLS = 9
+
+
+def gloo_group() -> Any:
+    store = dist.PrefixStore("gloo", dist.distributed_c10d._get_default_store())
+    backend = dist.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), datetime.timedelta(minutes=30))
+    group = dist.ProcessGroup(store, dist.get_rank(), dist.get_world_size())
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+def timed(work: Callable[[], object]) -> float:
+    """From an instant that all the ranks agree on until the last is done. They are on one host, with one clock."""
+    start = torch.tensor([time.monotonic() + 0.3], dtype=torch.float64)
+    dist.all_reduce(start, dist.ReduceOp.MAX)
+    time.sleep(max(0.0, start.item() - time.monotonic()))
+    work()
+    dist.all_reduce(end := torch.tensor([time.monotonic()], dtype=torch.float64), dist.ReduceOp.MAX)
+    return (end - start).item()
+
+
+def all_reduce_rate(group: Any, size: int) -> float:
+    noise = torch.randn(size // 4, generator=torch.Generator().manual_seed(0))
+    tensor = noise.clone()
+    seconds = timed(lambda: group.allreduce([tensor]).wait())
+    if not torch.equal(tensor, noise.mul_(dist.get_world_size())):
+        raise AssertionError("the all-reduce did not give the sum")
+    return size / seconds
+
+
+def all_reduce(size: str, gloo_size: str, runs: str) -> dict[str, float]:
+    """Bytes of one rank's tensor a second: each one's median after a warm-up, and our warm-up."""
+    pairs = (dist.group.WORLD, int(size)), (gloo_group(), int(gloo_size))
+    first = all_reduce_rate(*pairs[0])
+    all_reduce_rate(pairs[1][0], pairs[1][1] // 4)
+    rest = [[all_reduce_rate(*pair) for pair in pairs] for _ in range(int(runs))]
+    ours, gloo = (statistics.median(rates) for rates in zip(*rest, strict=True))
+    return {"ours": ours, "first": first, "gloo": gloo}
+
+
+def link_bytes(size: str) -> int:
+    """What this machine sends and receives for an all-reduce, a broadcast and an all-gather, each of this size."""
+
+    def count() -> int:
+        dist.barrier()
+        row = next(line for line in Path("/proc/self/net/dev").read_text().splitlines() if "wan:" in line)
+        words = row.partition(":")[2].split()
+        return int(words[0]) + int(words[8])
+
+    tensor, before = torch.randn(int(size) // 4), count()
+    dist.all_reduce(tensor)
+    dist.broadcast(tensor, 0)
+    dist.all_gather_into_tensor(torch.empty_like(tensor), tensor.chunk(dist.get_world_size())[0])
+    return count() - before
+
+
+def latency() -> dict[str, list[float]]:
+    """The median seconds for ours and for gloo's, each after a pause in which TCP forgets its window."""
+    groups, times = (dist.group.WORLD, gloo_group()), {}
+    for size in (4, 63_000):
+        tensor = torch.randn(size // 4)
+        times[f"all-reduce of {size:,} B"] = [
+            statistics.median(timed(lambda: group.allreduce([tensor]).wait()) for _ in range(calls))  # noqa: B023
+            for group, calls in zip(groups, (SMALL_CALLS, 3), strict=True)
+        ]
+    return times
+
+
+def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
+    """The last block alone, since gloo would take ten minutes for each step of the whole model."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(folder)(
+        " ".join(topics["types"].split())[:4000], return_tensors="pt"
+    ).input_ids
+    batches = tokens.split(TOKENS, dim=1)[dist.get_rank() :: dist.get_world_size()]
+
+    def train(group: Any) -> tuple[float, list[float]]:
+        torch.manual_seed(dist.get_rank())
+        model = AutoModelForCausalLM.from_pretrained(folder).train().requires_grad_(False)
+        optimizer = torch.optim.AdamW(model.transformer.h[-1].requires_grad_().parameters(), lr=5e-5)
+        parallel = torch.nn.parallel.DistributedDataParallel(
+            model, process_group=group, init_sync=False, broadcast_buffers=False
+        )
+        losses = []
+
+        def take_steps() -> None:
+            for batch in batches[: int(steps)]:
+                (loss := parallel(batch, labels=batch).loss).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+
+        seconds = timed(take_steps)
+        return seconds, [*losses, model.eval()(batches[0], labels=batches[0]).loss.item()]
+
+    return {"ours": train(dist.group.WORLD), "gloo": train(gloo_group())}
+
+
+if __name__ == "__main__":
+    dist.init_process_group()
+    report = {task.__name__: task for task in (all_reduce, link_bytes, latency, fine_tune)}[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps(report))
+    dist.barrier()
