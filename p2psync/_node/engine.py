@@ -44,7 +44,7 @@ from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket, split_tick
 logger = logging.getLogger("p2psync")
 
 _HOUSEKEEPING_S = 1.0
-_DRAIN_POLL_S = 0.05
+_DRAIN_POLL_S = 0.1
 # A loop that fetches or publishes again within this time finds its buffer warm. Otherwise it is given back.
 _IDLE_BUFFER_S = 30.0
 

@@ -24,8 +24,10 @@ from p2psync._wire.messages import Describe, Failure, Message, Offer, Working
 
 # Also how soon a donor notices that the receiver it is hashing for has gone.
 _HEARTBEAT_S = 0.2
-# A peek that waits for news is answered well within a lane's patience. Only `publish` wakes it, so it also looks.
-_LONGEST_WAIT_S, _LOOK_AGAIN_S = 4.0, 0.1
+# A peek that waits for news is answered well within a lane's patience.
+_LONGEST_WAIT_S = 4.0
+# Only `publish` wakes it, so it also looks: often at a live source, whose steps nobody announces.
+_LOOK_LIVE_S, _LOOK_AGAIN_S = 0.1, 1.0
 
 
 class Offering:
@@ -60,7 +62,8 @@ class Offering:
             if serial != request.serial or trio.current_time() >= deadline:
                 self._receivers.told(request.name, lane, time.monotonic(), serial)
                 return Offer(step, serial=serial)
-            with trio.move_on_at(min(deadline, trio.current_time() + _LOOK_AGAIN_S)):
+            pause = _LOOK_LIVE_S if self._catalog.is_live(request.name) else _LOOK_AGAIN_S
+            with trio.move_on_at(min(deadline, trio.current_time() + pause)):
                 await self._watchers.park()
 
     async def _offer(self, lane: Lane, request: Describe) -> tuple[Offer, bytes]:
