@@ -12,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
+from p2psync._text import printable
 from p2psync._training.adapters.attachment import Attachment, logger
 from p2psync._training.adapters.wrappers import derives_from
 from p2psync._training.part import Stateful
@@ -137,6 +138,8 @@ class _Hooks(Attachment):
             if reason := self._why_data_differs(trainer, batches):
                 self._warn_of_difference(reason)
             self._resume_loaders(trainer, generators, drawn)
+            if 0 <= trainer.max_epochs <= trainer.current_epoch or 0 <= trainer.max_steps <= trainer.global_step:
+                logger.warning("joined at step %d, where max_epochs or max_steps ends this run.", trainer.global_step)
             hooked = [
                 type(one).__name__ for one in (module, *trainer.callbacks) if _overrides(one, "on_load_checkpoint")
             ]
@@ -180,7 +183,7 @@ class _Hooks(Attachment):
         self._open()
         self._where.note_loop(trainer)
         self._where.state["in_epoch"], self._served_step = in_epoch, trainer.global_step
-        self._close(trainer.global_step)
+        self._close(trainer.global_step, last=not in_epoch)
 
     def _resume_loop(self, trainer: Any) -> None:
         loop, theirs = trainer.fit_loop, self._where.state["loop"]
@@ -196,8 +199,11 @@ class _Hooks(Attachment):
         state, loaders = self._where.state, _loaders(trainer)
         if not all(map(_is_stateful, loaders)) or None in state["loaders"] or len(loaders) != len(state["loaders"]):
             return "Lightning begins a plain DataLoader anew. On both sides, use torchdata's StatefulDataLoader"
-        if tuple(state["batches"]) != batches:
-            return "the number of batches, of accumulated batches or of ranks differs"
+        counts = zip(
+            ("the number of batches", "accumulate_grad_batches", "world_size"), state["batches"], batches, strict=False
+        )
+        if differences := [f"{name} is {printable(a, 20)} there and {b} here" for name, a, b in counts if a != b]:
+            return ", ".join(differences)
         if math.isinf(batches[0]):
             return "Lightning reads one batch ahead in a loader that has no length, and that batch is skipped"
         if state["loaders_are_spent"] and trainer.reload_dataloaders_every_n_epochs:

@@ -12,16 +12,19 @@ from transformers import Trainer, TrainerCallback
 from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
-from p2psync._training.adapters.attachment import Attachment
+from p2psync._text import printable
+from p2psync._training.adapters.attachment import Attachment, logger
 from p2psync._training.part import Stateful
 from p2psync._training.small_parts import Generators
 
 __all__ = ["attach"]
 
 _COUNTERS = ("global_step", "epoch", "num_input_tokens_seen", "total_flos")
-# With other values of these, the same step is another batch or another rate.
+# With other values of these, the same step is another batch or another update.
 _ARGUMENTS = ("seed", "data_seed", "train_batch_size", "gradient_accumulation_steps", "world_size")
-_SCHEDULE = ("max_steps", "warmup_steps", "lr_scheduler_type")
+_UPDATES = ("warmup_steps", "lr_scheduler_type", "max_grad_norm", "label_smoothing_factor", "fp16", "bf16")
+# These are in the optimizer's state, so the peer's replace the joiner's.
+_TAKEN_OVER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _POSITION = ("epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch")
 _BY_HAND = "Install transformers 5.27, or join with p2psync.TrainingSync from a callback of your own"
 
@@ -73,7 +76,8 @@ class _Progress:
         self.evaluates = bool(trainer.args.eval_on_start)
         """An evaluation comes before the next step. It draws random numbers, and may step the scheduler."""
         loader, args = trainer.callback_handler.train_dataloader, trainer.args
-        self.settings = {name: str(getattr(args, name, None)) for name in (*_ARGUMENTS, *_SCHEDULE)}
+        values = {name: getattr(args, name, None) for name in (*_ARGUMENTS, *_UPDATES, *_TAKEN_OVER)}
+        self.settings = {name: str(getattr(value, "value", value)) for name, value in values.items()}
         self.settings["max_steps"] = str(trainer.state.max_steps)
         self.settings["number of batches"] = str(len(loader) if _has_length(loader) else None)
         self.theirs = self.settings
@@ -136,17 +140,19 @@ class _Callback(Attachment, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._open()  # Trainer may have loaded its best weights
         self._where.evaluates = False
-        self._close(state.global_step)
+        self._close(state.global_step, last=True)
 
     def _take_position(self, args: Any, state: Any) -> None:
         trainer, where = self.trainer, self._where
-        reasons = [
-            f"{name} is {where.theirs.get(name)!r:.80} there and {ours!r} here"
+        differences = {
+            name: f"{name} is {printable(where.theirs.get(name), 80)} there and {ours} here"
             for name, ours in where.settings.items()
             if where.theirs.get(name) != ours
-        ]
-        if reasons or args.ignore_data_skip:
-            self._warn_of_difference(", ".join(reasons) or "ignore_data_skip is set")
+        }
+        if replaced := [differences.pop(name) for name in _TAKEN_OVER if name in differences]:
+            logger.warning("joined, and goes on with the peer's optimizer settings: %s.", ", ".join(replaced))
+        if differences or args.ignore_data_skip:
+            self._warn_of_difference(", ".join(differences.values()) or "ignore_data_skip is set")
         # Its logs average over the steps since these.
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen

@@ -91,8 +91,10 @@ class Block(contextlib.ContextDecorator):
         finally:
             self._ended = True
 
-    def finish_at(self, step: int) -> None:
+    def finish_at(self, step: int, *, jump: bool) -> None:
         """End a block whose steps a framework has counted."""
+        if jump:
+            self._run.jump(step)
         self.final_step = step
         self.end()
 

@@ -21,7 +21,7 @@ from p2psync._training.part import tensors_in
 from p2psync._training.ranks import Ranks
 from p2psync._training.state import LOOSE, Parts, check_loadable
 
-_ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give TrainingSync the same ones."
+_ADVICE = "Build the model, the optimizer and the rest as the peer built its own, and give p2psync the same ones."
 
 
 class Loading:

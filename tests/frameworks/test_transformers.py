@@ -1,13 +1,17 @@
 """Trainer and Accelerate. An epoch has four steps, the last of them short."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from accelerate import Accelerator
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import p2psync
+from p2psync._node import api
 from tests.frameworks.peers import assert_joins, data, join_at
 from tests.frameworks.trainer_peer import Model, TrainerPeer, forget_accelerate
+from tests.support import wait_until
 from tests.training.runs import Box, Run
 from tests.training.sides import sides_of
 
@@ -41,9 +45,12 @@ def test_evaluations_draw_the_same_numbers_and_step_the_same_plateau(pair, when)
 
 
 def test_other_data_settings_are_pointed_out_once(pair):
-    _, [[(digests, warnings)]] = join_at(*pair, holds=[5], joiner={"per_device_train_batch_size": 2})
+    other = {"per_device_train_batch_size": 2, "max_grad_norm": 0.5, "learning_rate": 0.5}
+    _, [[(digests, warnings)]] = join_at(*pair, holds=[5], joiner=other)
     assert min(digests) == 6
-    assert len(warnings) == 1 and "train_batch_size is '4' there and '2' here" in warnings[0]
+    taken_over, kept = warnings
+    assert "learning_rate is 0.01 there and 0.5 here" in taken_over
+    assert "train_batch_size is 4 there and 2 here" in kept and "max_grad_norm is 1.0 there and 0.5 here" in kept
 
 
 @pytest.fixture
@@ -61,6 +68,29 @@ def test_a_joiner_of_a_finished_run_takes_no_further_step(trainer, donor, joiner
     attachment = p2psync.transformers.attach(new, joiner, join=donor.ticket)
     assert new.train().global_step == attachment.last_report.step == 3
     assert all(map(torch.equal, old.model.parameters(), new.model.parameters()))
+
+
+def test_a_joiner_waits_for_a_peer_that_has_yet_to_begin(trainer, donor, joiner, caplog):
+    old, new = trainer(), trainer()
+    p2psync.transformers.attach(old, donor)
+    attachment = p2psync.transformers.attach(new, joiner, join=donor.ticket, timeout=60)
+    with ThreadPoolExecutor() as threads:
+        joining = threads.submit(new.train)
+        wait_until(lambda: "Waiting for it to begin training" in caplog.text)
+        old.train()
+        assert joining.result().global_step == 3 and attachment.last_report
+
+
+def test_a_finished_run_gives_its_last_step_although_an_earlier_snapshot_is_held(trainer, donor, joiner, make_node):
+    class Abandon(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 1:
+                api.of(make_node()).reserve(api.Request(peers=[donor.ticket]))
+
+    p2psync.transformers.attach(old := trainer(), donor)
+    old.add_callback(Abandon())
+    old.train()
+    assert joiner.fetch(donor.ticket).step == 3
 
 
 def test_a_donor_whose_state_cannot_travel_is_told_before_it_trains(trainer, donor):

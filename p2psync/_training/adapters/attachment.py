@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from p2psync._errors import NoStateError, SyncError
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._options import checked_name, checked_timeout, strings
@@ -18,6 +21,10 @@ from p2psync._training.sync import TrainingSync, gather_ticket
 from p2psync._wire.ticket import parse_ticket, split_tickets
 
 logger = logging.getLogger("p2psync")
+
+# Loading a model and preparing its data can take minutes.
+_BEGINNING_S = 600.0
+_ASK_AGAIN_S = 0.5
 
 
 class Attachment:
@@ -82,12 +89,33 @@ class Attachment:
         if self._join is None:
             return False
         try:
-            self.last_report = self.sync.load(self._join, timeout=self._timeout, progress=self._progress).report
+            timeout = self._wait_for_the_peer(self._join)
+            self.last_report = self.sync.load(self._join, timeout=timeout, progress=self._progress).report
         except BaseException:
             api.of(self._node).unpublish(self._name)  # nobody should join a run that never began
             raise
         self._join = None
         return True
+
+    def _wait_for_the_peer(self, tickets: list[str]) -> float | None:
+        """A peer prints its ticket well before it begins to train. Returns what is left of the timeout."""
+        core, began = api.of(self._node), time.monotonic()
+        patience = _BEGINNING_S if self._timeout is None else self._timeout
+
+        def has_yet_to_begin(text: str) -> bool:
+            try:
+                core.peek(api.Request(peers=split_tickets(text), name=self._name, timeout=_ASK_AGAIN_S * 10))
+            except SyncError as error:  # the load will meet any other again, and raise it on all ranks
+                return isinstance(error, NoStateError)
+            return False
+
+        for turn in itertools.count():
+            if time.monotonic() - began + 2 * _ASK_AGAIN_S > patience or not all(map(has_yet_to_begin, tickets)):
+                break
+            if not turn:
+                logger.warning("the peer serves no run named %r yet. Waiting for it to begin training.", self._name)
+            time.sleep(_ASK_AGAIN_S)
+        return None if self._timeout is None else max(self._timeout - (time.monotonic() - began), 0)
 
     def _open(self) -> None:
         """From here on the state may change."""
@@ -95,12 +123,12 @@ class Attachment:
             self._block = self.sync.updating()
             self._block.__enter__()
 
-    def _close(self, step: int) -> None:
-        """The state is whole again, at this step."""
+    def _close(self, step: int, *, last: bool = False) -> None:
+        """The state is whole again, at this step. After the `last`, no newcomer is given an earlier snapshot."""
         block, self._block = self._block, None
         if block is not None:
-            block.finish_at(step)
+            block.finish_at(step, jump=last)
 
     @staticmethod
     def _warn_of_difference(reason: str) -> None:
-        logger.warning("joined, but will not go on with the same batches or schedule as the peer: %s.", reason)
+        logger.warning("joined, but will not go on exactly as the peer does: %s.", reason)
