@@ -143,7 +143,8 @@ def _local_part(theirs: Any, layout: ShardLayout | None) -> Any:
     if isinstance(theirs, Spread):
         part: object = None if box is None else theirs.cut(box)
     else:
-        same = there == layout or (box is not None and box == (shards.whole(shape) if there is None else there.box))
+        both_whole = box == shards.whole(shape) and (there is None or there.box == box)
+        same = there == layout or (None in (there, layout) and both_whole)
         part = (theirs.local if isinstance(theirs, Shard) else theirs) if same else None
     return _layouts_differ(there, layout) if part is None else part
 
