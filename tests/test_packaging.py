@@ -6,6 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
@@ -61,6 +62,8 @@ def assert_installs_and_runs(requirement, folder, env=ENV):
     native = run(python, "-c", "import p2psync._native as n; print(n.__file__)", cwd=folder)
     assert Path(native.strip()).is_relative_to(packages)
     assert (packages / "p2psync/py.typed").exists()
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert run(home / "bin/p2psync", "--version", cwd=folder, env=env) == f"p2psync {version}\n"
     result = json.loads(run(home / "bin/p2psync", "bench", "--size", "4MB", "--json", cwd=folder, env=env))
     assert result["total_bytes"] == 4_000_000 and result["p2psync_rate"] > 0
 

@@ -1,5 +1,6 @@
 """Every subcommand and option. Nothing here may import torch before it is needed: that takes seconds."""
 
+import importlib.metadata
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +17,6 @@ from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 
 app = typer.Typer(
-    help="Stream PyTorch checkpoints between peers: exact, encrypted, resumable and fast.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -53,6 +53,19 @@ _ANY_PORT = ":0"
 
 def _reached_by(listen: str | None, announce: list[str] | None, relay: list[str] | None, mapping: bool) -> NodeOptions:
     return {"listen": listen or _ANY_PORT, "announce": announce, "relay": read_each(relay), "port_mapping": mapping}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("p2psync", importlib.metadata.version("p2psync"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version and exit.")] = False,
+) -> None:
+    """Stream PyTorch checkpoints between peers: exact, encrypted, resumable and fast."""
 
 
 @app.command()
