@@ -228,7 +228,7 @@ def loopback(settings: Settings) -> Iterator[Result]:
     with _pair(settings.size) as pair:
         measures = [functools.partial(pair.speed, variant) for variant in (DIRECT, TUNNEL, STOCK)]
         direct, tunnel, stock = medians(settings.runs, *measures)
-    yield Result("load, direct", direct, "stock hivemind", stock, "MB/s", at_least=5)
+    yield Result("load, direct", direct, "stock hivemind", stock, "MB/s", at_least=6)
     yield Result("load, libp2p only", tunnel, "stock hivemind", stock, "MB/s", at_least=2.5)
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 import psutil
 from blake3 import blake3
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bench.memory import reset_peak, status_mb
 from bench.results import MB, Result, Settings, Unavailable, medians
@@ -18,6 +17,9 @@ from bench.weights import State, trained_state
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest
+from p2psync._wire import aegis
+from p2psync._wire.noise import CipherState
+from p2psync._wire.records import OVERHEAD, RecordCipher
 
 # 859 million fp32 parameters with Adam's two moments, if the small state is the default gigabyte.
 FACTOR = 10.308
@@ -88,7 +90,8 @@ def ten_times(settings: Settings) -> Iterator[Result]:
 
 def cpu_by_stage(settings: Settings) -> Iterator[Result]:
     """A hashed version into a warm buffer. The kernel has the system time, and the primitives are timed alone."""
-    chunk, out, cipher = bytes(1 << 20), bytearray((1 << 20) + 16), AESGCM(bytes(32))
+    chunk, out, key = bytes(1 << 20), memoryview(bytearray((1 << 20) + OVERHEAD)), bytes(32)
+    cipher = RecordCipher(CipherState(key), aegis.Aegis(key) if aegis.is_available() else None)
 
     def alone(work: Callable[[], object]) -> float:
         began = resource.getrusage(resource.RUSAGE_THREAD).ru_utime
@@ -108,13 +111,13 @@ def cpu_by_stage(settings: Settings) -> Iterator[Result]:
             system.append(sum(b.system - a.system for a, b in pairs) * 1e9 / settings.size)
             return system[-1] + sum(b.user - a.user for a, b in pairs) * 1e9 / settings.size
 
-        whole, kernel, aes, hashing = medians(
+        whole, kernel, sealing, hashing = medians(
             settings.runs,
             total,
             lambda: system[-1],
-            lambda: 2 * alone(lambda: cipher.encrypt_into(bytes(12), chunk, None, out)),
+            lambda: 2 * alone(lambda: cipher.seal(chunk, out)),
             lambda: alone(lambda: blake3(chunk).digest()),
         )
-    stages = {"AES-GCM, both sides": aes, "BLAKE3, receiver": hashing, "kernel, both sides": kernel}
+    stages = {"cipher, both sides": sealing, "BLAKE3, receiver": hashing, "kernel, both sides": kernel}
     for stage, seconds in (stages | {"the rest": whole - sum(stages.values())}).items():
         yield Result(stage, seconds, "all", whole, "s/GB")
