@@ -404,7 +404,9 @@ class _Router:
     errors=(MappingError,),
 )
 def port_mapping_replies(data):
-    client, answers = (pcp.Pcp(7000), [data]) if data[:1] == b"\2" else (pcp.NatPmp(7000), [data[:12], data[12:]])
+    client, answers = (
+        (pcp.Pcp(7000, b""), [data]) if data[:1] == b"\2" else (pcp.NatPmp(7000, b""), [data[:12], data[12:]])
+    )
     client._nonce = bytes(12)
     router = _Router(answers)
     with (
