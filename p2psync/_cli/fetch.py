@@ -18,6 +18,7 @@ from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
 from p2psync._cli.receiving import Receiver, Written
 from p2psync._cli.serve import print_ticket
+from p2psync._delivery import header
 from p2psync._delivery.destinations import select
 from p2psync._display import show_progress
 from p2psync._errors import RESUMABLE
@@ -63,6 +64,11 @@ def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) 
 
 
 def _select(include: Sequence[str], skeleton: Any) -> Any:
+    if include and header.is_one_ranks_share(skeleton):
+        raise CheckpointError(
+            "the peer is one rank of a sharded run, and holds only a slice of each tensor. Fetch with the ticket of "
+            "the whole run, from gather_ticket(), or have the run save a checkpoint and serve that."
+        )
     try:
         return select(skeleton, include or None)
     except StateMismatchError as error:

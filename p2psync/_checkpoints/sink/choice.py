@@ -196,12 +196,6 @@ def _whole_state(wish: Wish, skeleton: Any) -> Any:
     """For safetensors, a part that was picked loses the keys above it, so that a model can load it."""
     state = wish.select(skeleton)
     if wish.include and names.format_of(wish.output) is Format.SAFETENSORS:
-        notes = skeleton.get("training_sync") if isinstance(skeleton, dict) else None
-        if isinstance(notes, dict) and notes.get("shards"):
-            raise CheckpointError(
-                "the peer is one rank of a sharded run, and holds only a slice of each tensor. Fetch with "
-                "the ticket of the whole run, from gather_ticket()."
-            )
         while isinstance(state, dict) and len(state) == 1 and isinstance(inner := next(iter(state.values())), dict):
             state = inner
     return state
