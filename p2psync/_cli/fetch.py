@@ -72,7 +72,8 @@ def _select(include: Sequence[str], skeleton: Any) -> Any:
     try:
         return select(skeleton, include or None)
     except StateMismatchError as error:
-        raise CheckpointError(str(error).replace("include=", "--include ", 1)) from None
+        problem = str(error).replace("include=", "--include ", 1)
+        raise CheckpointError(f"{problem} To pick files of a folder, give a folder as the output.") from None
 
 
 def _follow(receiver: Receiver, output: Output, flags: Flags) -> None:
@@ -103,14 +104,17 @@ def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:
 
 
 def _report(path: Path, written: Written, flags: Flags) -> None:
-    parts, skipped, seconds = written
+    parts, skipped, seconds, untrusted, omitted = written
     total = sum(part.report.total_bytes for part in parts)
     wire = sum(part.report.wire_bytes for part in parts)
     reused = sum(part.report.reused_bytes for part in parts)
-    if skipped:
-        why = "by the peer" if flags.trust else "by the peer, or as pickles or code, which only --trust writes"
-        tell(f"Left out {why}: {names.listed(skipped)}")
-    saved = f", of which {format_bytes(reused)} did not need to travel" if reused else ""
+    if untrusted:
+        tell(f"Left out as pickles or code, which only --trust writes: {names.listed(untrusted)}")
+    if unshared := set(skipped) - untrusted:
+        tell(f"Also at the peer, and not written: {names.listed(unshared)}")
+    if omitted:
+        tell(f"warning: this is only part of the checkpoint. --include leaves out: {names.listed(omitted)}")
+    saved = f", of which {format_bytes(reused)} did not need to travel" if reused > total / 100 else ""
     route = max((source for part in parts for source in part.report.sources), key=lambda s: s.wire_bytes).path
     what = f"step {parts[-1].step} to " if flags.follow else ""
     tell(f"Wrote {what}{printable(path)}: {format_bytes(total)} in {seconds:.1f} s{saved}. The path was {route}.")

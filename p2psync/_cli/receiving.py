@@ -14,6 +14,7 @@ from p2psync._checkpoints.layout import LAYOUT, RAW, Layout, invalid
 from p2psync._checkpoints.sink.assembler import Assembler
 from p2psync._checkpoints.sink.choice import Choice, Wish, choose
 from p2psync._checkpoints.sink.output import Output
+from p2psync._cli.console import tell
 from p2psync._delivery.plan import WritePlan
 from p2psync._delivery.received import Received
 from p2psync._node import api
@@ -47,6 +48,8 @@ class Written(NamedTuple):
     parts: list[Fetched]
     skipped: list[str]
     seconds: float
+    untrusted: set[str]
+    omitted: list[str]
 
 
 class _IntoFiles(NamedTuple):
@@ -92,7 +95,7 @@ class Receiver:
         request = api.Request(peers=self._request.peers, name=LAYOUT, wait=True)
         for contents in map(Contents.of, self._core.follow(request)):
             assert contents.layout is not None
-            if contents != written and not contents.layout.unavailable:
+            if contents != written and not contents.layout.unavailable and not self._goes_back(contents.step):
                 try:
                     written, result = self._write(contents)
                 except _Unavailable:
@@ -104,9 +107,19 @@ class Receiver:
         [(name, wanted)] = choice.states.items()
         assembler = Assembler(self._output, wanted, self._cache(name))
         for fetched in self._core.follow(dataclasses.replace(self._part(name, assembler), wait=True)):
+            if self._goes_back(fetched.step):
+                continue
             self._parts = [fetched]
             yield self._finish(choice, [assembler], time.monotonic() - fetched.report.seconds)
             self._begin(None)
+
+    def _goes_back(self, step: int | None) -> bool:
+        if (held := self._output.would_go_back(step or 0)) is not None:
+            tell(
+                f"warning: passed over the peer's step {step}, since the output holds step {held}. To follow a run "
+                "that has started over, give another output, or --force."
+            )
+        return held is not None
 
     def _ask(self) -> Contents:
         def show_if_busy(phase: api.Phase, now: Progress) -> None:
@@ -137,6 +150,8 @@ class Receiver:
                     self._parts.append(self._core.fetch(request))
             except NoStateError:  # the donor may have moved on, or have been restarted with other files
                 tried, contents = contents, self._ask()
+                if contents.layout is not None and not contents.layout.unavailable and self._goes_back(contents.step):
+                    raise _Unavailable from None
                 if contents.layout is not None and contents.layout.unavailable:
                     raise _unavailable(contents.layout) from None
                 if contents == tried:
@@ -178,9 +193,15 @@ class Receiver:
                 f"the peer sent a pickle or code as if it were data: {shown}. "
                 "If you trust the peer, fetch with --trust."
             )
-        self._output.commit()
+        self._output.commit(self._parts[-1].step)
         self.progress = dataclasses.replace(self.progress, done_bytes=0, total_bytes=0)
-        return Written(self._parts, sorted({*refused, *choice.skipped}), time.monotonic() - began)
+        return Written(
+            self._parts,
+            sorted({*refused, *choice.skipped}),
+            time.monotonic() - began,
+            {*refused, *choice.untrusted},
+            choice.omitted,
+        )
 
 
 class _Unavailable(NoStateError):

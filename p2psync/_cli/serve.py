@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import json
+import posixpath
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -101,6 +102,7 @@ class _Watch:
     def __init__(self, offering: Offering, watcher: Watcher, path: Path) -> None:
         self._offering, self._watcher, self._path = offering, watcher, path
         self._told: str | None = None
+        self._shared: set[str] = set()
 
     def start(self) -> Callable[[], object]:
         """Returns what to call from time to time."""
@@ -126,11 +128,11 @@ class _Watch:
             except (CheckpointError, SyncError) as error:
                 found, problem = None, str(error)
             else:
-                for note in (
-                    f"Offering {printable(candidate.name or self._path)} as step {step}.",
-                    *_describe(checkpoint),
-                ):
+                tell(f"Offering {printable(candidate.name or self._path)} as step {step}.")
+                shared = {posixpath.basename(path) for path in checkpoint.layout.files or ()}
+                for note in _describe(checkpoint) if shared != self._shared else ():
                     tell(note)
+                self._shared = shared
         if problem not in (None, self._told):
             tell(f"Passed over: {problem}")
             self._told = problem

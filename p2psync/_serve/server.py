@@ -102,6 +102,7 @@ class Server:
         finally:
             self._receivers.closed(lane, time.monotonic())
             if not self._admission.leave(lane):
+                self._catalog.note_away(lane.peer_key)
                 self._peers.pop(lane.peer_key, None)
             if not self._peers:
                 self._sender.trim()

@@ -127,6 +127,12 @@ class Catalog:
         for snapshot in self.snapshots(name):
             snapshot.leases.release(peer, time.monotonic(), keep=keep and snapshot.version == version)
 
+    def note_away(self, peer: bytes) -> None:
+        """The peer's last lane has closed."""
+        for name in self._live.copy():
+            for snapshot in self.snapshots(name):
+                snapshot.leases.note_away(peer)
+
     def _versions_of(self, name: str) -> Versions:
         with self._lock:
             return self._versions.setdefault(name, Versions(self._stager, self._keep_versions))

@@ -41,11 +41,13 @@ class Leases:
         self._lock = threading.Lock()
         self._fetching: dict[bytes, float] = {}
         self._holding: dict[bytes, float] = {}
+        self._away: set[bytes] = set()  # those who were fetching, and have no lane now
 
     def renew(self, peer: bytes, now: float) -> None:
         """Note that a peer is fetching this version, which makes it the last to be evicted."""
         with self._lock:
             _renew(self._fetching, peer, now)
+            self._away.discard(peer)
             self.last_used = now
 
     def release(self, peer: bytes, now: float, *, keep: bool = False) -> None:
@@ -67,6 +69,16 @@ class Leases:
     def is_base(self, now: float) -> bool:
         with self._lock:
             return now - max(self._holding.values(), default=_NEVER) < _LEASE_S
+
+    def note_away(self, peer: bytes) -> None:
+        """Its lease stands, since it may come back."""
+        with self._lock:
+            self._away = (self._away | {peer}) & self._fetching.keys()
+
+    def has_company(self, now: float) -> bool:
+        """Whether a peer that is still connected is fetching it."""
+        with self._lock:
+            return any(now - at < _ACTIVE_S and peer not in self._away for peer, at in self._fetching.items())
 
     def is_held_by(self, peer: bytes, now: float) -> bool:
         return now - self._fetching.get(peer, _NEVER) < _LEASE_S

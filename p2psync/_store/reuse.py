@@ -38,6 +38,10 @@ class PauseBudget:
         self._burst = max(_BURST_S, end - start)
 
 
+def _is_fresh_and_busy(snapshot: Snapshot, now: float) -> bool:
+    return now - snapshot.created < SHARED_S and snapshot.leases.has_company(now)
+
+
 class ReusePolicy:
     def __init__(self, max_lag: int | None) -> None:
         """A snapshot more than `max_lag` steps behind its source is of no use to anybody."""
@@ -62,7 +66,7 @@ class ReusePolicy:
         if source.changes is None:  # it may change within a step, so a copy is shared only out of need
             shared = [snapshot for snapshot in news if costly and snapshot.step == source.step]
         else:
-            shared = [snapshot for snapshot in news if costly or now - snapshot.created < SHARED_S]
+            shared = [snapshot for snapshot in news if costly or _is_fresh_and_busy(snapshot, now)]
         choices = [
             *(snapshot for snapshot, _ in usable if snapshot.leases.is_held_by(ask.peer, now)),
             *(snapshot for snapshot, taken in usable if taken == source and source.changes is not None),

@@ -102,7 +102,7 @@ def test_what_the_output_holds_does_not_travel_again(source, tmp_path, trust, ma
 
 def test_a_stopped_fetch_of_a_folder_resumes_and_mends_damage(source, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("p2psync._checkpoints.sink.output.Output.commit", lambda _: exec("raise KeyboardInterrupt"))
+        patch.setattr("p2psync._checkpoints.sink.output.Output.commit", lambda *_: exec("raise KeyboardInterrupt"))
         carry(source, tmp_path / "out")
     [staged] = tmp_path.glob(".out.p2psync/**/optimizer.pt")
     with staged.open("r+b") as file:

@@ -10,8 +10,11 @@ import safetensors.torch
 import torch
 
 from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.sink.choice import Wish
+from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
+from p2psync._cli import receiving
 from p2psync._cli.offering import Offering
 from p2psync._node import api
 from tests.checkpoints.support import assert_equal, run_fetch
@@ -164,3 +167,24 @@ def test_a_step_is_not_offered_before_the_parts_that_the_last_one_had(tmp_path, 
     assert look() is None
     save("step-2/optimizer")
     assert look() == "step-2"
+
+
+def test_follow_never_replaces_a_backup_by_an_earlier_step_and_keeps_the_users_files(
+    donor, joiner, tmp_path, monkeypatch
+):
+    def publish(step):
+        Offering(donor).publish(read_checkpoint(save_as_trainer(tmp_path / "run", step)), step)
+
+    def follow():
+        output = Output(tmp_path / "out", replace=False, follow=True)
+        with output.claimed():
+            receiver = receiving.Receiver(joiner, api.Request(peers=[donor.ticket]), output, Wish(output.path), None)
+            return next(receiver.follow()).parts[-1].step
+
+    publish(11)
+    assert follow() == 11
+    (tmp_path / "out/notes.txt").write_text("mine")
+    publish(1)
+    monkeypatch.setattr(receiving, "tell", lambda warning: "holds step 11" in warning and publish(12))
+    assert follow() == 12
+    assert (tmp_path / "out/notes.txt").read_text() == "mine" and torch.load(tmp_path / "out/optimizer.pt") == 12

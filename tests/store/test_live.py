@@ -17,7 +17,7 @@ from p2psync._store.live import Patience, Position, Still, Torn
 from p2psync._store.reuse import PAUSED_SHARE, PauseBudget
 from p2psync._threads import Stopped
 from p2psync._wire import messages
-from tests.support import MIB, assert_same, noise
+from tests.support import MIB, assert_same, noise, wait_until
 
 
 class Source:
@@ -224,3 +224,11 @@ def test_no_python_code_runs_where_a_buffer_is_freed():
     del lent
     sys.setprofile(None)
     assert (called, buffers.idle_bytes) == ([], MIB)
+
+
+def test_an_old_snapshot_is_not_shared_for_the_sake_of_a_peer_that_has_left(serve, donor, joiner, make_node):
+    source = serve(torch.ones(3), changes=0)
+    api.of(make_node(listen=None)).reserve(api.Request(peers=[donor.ticket], step=0))
+    wait_until(lambda: api.of(donor).is_idle)
+    source.position = Position(9, 9)
+    assert joiner.fetch(donor.ticket).step == 9

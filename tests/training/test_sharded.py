@@ -6,8 +6,11 @@ import sys
 import pytest
 import torch
 import trio
+from safetensors.torch import load_file
 
 import p2psync
+from p2psync._checkpoints import CheckpointError
+from tests.checkpoints.support import assert_equal, run_fetch
 from tests.support import assert_same
 from tests.training import sharded_rank
 from tests.training.runs import Run
@@ -219,3 +222,13 @@ def test_tickets_that_lack_a_rank_are_refused(side, joiner):
     tickets = side(3).build(0, "rows")
     with pytest.raises(p2psync.StateMismatchError, match="lack ranks"):
         joiner.fetch(tickets[:2])
+
+
+def test_the_fetch_command_writes_whole_tensors_from_all_ranks(ranks_and_whole, tmp_path):
+    tickets, ticket, whole = ranks_and_whole
+    with pytest.raises(CheckpointError, match="one rank of a sharded run"):
+        run_fetch(tickets[:1], tmp_path / "model.safetensors", include=["model"])
+    run_fetch([ticket], tmp_path / "model.safetensors", include=["model"])
+    run_fetch(tickets, tmp_path / "run.pt")
+    assert_equal(load_file(tmp_path / "model.safetensors"), dict(whole))
+    assert_equal(dict(torch.load(tmp_path / "run.pt")["model"]), dict(whole))

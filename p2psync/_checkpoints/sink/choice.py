@@ -38,6 +38,10 @@ class Choice:
     size: int = 0
     """About how much disk it takes, if that is known."""
     needed: set[str] = field(default_factory=set)
+    untrusted: set[str] = field(default_factory=set)
+    """Those of `skipped` that `--trust` would write."""
+    omitted: list[str] = field(default_factory=list)
+    """The weights and training state that `--include` leaves out."""
 
     @property
     def paths(self) -> list[str]:
@@ -103,6 +107,8 @@ def _folder(layout: Layout, files: dict[str, Entry], wish: Wish) -> Choice:
     _refuse_without_trust([path for path in untrusted if files[path].needed or len(untrusted) == len(included)])
     choice = Choice(True, {name: {} for name in (RAW, MORE, OTHERS, DEFAULT)})
     choice.needed = {path for path in included if files[path].needed}
+    choice.untrusted = untrusted
+    choice.omitted = sorted({path for path, entry in files.items() if entry.needed} - set(included))
     others = set(layout.others)
     for path in included:
         if path not in untrusted:

@@ -12,6 +12,7 @@ import secrets
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._text import printable
@@ -115,15 +116,22 @@ class Output:
         foreign = (_files(self.path) if is_folder else {""}) - ours
         if foreign and not self._replace and not ours:
             raise CheckpointError(f"{shown} exists. Give another output, or --force to replace it.")
+        if is_folder and incoming is not None and ours:
+            foreign &= set(incoming)  # the others are carried over
         if is_folder and incoming is not None and (lost := foreign - set(incoming)):
             raise CheckpointError(
-                f"replacing {shown} would lose files that the peer's folder lacks: {names.listed(lost)}. "
-                "Move them away, or give another output."
+                f"replacing {shown} would lose files that this fetch does not write: {names.listed(lost)}. "
+                "Move them away or give another output. If they are the peer's pickles or code, fetch with --trust."
             )
         if foreign and incoming is not None and not self._replace:
             raise CheckpointError(f"{shown} has changed since it was fetched. Give another output, or --force.")
 
-    def commit(self) -> None:
+    def would_go_back(self, step: int) -> int | None:
+        """The later step that a `follow` has left here, if it has. A restarted run must not replace its own backup."""
+        held = self._recorded().get("step") if self._written() and not self._replace else None
+        return held if isinstance(held, int) and held > step else None
+
+    def commit(self, step: int = 0) -> None:
         """Move what was staged into place, in one step."""
         staged = self.staged("")
         self.check(_files(staged) if self.is_folder else [""])  # hours may have passed
@@ -134,8 +142,11 @@ class Output:
         if self._follow:  # both, since a kill may come on either side of the swap
             ours = self._written()
             stamps = [*_stamps(staged), *(stamp for stamp in _stamps(self.path) if stamp[0] in ours)]
-            self._record.with_suffix(".new").write_text(json.dumps({"version": 1, "files": stamps}))
+            self._record.with_suffix(".new").write_text(json.dumps({"version": 1, "step": step, "files": stamps}))
             self._record.with_suffix(".new").replace(self._record)
+            for path in _files(self.path) - ours - _files(staged) if self.is_folder else ():  # the user's own
+                (staged / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self.path / path, staged / path, follow_symlinks=False)
         if not self.is_folder or not self.path.exists():
             staged.replace(self.path)
         else:
@@ -165,10 +176,16 @@ class Output:
 
     def _written(self) -> set[str]:
         """The files of the output that are as a `follow` left them."""
+        with contextlib.suppress(OSError, LookupError, TypeError):
+            recorded = set(map(tuple, self._recorded()["files"]))
+            return {stamp[0] for stamp in recorded.intersection(_stamps(self.path))}
+        return set()
+
+    def _recorded(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             if self._follow and (record := json.loads(self._record.read_text()))["version"] == 1:
-                return {stamp[0] for stamp in set(_stamps(self.path)) & set(map(tuple, record["files"]))}
-        return set()
+                return dict(record)
+        return {}
 
 
 def _stamps(output: Path) -> list[tuple[str, int, int]]:
