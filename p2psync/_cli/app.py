@@ -231,6 +231,7 @@ def run(
             "--max-restarts", "--max_restarts", metavar="N", min=0, help="How often to start again after a failure."
         ),
     ] = 0,
+    standalone: Annotated[bool, Option("--standalone", help="Run on this machine alone, as by default.")] = False,
     module: Annotated[bool, Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     listen: Listen = None,
     announce: Announce = None,
@@ -252,6 +253,8 @@ def run(
         raise UsageError("--nnodes takes a fixed number of machines, such as 2.")
     if node_rank is not None and (node_rank == 0) != (join is None):
         raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
+    if standalone and (join or int(count) > 1):
+        raise UsageError("--standalone runs on this machine alone. Leave it out to use --nnodes or --join.")
     if not (module or os.path.exists(script)):
         raise UsageError(f"there is no file {printable(script)}. Give a Python file, or -m and a module.")
     tickets = [] if join is None else read_tickets([join])

@@ -158,6 +158,7 @@ def test_a_killed_launcher_takes_its_ranks_along_and_is_named_by_the_other(tmp_p
     [
         (["absent.py"], "no file"),
         (["--nnodes", "1:4", "train.py"], "fixed number of machines"),
+        (["--standalone", "--nnodes", "2", "train.py"], "this machine alone"),
         (["--node-rank", "1", "train.py"], "--join"),
         (["--join", "nonsense!", "train.py"], "neither a ticket"),
     ],
