@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from bench.lab import new_lab, tcp_counters
+from bench.nat import running_relay
 from bench.results import MB, Result, Settings, fetch_speed, plain_speed
-from netlab import Host, Link
+from netlab import GLOBAL_LOOKING_NET, Host, Link
+from netlab.router import Nat
 from p2psync import Node
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
@@ -28,7 +30,7 @@ REFUSED = [(200, 0.001, 300 * MB, 165), (200, 0.01, 160 * MB, 110), (1000, 0.001
 # A home's line: its round trip is 70 ms when idle, and its modem queues up to a quarter of a second.
 HOME = Link(10, 10, delay_ms=35, queue_ms=250)
 HOME_SIZE = 12 * MB
-SLOW_LINE, SLOW_SIZE = 50_000, 1_200_000
+SLOW_LINE, SLOW_SIZE = 50_000, 700_000
 PING_S = 0.05
 
 
@@ -73,6 +75,42 @@ def bbr_refused(settings: Settings) -> Iterator[Result]:
         with _pair(Link(mbit, mbit, DELAY_MS, loss), BBR_REFUSED, min(size, settings.size)) as (_, _, joiner):
             speed = joiner.call("speed", settings.runs)
         yield Result(f"{mbit} Mbit/s, {loss:.1%} loss", 8 * speed, "the link", mbit, "Mbit/s", at_least=target / mbit)
+
+
+class HiddenPeer:
+    """Either end of a fetch between two homes."""
+
+    def __init__(self, relay: str | None) -> None:
+        self._node = Node(relay=relay, compression="off")
+
+    def publish(self, size: int) -> tuple[str, object]:
+        self._node.publish(state := random_state(size))
+        return self._node.ticket, digest(state)
+
+    def speed(self, ticket: str, expected: object, path: str) -> float:
+        learner.forget()
+        began = time.perf_counter()
+        got = self._node.fetch(ticket)
+        seconds = time.perf_counter() - began
+        if digest(got.state) != expected or got.report.reused_bytes or got.report.sources[0].path != path:
+            raise AssertionError(f"the state did not come whole over a {path} path: {got.report}")
+        return got.report.total_bytes / seconds / MB
+
+
+def behind_nat(settings: Settings) -> Iterator[Result]:
+    """The lossiest of the links where BBR is refused, on the relay too."""
+    mbit, loss, size, target = REFUSED[1]
+    paths: dict[str, Nat] = {"punched": "cone", "relayed": "symmetric"}
+    for path, nat in paths.items():
+        with new_lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:
+            relay, _ = stack.enter_context(running_relay(lab.host("relay", congestion=BBR_REFUSED).argv(), ":7100"))
+            with lab.host("donor", nat=[nat], link=Link(mbit, mbit, DELAY_MS, loss), congestion=BBR_REFUSED).entered():
+                donor = stack.enter_context(Remote(HiddenPeer, relay))
+            with lab.host("joiner", nat=[nat], congestion=BBR_REFUSED).entered():
+                joiner = stack.enter_context(Remote(HiddenPeer, None))
+            offer = donor.call("publish", min(size, settings.size))
+            speed = statistics.median(joiner.call("speed", *offer, path) for _ in range(settings.runs))
+        yield Result(f"{path}, {loss:.0%} loss", 8 * speed, "the link", mbit, "Mbit/s", at_least=target / mbit)
 
 
 def other_traffic(settings: Settings) -> Iterator[Result]:

@@ -121,13 +121,13 @@ def idle_peers(settings: Settings) -> Iterator[Result]:
             raise AssertionError(f"the relay holds {held} connections")
         return resident
 
-    with _relay([], "127.0.0.1:0") as (ticket, pid):
+    with running_relay([], "127.0.0.1:0") as (ticket, pid):
         resident = trio.run(register_and_wait, ticket, psutil.Process(pid))
     yield Result(f"a relay of {IDLE_PEERS:,} peers", resident / MB, "the limit", 200, "MB", at_most=1)
 
 
 @contextlib.contextmanager
-def _relay(prefix: list[str], listen: str) -> Iterator[tuple[str, int]]:
+def running_relay(prefix: list[str], listen: str) -> Iterator[tuple[str, int]]:
     command = [*prefix, sys.executable, "-m", "p2psync", "relay", "--listen", listen]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         assert process.stdout is not None
@@ -140,7 +140,7 @@ def _relay(prefix: list[str], listen: str) -> Iterator[tuple[str, int]]:
 @contextlib.contextmanager
 def _lab() -> Iterator[tuple[Lab, str, contextlib.ExitStack]]:
     with new_lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:
-        ticket, _ = stack.enter_context(_relay(lab.host("relay", link=LINK, congestion="cubic").argv(), ":7100"))
+        ticket, _ = stack.enter_context(running_relay(lab.host("relay", link=LINK, congestion="cubic").argv(), ":7100"))
         yield lab, ticket, stack
 
 

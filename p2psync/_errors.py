@@ -84,6 +84,10 @@ class BadTicketError(UnreachableError, ValueError):
     """The text is neither a whole ticket nor an address."""
 
 
+class Gone(Exception):
+    """What was asked for is no longer held: a version was evicted, or a round is over. Callers never see this."""
+
+
 # The further an attempt got, the more its error says about what to fix.
 _MOST_TELLING_FIRST = (
     StalledError,

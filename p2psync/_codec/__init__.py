@@ -1,6 +1,6 @@
 """Lossless encodings of one chunk: byte planes, and deltas against an earlier version. See docs/codec.md."""
 
 from p2psync._codec.choice import Element
-from p2psync._codec.codec import Codec, CodecError, is_numeric
+from p2psync._codec.codec import Codec, CodecError, is_numeric, needs_base
 
-__all__ = ["Codec", "CodecError", "Element", "is_numeric"]
+__all__ = ["Codec", "CodecError", "Element", "is_numeric", "needs_base"]

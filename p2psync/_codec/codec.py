@@ -31,6 +31,10 @@ class _Method(enum.IntEnum):
     DIFFERENCE_PLANES = 5
 
 
+def needs_base(encoded: bytes | memoryview) -> bool:
+    return encoded[0] != _Method.PLANES
+
+
 def is_numeric(encoded: bytes | memoryview) -> bool:
     """Whether only a peer with the feature `numeric-deltas` can decode this."""
     return encoded[0] in (_Method.SPARSE_BY_EXPONENT, _Method.DIFFERENCE_PLANES)

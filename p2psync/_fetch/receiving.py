@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from p2psync._codec import Codec, CodecError
+from p2psync._codec import Codec, CodecError, needs_base
 from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.codec_choice import CodecChoice
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
@@ -50,6 +50,7 @@ class ChunkTransfer(ScheduledTransfer):
         # and it proves dense.
         self._in_pieces = not (peer.asker.following and peer.asker.version)
         self._is_alone, self._raw_bytes, self._wire_bytes = offer.alone, 0, 0
+        self._is_on_detour = False
         self.writes_ahead = True
         self.choice = CodecChoice(
             "on" if offer.encode and compression == "auto" else compression,
@@ -76,8 +77,12 @@ class ChunkTransfer(ScheduledTransfer):
             self._open_window(lane)
 
     def _open_window(self, lane: Lane) -> None:
-        if self.source.window is None and self._in_pieces and Feature.PIECES in lane.features:
-            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and lane.path not in DETOURS)
+        """What was learnt on a detour does not hold for the path that replaces it."""
+        is_detour = lane.path in DETOURS
+        is_due = self.source.window is None or (self._is_on_detour and not is_detour)
+        if is_due and self._in_pieces and Feature.PIECES in lane.features:
+            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and not is_detour)
+            self._is_on_detour = is_detour
 
     def most_lanes(self, target: int) -> int:
         return super().most_lanes(target if self.source.window else min(target, _MOST_LANES_FOR_CHUNKS))
@@ -144,13 +149,13 @@ class _ChunkWorker(ScheduledWorker):
         lane.decrypt(records, out[written:] if raw else self._plain)
         parts = [out] if raw else split_chain(self._plain[: answer.size], answer.parts)
         if stored:
-            is_delta = not raw and base is not None
+            is_delta = not raw and base is not None and any(map(needs_base, parts))
             if is_delta and request.split:
                 request.split.has_delta = True
             try:
                 if not raw:
                     started = time.perf_counter()
-                    self._decode(parts, out, base and self._load(base, request))
+                    self._decode(parts, out, self._load(base, request) if base and is_delta else None)
                     seconds += time.perf_counter() - started
                 with schedule.changed:
                     is_whole = schedule.completes(request)
@@ -177,7 +182,7 @@ class _ChunkWorker(ScheduledWorker):
             now, source = time.monotonic(), self.state.source
             if source.window is not None:
                 # The sender sees only as far as the relay.
-                queue = max(0, answer.queue) / 1e6 + (lane.queue if lane.path in DETOURS else 0.0)
+                queue = max(answer.queue / 1e6, lane.queue if lane.path in DETOURS else 0.0)
                 source.window.note(now, request.size, answer.size, queue, schedule.on_order(source))
             schedule.answered(self.state, now, stored=stored)
             self._transfer.note_size(lane, request.size, answer.size)
@@ -213,10 +218,14 @@ class _ChunkWorker(ScheduledWorker):
         return split.buffer
 
     def _load(self, base: Base, request: ChunkRequest) -> memoryview:
-        """A piece borrows the memory for its chunk's base, since each of many lanes would otherwise keep as much."""
-        old = memoryview(bytearray(request.split.size)) if request.split else self._old[: request.size]
-        base.load(old)
-        return old[request.offset :][: request.size]
+        """The bytes that the answer is a delta against. The pieces of a chunk share one reading of them."""
+        if (split := request.split) is None:
+            base.load(old := self._old[: request.size])
+            return old
+        if (whole := split.base) is None:
+            base.load(whole := memoryview(bytearray(split.size)))
+            split.base = whole
+        return whole[request.offset :][: request.size]
 
     def _decode(self, chain: list[memoryview], out: memoryview, old: memoryview | None) -> None:
         for number, link in enumerate(chain):

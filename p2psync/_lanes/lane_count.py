@@ -25,7 +25,7 @@ _RETRY_S, _FALLEN = 30.0, 0.75
 # likely full, where more lanes cost retransmissions, so trying them can wait.
 _STRAINED_BYTES, _FAR_S = 1 << 20, 0.02
 # With this much of a queue the link is full, and with that much we are in the way of its other users.
-_FULL_S, _CROWDED_S = TARGET_QUEUE_S / 2, 2 * TARGET_QUEUE_S
+_FULL_S, _CROWDED_S = 0.8 * TARGET_QUEUE_S, 2 * TARGET_QUEUE_S
 # Slow starts crowd a link for a moment.
 _CROWDED_PERIODS = 4
 
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 class _Trial(NamedTuple):
     lanes: int
     goodput: float
-    was_full: bool
+    queue: float
 
 
 def start_for_cores(round_trip: float, cores: int) -> int | None:
@@ -55,7 +55,9 @@ class LaneCount:
     """Doubles the lanes while the link has room, and halves them when it is crowded. Each change is on trial."""
 
     def __init__(self, now: float, round_trip: float, *, bbr: bool, start: int | None = None) -> None:
-        usual = START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
+        self._usual = usual = (
+            START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
+        )
         self._most = MAX_WITH_BBR if bbr else MAX_WITHOUT_BBR
         self.target = min(start or usual, self._most)
         self.bbr = bbr
@@ -97,7 +99,7 @@ class LaneCount:
     def _choose(self, now: float, goodput: float, sample: Sample) -> int:
         is_full = sample.queue > _FULL_S
         trial, self._trial = self._trial, None
-        if trial is not None and not self._has_paid(trial, goodput, is_full):
+        if trial is not None and not self._has_paid(trial, goodput, sample.queue):
             self._held_at, self._retry_at = min(goodput, trial.goodput), now + _RETRY_S
             return trial.lanes
         under_way = goodput * max(self._round_trip, _FAR_S) / self.target
@@ -112,13 +114,14 @@ class LaneCount:
         if self.target > START and self._crowded >= _CROWDED_PERIODS:
             target = max(START, self.target // 2)
         elif self.target < self._most and not has_idle and (is_due or not is_full):
-            target = min(2 * self.target, self._most)
+            target = min(max(2 * self.target, 0 if is_full else self._usual), self._most)
         else:
             return self.target
-        self._trial, self._held_at, self._retry_at = _Trial(self.target, goodput, is_full), None, now + _RETRY_S
+        self._trial, self._held_at, self._retry_at = _Trial(self.target, goodput, sample.queue), None, now + _RETRY_S
         return target
 
-    def _has_paid(self, trial: _Trial, goodput: float, is_full: bool) -> bool:
+    def _has_paid(self, trial: _Trial, goodput: float, queue: float) -> bool:
         if self.target < trial.lanes:
             return goodput * _GAIN >= trial.goodput
-        return goodput > trial.goodput * _GAIN or (is_full and not trial.was_full)
+        # The lanes that finish filling a link gain little, and show in the queue instead.
+        return goodput > trial.goodput * _GAIN or (trial.queue <= _FULL_S and queue > trial.queue + _FULL_S / 5)

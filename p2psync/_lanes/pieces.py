@@ -35,6 +35,7 @@ class Split:
     written: int = 0
     buffer: memoryview | None = None
     """Where the workers put the pieces."""
+    base: memoryview | None = None
     has_delta: bool = False
     """Whether one of them relied on bytes of ours, which may have changed."""
 

@@ -7,11 +7,14 @@ import statistics
 from collections import deque
 
 from p2psync._backoff import Backoff
+from p2psync._lanes.pieces import MIN_PIECE
 
 # The wait that a transfer may add to every other packet on its link. Less would leave gaps between requests.
 TARGET_QUEUE_S = 0.025
 # BBR spaces its packets evenly, and so needs less.
 _BBR_QUEUE_S = 0.015
+# On a slow link a single piece is a queue as long as those, and the link would idle between pieces.
+_SLOW_QUEUE_S = 0.035
 # The share of the error that one adjustment corrects. Its effect shows only in the period after next.
 _GAIN = 0.6
 # With next to no queue, nothing says how far away the limits are.
@@ -60,6 +63,11 @@ class Window:
         """
         return self._slack * self._wire_rate if self.bbr and self.limit < math.inf else 0.0
 
+    @property
+    def own_queue(self) -> float:
+        """The queue, unless giving way has shown that it is not ours."""
+        return 0.0 if self._marks and self._marks[-1][0] < self._contest_until else self.queue
+
     def note(self, now: float, size: int, wire_size: int, queue: float, on_order: int) -> None:
         """An answer has come and told of this queue. `size` and `on_order`, which includes it, count raw bytes."""
         self._bytes += size
@@ -82,7 +90,7 @@ class Window:
         self._queues.clear()
 
     def _adjust(self, now: float, on_order: int, rate: float) -> None:
-        target = _BBR_QUEUE_S if self.bbr else TARGET_QUEUE_S
+        target = max(_BBR_QUEUE_S if self.bbr else TARGET_QUEUE_S, min(_SLOW_QUEUE_S, 2 * MIN_PIECE / max(rate, 1)))
         room = _GAIN * rate * (target - self.queue)
         self._starved = self._starved + 1 if room < 0 and rate < _STARVED * self._best_rate else 0
         self._empty = self._empty + 1 if self.queue < target / 3 else 0

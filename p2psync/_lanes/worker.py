@@ -5,10 +5,9 @@ from __future__ import annotations
 import abc
 from typing import NoReturn
 
-from p2psync._errors import NoStateError, ProtocolError
+from p2psync._errors import Gone, NoStateError, ProtocolError
 from p2psync._lanes.health import Busy
 from p2psync._net.lane import Lane
-from p2psync._store.served import Gone
 from p2psync._text import printable
 from p2psync._wire import messages
 from p2psync._wire.messages import Failure, Message

@@ -45,7 +45,7 @@ class Connection:
     round_trip: float
 
     def lane(self) -> Lane:
-        return Lane(self.sock, self.session, path=self.path, round_trip=self.round_trip)
+        return Lane(self.sock, self.session, path=self.path, round_trip=self.round_trip, punched=self.path == PUNCHED)
 
     def detach(self) -> socket.socket:
         """Take the socket away, for another handshake. Closing this connection then does nothing."""

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import socket
+import stat
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -250,11 +251,31 @@ async def _path(route: Route, via: str | None, *, keyless: bool = False) -> Find
     return Finding(path, "yes", detail, facts={**facts, "round_trip_ms": milliseconds})
 
 
+_ALLOWED = "/proc/sys/net/ipv4/tcp_allowed_congestion_control"
+
+
 def _bbr() -> Finding:
     if not hasattr(socket, "TCP_CONGESTION"):
         return Finding("bbr", "not checked", "This system has no way to ask for it.")
     with socket.socket() as sock:
         if tune(sock):
             return Finding("bbr", "yes", "This user may send with BBR.")
-    remedy = 'As root: modprobe tcp_bbr; sysctl -w net.ipv4.tcp_allowed_congestion_control="reno cubic bbr"'
-    return Finding("bbr", "no", "Sending from here is much slower over a lossy link without it.", remedy)
+    detail = (
+        "On a long link that loses packets, a fetch from here opens up to 120 lanes instead, and is a little slower."
+    )
+    if _may_be_allowed():
+        remedy = 'As root: modprobe tcp_bbr; sysctl -w net.ipv4.tcp_allowed_congestion_control="reno cubic bbr"'
+    else:
+        remedy = (
+            "Nothing is needed. In a container only the host's owner can allow it. "
+            "Prefer a forwarded port or a relay to an SSH tunnel, which puts all lanes into one connection."
+        )
+    return Finding("bbr", "no", detail, remedy)
+
+
+def _may_be_allowed() -> bool:
+    """Whether root could change the setting. Linux shows it read-only to a container."""
+    try:
+        return bool(os.stat(_ALLOWED).st_mode & stat.S_IWUSR) and not os.statvfs(_ALLOWED).f_flag & os.ST_RDONLY
+    except OSError:
+        return False

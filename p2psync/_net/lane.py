@@ -65,7 +65,9 @@ class Lane:
     One thread may send while another receives.
     """
 
-    def __init__(self, sock: socket.socket, session: Session, *, path: str, round_trip: float) -> None:
+    def __init__(
+        self, sock: socket.socket, session: Session, *, path: str, round_trip: float, punched: bool = False
+    ) -> None:
         self._sock = sock
         self._session = session
         self._ahead = bytearray()
@@ -75,6 +77,8 @@ class Lane:
         """The optional parts of the protocol that both ends have."""
         self.path = path
         self.round_trip = round_trip
+        # Where both ends dial at once, the kernel takes the other's SYN for an answer, and that for its shortest trip.
+        self._least_round_trip = round_trip if punched else 0.0
         self.bbr = tune(sock)
         self.aborted = Stop()
         self.patience = float("inf")
@@ -89,7 +93,7 @@ class Lane:
     @property
     def queue(self) -> float:
         """The seconds that packets now wait in queues, there and back, as far as this end's socket can see."""
-        return queueing_delay(self._sock)
+        return queueing_delay(self._sock, self._least_round_trip)
 
     @property
     def peer_host(self) -> str:

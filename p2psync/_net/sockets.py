@@ -124,11 +124,11 @@ def tune(sock: socket.socket) -> bool:
     return False
 
 
-def queueing_delay(sock: socket.socket) -> float:
-    """By how many seconds the round trip exceeds the shortest that the socket has seen. 0 where it is not told."""
+def queueing_delay(sock: socket.socket, at_least: float) -> float:
+    """By how many seconds the round trip exceeds the shortest, which is known to be `at_least`. 0 if none is told."""
     with contextlib.suppress(OSError, AttributeError, struct.error):
         smoothed, shortest = _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
-        return float(max(0, smoothed - shortest) / 1e6)
+        return max(0.0, float(smoothed / 1e6 - max(shortest / 1e6, at_least)))
     return 0.0
 
 
@@ -174,11 +174,11 @@ class Handshake:
             try:
                 step = script.send(reply)  # type: ignore[arg-type]  # None starts a generator
             except StopIteration as end:
-                self.round_trip = trio.current_time() - sent_at
                 session: Session = end.value
                 return session
             if isinstance(step, int):
                 reply = await self.receive(step)
+                self.round_trip = trio.current_time() - sent_at
             else:
                 reply, sent_at = b"", trio.current_time()
                 await self.send(step)

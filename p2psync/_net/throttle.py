@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -30,12 +31,16 @@ class Throttle:
 
     def pacer(self) -> Callable[[int, Stop], int]:
         """For all the lanes of one peer. They book one turn at a time, so more lanes get a peer no more."""
-        queue = threading.Lock()
+        queue, left = threading.Lock(), 0
 
         def pace(wanted: int, stop: Stop) -> int:
+            nonlocal left
             with queue:
-                count, delay = self.reserve(wanted, time.monotonic())
-                stop.wait(delay)
+                if not left:  # a whole turn, so that smaller writes get a peer no less
+                    left, delay = self.reserve(sys.maxsize, time.monotonic())
+                    stop.wait(delay)
+                count = min(wanted, left)
+                left -= count
             return count
 
         return pace

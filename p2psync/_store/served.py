@@ -13,13 +13,9 @@ import numpy as np
 import torch
 
 from p2psync._codec import Element
+from p2psync._errors import Gone as Gone
 from p2psync._store.assembly import Assembly
 from p2psync._store.store import Store
-
-
-class Gone(Exception):
-    """The version was evicted or unpublished."""
-
 
 Lend = Callable[[range], contextlib.AbstractContextManager[memoryview]]
 """Gives a span of a version's bytes for the length of a block. Raises `Gone` if they are no longer to be had."""

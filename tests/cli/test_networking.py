@@ -73,11 +73,20 @@ def test_a_node_that_wants_a_key_counts_as_reached_unless_one_was_given(donor, k
     assert [found.status for found in findings if found.check == "direct"] == [status]
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_the_doctor_says_how_to_allow_bbr(monkeypatch, allowed):
+@pytest.mark.parametrize(
+    ("allowed", "mode", "status", "advises_sysctl"),
+    [(True, 0o644, "yes", False), (False, 0o644, "no", True), (False, 0o444, "no", False)],
+    ids=["allowed", "a host", "a container"],
+)
+def test_the_doctor_says_how_to_allow_bbr_where_that_can_be_done(
+    monkeypatch, tmp_path, allowed, mode, status, advises_sysctl
+):
+    (setting := tmp_path / "setting").touch()
+    setting.chmod(mode)
+    monkeypatch.setattr("p2psync._net.doctor._ALLOWED", str(setting))
     monkeypatch.setattr("p2psync._net.doctor.tune", lambda sock: allowed)
     (bbr,) = [found for found in doctor.check_network(Settings(listen=None), None) if found.check == "bbr"]
-    assert (bbr.status, "sysctl" in (bbr.remedy or "")) == (("yes", False) if allowed else ("no", True))
+    assert (bbr.status, "sysctl" in (bbr.remedy or "")) == (status, advises_sysctl)
 
 
 def test_the_doctor_runs_the_self_check_of_cuda_staging(fake_driver, monkeypatch):

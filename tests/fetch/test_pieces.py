@@ -20,7 +20,7 @@ def lengths(monkeypatch):
     asked, read = [], Server._read
     monkeypatch.setattr(schedule, "piece_size", lambda *_: MIN_PIECE)
     monkeypatch.setattr(schedule, "_NEAR_S", 0)
-    monkeypatch.setattr(Server, "_read", lambda *args: (asked.append(args[2].length), read(*args)))
+    monkeypatch.setattr(Server, "_read", lambda *args: (asked.append(args[-2].length), read(*args)))
     return asked
 
 

@@ -1,12 +1,15 @@
 """Each pair of sites gets the best path that its NATs allow."""
 
+import contextlib
 import socket
 import threading
 
 import pytest
 
+from netlab import Link
 from p2psync import UnreachableError
 from p2psync._node import api
+from p2psync._wire.messages import Describe
 from p2psync._wire.ticket import parse_ticket
 from tests.lab.sites import bytes_sent, separated
 from tests.net.support import Transfer
@@ -140,3 +143,22 @@ def test_a_reachable_peer_tells_a_node_where_it_is_seen_from(internet):
     node = internet.node(home)
     node.connect(internet.node(internet.site()).ticket)
     assert api.of(node).network.local.outside_hosts == (home.public_ip,)
+
+
+def test_an_idle_punched_lane_shows_no_queue(internet):
+    """The kernel's shortest round trip is far too short where both ends dial at once."""
+    donor = internet.donor(internet.site("cone", link=Link(delay_ms=30)), 1, relay=internet.relay().ticket)
+    core = api.of(internet.node(internet.site("cone")))
+
+    async def punched():
+        with contextlib.closing(core.dialer(parse_ticket(donor.ticket))) as dialer:
+            while (lane := await dialer.dial()).path != "punched":
+                lane.close()
+            return lane
+
+    with contextlib.closing(core.run(punched)) as lane:
+        lane.patience = 30
+        for _ in range(30):
+            lane.send(Describe("default", peek=True))
+            lane.receive()
+        assert lane.queue < lane.round_trip / 4

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+import types
 
 import pytest
 from hypothesis import given, settings
@@ -228,6 +229,12 @@ def test_a_throttle_keeps_its_rate_and_banks_no_idle_time():
         count, delay = throttle.reserve(10**6, now)
         now, sent = now + delay, sent + count
     assert sent == pytest.approx(10_000, rel=0.01)
+
+
+def test_a_peer_that_writes_little_at_a_time_gets_whole_turns():
+    waits, pace = [], Throttle(10**6).pacer()
+    stop = types.SimpleNamespace(wait=waits.append)
+    assert sum(pace(1000, stop) for _ in range(30)) == 30_000 and len(waits) == 3
 
 
 def test_a_pursuit_goes_on_while_it_gains_and_then_names_the_bandwidth_needed():

@@ -197,6 +197,21 @@ def test_one_donors_callers_leave_room_for_the_others(make_relay, make_node, joi
     assert joiner.fetch(other.ticket).state == {"step": 3}
 
 
+def test_a_caller_with_many_lanes_leaves_room_for_the_next(make_relay, make_node, joiner, stack, monkeypatch):
+    monkeypatch.setattr("p2psync._net.relay.server.FIRST_PIPES", 2)
+    donor = make_node(listen=None, relay=make_relay(connections=16).ticket)
+    caller, held = client_for(parse_ticket(donor.ticket).relays[0], timeout=1), []
+
+    async def fill():
+        while True:
+            held.append(stack.enter_context(await caller.dial(small_segments=False)))
+
+    with pytest.raises(UnreachableError, match="--max-connections"):
+        trio.run(fill)
+    donor.publish({"step": 4})
+    assert len(held) == 4 and joiner.fetch(donor.ticket).state == {"step": 4}
+
+
 def test_a_caller_that_asks_for_nothing_holds_few_connections(relay, hidden, make_node, stack, monkeypatch):
     monkeypatch.setattr(server, "MAX_UNDECIDED", 2)
     caller = client_for(parse_ticket(hidden.ticket).relays[0])

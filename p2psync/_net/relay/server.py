@@ -42,6 +42,8 @@ _PROBE_PAUSE_S = 0.1
 _MAX_PROBES = 8
 # Connections made with one key that have yet to say what they want. That takes an honest one a round trip.
 MAX_UNDECIDED = 128
+# A fetch over a lossy link asks for a hundred lanes. Beyond these, it gets them only from the first half of each limit.
+FIRST_PIPES = 16
 
 
 @contextlib.contextmanager
@@ -68,6 +70,7 @@ class Relay:
         self._tokens: dict[bytes, bytes] = {}  # the node that a token's selector names
         self._calls = Rendezvous()
         self._busy: collections.Counter[bytes] = collections.Counter()  # requests in hand, by the node they concern
+        self._pipes: collections.Counter[bytes] = collections.Counter()  # by the caller
         self._undecided: collections.Counter[bytes] = collections.Counter()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
         where = LocalAddresses(sock, announce)
@@ -122,7 +125,7 @@ class Relay:
                 with self._slot(concerned):
                     reply(Probed(await self._probe(origin._replace(port=port), peer)))
             case Dial(small_segments) if not is_member:
-                with self._slot(concerned), await self._ring(concerned, small_segments) as callee:
+                with self._pipe(concerned, session.peer_key), await self._ring(concerned, small_segments) as callee:
                     reply(Observed(origin))
                     await forward(connection.sock, callee, self._throttle)
             case Observe():
@@ -134,8 +137,13 @@ class Relay:
             case _:
                 raise unsupported()
 
-    def _slot(self, peer: bytes) -> contextlib.AbstractContextManager[None]:
-        most = self._limits.connections
+    @contextlib.contextmanager
+    def _pipe(self, peer: bytes, caller: bytes) -> Iterator[None]:
+        with self._slot(peer, is_further=self._pipes[caller] >= FIRST_PIPES), _counted(self._pipes, caller):
+            yield
+
+    def _slot(self, peer: bytes, *, is_further: bool = False) -> contextlib.AbstractContextManager[None]:
+        most = self._limits.connections // (2 if is_further else 1)
         if self._busy.total() >= most or self._busy[peer] >= max(most // 2, 1):
             raise LimitExceededError("it carries all the connections that it may. Raise its --max-connections.")
         return _counted(self._busy, peer)
