@@ -65,7 +65,6 @@ class Fetch:
         self._commit: Callable[..., Any] | None = None
         self._seconds = self._waited = 0.0
         self._sources: tuple[Source, ...] = ()
-        self._unpublished: NoStateError | None = None
         self._delivered = False
         self.version = b""
         """Once it is downloaded."""
@@ -99,7 +98,7 @@ class Fetch:
                     resumable = False
                     finished.set()
         except StalledError as error:
-            error.resumable = True
+            error.resumable = self._activity()[0] is not Phase.UNPUBLISHED
             raise
         except SyncError:
             resumable = False
@@ -166,8 +165,8 @@ class Fetch:
         labels = ", ".join(peer.label for peer in self._peers.named)
         where = f"ran out while {activity}, at {self._running.position()} from peer {labels}."
         if phase is Phase.UNPUBLISHED:
-            return f"the timeout of {timeout:g} s {where} Last, {self._unpublished}"
-        if self._unpublished is None:
+            return f"the timeout of {timeout:g} s {where} Last, {self._peers.unpublished}"
+        if not self._waited:
             return f"the timeout of {timeout:g} s {where}"
         wanted = "the state" if step is None else f"step {step}"
         return f"of the timeout of {timeout:g} s, {self._waited:.1f} s went on waiting for {wanted}. Then it {where}"
@@ -186,9 +185,11 @@ class Fetch:
                 if not self._request.wait:
                     error.args = (f"{error.args[0]} To wait until the peer has published it, pass wait=True.",)
                     raise
-                self._unpublished, self._waited = error.with_traceback(None), time.monotonic() - self._started
+                self._peers.note_unpublished(error)
+                self._waited = time.monotonic() - self._started
                 await trio.sleep(POLL_S)
                 continue
+            self._peers.unpublished = None
             if series is None:
                 return
             self._peers.release(keep=True)
@@ -292,8 +293,8 @@ class Fetch:
             for peer in self._peers.named:
                 if (activity := peer.standing.health.activity) is not None:
                     return Phase.PEER_BUSY, f"waiting for peer {peer.label}, which is {activity}"
-            if self._unpublished is not None:
-                phase = Phase.UNPUBLISHED
+        if phase in (Phase.CONNECTING, Phase.UP_TO_DATE) and self._peers.unpublished is not None:
+            phase = Phase.UNPUBLISHED
         if phase is Phase.DOWNLOADING and self._running is not self._newest:
             phase = Phase.CATCHING_UP
         return phase, phase.value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,8 @@ from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._report import Source
 from p2psync._wire.ticket import Ticket
+
+logger = logging.getLogger("p2psync")
 
 T = TypeVar("T")
 
@@ -45,6 +48,9 @@ class Peers:
         self.waited_for: set[LanePool] = set()
         """The neighbours that did not answer in time when they were first ahead of us."""
         self.name = name
+        self.unpublished: NoStateError | None = None
+        """What the peers last said, while we wait for them to publish."""
+        self._warn_at: float | None = None
         self.table = HealthTable(stall_timeout)
         self._stall_timeout = stall_timeout
         self.named = [RemotePeer(LanePool(dialer), name, self.asker, self.table, named=True) for dialer in dialers]
@@ -140,15 +146,27 @@ class Peers:
                     self.everyone = list(self.named)
                     self._earlier_bytes = {peer: peer.pool.received_by_path() for peer in self.named}
                     if best := await self._poll(nursery, self.named, None, _at_the_start, seconds if turn else 0):
+                        self.unpublished = None
                         if is_news(best, int(_step(best))):
                             break
                         give_up_at = trio.current_time() + patience
                     elif not isinstance(failure := self._failure(), NoStateError) or trio.current_time() >= give_up_at:
                         raise failure
+                    else:
+                        self.note_unpublished(failure)
                     await trio.sleep_until(again_at)
                 nursery.cancel_scope.cancel()
         assert best is not None
         return best
+
+    def note_unpublished(self, error: NoStateError) -> None:
+        """A long wait is logged once, since a misspelt name would look the same."""
+        self.unpublished, now = error.with_traceback(None), trio.current_time()
+        if self._warn_at is None:
+            self._warn_at = now + self._stall_timeout
+        elif now >= self._warn_at:
+            self._warn_at = math.inf
+            logger.warning("is still waiting: %s", error)
 
     def release(self, *, keep: bool) -> None:
         for peer in self.named:

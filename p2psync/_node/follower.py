@@ -13,7 +13,7 @@ import trio
 from p2psync._delivery.destinations import InPlace
 from p2psync._delivery.patching import Altered
 from p2psync._delivery.plan import Destination
-from p2psync._errors import SyncError
+from p2psync._errors import StateMismatchError, SyncError
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.follow import Series
 from p2psync._fetch.request import Request
@@ -165,9 +165,11 @@ class Background:
                 return ready
             try:
                 return self._follower.deliver(ready, anew=True)
-            except Exception:
+            except Exception as error:
                 self._retaking = True
                 self._engine.soon(self._restart)
+                if isinstance(error, Altered):
+                    raise StateMismatchError(*error.args, blame=error.blame) from None
                 raise
 
     def _raise_failure(self) -> None:

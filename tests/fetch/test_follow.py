@@ -134,13 +134,18 @@ def when_waiting(*actions):
     return lambda progress: left and progress.phase.startswith("waiting") and left.pop(0)()
 
 
-def test_wait_outlasts_the_stall_timeout_of_a_peer_that_has_nothing_yet(donor, make_node):
+def test_wait_outlasts_the_stall_timeout_of_a_peer_that_has_nothing_yet(donor, make_node, caplog):
     joiner = make_node(listen=None, stall_timeout=1)
     for start in (joiner.fetch, lambda ticket: next(joiner.follow(ticket))):
         with pytest.raises(p2psync.NoStateError, match="nothing is published.*pass wait=True"):
             start(donor.ticket)
-    late = when_waiting(*[str] * 15, lambda: donor.publish("first"))
+    with pytest.raises(p2psync.StalledError, match="waiting for the peer to publish.*nothing is published") as caught:
+        next(joiner.follow(donor.ticket, wait=True, timeout=1))
+    assert not caught.value.resumable
+    caplog.clear()
+    late = when_waiting(*[str] * 20, lambda: donor.publish("first"))
     assert next(joiner.follow(donor.ticket, wait=True, progress=late)).state == "first"
+    assert caplog.text.count("is still waiting") == 1
 
 
 def test_wait_gives_exactly_the_step_unless_it_has_passed(make_node, joiner):
