@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from p2psync._errors import UnreachableError
 from p2psync._format.tree import Path
 from p2psync._node import api
 from p2psync._node.blocking import Node
@@ -150,15 +151,28 @@ class TrainingSync:
             if ranks.size == 1:
                 prepared = stack.enter_context(self._core.prepare(request))
             else:
-                prepared = self._prepare_together(stack, ranks, request)
+                prepared = self._prepare_from_ranks(stack, ranks, request)
             with uninterrupted(), self._run.block(Activity.LOADING, undone=loading.was_undone):
                 fetched = prepared.commit()
                 self._run.jump(fetched.step)
         return fetched
 
-    def _prepare_together(self, stack: contextlib.ExitStack, ranks: Ranks, request: api.Request) -> api.Prepared:
+    def _prepare_from_ranks(self, stack: contextlib.ExitStack, ranks: Ranks, request: api.Request) -> api.Prepared:
+        """From all the peer's ranks. If they are as many as ours and some are out of reach, from the counterpart."""
+        started = time.monotonic()
+        try:
+            return self._prepare_together(stack, ranks, request, started)
+        except Exception as error:
+            if not all(ranks.gather(isinstance(error, UnreachableError) and len(request.peers) == ranks.size)):
+                raise
+        counterpart = dataclasses.replace(request, peers=[request.peers[ranks.rank]])
+        return self._prepare_together(stack, ranks, counterpart, started)
+
+    def _prepare_together(
+        self, stack: contextlib.ExitStack, ranks: Ranks, request: api.Request, started: float
+    ) -> api.Prepared:
         """The same step on every rank. It stays open on the stack."""
-        core, started = self._core, time.monotonic()
+        core = self._core
         tickets = [ticket for text in request.peers for ticket in split_tickets(str(text))]
         request = dataclasses.replace(request, peers=tickets, rank=(ranks.rank, ranks.size))
 

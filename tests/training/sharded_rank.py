@@ -172,6 +172,9 @@ class Rank:
     def load_from_counterpart(self, tickets):
         return self.load(tickets[dist.get_rank()])
 
+    def load_reaching_only_the_counterpart(self, tickets, dead):
+        return self.load([ticket if rank == dist.get_rank() else dead for rank, ticket in enumerate(tickets)])
+
     def downloads(self):
         """How many the last load began."""
         return self._downloads.call_count

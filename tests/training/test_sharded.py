@@ -130,6 +130,17 @@ def test_ranks_hand_over_to_another_sharding_with_no_collective(side, theirs, ou
         joiners.train(1)
 
 
+def test_ranks_that_are_sharded_alike_need_only_reach_their_counterparts(sides, make_node):
+    donors, joiners = sides
+    tickets = donors.build(0, "fsdp")
+    joiners.build(1, "fsdp")
+    theirs = donors.train(2)
+    with make_node() as gone:
+        dead = gone.ticket
+    joiners.load_reaching_only_the_counterpart(tickets, dead)
+    assert joiners.digest() == theirs
+
+
 def test_tickets_in_any_order_load_each_ranks_own_state(sides):
     donors, joiners = sides
     tickets = donors.build(0, "fsdp")
