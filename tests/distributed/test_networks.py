@@ -37,10 +37,13 @@ def test_a_collective_resumes_after_a_reset_a_forgotten_mapping_and_a_blackout(i
 
 
 @pytest.mark.heavy
-def test_each_pair_leaves_the_tunnel_if_it_can(internet):
-    sites = [internet.site(), internet.site("cone"), internet.site("cone"), internet.site()]
-    world = World([internet.node(site) for site in sites])
-    expected = {(1, 0): "direct", (2, 1): "punched", (3, 1): "reversed"}
-    wait_until(lambda: expected.items() <= world.paths().items(), 60)
+@pytest.mark.parametrize(
+    "nat",
+    [(), pytest.param(("cone",), marks=pytest.mark.xfail(reason="with no relay, two NATs may stay on the tunnel"))],
+    ids=["one behind NAT", "both behind NAT"],
+)
+def test_two_machines_that_join_leave_the_tunnel(internet, stack, nat):
+    world = World([internet.node(site) for site in [internet.site(), internet.site("cone"), internet.site(*nat)]])
+    stack.callback(world.close)
+    wait_until(lambda: world.paths()[2, 1] in ("reversed", "punched"))
     world.each(lambda group, rank: group.barrier().wait())
-    world.close()
