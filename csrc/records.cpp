@@ -20,7 +20,7 @@ using python::Buffer;
 using python::checked;
 using Clock = std::chrono::steady_clock;
 
-// As docs/protocol.md has them.
+// As docs/internals/protocol.md has them.
 constexpr size_t kHeaderBytes = 8, kTagBytes = 16, kKeyBytes = 32, kNonceBytes = 32;
 
 // libaegis's aegis256x2_encrypt.

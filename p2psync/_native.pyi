@@ -59,7 +59,7 @@ def send_records(
 def receive_ready(socket: int, /) -> bytes:
     """Up to 4 KiB that have arrived already, without releasing the GIL. It leaves errors to the next blocking call."""
 
-# The codec; docs/codec.md gives the format. Sizes that do not fit each other, and malformed changes, raise ValueError.
+# The codec of docs/internals/codec.md. Sizes that do not fit each other, and malformed changes, raise ValueError.
 # `transform` is a `Transform` of _codec/choice.py.
 # `vectorised=False` forces the portable kernels. The functions that touch a whole chunk release the GIL once.
 

@@ -1,4 +1,4 @@
-// Streams of bits, lowest first, and the code for numbers that docs/codec.md describes.
+// Streams of bits, lowest first, and the code for numbers that docs/internals/codec.md describes.
 #pragma once
 
 #include <algorithm>

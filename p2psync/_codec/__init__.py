@@ -1,4 +1,4 @@
-"""Lossless encodings of one chunk: byte planes, and deltas against an earlier version. See docs/codec.md."""
+"""Lossless encodings of one chunk: byte planes, and deltas against an earlier version. See docs/internals/codec.md."""
 
 from p2psync._codec.choice import Element
 from p2psync._codec.codec import Codec, CodecError, is_numeric, needs_base

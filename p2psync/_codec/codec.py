@@ -1,4 +1,4 @@
-"""Writes and reads the encodings that docs/codec.md specifies."""
+"""Writes and reads the encodings that docs/internals/codec.md specifies."""
 
 from __future__ import annotations
 

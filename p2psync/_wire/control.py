@@ -1,4 +1,4 @@
-"""What nodes and relays say in order to set up connections. docs/relay-protocol.md specifies it."""
+"""What nodes and relays say in order to set up connections. docs/internals/relay-protocol.md specifies it."""
 
 from __future__ import annotations
 

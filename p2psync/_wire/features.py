@@ -8,7 +8,7 @@ from p2psync._wire import aegis
 
 
 class Feature(StrEnum):
-    """The values go on the wire, and docs/protocol.md specifies each."""
+    """The values go on the wire, and docs/internals/protocol.md specifies each."""
 
     AEGIS = "aegis-256x2"
     """Long records are sealed with AEGIS."""

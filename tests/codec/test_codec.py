@@ -189,7 +189,7 @@ def test_no_reference_to_an_argument_is_kept(codec, rng):
             assert out[:] == chunk[:]
 
 
-# Golden bytes, which docs/codec.md explains. Every later release must decode them; never regenerate them.
+# Golden bytes, which docs/internals/codec.md explains. Every later release must decode them; never regenerate them.
 BASE = struct.pack("<32H", *range(0x3F80, 0x3FA0))  # bf16, from 1.0 upwards
 NEGATED = struct.pack("<32H", *range(0xBF80, 0xBFA0))
 MOVED = struct.pack("<32H", *(0x3F80 + i + {3: 1, 4: -1, 20: 3}.get(i, 0) for i in range(32)))

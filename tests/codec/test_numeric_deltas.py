@@ -35,7 +35,7 @@ def scattered(rng, width, count):
 
 
 def as_documented(encoded, base):
-    """Method 4, decoded by the words of docs/codec.md."""
+    """Method 4, decoded by the words of docs/internals/codec.md."""
     width, bits = encoded[1], iter(np.unpackbits(np.frombuffer(encoded[2:], np.uint8), bitorder="little").tolist())
 
     def field(length):
@@ -120,7 +120,7 @@ def test_a_handful_of_changes_stays_plainly_sparse(codec, rng):
     assert round_trip(codec, nudged(rng, base, 0.0001), BF16, base, numeric=True)[0] == SPARSE
 
 
-# Golden bytes, which docs/codec.md explains. Every later release must decode them; never regenerate them.
+# Golden bytes, which docs/internals/codec.md explains. Every later release must decode them; never regenerate them.
 BASE = struct.pack("<32H", *[0x3F80, 0x3C00] * 16)  # bf16: 1 and 1/128 in turn
 MOVED = struct.pack("<32H", *((0x3F80, 0x3C00)[i % 2] + {1: 2, 3: -1, 20: 1}.get(i, 0) for i in range(32)))
 GOLDEN = {

@@ -96,7 +96,7 @@ def independent_noise(initiates):
 
 
 def selector_cipher(noise):
-    """As docs/protocol.md derives it."""
+    """As docs/internals/protocol.md derives it."""
     secret = hmac.digest(noise.noise_protocol.symmetric_state.ck, b"p2psync 1 selector", "sha256")
     return AESGCM(hmac.digest(secret, b"\1", "sha256"))
 
@@ -239,7 +239,7 @@ def test_junk_is_a_protocol_error(data):
 
 def documented(name):
     """Released peers depend on these bytes, so the specification holds them and the code must match it."""
-    text = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
+    text = (Path(__file__).parents[2] / "docs" / "internals" / "protocol.md").read_text()
     return bytes.fromhex(re.search(rf"^# {name}\n([0-9a-f \n]+)", text, re.M)[1])
 
 

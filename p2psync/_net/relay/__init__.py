@@ -1,1 +1,1 @@
-"""The relay, and a node's side of it. docs/relay-protocol.md specifies what they say."""
+"""The relay, and a node's side of it. docs/internals/relay-protocol.md specifies what they say."""
