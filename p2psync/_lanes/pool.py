@@ -187,7 +187,8 @@ class LanePool:
 
     async def _dial(self, traffic: Traffic) -> Lane:
         traffic.add(lane := await self._dialer.dial())
-        self.label, self.path, self._newest = peer_name(lane.peer_key), lane.path, lane
+        if self._newest is None or not self._dialer.has_better_than(lane):  # a detour may open after its shortcut
+            self.label, self.path, self._newest = peer_name(lane.peer_key), lane.path, lane
         if self._failing_since is not None and traffic is self.traffic:
             self._trial = lane
         self._opened.set()

@@ -117,7 +117,7 @@ class Lane:
         self._sock.close()
 
     def detach(self) -> socket.socket:
-        """Take the socket away, for another stream. Nothing beyond the last message may have come."""
+        """Take the socket away, for another stream. The message before that is to be read with `receive_last`."""
         sock = socket.socket(fileno=self._sock.detach())
         sock.setblocking(False)
         return sock
@@ -192,6 +192,12 @@ class Lane:
         self._read_into(sealed)
         plain = memoryview(bytearray(len(sealed)))
         return messages.decode(plain[: self._session.receiving.open(sealed, plain)])
+
+    def receive_last(self) -> Message:
+        """Like `receive`, but what follows the message stays in the socket, for whoever takes it with `detach`."""
+        self._read_into(header := memoryview(bytearray(HEADER_BYTES)))
+        self._ahead[:0] = header
+        return self.receive()
 
     def receive_payload(self, size: int, buffer: memoryview) -> list[memoryview]:
         """Read a payload's records into `buffer`, still encrypted. Pass them to `decrypt` next."""

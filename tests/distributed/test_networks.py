@@ -37,11 +37,7 @@ def test_a_collective_resumes_after_a_reset_a_forgotten_mapping_and_a_blackout(i
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "nat",
-    [(), pytest.param(("cone",), marks=pytest.mark.xfail(reason="with no relay, two NATs may stay on the tunnel"))],
-    ids=["one behind NAT", "both behind NAT"],
-)
+@pytest.mark.parametrize("nat", [(), ("cone",)], ids=["one behind NAT", "both behind NAT"])
 def test_two_machines_that_join_leave_the_tunnel(internet, stack, nat):
     world = World([internet.node(site) for site in [internet.site(), internet.site("cone"), internet.site(*nat)]])
     stack.callback(world.close)

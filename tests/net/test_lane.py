@@ -90,3 +90,13 @@ def test_a_lane_that_may_have_lost_count_of_its_nonces_sends_nothing_more(lanes,
 def test_native_code_refuses_sizes_that_do_not_fit(key, record, waiting):
     with pytest.raises(ValueError, match="do not fit"):
         _native.send_records(-1, (aegis.encrypt_address(), bytes(key), 0), DATA, record, bytearray(1000), waiting, 0)
+
+
+def test_what_follows_the_last_message_stays_for_whoever_takes_the_socket(lanes):
+    sender, receiver = lanes
+    sender.send(Data(7))
+    with sender.detach() as theirs:
+        theirs.send(b"another stream")
+    assert receiver.receive_last() == Data(7)
+    with receiver.detach() as ours:
+        assert ours.recv(100) == b"another stream"

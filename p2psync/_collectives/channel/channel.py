@@ -74,7 +74,7 @@ class Channel(Transfer):
         self.coder = Coder(settings.compression)
         self.traffic = Traffic()
         self.path: str | None = None
-        """That of the newest lane that the peer has answered on."""
+        """That of the newest lane that the peer has answered on. A detour counts only while no better lane works."""
         self.seen_at = ""
         """The IP address that the peer's last direct lane came from."""
         self.in_use = True
@@ -149,7 +149,7 @@ class Channel(Transfer):
             inbox = self.attach(attach)
         except NoStateError as error:
             return await turn_away(lane, messages.NO_STATE, str(error))
-        self.path = lane.path
+        self.note_path(lane)
         if lane.path == DIRECT:
             self.seen_at = lane.peer_host
         await PieceWorker(self, lane, [self._greeting(lane)], inbox).work()
@@ -255,6 +255,12 @@ class Channel(Transfer):
                 self.bbr = False
             self._wake(self._best_idle() if self.outbox.has_unsent else None)
             return self._inbox
+
+    def note_path(self, lane: Lane) -> None:
+        with self.lock:
+            sound = (worker for worker in self._workers if worker.is_attached and not worker.is_silent(0))
+            if lane.path not in DETOURS or all(worker.lane.path in DETOURS for worker in sound):
+                self.path = lane.path
 
     def enter(self, worker: PieceWorker) -> None:
         with self.lock:

@@ -170,7 +170,8 @@ class PieceWorker(LaneWorker):
                 case Open() if self._inbox is None:
                     pass
                 case Attach() as attach if self._inbox is None:
-                    self._inbox, self._channel.path = self._channel.attach(attach), self.lane.path
+                    self._inbox = self._channel.attach(attach)
+                    self._channel.note_path(self.lane)
                 case Piece() as piece if self._inbox is not None:
                     self._channel.confirm(self, piece.got)
                     self._receive(piece, self._inbox, sealed, plain)

@@ -44,13 +44,12 @@ async def pick_up(first: Dialer, token: bytes, admit: Callable[[socket.socket, s
 async def _open(first: Dialer, request: Forward, *, is_answered: bool) -> socket.socket:
     def ask(lane: Lane, message: Message) -> None:
         lane.send(message)
-        if not isinstance(answer := lane.receive(), type(message)):
+        if not isinstance(answer := lane.receive_last(), type(message)):
             raise ConnectionError if isinstance(answer, Failure) else reject(answer)
 
     def exchange(lane: Lane) -> None:
         lane.patience = _PICK_UP_S
         ask(lane, Open(FORWARDING))
-        # Nothing may be read after the last answer: it would belong to the stream.
         ask(lane, request) if is_answered else lane.send(request)
 
     try:
@@ -71,7 +70,7 @@ class Forwarder:
         self.pipes: set[trio.CancelScope] = set()
 
     async def serve(self, lane: Lane) -> None:
-        request = await lane.run(lane.receive)
+        request = await lane.run(lane.receive_last)
         if not isinstance(request, Forward):
             raise ProtocolError(f"the peer sent {type(request).__name__} out of turn.")
         if not request.token:
