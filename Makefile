@@ -65,6 +65,7 @@ lint: setup
 
 bench: setup
 	$(PYTHON) -m bench.scoreboard
+	$(PYTHON) -m bench dist-link dist-lossy --runs 1
 
 bench-targets: setup
 	$(PYTHON) -m bench

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import math
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from bench.lab import new_lab
 from bench.results import MB, Unavailable
 from bench.scoreboard import report
 from bench.scoreboard.attempt import Attempt, Course
-from bench.scoreboard.contenders import CONTENDERS, Contender, P2psync, P2psyncWarm, P2psyncWithoutBbr
+from bench.scoreboard.contenders import CONTENDERS, Contender, P2psync, P2psyncWarm
 from bench.torchft_env import torchft_path
 from bench.weights import State, sample_of_trained_state
 from netlab import Link
@@ -27,6 +26,9 @@ FORMAT = 1
 # get going, is timed to the end. So no close call rests on a projection.
 _TIME_ALLOWED, _START_S = 1.25, 2.0
 _TRIAL_S = 3.0
+# An attempt that ran for longer than this is not repeated.
+_ONCE_S = 30.0
+BBR_REFUSED = "lock cubic"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,22 +37,26 @@ class Scenario:
     size: int
     link: Link | None = None
     congestion: str | None = None
+    to_the_end: bool = False
+    """Every contender is timed to the end, however slow it is."""
     cut: bool = False
 
 
-def _scenarios() -> Iterator[tuple[str, Scenario]]:
-    yield "loopback", Scenario("Loopback", 1000 * MB)
-    for mbit, loss, size in ((1000, 0, 1000), (200, 0, 400), (200, 0.001, 400), (200, 0.01, 400)):
-        for congestion, label in (("cubic", "cubic"), ("bbr", "BBR")):
-            title = f"{mbit:,} Mbit/s, {100 * loss:g}% loss, {label} hosts"
-            yield (
-                f"{mbit}-{100 * loss:g}-{congestion}",
-                Scenario(title, size * MB, Link(mbit, mbit, 50, loss), congestion),
-            )
-    yield "cut", Scenario("200 Mbit/s, cubic hosts, cut at 90%", 100 * MB, Link(200, 200, 50), "cubic", cut=True)
+def _shaped(mbit: int, loss: float, congestion: str, size_mb: int, **options: bool) -> Scenario:
+    title = f"{mbit:,} Mbit/s, {100 * loss:g}% loss, {'BBR refused' if congestion == BBR_REFUSED else 'BBR for all'}"
+    title += ", cut at 90%" * options.get("cut", False)
+    return Scenario(title, size_mb * MB, Link(mbit, mbit, 50, loss), congestion, **options)
 
 
-SCENARIOS = dict(_scenarios())
+SCENARIOS = {
+    "lossy": _shaped(200, 0.001, BBR_REFUSED, 100, to_the_end=True),
+    "lossy-bbr": _shaped(200, 0.001, "bbr", 100, to_the_end=True),
+    "clean": _shaped(200, 0, BBR_REFUSED, 100, to_the_end=True),
+    "very-lossy": _shaped(200, 0.01, BBR_REFUSED, 160),
+    "gigabit": _shaped(1000, 0.001, BBR_REFUSED, 1000),
+    "cut": _shaped(200, 0, BBR_REFUSED, 100, cut=True),
+    "loopback": Scenario("Loopback", 1000 * MB),
+}
 
 
 def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[str, Any]:
@@ -58,27 +64,28 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
         donor = lab.host("donor", link=scenario.link, congestion=scenario.congestion)
         joiner = lab.host("joiner", congestion=scenario.congestion) if scenario.link else donor
         course = Course(donor, joiner, state, scenario.link.up_mbit * 1e6 / 8 if scenario.link else 0)
-        limit = _START_S + _TIME_ALLOWED * course.size / course.rate if course.rate and not scenario.cut else math.inf
+        on_course = _START_S + _TIME_ALLOWED * course.size / course.rate if course.rate else math.inf
+        limit = math.inf if scenario.to_the_end or scenario.cut else on_course
         kinds: list[type[Contender]] = [*CONTENDERS]
         if scenario.link is None:
             kinds.insert(1, P2psyncWarm)
-        elif scenario.congestion == "cubic" and not scenario.cut:
-            kinds.insert(1, P2psyncWithoutBbr)
-        settings = {kind: _best_setting(course, kind) for kind in kinds}
+        settings = {kind: _best_setting(course, kind, on_course) for kind in kinds}
         uncut = {
             k: course.attempt(k, settings[k], limit, limit).received_bytes if scenario.cut else None for k in kinds
         }
         attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
         for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
             for kind in kinds:
-                allowed = limit if issubclass(kind, P2psync) else patience  # it may still be adding lanes
-                attempts[kind].append(course.attempt(kind, settings[kind], allowed, limit, uncut[kind]))
+                if not any(earlier.finished and earlier.seconds > _ONCE_S for earlier in attempts[kind]):
+                    allowed = math.inf if issubclass(kind, P2psync) else patience  # our own time is never projected
+                    attempts[kind].append(course.attempt(kind, settings[kind], allowed, limit, uncut[kind]))
     contenders = [
         {
             "name": kind.name,
             "encrypts": kind.encrypts,
             "verifies": kind.verifies,
             "setting": settings[kind],
+            "unit": kind.unit,
             "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind]],
         }
         for kind in kinds
@@ -86,10 +93,11 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
     return {"title": scenario.title, "bytes": course.size, "link_rate": course.rate, "contenders": contenders}
 
 
-def _best_setting(course: Course, kind: type[Contender]) -> Any:
+def _best_setting(course: Course, kind: type[Contender], limit: float) -> Any:
+    """A trial that is not on course to finish within `limit` is cut short."""
     if len(kind.settings) == 1:
         return kind.settings[0]
-    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S, _TRIAL_S).seconds)
+    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S, limit).seconds)
 
 
 def main() -> int:

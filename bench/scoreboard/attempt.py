@@ -27,7 +27,7 @@ from p2psync._cli.bench.states import digest
 
 _SAMPLE_S = 0.05
 _CUT_AT = 0.9
-_SET_UP_S = 120
+_SET_UP_S, _LONGEST_S = 120, 900
 _TRIES = 100
 
 
@@ -148,7 +148,7 @@ class Course:
 
         With `cut_after`, every connection is reset once 90% of that many bytes have arrived.
         """
-        timeout = timedelta(seconds=2 + 1.2 * self.size / self.rate if cut_after else _SET_UP_S)
+        timeout = timedelta(seconds=2 + 1.2 * self.size / self.rate if cut_after else _LONGEST_S)
         with self._sides(kind, setting, timeout) as (donor, joiner):
             cpu, sent = donor.cpu_seconds() + joiner.cpu_seconds(), bytes_sent(self.donor, self._interface)
             samples = self._watch(joiner, patience, limit, cut_after)
@@ -202,7 +202,7 @@ class Course:
                     raise AssertionError("the cut came too late. Use a larger state.")
             if done and cut_after is not None:
                 raise AssertionError("the transfer ended before it was cut")
-            if elapsed > _SET_UP_S:
+            if elapsed > _LONGEST_S:
                 raise TimeoutError("a contender hangs")
             if done or (elapsed > patience and self._projected(samples) > limit):
                 return samples

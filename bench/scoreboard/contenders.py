@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class Contender:
     """To verify is to check the whole result against hashes made at the source."""
     settings = (None,)
     """The best of these is found for each link."""
+    unit = ""
 
     def load(self) -> None:
         """On both sides, before memory is watched: import what it needs."""
@@ -96,15 +98,6 @@ class P2psyncWarm(P2psync):
         pass
 
 
-class P2psyncWithoutBbr(P2psync):
-    """As on a host that refuses BBR to ordinary users. The lab runs as root, who may always have it."""
-
-    name = "p2psync, BBR refused"
-
-    def load(self) -> None:
-        del socket.TCP_CONGESTION
-
-
 class _Flat(Contender):
     def load(self) -> None:
         """The donor's bytes, and the joiner's room for them."""
@@ -116,29 +109,36 @@ class _Flat(Contender):
 
 
 class PlainTcp(_Flat):
-    """One stream, from one flat buffer into memory that is already paged in."""
+    """Streams that each carry an equal part of one flat buffer, into memory that is already paged in."""
 
     name = "plain TCP"
+    settings, unit = (1, 4, 16, 64, 128), "stream"
 
-    def serve(self, setting: Any) -> tuple[str, int]:
-        listener, data = socket.create_server((self.ip, 0)), self.memory.numpy()
+    def _parts(self, streams: int) -> list[Any]:
+        return [part.numpy() for part in self.memory.tensor_split(streams)]
 
-        def send() -> None:
+    def serve(self, setting: Any) -> list[tuple[str, int]]:
+        def send(listener: socket.socket, part: Any) -> None:
             while True:
                 with listener.accept()[0] as connection, contextlib.suppress(OSError):
-                    connection.sendall(data)
+                    connection.sendall(part)
 
-        threading.Thread(target=send, daemon=True).start()
-        return listener.getsockname()
+        listeners = [socket.create_server((self.ip, 0)) for _ in range(setting)]  # a port for each saves a request
+        for pair in zip(listeners, self._parts(setting), strict=True):
+            threading.Thread(target=send, args=pair, daemon=True).start()
+        return [listener.getsockname() for listener in listeners]
 
     def join(self, offer: Any, setting: Any) -> None:
         self.offer = offer
         self.memory.zero_()
 
     def fetch(self) -> list[torch.Tensor]:
-        with socket.create_connection(self.offer) as connection:
-            count = connection.recv_into(self.memory.numpy(), self.size, socket.MSG_WAITALL)
-        return [self.memory[:count]]
+        def receive(address: tuple[str, int], part: Any) -> int:
+            with socket.create_connection(address) as connection:
+                return connection.recv_into(part, len(part), socket.MSG_WAITALL)
+
+        with ThreadPoolExecutor(len(self.offer)) as pool:
+            return [self.memory[: sum(pool.map(receive, self.offer, self._parts(len(self.offer))))]]
 
 
 class Gloo(_Flat):
@@ -184,7 +184,7 @@ class Gloo(_Flat):
 
 class Torchft(Contender):
     name = "torchft HTTP"
-    settings = (4, 16, 32)  # its num_chunks, each of which has a connection
+    settings, unit = (4, 16, 32, 64, 128), "chunk"  # its num_chunks, each of which has a connection
 
     def load(self) -> None:
         sys.path[:0] = torchft_path() or []

@@ -13,7 +13,6 @@ HEADER = (
 _COLOURS = {
     "p2psync": "#0b63c5",
     "p2psync, warm": "#7fb2ea",
-    "p2psync, BBR refused": "#7fb2ea",
     "plain TCP": "#404040",
     "torchft HTTP": "#e08a00",
     "gloo": "#a0a0a0",
@@ -39,12 +38,14 @@ def rows(link: dict[str, Any]) -> str:
     for contender in link["contenders"]:
         times = [attempt["seconds"] for attempt in contender["attempts"]]
         finished = all(attempt["finished"] for attempt in contender["attempts"])
-        setting = "" if contender["setting"] is None else f", {contender['setting']} chunks"
+        count = contender["setting"]
+        setting = "" if count is None else f", {count} {contender['unit']}{'s' * (count > 1)}"
+        spread = f" ({_short(min(times))}-{_short(max(times))})" if len(times) > 1 else ""
         peaks = ", ".join(f"{_median(contender, f'{side}_peak_mb'):,.0f}" for side in ("donor", "joiner"))
         cells = [
             "" if lines else f"**{link['title']}**; {link['bytes'] / 1e6:,.0f} MB",
             contender["name"] + setting,
-            f"{'' if finished else '~'}{_short(statistics.median(times))} ({_short(min(times))}-{_short(max(times))})",
+            f"{'' if finished else '~'}{_short(statistics.median(times))}{spread}",
             _short(_mbit(link, statistics.median(times))),
             f"{_median(contender, 'wire_bytes') / link['bytes']:.2f}x" if finished else "",
             _short(_median(contender, "cpu_seconds_per_gb")),
