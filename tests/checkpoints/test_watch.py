@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import safetensors.torch
@@ -13,7 +14,7 @@ from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.sink.choice import Wish
 from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
+from p2psync._checkpoints.source.watch import SETTLE_S, SUSPECT_S, Watcher
 from p2psync._cli import receiving
 from p2psync._cli.offering import Offering
 from p2psync._node import api
@@ -152,6 +153,29 @@ def test_a_checkpoint_that_is_saved_again_in_place_is_never_offered_as_a_mix(tmp
     assert look() is None
     os.utime(save_as_trainer(tmp_path, 5) / "trainer_state.json", ns=(1, 1))
     assert look() == "checkpoint-5"
+
+
+def make_older(paths, seconds):
+    for path in paths:
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_a_watch_that_starts_in_the_middle_of_a_second_save_waits_for_its_end(tmp_path, look):
+    make_older((folder := save_as_trainer(tmp_path, 5)).iterdir(), 3600)
+    safetensors.torch.save_file({"w": torch.ones(2)}, folder / "model.safetensors")
+    assert look() is None
+    save_as_trainer(tmp_path, 5)
+    assert look() == "checkpoint-5"
+
+
+@pytest.mark.parametrize(("age", "waits"), [(0, True), (2 * SUSPECT_S, False)])
+def test_a_copy_whose_weights_came_last_is_offered_once_it_has_stood_still(tmp_path, age, waits):
+    make_older((folder := save_as_trainer(tmp_path, 5)).iterdir(), 3600)
+    make_older([folder / "model.safetensors"], age)
+    watcher = Watcher(tmp_path, [], 0.5)
+    if waits:
+        assert watcher.poll(0) is None and "checkpoint-5 has weights that are newer" in watcher.problem
+    assert watcher.poll(SUSPECT_S)[0].name == "checkpoint-5"
 
 
 def test_a_step_is_not_offered_before_the_parts_that_the_last_one_had(tmp_path, look):

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.source.folder import Folder, open_folder, walk
 from p2psync._checkpoints.source.read import Checkpoint, read_folder
+from p2psync._text import printable
 
 # Where several processes save, the file that marks the end may come a little before the last of the others.
 SETTLE_S = 1.0
@@ -45,7 +47,7 @@ class Candidate:
 
 
 class Watcher:
-    """The time is given to it."""
+    """The time is given to it. It reads the clock only to tell the age of files that were there before it."""
 
     def __init__(self, root: Path, exclude: Sequence[str], share: float) -> None:
         self._root, self._exclude, self._share = root, exclude, share
@@ -73,6 +75,12 @@ class Watcher:
             if is_offered and self._offered and _rewritten(self._offered[1], listing) and candidate.name:
                 break  # it is being saved again, and its mark is still that of the last time
             suspect = self._is_suspect(candidate, listing)
+            if self._appeared[candidate] == 1 and not is_offered and _is_newer_than_its_mark(candidate, listing):
+                suspect = True
+                self.problem = (
+                    f"{printable(candidate.name)} has weights that are newer than the file that marks its end. "
+                    f"It is offered once it has been saved again, or has stood still for {SUSPECT_S:g} s."
+                )
             settled = now - self._listed[candidate][1] >= (SUSPECT_S if suspect else SETTLE_S)
             at_once = candidate == ranked[0] and not (is_offered or suspect) and _has_one_writer(candidate, listing)
             # Only the newest is safe from rotation, which deletes a folder file by file.
@@ -138,6 +146,12 @@ class Watcher:
 
 def _rewritten(before: Listing, now: Listing) -> set[str]:
     return {path for path in before if names.is_torch_weights(path) and now.get(path) != before[path]}
+
+
+def _is_newer_than_its_mark(candidate: Candidate, listing: Listing) -> bool:
+    """Whether it may be half-way through being saved again. A copy can look the same, so this passes with time."""
+    last = max((stamp[2] for path, stamp in listing.items() if names.is_torch_weights(path)), default=0) / 1e9
+    return bool(candidate.name) and last > candidate.finished / 1e9 + SETTLE_S and last > time.time() - SUSPECT_S
 
 
 def _is_as_listed(folder: Folder, listing: Listing) -> bool:
