@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import json
 import posixpath
@@ -15,7 +16,7 @@ import trio
 from p2psync import Node, SyncError
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.layout import LAYOUT
-from p2psync._checkpoints.names import listed
+from p2psync._checkpoints.names import listed, matches
 from p2psync._checkpoints.source.read import EASY_SHARE, Checkpoint, read_checkpoint
 from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
 from p2psync._cli import handover
@@ -40,6 +41,7 @@ def run(
     as_json: bool,
 ) -> None:
     allow_open_files()
+    describe = functools.partial(_describe, exclude=exclude)
     exclude = exclude + _own_files(path, options)
     share = 0 if from_disk else EASY_SHARE
     if watch and not path.exists():
@@ -52,10 +54,10 @@ def run(
         # A peer that found no layout would take us for a program.
         with api.of(node).catalog.preparing(LAYOUT, "preparing its checkpoint"):
             if checkpoint is None:  # the next one is read while the last is still held
-                notes, tend = [], _Watch(offering, Watcher(path, exclude, share / 2), path).start()
+                notes, tend = [], _Watch(offering, Watcher(path, exclude, share / 2), path, describe).start()
             else:
                 offering.publish(checkpoint)
-                notes, tend = _describe(checkpoint), lambda: _stop_if_overwritten(node, offering)
+                notes, tend = describe(checkpoint), lambda: _stop_if_overwritten(node, offering)
         del checkpoint
         finished = [handover.offer_to(node, receiver) for receiver in dict.fromkeys(receivers)]
         notes.append(
@@ -76,7 +78,7 @@ def _own_files(path: Path, options: NodeOptions) -> list[str]:
     return []
 
 
-def _describe(checkpoint: Checkpoint) -> list[str]:
+def _describe(checkpoint: Checkpoint, exclude: Sequence[str]) -> list[str]:
     files = checkpoint.layout.files or {}
     where = "from disk" if checkpoint.is_on_disk else "from a copy in memory"
     size = format_bytes(sum(entry.size for entry in files.values()))
@@ -87,7 +89,11 @@ def _describe(checkpoint: Checkpoint) -> list[str]:
         notes.append(f"Pickles or code: {listed(untrusted)}. {verdict}.")
     if left_out := set(checkpoint.layout.skipped) - files.keys():
         notes.append(f"Left out, as hidden, excluded or unusable: {listed(left_out)}")
-    return notes
+    return notes + [
+        f"warning: --exclude '{printable(pattern)}' leaves out no file of this checkpoint."
+        for pattern in exclude
+        if not any(matches(path, [pattern]) for path in left_out)
+    ]
 
 
 def _stop_if_overwritten(node: Node, offering: Offering) -> None:
@@ -99,8 +105,10 @@ def _stop_if_overwritten(node: Node, offering: Offering) -> None:
 
 
 class _Watch:
-    def __init__(self, offering: Offering, watcher: Watcher, path: Path) -> None:
-        self._offering, self._watcher, self._path = offering, watcher, path
+    def __init__(
+        self, offering: Offering, watcher: Watcher, path: Path, describe: Callable[[Checkpoint], list[str]]
+    ) -> None:
+        self._offering, self._watcher, self._path, self._describe = offering, watcher, path, describe
         self._told: str | None = None
         self._shared: set[str] = set()
 
@@ -130,7 +138,7 @@ class _Watch:
             else:
                 tell(f"Offering {printable(candidate.name or self._path)} as step {step}.")
                 shared = {posixpath.basename(path) for path in checkpoint.layout.files or ()}
-                for note in _describe(checkpoint) if shared != self._shared else ():
+                for note in self._describe(checkpoint) if shared != self._shared else ():
                     tell(note)
                 self._shared = shared
         if problem not in (None, self._told):

@@ -1,4 +1,5 @@
 import filecmp
+import itertools
 import json
 import os
 import re
@@ -305,3 +306,13 @@ def test_a_download_limit_reaches_the_node(cli, donor):
     assert "--download-limit takes" in cli.fails("fetch", donor.ticket, "-o", "x.pt", "--download-limit", "x", code=2)
     done = cli.run("fetch", donor.ticket, "-o", "x.pt", "--download-limit", "1MB/s", "--json")
     assert json.loads(done.stdout)["seconds"] > 1.5
+
+
+def test_a_pattern_that_leaves_nothing_out_is_pointed_out(cli, tmp_path):
+    (tmp_path / "run/logs").mkdir(parents=True)
+    torch.save(torch.ones(1), tmp_path / "run/model.pt")
+    server, _ = cli.serve("run", "--exclude", "logs", "--exclude", "wandb", "--identity", "run/keys")
+    notes = list(itertools.takewhile(lambda line: "Serving" not in line, server.stderr))
+    assert [line for line in notes if "--exclude" in line] == [
+        "p2psync: warning: --exclude 'wandb' leaves out no file of this checkpoint.\n"
+    ]
