@@ -15,7 +15,7 @@ from p2psync._options import DEFAULT_NAME
 from p2psync._text import printable
 from p2psync._training.adapters.attachment import Attachment, logger
 from p2psync._training.adapters.wrappers import derives_from
-from p2psync._training.part import Stateful
+from p2psync._training.part import Stateful, is_stateful
 from p2psync._training.small_parts import Generators
 
 __all__ = ["attach"]
@@ -51,23 +51,18 @@ def attach(
         raise TypeError(
             f"trainer must be a Lightning Trainer, not a {type(trainer).__name__}. Fabric uses TrainingSync"
         )
-    if any(isinstance(callback, _Hooks) for callback in trainer.callbacks):
-        raise ValueError("this trainer is attached already. Attach it once")
     missing = [name for name in ("_data_fetcher", "on_iteration_done") if not hasattr(trainer.fit_loop, name)]
     if join is not None and missing:
         raise TypeError(f"this Lightning lacks the fit_loop.{missing[0]} that a join needs. Install lightning 2.6")
     kind = type("P2PSync", (_Hooks, package.Callback), {})
     callback: Attachment = kind(node, join, extra, trainable_only, name, timeout, progress)
+    callback._check_ahead(trainer.callbacks, _further_objects(trainer))  # the module comes only with `fit`
     trainer.callbacks.insert(0, callback)  # first, so that the block opens before the others change anything
     return callback
 
 
 def _loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
-
-
-def _is_stateful(subject: object) -> bool:
-    return hasattr(subject, "state_dict") and hasattr(subject, "load_state_dict")
 
 
 class _Progress:
@@ -79,7 +74,7 @@ class _Progress:
         self.note_loop(trainer)
 
     def note_loaders(self, trainer: Any) -> None:
-        self.state["loaders"] = [loader.state_dict() if _is_stateful(loader) else None for loader in _loaders(trainer)]
+        self.state["loaders"] = [loader.state_dict() if is_stateful(loader) else None for loader in _loaders(trainer)]
         self.state["loaders_are_spent"] = False
 
     def note_loop(self, trainer: Any) -> None:
@@ -197,7 +192,7 @@ class _Hooks(Attachment):
 
     def _why_data_differs(self, trainer: Any, batches: tuple[float, int, int]) -> str | None:
         state, loaders = self._where.state, _loaders(trainer)
-        if not all(map(_is_stateful, loaders)) or None in state["loaders"] or len(loaders) != len(state["loaders"]):
+        if not all(map(is_stateful, loaders)) or None in state["loaders"] or len(loaders) != len(state["loaders"]):
             return "Lightning begins a plain DataLoader anew. On both sides, use torchdata's StatefulDataLoader"
         counts = zip(
             ("the number of batches", "accumulate_grad_batches", "world_size"), state["batches"], batches, strict=False
@@ -223,7 +218,7 @@ class _Hooks(Attachment):
             iter(trainer.fit_loop._data_fetcher)
 
         for loader, theirs in zip(loaders, state["loaders"] if resumes else (), strict=False):
-            if theirs is not None and _is_stateful(loader):
+            if theirs is not None and is_stateful(loader):
                 loader.load_state_dict(theirs)
         if state["loaders_are_spent"]:
             begin(trainer.current_epoch - 1)

@@ -51,11 +51,11 @@ def attach(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}")
-    if any(isinstance(callback, _Callback) for callback in trainer.callback_handler.callbacks):
-        raise ValueError("this trainer is attached already. Attach it once")
     if join is not None:
         _check_hooks(trainer)
     callback = _Callback(node, join, extra, trainable_only, name, timeout, progress)
+    subjects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+    callback._check_ahead(trainer.callback_handler.callbacks, {}, **subjects)
     callback.trainer = trainer
     trainer.add_callback(callback)
     return callback

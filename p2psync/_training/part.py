@@ -23,6 +23,10 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
+def is_stateful(subject: object) -> bool:
+    return all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict"))
+
+
 def tensors_in(state: Any) -> dict[tree.Path, Tensor]:
     return {path: leaf for path, leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
 

@@ -18,25 +18,32 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from p2psync._delivery import header, shards, tensors
 from p2psync._errors import StateMismatchError
-from p2psync._format import tree
-from p2psync._format.manifest import Divisible
+from p2psync._format import manifest, tree
 from p2psync._staging import Streams
 from p2psync._training.adapters import deepspeed
 from p2psync._training.adapters.partitions import Fsdp1Model, is_fsdp1
 from p2psync._training.adapters.wrappers import unwrapped
 from p2psync._training.module_part import ModelPart, ModulePart
 from p2psync._training.optimizer_part import LooseParameters, NamesOf, OptimizerPart
-from p2psync._training.part import Part, tensors_in
+from p2psync._training.part import Part, is_stateful, tensors_in
 from p2psync._training.small_parts import ScalerPart, SchedulerPart
 
 LOOSE = ("parameters",)
 
 Parts = Mapping[tree.Path, Part]
+
+
+def subjects_by_path(named: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[tree.Path, Any]:
+    if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+        raise TypeError("extra must map names to objects, as in extra={'ema': ema}")
+    subjects: dict[tree.Path, Any] = {(key,): subject for key, subject in named.items() if subject is not None}
+    return subjects | {("extra", key): subject for key, subject in extra.items()}
 
 
 def parts_for(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> Parts:
@@ -69,11 +76,7 @@ def _part_for(path: tree.Path, subject: Any, names_of: NamesOf, *, trainable_onl
     if isinstance(subject, Part):
         return subject
     name, inner = tree.dotted(path), unwrapped(subject)
-    if not all(callable(getattr(subject, method, None)) for method in ("state_dict", "load_state_dict")):
-        raise TypeError(
-            f"{name} needs state_dict() and load_state_dict(), which a {type(subject).__name__} "
-            "lacks. Give further optimizers and schedulers names of their own in extra="
-        )
+    _check_stateful(path, subject)
     if deepspeed.is_zero_optimizer(inner):
         raise TypeError(f"{name} is DeepSpeed's, and has only part of its state. {deepspeed.PASS_THE_ENGINE}")
     if isinstance(subject, Module):
@@ -89,6 +92,32 @@ def _part_for(path: tree.Path, subject: Any, names_of: NamesOf, *, trainable_onl
     if isinstance(inner, LRScheduler):
         return SchedulerPart(subject)
     return ScalerPart(subject) if isinstance(subject, torch.amp.GradScaler) else Part(subject)
+
+
+def _check_stateful(path: tree.Path, subject: object) -> None:
+    if not is_stateful(subject):
+        raise TypeError(
+            f"{tree.dotted(path)} needs state_dict() and load_state_dict(), which a {type(subject).__name__} "
+            "lacks. Give further optimizers and schedulers names of their own in extra="
+        )
+
+
+def check_ahead(subjects: Mapping[tree.Path, Any], *, trainable_only: bool) -> None:
+    """Raise what a run of these objects will, as far as that shows before a framework has set them up."""
+    for path, subject in subjects.items():
+        _check_stateful(path, subject)
+        if isinstance(subject, Module) and is_fsdp1(subject):  # reading it would set it up
+            continue
+        try:
+            part = _part_for(path, subject, dict, trainable_only=trainable_only and path == ("model",))
+            state = tree.map_leaves(part.finished(part.keep().state()), _as_far_as_made)
+        except Exception:  # it may have no state yet. If that lasts, the run will raise it
+            continue
+        manifest.draft(tree.nested({path: state}))
+
+
+def _as_far_as_made(_: tree.Path, leaf: Any) -> Any:
+    return None if isinstance(leaf, torch.Tensor) and (is_lazy(leaf) or leaf.is_meta) else tensors.plain(leaf)
 
 
 def check_loadable(parts: Parts) -> None:
@@ -129,7 +158,7 @@ class Capture:
             partitioned = [tree.dotted(path) for path, part in self._parts.items() if part.is_partitioned]
             fields |= {"rank": (dist.get_rank(), dist.get_world_size()), "partitioned": partitioned}
         state = {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, header.KEY: fields}
-        return Divisible(state) if fields["shards"] else state
+        return manifest.Divisible(state) if fields["shards"] else state
 
     def changed(self, *, thorough: bool) -> str | None:
         """The name of a tensor that is no longer as it was, if there is one."""

@@ -6,13 +6,11 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from p2psync._errors import UnreachableError
-from p2psync._format.tree import Path
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME, checked_name, checked_step, strings
@@ -23,7 +21,7 @@ from p2psync._training.loading import Loading
 from p2psync._training.part import Stateful
 from p2psync._training.ranks import Ranks
 from p2psync._training.small_parts import Generators
-from p2psync._training.state import parts_for
+from p2psync._training.state import parts_for, subjects_by_path
 from p2psync._wire.ticket import join_tickets, split_tickets
 
 
@@ -73,14 +71,10 @@ class TrainingSync:
             raise TypeError(f"node must be a p2psync.Node, not a {type(node).__name__}")
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-        extra = {} if extra is None else extra
-        if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
-            raise TypeError("extra must map names to objects, as in extra={'ema': ema}")
+        named = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+        subjects = subjects_by_path(named, {} if extra is None else extra)
         self._node, self._core = node, api.of(node)
         self._core.check_usable()
-        named = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
-        subjects: dict[Path, Any] = {(key,): subject for key, subject in named.items() if subject is not None}
-        subjects |= {("extra", key): subject for key, subject in extra.items()}
         if rng:  # last, since other objects may draw numbers as they load
             subjects["rng",] = Generators(model)
         self._name = checked_name(name)

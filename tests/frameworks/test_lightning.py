@@ -93,3 +93,13 @@ def test_state_that_only_a_checkpoint_hook_restores_is_pointed_out(donor, joiner
         p2psync.lightning.attach(trainer, node, join=join)
         trainer.fit(module_of(lightning.pytorch, 0), loader_of("stateful"))
     assert caplog.text.count("joined without what Ema restores") == 1
+
+
+def test_a_donor_whose_state_cannot_travel_is_told_as_it_attaches(donor):
+    class Keeper(lightning.Callback):
+        def state_dict(self):
+            return {"thing": object()}
+
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[Keeper()], **QUIET)
+    with pytest.raises(p2psync.UnsupportedValueError, match="Keeper.thing"):
+        p2psync.lightning.attach(trainer, donor)

@@ -93,9 +93,28 @@ def test_a_finished_run_gives_its_last_step_although_an_earlier_snapshot_is_held
     assert joiner.fetch(donor.ticket).step == 3
 
 
-def test_a_donor_whose_state_cannot_travel_is_told_before_it_trains(trainer, donor):
+def test_a_donor_whose_state_cannot_travel_is_told_as_it_attaches(trainer, donor):
+    class Opaque(torch.Tensor):
+        pass
+
     old = trainer()
-    p2psync.transformers.attach(old, donor, extra={"box": Box(thing=object())})
+    with pytest.raises(p2psync.UnsupportedValueError, match="extra.box.thing"):
+        p2psync.transformers.attach(old, donor, extra={"box": Box(thing=object())})
+    with pytest.raises(TypeError, match="extra.rate needs state_dict"):
+        p2psync.transformers.attach(old, donor, extra={"rate": 0.5})
+    old.model.register_buffer("table", torch.ones(1).as_subclass(Opaque))
+    with pytest.raises(p2psync.UnsupportedValueError, match="model.table"):
+        p2psync.transformers.attach(old, donor)
+
+
+def test_what_has_no_state_yet_is_looked_at_as_training_begins(trainer, donor):
+    old, box = trainer(), Box()
+    del box.state
+    extra = {"box": box, "lazy": torch.nn.LazyLinear(1), "meta": torch.nn.Linear(1, 1, device="meta")}
+    p2psync.transformers.attach(old, donor, extra=extra)
+    box.state = {"thing": object()}
+    extra["lazy"](torch.ones(1))
+    extra["meta"].to_empty(device="cpu")
     with pytest.raises(p2psync.UnsupportedValueError, match="extra.box.thing"):
         old.train()
     assert old.state.global_step == 0

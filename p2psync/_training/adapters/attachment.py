@@ -16,7 +16,8 @@ from p2psync._node.blocking import Node
 from p2psync._options import checked_name, checked_timeout, strings
 from p2psync._report import Report
 from p2psync._training.live_run import Block
-from p2psync._training.part import Stateful
+from p2psync._training.part import Stateful, is_stateful
+from p2psync._training.state import check_ahead, subjects_by_path
 from p2psync._training.sync import TrainingSync, gather_ticket
 from p2psync._wire.ticket import parse_ticket, split_tickets
 
@@ -70,6 +71,13 @@ class Attachment:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a p2psync.Node cannot move to another process. Start the ranks with torchrun, not by spawning")
+
+    def _check_ahead(self, callbacks: Iterable[object], extra: Mapping[str, Stateful], **subjects: Any) -> None:
+        """Before it becomes one of these callbacks. The objects are those of `_start` that exist by now."""
+        if any(isinstance(callback, Attachment) for callback in callbacks):
+            raise ValueError("this trainer is attached already. Attach it once")
+        given = {key: subject for key, subject in subjects.items() if is_stateful(subject)}  # and no stand-in for one
+        check_ahead(subjects_by_path(given, {**extra, **self._extra}), trainable_only=self._trainable_only)
 
     def _start(self, step: int, extra: Mapping[str, Stateful], **subjects: Any) -> bool:
         """Serve the run, from inside an open block. Returns whether it has joined another, which it does once."""
