@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -9,7 +10,8 @@ from tests.compat.builds import RELEASE, ROOT, Build, Process, has_release, inst
 @pytest.fixture(scope="package")
 def builds():
     if not has_release():
-        pytest.skip(f"the git history lacks the release, {RELEASE}: run `git fetch --unshallow`")
+        stop = pytest.fail if os.environ.get("P2PSYNC_REQUIRE_LAB") == "1" else pytest.skip
+        stop(f"the git history lacks the release, {RELEASE}: run `git fetch --unshallow`")
     return {"old": Build(install_release()), "new": Build(ROOT)}
 
 
