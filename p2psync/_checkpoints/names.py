@@ -19,8 +19,6 @@ class Format(enum.Enum):
     TORCH = (".pt", ".pth", ".bin", ".ckpt")
 
 
-SUFFIXES = ", ".join(suffix for kind in Format for suffix in kind.value)
-
 # The files, other than weights, that a receiver of layout 1 writes: those that `from_pretrained` reads as data, and
 # those that a licence asks to pass on.
 _DATA_FILES = (
