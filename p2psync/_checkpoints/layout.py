@@ -1,4 +1,4 @@
-"""The form in which a checkpoint travels. This is a format: docs/commands.md specifies it."""
+"""The form in which a checkpoint travels. This is a format: docs/internals/checkpoint-format.md specifies it."""
 
 from __future__ import annotations
 

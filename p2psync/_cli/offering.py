@@ -1,4 +1,4 @@
-"""A checkpoint as named states on a node. docs/checkpoints.md specifies the names and what they hold."""
+"""A checkpoint as named states on a node. docs/internals/checkpoint-format.md specifies them."""
 
 from __future__ import annotations
 

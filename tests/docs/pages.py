@@ -11,6 +11,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def programs(page):
+    """The Python blocks that begin with a file's name, by that name. The page's commands run them."""
+    return {name[1]: block for block in blocks(page, "python") if (name := re.match(r"# (\w+\.py)\n", block))}
+
+
+def fragments(page):
+    """The other Python blocks."""
+    return [block for block in blocks(page, "python") if block not in programs(page).values()]
+
+
 def commands(block):
     """Each line's machine and words."""
     lines = (line.partition("$ ") for line in block.splitlines() if line)

@@ -1,6 +1,5 @@
 """`python -m tests.docs.python_blocks PAGE...` runs their Python blocks, among the names that they take as given."""
 
-import builtins
 import contextlib
 import os
 import sys
@@ -11,7 +10,7 @@ import torch
 
 import p2psync
 from tests.distributed.ranks import take_seat
-from tests.docs.pages import blocks
+from tests.docs.pages import fragments
 
 
 class Enough(Exception):
@@ -27,9 +26,7 @@ def new_run():
     model = Model(4, 4)
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
-    ema = torch.nn.Linear(4, 4)
-    ema.update = lambda: None
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}, ema
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
 def enough(*_):
@@ -39,17 +36,17 @@ def enough(*_):
 def given(block, stack):
     """A peer to fetch from, which serves what the block expects of it, and the block's own objects."""
     donor, node = (stack.enter_context(p2psync.Node()) for _ in range(2))
-    theirs, their_ema = new_run()
-    if "sync" in block.replace("p2psync", "") or 'include="model"' in block:
-        p2psync.TrainingSync(donor, **theirs, extra={"ema": their_ema} if "ema" in block else None)
+    theirs = new_run()
+    is_training = "sync." in block.replace("p2psync.", "")
+    if is_training or 'include="model"' in block:
+        p2psync.TrainingSync(donor, **theirs)
     else:
         donor.publish(theirs["model"].state_dict())
-    own, ema = new_run()
-    data = [torch.ones(2, 4)] * 3
+    own, ema = new_run(), torch.nn.Linear(4, 4)
     names = {"p2psync": p2psync, "node": node, "donor": donor, "ema": ema, "evaluate": enough, **own}
     names |= dict.fromkeys(["ticket", "alice", "bob", "carol", "donor_ticket"], donor.ticket)
-    names |= {"data": data, "batches": lambda start: data, "tickets": [donor.ticket], "receiver_ticket": node.ticket}
-    if "sync." in block.replace("p2psync.", "") and "TrainingSync" not in block:
+    names["receiver_ticket"] = node.ticket
+    if is_training:
         names["sync"] = p2psync.TrainingSync(node, **own)
     if "init_process_group" in block:
         start_other_rank(donor, node, stack, is_first="join=" in block)
@@ -105,9 +102,8 @@ def for_cuda(stack):
 
 
 if __name__ == "__main__":
-    builtins.input = print
     for page in map(Path, sys.argv[1:]):
-        for block in blocks(page, "python"):
+        for block in fragments(page):
             with contextlib.ExitStack() as stack, contextlib.suppress(Enough):
                 names = given(block, stack)
                 try:

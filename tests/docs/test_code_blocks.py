@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from bench.torchft_env import torchft_path
-from tests.docs.pages import PAGES, ROOT, blocks, commands
+from tests.docs.pages import PAGES, ROOT, blocks, commands, fragments, programs
 
 pytestmark = pytest.mark.lab
 
@@ -27,7 +27,7 @@ def test_python_blocks_run(lab, tmp_path, with_torchft):
         status = lab.host("laptop").spawn(*command, cwd=tmp_path, env=environment, stdout=log, stderr=log).wait()
     output = (tmp_path / "log").read_text()
     assert status == 0, output[-4000:]
-    assert output.count("ran a block") == sum(len(blocks(page, "python")) for page in pages) > 0
+    assert output.count("ran a block") == sum(len(fragments(page)) for page in pages) > 0
 
 
 class Terminals:
@@ -48,8 +48,6 @@ class Terminals:
         if words[1] == "serve":
             (self._folder / words[2]).mkdir(exist_ok=True)
             save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
-        if words[1] == "run":
-            (self._folder / "train.py").write_text("import torch.distributed as d; d.init_process_group(); d.barrier()")
         if "-o" in words:  # on another machine it would not be there yet
             words[words.index("-o") + 1] += f"-{len(list(self._folder.iterdir()))}"
         waiting = self._running.get("fetch") if "--to" in words else None
@@ -57,7 +55,11 @@ class Terminals:
             earlier.terminate()
             earlier.wait()
         words = [self._ticket if word == "TICKET" else word for word in words]
-        process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, stdout=subprocess.PIPE, text=True)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE if "--follow" in words else None}
+        process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, text=True, **pipes)
+        if "--follow" in words:
+            assert any("Wrote step" in line for line in process.stderr)
+            process.terminate()
         if not waits:
             assert process.wait(100) == 0, words[:2]
             assert words[1] != "run" or self._running["run"].wait(100) == 0
@@ -70,16 +72,33 @@ class Terminals:
         if waiting is not None:
             assert waiting.wait(100) == 0
 
+    def run_program(self, machine, words):
+        """Given no ticket, it prints one and serves. Given one, it fetches, and then says at which step it is."""
+        host = self._lab.hosts.get(machine) or self._lab.host(machine)
+        arguments = [self._ticket if word == "TICKET" else word for word in words[1:]]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = host.spawn(sys.executable, "-u", *arguments, cwd=self._folder, text=True, **pipes)
+        if "TICKET" in words:
+            assert any(line.startswith("at step") for line in process.stdout), words
+        else:
+            self._ticket = process.stdout.readline().strip()
+            assert self._ticket.startswith("p2ps1"), words
 
-def uses_the_command(page):
-    return any(words[0] == "p2psync" for block in blocks(page, "console") for _, words in commands(block))
+
+def has_commands(page):
+    lines = (words for block in blocks(page, "console") for _, words in commands(block))
+    return bool(programs(page)) or any(words[0] == "p2psync" for words in lines)
 
 
-@pytest.mark.parametrize("page", [*filter(uses_the_command, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(has_commands, PAGES)], ids=lambda page: page.name)
 def test_commands_run(lab, tmp_path, page):
     terminals = Terminals(lab, tmp_path)
+    for name, program in programs(page).items():
+        (tmp_path / name).write_text(program)
     for block in blocks(page, "console"):
         forwarded = "ssh " in block  # to the same port, so both ends see one loopback. tests/lab has the real thing.
         for machine, words in commands(block):
             if words[0] == "p2psync":
                 terminals.run("home" if forwarded else machine, words)
+            elif words[0] == "python" and words[1] in programs(page):
+                terminals.run_program(machine, words)

@@ -24,7 +24,7 @@ class Reader(trainer_peer.TrainerPeer):
 
     def given(self, block, seed):
         trainer_peer.forget_accelerate()
-        names, _ = python_blocks.new_run()
+        names = python_blocks.new_run()
         names |= {"p2psync": p2psync, "torch": torch, "dataset": data()[:, :4]}
         if "transformers" in block:
             args = TrainingArguments(
