@@ -95,6 +95,7 @@ def test_commands_run(lab, tmp_path, page):
     terminals = Terminals(lab, tmp_path)
     for name, program in programs(page).items():
         (tmp_path / name).write_text(program)
+        assert any(name in words for block in blocks(page, "console") for _, words in commands(block))
     for block in blocks(page, "console"):
         forwarded = "ssh " in block  # to the same port, so both ends see one loopback. tests/lab has the real thing.
         for machine, words in commands(block):
