@@ -68,12 +68,12 @@ async def _create(cls: type[DHTNode], *args: Any, **options: Any) -> DHTNode:
     try:
         for event in tried:
             await event.wait()
-        node = await _stock_create(cls, **options | {"p2p": p2p})
+        dht = await _stock_create(cls, **options | {"p2p": p2p})
     except BaseException:
         await p2p.shutdown()
         raise
-    node._should_shutdown_p2p = True
-    return node
+    dht._should_shutdown_p2p = True
+    return dht
 
 
 def _behind(relays: Sequence[str]) -> dict[str, Any]:
