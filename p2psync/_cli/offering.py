@@ -46,12 +46,11 @@ class Offering:
         self._core = api.of(node)
         self._served = served
         self._offered: list[_Offered] = []
+        self._last_step = self._last_given = -1
 
     def publish(self, checkpoint: Checkpoint, step: int | None = 0) -> int:
-        """Blocks while it is hashed. Returns its step, which is a new one if none is given or that one is taken."""
-        taken = [old.step for old in self._offered]
-        if step is None or step in taken:
-            step = max(taken, default=-1) + 1
+        """Blocks while it is hashed. Returns its step, which may be above the one given."""
+        step = self._step_for(step)
         layout, files = checkpoint.layout, checkpoint.files
         states = {DEFAULT_NAME: checkpoint.weights} if layout.shards else {}
         if layout.others:
@@ -74,6 +73,14 @@ class Offering:
             self._core.catalog.adopt(name, snapshot)
         self._offered.append(_Offered(step, snapshots, files))
         self._core.publish(LAYOUT, {**layout.to_state(), "versions": versions, "mark": mark}, step)
+        return step
+
+    def _step_for(self, given: int | None) -> int:
+        """It falls only if the run has started over, since a follower passes over a step below the one it holds."""
+        step = given if given is not None and given < self._last_given else max(given or 0, self._last_step + 1)
+        if step in (taken := [old.step for old in self._offered]):
+            step = max(taken) + 1
+        self._last_step, self._last_given = step, self._last_given if given is None else given
         return step
 
     def announce_absence(self, reason: str) -> None:

@@ -110,6 +110,17 @@ def test_a_slow_receiver_keeps_its_checkpoint_and_unwanted_ones_are_freed(donor,
     assert [snapshot.step for snapshot in api.of(donor).catalog.snapshots("default")] == [1, 5]
 
 
+@pytest.mark.parametrize(
+    ("given", "steps"), [([None] * 4, [0, 1, 2, 3]), ([5, 5, 5, 6, 20], [5, 6, 7, 8, 20]), ([9, 2, 3], [9, 2, 3])]
+)
+def test_the_offered_step_falls_only_when_the_run_starts_over(donor, tmp_path, given, steps):
+    offering, path = Offering(donor), tmp_path / "model.pt"
+    for number, (step, expected) in enumerate(zip(given, steps, strict=True)):
+        torch.save(noise(1.5 + number / 10), path)
+        assert offering.overwritten() == ["model.pt"] * bool(number)
+        assert offering.publish(read_checkpoint(path, share=0), step) == expected
+
+
 def test_follow_waits_for_a_first_checkpoint_moves_deltas_and_survives_a_restart(cli, tmp_path):
     (run := tmp_path / "run").mkdir()
     server, ticket = cli.serve(run, "--watch", "--from-disk", "--compression", "on")
