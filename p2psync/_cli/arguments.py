@@ -23,7 +23,7 @@ MAX_TICKET_FILE_BYTES = 1 << 16
 # The lines of one paste, or the tickets of one `cat`, come closer together than this.
 _PAUSE_S = 0.5
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 _TICKET_START = re.compile(r"(?<![\w.-])(?=p2ps1)", re.IGNORECASE)
 
 
@@ -39,7 +39,7 @@ def parse_size(text: str, option: str) -> int:
 
 
 def parse_rate(text: str | None, option: str = "--upload-limit") -> int | None:
-    return None if text is None else parse_size(text.removesuffix("/s"), option)
+    return None if text is None else parse_size(text.strip().removesuffix("/s"), option)
 
 
 def read_each(words: Sequence[str] | None) -> list[str]:

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from p2psync._cli.arguments import parse_size, read_tickets
+from p2psync._cli.arguments import parse_rate, parse_size, read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._errors import BadTicketError
 from p2psync._wire.address import Address
@@ -28,7 +28,12 @@ def test_sizes_are_read_as_people_write_them(text, size):
     assert parse_size(text, "--size") == size
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1GB", "GB", "1,5GB", "100Mb", "10Mbit", "nan"])
+@pytest.mark.parametrize("text", ["500kB/s", " .5 MB/s ", "500\u00a0kB"])
+def test_rates_are_read_as_people_paste_them(text):
+    assert parse_rate(text) == 500_000
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1GB", "GB", "1,5GB", "100Mb", "10Mbit", "nan", "9" * 400])
 def test_a_size_in_doubt_is_refused(text):
     with pytest.raises(UsageError, match="--size takes a number of bytes"):
         parse_size(text, "--size")
