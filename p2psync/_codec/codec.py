@@ -35,11 +35,6 @@ def needs_base(encoded: bytes | memoryview) -> bool:
     return encoded[0] != _Method.PLANES
 
 
-def is_numeric(encoded: bytes | memoryview) -> bool:
-    """Whether only a peer with the feature `numeric-deltas` can decode this."""
-    return encoded[0] in (_Method.SPARSE_BY_EXPONENT, _Method.DIFFERENCE_PLANES)
-
-
 class CodecError(ProtocolError):
     """An encoded chunk is malformed, or is a delta and there is no base."""
 

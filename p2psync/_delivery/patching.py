@@ -20,7 +20,7 @@ from p2psync._format.manifest import digest
 from p2psync._staging import Stager, Streams
 from p2psync._store.assembly import Assembly, Base
 from p2psync._store.selection import Selection
-from p2psync._store.store import Store
+from p2psync._store.store import Store, window_apart
 from p2psync._threads import Stop, for_each
 
 # A prime, so that the sample follows no tensor's rows.
@@ -98,8 +98,7 @@ class PatchAssembly(Assembly):
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
         if self._is_first:  # little of it is likely to be like the target, so it goes straight to its place
             return super().window(chunks, spare)
-        size = self.selection.bounds[chunks.stop] - self.selection.bounds[chunks.start]
-        return memoryview(bytearray(size)) if spare is None else spare[:size]
+        return window_apart(self.selection.bounds, chunks, spare)
 
     def _keep(self, chunk: int, data: memoryview, *, in_window: bool) -> None:
         if chunk in self._patches:  # the target has it, and so has a twin

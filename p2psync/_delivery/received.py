@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from p2psync._errors import ProtocolError
+from p2psync._format.manifest import chunks_under
 from p2psync._format.slots import BlobSpec, Slot
 from p2psync._staging import Stager, Streams
 from p2psync._store.selection import Selection
@@ -84,7 +84,7 @@ def _changed(
 ) -> Iterator[tuple[torch.Tensor, int]]:
     """The parts of a tensor that lie in other chunks. One that is not contiguous has no parts."""
     bounds, end = selection.bounds, start + tensor.nbytes
-    chunks = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end))
+    chunks = chunks_under(bounds, start, end)
     for skipped, group in itertools.groupby(chunks, lambda chunk: selection.remote[chunk] in unchanged):
         if skipped:
             continue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from p2psync._errors import NoStateError, ProtocolError
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._format import manifest, tree
-from p2psync._format.manifest import HASH_BYTES, Manifest, digest, padded, split_hashes
+from p2psync._format.manifest import HASH_BYTES, Manifest, chunks_under, digest, padded, split_hashes
 from p2psync._format.slots import Slot
 from p2psync._lanes.worker import reject
 from p2psync._net.lane import Lane
@@ -106,9 +105,7 @@ class Comparison:
         for own, blob in zip(mine.blobs, other.blobs, strict=True):
             _, _, start, nbytes = theirs.blobs[blob]
             end = start + padded(nbytes)
-            for chunk in (
-                range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end)) if nbytes else ()
-            ):
+            for chunk in chunks_under(bounds, start, end) if nbytes else ():
                 first, last = max(start, bounds[chunk]), min(end, bounds[chunk + 1])
                 span = range(first - bounds[chunk], last - bounds[chunk])
                 yield _Piece(path, chunk, span, self._tensors[self._ours.blobs[own].offset], first - start)

@@ -289,10 +289,8 @@ class Fetch:
     def _activity(self) -> tuple[Phase, str]:
         """For code, and for people."""
         phase = self._phase or self._running.phase
-        if phase is Phase.CONNECTING:
-            for peer in self._peers.named:
-                if (activity := peer.standing.health.activity) is not None:
-                    return Phase.PEER_BUSY, f"waiting for peer {peer.label}, which is {activity}"
+        if phase is Phase.CONNECTING and (busy := self._peers.busy_with()):
+            return Phase.PEER_BUSY, busy
         if phase in (Phase.CONNECTING, Phase.UP_TO_DATE) and self._peers.unpublished is not None:
             phase = Phase.UNPUBLISHED
         if phase is Phase.DOWNLOADING and self._running is not self._newest:

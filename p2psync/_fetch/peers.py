@@ -74,6 +74,13 @@ class Peers:
     def wire_bytes(self) -> int:
         return sum(self._bytes_by_path(peer).total() for peer in self.everyone)
 
+    def busy_with(self) -> str | None:
+        """For people: what a named peer keeps us waiting with, if one does."""
+        for peer in self.named:
+            if (activity := peer.standing.health.activity) is not None:
+                return f"waiting for peer {peer.label}, which is {activity}"
+        return None
+
     def sources(self) -> tuple[Source, ...]:
         sources = []
         for peer in self.everyone:

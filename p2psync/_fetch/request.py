@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from p2psync._delivery.destinations import NewState
@@ -37,10 +36,8 @@ class Request:
     """The steps of lag that are not worth a round of catching up."""
     keep_base: bool = False
     """Ask the peers to keep the version for a while, since a request for deltas against it may follow."""
-    cache_dir: Path | None = None
-    """Where to assemble the state, if not in the node's own cache."""
     cache: Cache | None = None
-    """The same, for a caller that has its own kind of place for chunks."""
+    """Where to assemble the state, if not in the node's own cache."""
     wait: bool | None = None
     """Wait for a live peer that has yet to publish the state, or the step. With False, the error names this option."""
     seed: bool = False

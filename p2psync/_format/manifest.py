@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -50,6 +51,11 @@ def digest(data: bytes | memoryview) -> bytes:
 
 def padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def chunks_under(bounds: Sequence[int], start: int, end: int) -> range:
+    """The chunks that hold these bytes, of which there must be some."""
+    return range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, end))
 
 
 class Divisible(NamedTuple):

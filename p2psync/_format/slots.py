@@ -100,6 +100,12 @@ class Slot:
     def signature(self) -> tuple[str, object, tuple[int, ...]]:
         return self.kind, self.dtype, self.shape
 
+    @property
+    def nbytes(self) -> int:
+        """Of a dense tensor or an array."""
+        dtype: Any = self.dtype
+        return math.prod(self.shape) * int(dtype.itemsize)
+
     def build(self, blob: Callable[[int], torch.Tensor]) -> Any:
         return self.dress(self.assemble(*map(blob, self.blobs)))
 

@@ -26,7 +26,7 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
-from p2psync._node.engine import Engine, destination_for, watching
+from p2psync._node.engine import Engine, watching
 from p2psync._node.follower import Follower
 from p2psync._node.gather import ATTEMPTS, WATCH_S, Gather, aim, each, no_common_step
 from p2psync._node.portal import InCaller, Portal
@@ -45,7 +45,6 @@ __all__ = [
     "WATCH_S",
     "CatchUp",
     "Core",
-    "LiveSource",
     "Meter",
     "Patience",
     "Phase",
@@ -56,7 +55,6 @@ __all__ = [
     "Still",
     "Torn",
     "aim",
-    "destination_for",
     "no_common_step",
     "of",
 ]
@@ -96,7 +94,6 @@ class Core:
         self.settings = settings
         self.stager = self._engine.stager
         self.catalog = self._engine.catalog
-        self.services = self._engine.server.services
         self.network, self.server = self._engine.network, self._engine.server
         """For the layers below, such as `_collectives`, that a front door puts together."""
 
@@ -135,9 +132,9 @@ class Core:
         with self.prepare(request) as prepared:
             return prepared.commit()
 
-    def follow(self, request: Request, *, rollback: bool = True) -> Generator[Fetched, None, None]:
+    def follow(self, request: Request) -> Generator[Fetched, None, None]:
         """The current version and then each newer one, all to the request's destination."""
-        return self._versions(Follower(self._engine, request, lambda _: request.destination, rollback=rollback))
+        return self._versions(Follower(self._engine, request, lambda _: request.destination, rollback=True))
 
     def _versions(self, follower: Follower) -> Generator[Fetched, None, None]:
         try:
@@ -245,7 +242,7 @@ class Core:
     def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
         """Start trio code that runs until it returns or the node closes. Any thread may call it, and none waits."""
         self.check_usable()
-        self._engine.soon(functools.partial(self._engine.spawn, work))
+        self._engine.soon(functools.partial(self.network.spawn, work))
 
     # Reaching peers
 

@@ -179,7 +179,7 @@ class AsyncNode(NodeBase):
         background = Background(
             self._engine, self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
         )
-        self._engine.spawn(background.run)
+        self._engine.network.spawn(background.run)
         try:
             yield AsyncSubscription(background)
         finally:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import logging
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,6 @@ from p2psync._store.served import Seed
 from p2psync._store.store import Cache, MemoryCache
 from p2psync._threads import run_sync
 from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket, split_tickets
-
-logger = logging.getLogger("p2psync")
 
 _HOUSEKEEPING_S = 1.0
 _DRAIN_POLL_S = 0.1
@@ -131,7 +128,7 @@ class Engine:
         try:
             with ungrouped():
                 async with trio.open_nursery() as nursery:
-                    self._nursery, self._token = nursery, trio.lowlevel.current_trio_token()
+                    self._token = trio.lowlevel.current_trio_token()
                     nursery.start_soon(self.network.run, self.listener)
                     nursery.start_soon(self._keep_house)
                     try:
@@ -161,18 +158,6 @@ class Engine:
         if not self.in_forked_child:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
-
-    def spawn(self, work: Callable[[], Awaitable[object]]) -> None:
-        """Call it in the trio thread. What the work raises is logged, and does not end the node."""
-
-        async def run() -> None:
-            try:
-                await work()
-            except Exception:
-                logger.exception("a background task failed")
-
-        if not self._closed:
-            self._nursery.start_soon(run)
 
     async def _keep_house(self) -> None:
         while True:
@@ -250,11 +235,7 @@ class Engine:
         return None
 
     def resources(self, request: Request) -> Resources:
-        if request.cache is not None:
-            return dataclasses.replace(self._resources, cache=request.cache)
-        if request.cache_dir is None:
-            return self._resources
-        return dataclasses.replace(self._resources, cache=self._open_cache(request.cache_dir))
+        return self._resources if request.cache is None else dataclasses.replace(self._resources, cache=request.cache)
 
     def new_fetch(self, request: Request) -> Fetch | Gather:
         """Call it in the user's thread, whose CUDA streams the fetch will respect."""

@@ -289,10 +289,8 @@ class Gather:
         if reports:
             phase, slowest = max(reports, key=lambda one: (one[0] is not Phase.APPLYING, one[1].eta or 0))
             text = slowest.phase
-        else:
-            for peer in (peer for peers in self._ranks for peer in peers.named):
-                if (activity := peer.standing.health.activity) is not None:
-                    phase, text = Phase.PEER_BUSY, f"waiting for peer {peer.label}, which is {activity}"
+        elif busy := next(filter(None, map(Peers.busy_with, self._ranks)), None):
+            phase, text = Phase.PEER_BUSY, busy
         return phase, Progress(
             phase=text,
             done_bytes=sum(part.done_bytes for part in parts),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from p2psync._format.manifest import digest
+from p2psync._format.manifest import chunks_under, digest
 from p2psync._staging import Stager, Streams
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store
@@ -118,9 +118,7 @@ class Assembly:
             {
                 chunk
                 for start, tensor in own
-                for chunk in range(
-                    bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, start + tensor.nbytes)
-                )
+                for chunk in chunks_under(bounds, start, start + tensor.nbytes)
                 if hashes[chunk] in self._wanted
             }
         )

@@ -26,6 +26,8 @@ import numpy as np
 
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
 from p2psync._format.manifest import HASH_BYTES, MAX_CHUNK_BYTES, digest, split_hashes
+from p2psync._store.files.extents import pwrite_all
+from p2psync._store.store import window_apart
 from p2psync._text import format_bytes
 
 _MAGIC = b"p2psync chunks 1"
@@ -130,14 +132,11 @@ class DiskStore:
             os.ftruncate(self.fd, self.file_size)
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
-        size = self.bounds[chunks.stop] - self.bounds[chunks.start]
-        return memoryview(bytearray(size)) if spare is None else spare[:size]
+        return window_apart(self.bounds, chunks, spare)
 
     def write(self, data: memoryview, at: int) -> None:
         with explained(self.path.parent, self.file_size):
-            while data:
-                count = os.pwrite(self.fd, data, at)
-                data, at = data[count:], at + count
+            pwrite_all(self.fd, at, data)
 
     def keep(self, chunk: int, data: memoryview) -> None:
         self.write(data, self._data_at + self.bounds[chunk])

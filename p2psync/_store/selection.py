@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections.abc import Iterable, Mapping
 
-from p2psync._format.manifest import Manifest
+from p2psync._format.manifest import Manifest, chunks_under
 
 
 class Selection:
@@ -23,9 +22,9 @@ class Selection:
             if spans is not None:
                 start, nbytes = start + spans[blob].start, len(spans[blob])
             if nbytes:
-                first = bisect.bisect_right(theirs, start) - 1
-                starts[blob] = start, first
-                for chunk in range(first, bisect.bisect_left(theirs, start + nbytes, first)):
+                chunks = chunks_under(theirs, start, start + nbytes)
+                starts[blob] = start, chunks.start
+                for chunk in chunks:
                     share = min(start + nbytes, theirs[chunk + 1]) - max(start, theirs[chunk])
                     payload[chunk] = payload.get(chunk, 0) + share
         self.remote = sorted(payload)

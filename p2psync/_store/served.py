@@ -14,6 +14,7 @@ import torch
 
 from p2psync._codec import Element
 from p2psync._errors import Gone as Gone
+from p2psync._format.manifest import chunks_under
 from p2psync._store.assembly import Assembly
 from p2psync._store.store import Store
 
@@ -29,11 +30,11 @@ def _by_chunks(store: Store) -> Lend:
     """For a store whose chunks do not lie together."""
 
     def lend(span: range) -> memoryview:
-        first, end = bisect.bisect_right(store.bounds, span.start) - 1, bisect.bisect_left(store.bounds, span.stop)
-        data = memoryview(b"".join(map(store.read, range(first, end))))
-        if len(data) != store.bounds[end] - store.bounds[first]:
+        chunks = chunks_under(store.bounds, span.start, span.stop)
+        data = memoryview(b"".join(map(store.read, chunks)))
+        if len(data) != store.bounds[chunks.stop] - store.bounds[chunks.start]:
             raise Gone
-        return data[span.start - store.bounds[first] :][: len(span)]
+        return data[span.start - store.bounds[chunks.start] :][: len(span)]
 
     return lend
 

@@ -43,6 +43,12 @@ class Store(Protocol):
         """All the bytes, for the caller to own and change."""
 
 
+def window_apart(bounds: Sequence[int], chunks: range, spare: memoryview | None) -> memoryview:
+    """The `window` of chunks that have no place of their own in memory."""
+    size = bounds[chunks.stop] - bounds[chunks.start]
+    return memoryview(bytearray(size)) if spare is None else spare[:size]
+
+
 class Cache(Protocol):
     """What fetches leave behind for later ones."""
 

@@ -45,10 +45,7 @@ _REFUSAL = frame(b"")
 
 
 class Foreign(Exception):
-    """The other side is not p2psync. `opening` is how it began."""
-
-    def __init__(self, opening: bytes) -> None:
-        self.opening = opening
+    """The other side is not p2psync."""
 
 
 class Refused(Exception):
@@ -94,7 +91,7 @@ def _greet(role: str) -> Script[tuple[bytes, frozenset[Feature], str]]:
     if opening == MAGIC[:5]:
         opening += yield len(MAGIC) - 5
     if opening != MAGIC:
-        raise Foreign(opening)
+        raise Foreign
     body = yield from _read_frame()
     try:
         fields = unpack_map(body)

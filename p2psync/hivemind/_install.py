@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from p2psync._options import NodeOptions, Settings
+from p2psync._options import NodeOptions, Settings, checked_flag
 from p2psync.hivemind import _averager, _optimizer
 from p2psync.hivemind._gradients import GradientAverager, PowerSGDGradientAverager, TrainingAverager
 from p2psync.hivemind._libp2p.circuits import use_circuits
@@ -36,8 +36,7 @@ def install(
         extra_state: The `extra_state` of every `Optimizer`.
     """
     Settings(**node_options or {})
-    if not isinstance(behind_nat, bool):
-        raise TypeError(f"behind_nat must be True or False, not {behind_nat!r}")
+    checked_flag("behind_nat", behind_nat)
     _optimizer.default_extra_state = checked_option(extra_state)
     _averager.default_options = node_options.copy() if node_options else {}
     use_circuits(behind_nat)

@@ -11,7 +11,7 @@ from typing import Any
 from hivemind.optim import optimizer as stock
 
 from p2psync._backoff import Backoff
-from p2psync._options import NodeOptions
+from p2psync._options import NodeOptions, checked_flag
 from p2psync._report import Report
 from p2psync.hivemind._averager import DecentralizedAverager, Inherited, building, resolve_options
 from p2psync.hivemind._averaging.accounting import RoundReport, latest_of
@@ -56,8 +56,7 @@ class Optimizer(_Stock):
         extra_state: ExtraStateOption = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(catch_up, bool):
-            raise TypeError(f"catch_up must be True or False, not {catch_up!r}")
+        checked_flag("catch_up", catch_up)
         # hivemind replaces client_mode=True by the DHT's mode, but the user has asked not to be reached.
         self._wants_client_mode = bool(kwargs.get("client_mode"))
         self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)

@@ -75,7 +75,7 @@ async def greet(member, lane):
 
 
 def test_a_service_is_reached_by_its_grant_or_by_name_under_the_swarm_key(donor, dial):
-    services = api.of(donor).services
+    services = api.of(donor).server.services
     named = dial(bytes.fromhex(donor.key))
     assert ask(named, Open("greeter")) == Failure(messages.NO_SERVICE)
     services.register("greeter", greet)

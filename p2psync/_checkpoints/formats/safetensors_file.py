@@ -127,17 +127,13 @@ def lay_out(tensors: Mapping[str, Dense], header: bytes | None = None) -> tuple[
     else:
         names = _order_in(header, tensors)
     head = _LENGTH.pack(len(header)) + header
-    *offsets, size = itertools.accumulate((_nbytes(tensors[name]) for name in names), initial=len(head))
+    *offsets, size = itertools.accumulate((tensors[name].nbytes for name in names), initial=len(head))
     return head, dict(zip(names, offsets, strict=True)), size
 
 
 def _itemsize(tensor: Dense) -> int:
     assert isinstance(tensor.dtype, torch.dtype)
     return tensor.dtype.itemsize
-
-
-def _nbytes(tensor: Dense) -> int:
-    return math.prod(tensor.shape) * _itemsize(tensor)
 
 
 def _dtype_name(tensor: Dense) -> str | None:
@@ -151,8 +147,8 @@ def _entries(tensors: Mapping[str, Dense], names: Iterable[str]) -> dict[str, An
         dtype, shape = _dtype_name(tensor), list(tensor.shape)
         if dtype == "F4" and shape:
             shape[-1] *= 2  # torch counts pairs
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + _nbytes(tensor)]}
-        offset += _nbytes(tensor)
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
     return entries
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import math
 import mmap
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -47,20 +46,20 @@ class Target:
                 raise not_flat(obstacle)
             self._head, by_name, self.size = safetensors_file.lay_out(content, wanted.header)
             self.places = [
-                Place(content[name].blobs[0], at, _size(content[name]), name) for name, at in by_name.items()
+                Place(content[name].blobs[0], at, content[name].nbytes, name) for name, at in by_name.items()
             ]
             return
         if wanted.kind is Kind.TORCH:
             slots = [leaf for _, leaf in tree.leaves(content) if isinstance(leaf, Slot)]
             self.loose = [blob for slot in slots if slot.kind != "tensor" for blob in slot.blobs]
-            slots = list({slot.blobs[0]: slot for slot in slots if slot.kind == "tensor" and _size(slot)}.values())
-            offsets, self.size = torch_file.lay_out(map(_size, slots))
+            slots = list({slot.blobs[0]: slot for slot in slots if slot.kind == "tensor" and slot.nbytes}.values())
+            offsets, self.size = torch_file.lay_out(slot.nbytes for slot in slots)
         else:
             slots = content if isinstance(content, list) else [content]
             if not all(isinstance(slot, Slot) and slot.kind in ("tensor", "array") for slot in slots):
                 raise invalid(f"{printable(path)} is not a string of bytes")
-            *offsets, self.size = itertools.accumulate(map(_size, slots), initial=0)
-        self.places = [Place(slot.blobs[0], at, _size(slot)) for slot, at in zip(slots, offsets, strict=True)]
+            *offsets, self.size = itertools.accumulate((slot.nbytes for slot in slots), initial=0)
+        self.places = [Place(slot.blobs[0], at, slot.nbytes) for slot, at in zip(slots, offsets, strict=True)]
 
     @property
     def is_verbatim(self) -> bool:
@@ -114,8 +113,3 @@ class Target:
         if self._kind is Kind.TORCH:
             return [(None, span) for name, span in torch_file.records(old.reader()).items() if "/data/" in name]
         return [(None, span) for span in pieces.cut(old.reader(), old.size)]
-
-
-def _size(slot: Slot) -> int:
-    dtype: Any = slot.dtype
-    return math.prod(slot.shape) * int(dtype.itemsize)

@@ -14,7 +14,7 @@ from p2psync._store.disk_store import allocate
 from p2psync._store.files.extents import Extent, Extents, Readable, pread_into, pwrite_all
 from p2psync._store.selection import Selection
 from p2psync._store.served import Gone
-from p2psync._store.store import Store
+from p2psync._store.store import Store, window_apart
 from p2psync._text import format_bytes, printable
 from p2psync._threads import Stop, for_each
 
@@ -103,8 +103,7 @@ class FileStore:
         self.hashes = hashes
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
-        size = self.bounds[chunks.stop] - self.bounds[chunks.start]
-        return memoryview(bytearray(size)) if spare is None else spare[:size]
+        return window_apart(self.bounds, chunks, spare)
 
     def keep(self, chunk: int, data: memoryview) -> None:
         for start, size, file, offset in self._extents.within(self._spans[chunk]):
