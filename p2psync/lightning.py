@@ -89,10 +89,10 @@ class _Progress:
         self.state = {key: state[key] for key in self.state}
 
 
-def _overrides(subject: object, method: str) -> bool:
-    """Lightning's base classes have methods that do nothing. What `WeightAveraging` saves in them travels anyway."""
+def _overrides(subject: object, method: str, *but: str) -> bool:
+    """Lightning's base classes have methods that do nothing. Those of the classes named in `but` do not count."""
     owners = {kind.__name__ for kind in type(subject).__mro__ if method in vars(kind)}
-    return bool(owners - {"Callback", "CheckpointHooks", "LightningDataModule", "WeightAveraging"})
+    return bool(owners - {"Callback", "CheckpointHooks", "LightningDataModule", *but})
 
 
 def _further_objects(trainer: Any) -> dict[str, Any]:
@@ -136,7 +136,9 @@ class _Hooks(Attachment):
             if 0 <= trainer.max_epochs <= trainer.current_epoch or 0 <= trainer.max_steps <= trainer.global_step:
                 logger.warning("joined at step %d, where max_epochs or max_steps ends this run.", trainer.global_step)
             hooked = [
-                type(one).__name__ for one in (module, *trainer.callbacks) if _overrides(one, "on_load_checkpoint")
+                type(one).__name__
+                for one in (module, *trainer.callbacks)
+                if _overrides(one, "on_load_checkpoint", "WeightAveraging")  # whose averaged model travels anyway
             ]
             if hooked and not self._extra:
                 logger.warning(
