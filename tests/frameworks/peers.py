@@ -32,6 +32,7 @@ class Peer(logging.Handler):
     def __init__(self, node, pipe):
         super().__init__()
         self.node, self.pipe, self.folder = node, pipe, tempfile.TemporaryDirectory()
+        self.warnings = []
         logging.getLogger("p2psync").addHandler(self)
 
     def emit(self, record):
