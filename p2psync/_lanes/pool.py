@@ -204,13 +204,16 @@ class LanePool:
 
     def _take_turn(self) -> bool:
         """Whether one more lane may be dialled now. After a fault they go singly, until one has been served."""
-        if self._trial is not None and self._trial.received > REFUSAL_BYTES and not self._trial.aborted.is_set():
-            self._recover()
+        self._review_trial()
         if self._failing_since is not None:
             if (now := trio.current_time()) < self._retry_at:
                 return False
             self._retry_at = now + self._pause(now)
         return True
+
+    def _review_trial(self) -> None:
+        if self._trial is not None and self._trial.received > REFUSAL_BYTES and not self._trial.aborted.is_set():
+            self._recover()
 
     def _pause(self, now: float) -> float:
         return self._backoff.next(at_most=_LONGEST_PAUSE_S if self._workers else self._urgent_pause(now))
@@ -245,6 +248,7 @@ class LanePool:
         silent: set[LaneWorker] = set()
         while not transfer.is_finished:
             now = trio.current_time()
+            self._review_trial()  # or a fault much later would count as the same outage, and get a long pause
             target = max(1, transfer.most_lanes(learner.target(now, transfer, self._newest, self._sample(transfer))))
             known, silent = silent, {worker for worker in self._workers if worker.is_silent(now)}
             for worker in silent - known:

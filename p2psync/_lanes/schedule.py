@@ -82,6 +82,7 @@ class ChunkRequest:
     split: Split | None = None
     offset: int = 0
     """Where in the chunk the piece begins, if this is one of a `split`."""
+    is_written: bool = False
     is_last: bool = False
     """Whether its answer was the one that completed the chunk."""
 
@@ -208,8 +209,11 @@ class Schedule:
     def close_lane(self, lane: LaneState) -> None:
         """What it still owed is wanted again."""
         self._lanes.remove(lane)
-        if lane.claimed:
-            self._spoil(lane.pending[0])
+        if lane.claimed and (piece := lane.pending[0]).split is not None:
+            if piece.is_written:
+                self._spoil(piece)
+            else:  # it was damaged on the way, which says nothing against the other pieces
+                piece.split.claimed.discard(piece.offset)
         for request in lane.pending:
             self._want_again(request)
         self._recount()
@@ -401,7 +405,7 @@ class Schedule:
     def completes(self, request: ChunkRequest) -> bool:
         """A claimed answer is written. Whether its chunks are now whole, and so are to be verified."""
         if request.split is not None:
-            request.split.written += request.size
+            request.split.written, request.is_written = request.split.written + request.size, True
             request.is_last = request.split.written == request.split.size
         return request.split is None or request.is_last
 

@@ -200,7 +200,8 @@ def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor,
 
     offer("sitecustomize.py")
     done = cli.run("fetch", donor.ticket, "-o", "out")
-    assert r"\x1b[2J, sitecustomize.py" in done.stderr
+    assert "only --trust writes: sitecustomize.py" in done.stderr
+    assert r"not written: \x1b[2J" in done.stderr
     assert os.listdir(tmp_path / "out") == ["model.bin"]
 
 

@@ -18,9 +18,10 @@ from p2psync._net import listener
 from p2psync._serve import admission, sending
 from p2psync._store.served import in_memory
 from p2psync._store.snapshot import Snapshot
+from p2psync._wire import messages
 from p2psync._wire.address import parse_address
 from p2psync._wire.handshake import MAGIC
-from p2psync._wire.records import header
+from p2psync._wire.records import OVERHEAD, header
 from tests.support import MIB, assert_same, noise, rewrite
 
 
@@ -45,7 +46,7 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
     ticket = rewrite(donor.ticket, key=(grant := keyring.grant("shared")))
     assert joiner.fetch(ticket, name="shared").state == 1
     for name in ("private", "other"):
-        with pytest.raises(p2psync.NoStateError, match=f"the name '{name}'. It has: 'shared'.$"):
+        with pytest.raises(p2psync.NoStateError, match=f"the name '{name}'. It has: 'shared'. To wait"):
             joiner.fetch(ticket, name=name)
     keyring.revoke(grant)
     with pytest.raises(p2psync.NotAuthorizedError):
@@ -57,8 +58,9 @@ def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node,
     joiner = make_node(listen=None, compression="off")  # or the time spent encoding, which is sent, varies the length
     donor.publish(state := {"w": noise(1 / 256)})
     joiner.fetch(donor.ticket)  # so that no heartbeat during the hashing adds to the length
-    joiner.fetch((clean := make_proxy(donor)).ticket)
-    length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - 100  # less the farewell
+    got = joiner.fetch((clean := make_proxy(donor)).ticket)
+    farewell = len(messages.encode(messages.Done("default", bytes.fromhex(got.version)))) + OVERHEAD
+    length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - farewell
     for position in [*range(2, min(length, 640), 37), length - 1]:
         proxy = make_proxy(donor, **{direction: [position]})
         assert_same(joiner.fetch(proxy.ticket).state, state)
@@ -72,10 +74,17 @@ def test_changed_bytes_in_a_long_transfer_cost_only_their_records(donor, joiner,
     assert 64 * MIB < got.report.wire_bytes < 90 * MIB
 
 
+def test_a_link_that_damages_every_chunk_costs_only_the_damaged_pieces(donor, joiner, make_proxy):
+    donor.publish(state := noise(1))
+    got = joiner.fetch(make_proxy(donor, flip_at=range(5000, 10**8, 10**6)).ticket)
+    assert_same(got.state, state)
+    assert got.report.wire_bytes < 20 * MIB
+
+
 def test_a_link_that_damages_everything_is_reported(donor, make_node, make_proxy):
     donor.publish(noise(1))
     with pytest.raises(p2psync.StalledError, match="nothing intact.*damaged"):
-        make_node(listen=None, stall_timeout=1).fetch(make_proxy(donor, flip_at=range(5000, 10**8, 10**6)).ticket)
+        make_node(listen=None, stall_timeout=1).fetch(make_proxy(donor, flip_at=range(5000, 10**8, 20_000)).ticket)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +132,7 @@ def forge(donor, tree, blobs=(), data=b"", **fields):
     snapshot = Snapshot(0, b"", [0, len(data)])
     snapshot.fill(in_memory(memoryview(data)))
     snapshot.manifest = fields.get("raw") or msgpack.packb(fields)
+    snapshot.hashes = {0: blake3(data).digest()}
     snapshot.version = blake3(snapshot.manifest).digest()
     donor._engine.catalog._versions_of("default").snapshots = (snapshot,)
 
