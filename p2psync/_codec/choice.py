@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from p2psync import _native
+
+if TYPE_CHECKING:
+    import torch
 
 # A plane with more bits of entropy per byte saves under 3%, which is not worth the time on both sides.
 _WORTH_PACKING_BITS = 7.75
@@ -21,6 +24,10 @@ class Element(NamedTuple):
 
     width: int  # in bytes; of one component, for complex numbers
     floating: bool
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> Element:
+        return cls(dtype.itemsize // (1 + dtype.is_complex), dtype.is_floating_point or dtype.is_complex)
 
 
 class Transform(enum.IntEnum):

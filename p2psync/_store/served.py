@@ -66,8 +66,7 @@ class ChunkSource:
     def element(self, offset: int) -> Element:
         """What the chunk that starts here is made of."""
         place = bisect.bisect_right(self._dtypes, offset, key=lambda entry: entry[0])
-        dtype = self._dtypes[place - 1][1] if place else torch.uint8
-        return Element(dtype.itemsize // (1 + dtype.is_complex), dtype.is_floating_point or dtype.is_complex)
+        return Element.of(self._dtypes[place - 1][1] if place else torch.uint8)
 
     def fill(self, lend: Lend) -> None:
         with self._lock:

@@ -69,6 +69,7 @@ class Work(dist.Work):
     def of_all(cls, works: Sequence[Work]) -> Work:
         whole = cls([tensor for work in works for tensor in work._tensors], len(works))
         for work in works:
+            whole.on_blocked += work.on_blocked
             work._when_done(lambda work=work: whole.finish_part(work._error))  # type: ignore[misc]
         return whole
 

@@ -203,7 +203,14 @@ def test_arguments_that_cannot_be_are_refused(make_node, arguments):
         p2psync.distributed.init_process_group(make_node(), **arguments)
 
 
-def test_a_rank_that_waits_is_no_deadlock_while_the_other_can_still_call(make_world):
+def coalesced_barrier(group):
+    group._start_coalescing(cpu := torch.device("cpu"))
+    group.barrier()
+    return group._end_coalescing(cpu)
+
+
+@pytest.mark.parametrize("barrier", [lambda group: group.barrier(), coalesced_barrier], ids=["alone", "coalesced"])
+def test_a_rank_that_waits_is_no_deadlock_while_the_other_can_still_call(make_world, barrier):
     world = make_world(2)
     clone, operations = world.new_group([0, 1]), world.ranks[1].seat._job.operations
     elsewhere = clone[1].barrier()
@@ -215,5 +222,5 @@ def test_a_rank_that_waits_is_no_deadlock_while_the_other_can_still_call(make_wo
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         late = pool.submit(call_late)
-        assert world.groups[0].barrier().wait() and late.result() is None
+        assert barrier(world.groups[0]).wait() and late.result() is None
     assert clone[0].barrier().wait() and elsewhere.wait()

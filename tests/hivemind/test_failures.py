@@ -260,6 +260,14 @@ def test_being_the_first_peer_is_normal(peers, run):
     assert peers[0].report() is None and not peers[0].log("WARNING", "ERROR")
 
 
+def thaw_after_two_attempts(peer, pid):
+    def thaw():
+        wait_until(lambda: peer.log("WARNING").count("Retrying in") >= 2, 60)
+        os.kill(pid, signal.SIGCONT)
+
+    threading.Thread(target=thaw, daemon=True).start()
+
+
 def test_a_peer_that_is_behind_retries_with_growing_pauses_until_a_donor_serves(peers, run):
     donor, joiner, _ = peers
     donor.build("optimizer", run, target_batch_size=2)
@@ -269,11 +277,10 @@ def test_a_peer_that_is_behind_retries_with_growing_pauses_until_a_donor_serves(
     wait_until(lambda: joiner.run(global_epoch) == 4)
     donor.signal(signal.SIGSTOP, tree=False)
     try:
-        step = joiner.begin("batch")
-        time.sleep(4.5)  # two attempts, and the pause between them
+        joiner.run(thaw_after_two_attempts, donor._process.pid)
+        joiner.batch()
     finally:
         donor.signal(signal.SIGCONT)
-    step.result()
     assert joiner.state() == donor.state()
     assert re.findall(r"Retrying in (\d+) s", joiner.log("WARNING"))[:2] == ["1", "2"]
 

@@ -11,7 +11,6 @@ import torch
 from blake3 import blake3
 
 from p2psync._codec import Element
-from p2psync._collectives.channel import element_of
 from p2psync._collectives.reduction import CHUNK_BYTES, SERIAL
 from p2psync._errors import ProtocolError
 from p2psync._packing import pack
@@ -126,7 +125,7 @@ class Exact:
         return chunk.nbytes
 
     def element(self, chunk: Chunk) -> Element | None:
-        return element_of(chunk.dtype)
+        return Element.of(chunk.dtype)
 
     def share(self, chunk: Chunk, weight: float) -> bytes | memoryview:
         return _raw(chunk.values()) if weight else b""

@@ -5,8 +5,7 @@ both ways, so it is enough that one of the two peers can dial the other.
 """
 
 from p2psync._collectives.channel.channel import Channel, NoChannels, turn_away
-from p2psync._collectives.channel.coder import element_of
 from p2psync._collectives.channel.inbox import Slot, new_buffer
 from p2psync._collectives.channel.worker import FULL
 
-__all__ = ["FULL", "Channel", "NoChannels", "Slot", "element_of", "new_buffer", "turn_away"]
+__all__ = ["FULL", "Channel", "NoChannels", "Slot", "new_buffer", "turn_away"]

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 from p2psync._codec import Codec, Element
 
 # On a faster link, encoding at one end and decoding at the other costs more time than it saves.
@@ -15,10 +13,6 @@ _FAST_BYTES_PER_S = 150e6
 _MEMORY_S = 10.0
 # A shorter piece fits a packet or two either way.
 _LEAST = 4 << 10
-
-
-def element_of(dtype: torch.dtype) -> Element:
-    return Element(dtype.itemsize // (2 if dtype.is_complex else 1), dtype.is_floating_point or dtype.is_complex)
 
 
 class Coder:

@@ -37,11 +37,12 @@ class KeyValueStore:
     def ask(self, query: Query, on_reply: OnReply) -> None:
         """`on_reply` must not block."""
         with self._lock:
-            if len(self._waiting) >= _MAX_WAITING:
+            if self._answer(asked := _Waiting(query, on_reply)):
+                self._waiting = [waiting for waiting in self._waiting if not self._answer(waiting)]
+            elif len(self._waiting) < _MAX_WAITING:
+                self._waiting.append(asked)
+            else:
                 on_reply(Reply(error="too many requests are waiting for keys.", id=query.id))
-                return
-            self._waiting.insert(0, _Waiting(query, on_reply))
-            self._waiting = [waiting for waiting in self._waiting if not self._answer(waiting)]
 
     def tick(self, passed: float) -> None:
         with self._lock:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from p2psync._collectives.channel import Channel, Slot, element_of, new_buffer
+from p2psync._codec import Element
+from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.exchange import Address, Buffers, Exchange
 from p2psync._collectives.job.matching import ID_BYTES, Matching
@@ -183,7 +184,7 @@ class Operation:
         else:
             self._unconfirmed[receiver] += 1
             on_delivered = functools.partial(self.note_delivered, receiver, 1)
-        element = element_of(DTYPES[next(iter(self.submissions.values())).call.dtype])
+        element = Element.of(DTYPES[next(iter(self.submissions.values())).call.dtype])
         head = _HEAD.pack(messages.CHUNK, self.id, *address)
         self._machine.channels[receiver].send(head, data, element=element, tag=self.id, on_delivered=on_delivered)
 

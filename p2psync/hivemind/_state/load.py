@@ -170,7 +170,7 @@ class Load:
             if isinstance(subkey, bytes) and isinstance(getattr(record, "value", None), int | float)
         }
         priorities.pop(dht.peer_id, None)
-        peers = sorted(priorities, key=lambda peer: (-priorities[peer], random.random()))
+        peers = sorted(priorities, key=lambda peer: (-priorities[peer], random.SystemRandom().random()))
         return (list(tier) for _, tier in itertools.groupby(peers, priorities.__getitem__))
 
     def _introduce(self, peers: list[PeerID]) -> tuple[dict[PeerID, Ticket], list[PeerID], list[PeerID]]:
