@@ -90,7 +90,8 @@ class Core:
         except SyncError:
             self._engine.network.close()
             raise
-        self._farewells: list[Callable[[], Awaitable[object]]] = []
+        self.farewells: set[Callable[[], Awaitable[object]]] = set()
+        """What `close` awaits while the lanes are still open. Each must bound its own waits."""
         self.settings = settings
         self.stager = self._engine.stager
         self.catalog = self._engine.catalog
@@ -109,15 +110,11 @@ class Core:
         if self.in_forked_child:
             return
         try:
-            while self._farewells:
+            while self.farewells:
                 with contextlib.suppress(SyncError):
-                    self.run(self._farewells.pop())
+                    self.run(self.farewells.pop())
         finally:
             self._portal.close()
-
-    def before_close(self, farewell: Callable[[], Awaitable[object]]) -> None:
-        """Have `close` await this while the lanes are still open. It must bound its own waits."""
-        self._farewells.append(farewell)
 
     # Fetching
 

@@ -49,4 +49,4 @@ def init_process_group(
     if not (timeout is None or isinstance(timeout, datetime.timedelta)):
         raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
     terms = Terms(None if join is None else parse_ticket(join), world_size, 1, rank)
-    _backend.initialize(lambda: OwnSeat(api.of(node), terms, timeout), timeout)
+    _backend.initialize(OwnSeat(api.of(node)), terms, timeout)

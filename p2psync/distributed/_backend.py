@@ -13,9 +13,11 @@ import torch.distributed as dist
 from torch.distributed import constants
 from torch.distributed import distributed_c10d as c10d
 
+from p2psync._collectives.job.roster import Terms
+from p2psync._signals import uninterrupted
 from p2psync.distributed._group import NAME, ProcessGroup, device_types
 from p2psync.distributed._rank import Rank
-from p2psync.distributed._seat import Seat
+from p2psync.distributed._seat import OwnSeat, Seat
 from p2psync.distributed._store import Store
 
 # The package's attribute of this name is a function.
@@ -91,19 +93,31 @@ def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: b
 _current: list[_Takeover] = []
 
 
-def initialize(take_seat: Callable[[], Seat], timeout: datetime.timedelta | None) -> None:
-    """Make the default group now. Torch is left as it was once that is destroyed."""
-    while _current:  # before 2.7, torch does not tell a group that it is destroyed
-        _current.pop().end()
-    seat = take_seat()
-    _current.append(takeover := _Takeover(seat, is_final=False))
-    takeover.store.set_timeout(timeout or constants.default_pg_timeout)
+def initialize(seat: OwnSeat, terms: Terms, timeout: datetime.timedelta | None) -> None:
+    """Make the default group now. Torch is left as it was once that is destroyed.
+
+    After any failure this rank has left the job. The others would take it for busy, and wait without limit.
+    """
+    _end_takeovers()  # before 2.7, torch does not tell a group that it is destroyed
     try:
+        seat.join(terms, timeout)
+        with uninterrupted("the making of the process group"):
+            _current.append(takeover := _Takeover(seat, is_final=False))
+        takeover.store.set_timeout(timeout or constants.default_pg_timeout)
         # Any backend that torch knows will do, as ours takes its place.
         dist.init_process_group(store=takeover.store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)
     except BaseException:
-        takeover.end()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        _end_takeovers()
+        seat.leave()
         raise
+
+
+def _end_takeovers() -> None:
+    while _current:
+        _current[-1].end()
+        _current.pop()
 
 
 def intercept(seat: Seat) -> None:

@@ -76,7 +76,10 @@ class Rank:
         self._pending: dict[Request, None] = {}
         self._submitted = threading.Event()
         self._is_closed = False
-        threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True).start()
+        try:
+            threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True).start()
+        except RuntimeError:
+            raise out_of_threads() from None
 
     def enqueue(self, request: Request) -> None:
         if self._is_closed or os.getpid() != self._process:

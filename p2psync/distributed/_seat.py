@@ -61,12 +61,17 @@ class Seat(abc.ABC):
 
 
 def form_job(
-    core: api.Core, terms: Terms, say: Callable[[str], object], timeout: float = math.inf
+    core: api.Core,
+    terms: Terms,
+    say: Callable[[str], object],
+    timeout: float = math.inf,
+    on_made: Callable[[Job], object] = lambda _: None,
 ) -> tuple[Job, Roster]:
-    """Blocks until every machine has joined."""
+    """Blocks until every machine has joined. Only `on_made` learns of a job that Ctrl-C keeps from being returned."""
 
     async def form() -> tuple[Job, Roster]:
         job = Job(terms, core.network, core.server, core.settings, core.admit_tunnel, say)
+        on_made(job)
         core.spawn(job.run)
         try:
             with trio.move_on_after(timeout):
@@ -83,11 +88,19 @@ def form_job(
 class OwnSeat(Seat):
     """The only rank of a node."""
 
-    def __init__(self, core: api.Core, terms: Terms, timeout: datetime.timedelta | None) -> None:
+    def __init__(self, core: api.Core) -> None:
         self._core, self.stager = core, core.stager
-        self._job, roster = form_job(core, terms, logger.info, timeout.total_seconds() if timeout else math.inf)
+        self._is_taken = False
+
+    def join(self, terms: Terms, timeout: datetime.timedelta | None) -> None:
+        """Call `leave` afterwards, also if this raises."""
+        seconds = timeout.total_seconds() if timeout else math.inf
+        _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
         self.rank, self.world_size = rosters.ranks_of(roster, roster.place)[0], sum(roster.ranks)
-        core.before_close(self._job.close)
+
+    def _take(self, job: Job) -> None:
+        self._job, self._is_taken = job, True
+        self._core.farewells.add(job.close)
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
         if size < _POOLED_BYTES:
@@ -111,4 +124,7 @@ class OwnSeat(Seat):
             self._core.check_usable()
         except SyncError:  # closing the node has seen to it
             return
-        self._core.run(self._job.close)
+        if self._is_taken:
+            self._core.run(self._job.close)
+            self._core.farewells.discard(self._job.close)
+            self._is_taken = False

@@ -28,7 +28,8 @@ def succeeded(results):
 
 
 def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None):
-    return OwnSeat(api.of(node), Terms(ticket and parse_ticket(ticket), world_size, 1, rank), timeout)
+    (seat := OwnSeat(api.of(node))).join(Terms(ticket and parse_ticket(ticket), world_size, 1, rank), timeout)
+    return seat
 
 
 class World:

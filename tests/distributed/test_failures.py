@@ -1,9 +1,14 @@
 """A mistake or a death is named on every rank. A busy rank and a broken connection are neither."""
 
 import concurrent.futures
+import contextlib
 import datetime
 import functools
+import itertools
 import logging
+import signal
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +17,11 @@ from torch.distributed import ReduceOp
 
 import p2psync
 import p2psync.distributed
+from p2psync.distributed._group import ProcessGroup
+from p2psync.distributed._rank import Rank
+from p2psync.distributed._store import Store
 from tests.distributed.ranks import World, options, succeeded, take_seat, together
+from tests.node.test_signals import Preempted, handling, preempt, signal_at_line
 from tests.support import rewrite, wait_until
 
 
@@ -195,6 +204,41 @@ def test_the_default_group_can_be_made_again_and_leaves_torch_as_it_was(make_nod
         finally:
             dist.destroy_process_group()
     assert all(value is before[name] for name, value in vars(dist.distributed_c10d).items() if callable(value))
+
+
+def test_a_rank_that_cannot_start_its_thread_says_so_and_is_not_waited_for(make_node):
+    first, start = make_node(), threading.Thread.start
+
+    def refuse_the_ranks(thread):
+        if thread.name == "p2psync collectives" and threading.current_thread() is threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    def wait_for_it():
+        rank = Rank(take_seat(make_node(), first.ticket))
+        with contextlib.closing(rank), pytest.raises(RuntimeError, match="rank 0 finished without"):
+            ProcessGroup(rank, range(2), Store(rank.seat), None).barrier().wait()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, mock.patch("threading.Thread.start", refuse_the_ranks):
+        other = pool.submit(wait_for_it)
+        with pytest.raises(p2psync.LimitExceededError, match="cannot start another thread"):
+            p2psync.distributed.init_process_group(first, world_size=2)
+        other.result()
+
+
+def test_an_interrupt_at_any_moment_of_joining_leaves_no_job_behind(make_node):
+    node, before = make_node(), dict(vars(dist.distributed_c10d))
+    for line in itertools.count(0, 23):
+        with handling(signal.SIGTERM, preempt), signal_at_line(line, signal.SIGTERM) as fired:  # noqa: SIM117
+            with contextlib.suppress(Preempted):
+                p2psync.distributed.init_process_group(node, world_size=1)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        assert all(value is before[name] for name, value in vars(dist.distributed_c10d).items() if callable(value))
+        assert not node._core.farewells
+        if not fired:
+            break
+    assert line > 200
 
 
 @pytest.mark.parametrize("arguments", [{}, {"world_size": 0}, {"world_size": 2, "rank": 1}, {"join": "nonsense!"}])

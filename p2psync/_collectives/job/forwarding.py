@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from p2psync._collectives.job.messages import FORWARDING
-from p2psync._errors import ProtocolError, UnreachableError
+from p2psync._errors import ProtocolError, SyncError, UnreachableError
 from p2psync._lanes.worker import reject
 from p2psync._net.connection import closed_on_error
 from p2psync._net.dial.dialer import Dialer
@@ -36,7 +36,7 @@ async def pick_up(first: Dialer, token: bytes, admit: Callable[[socket.socket, s
     """Serve the stream that another machine has asked for."""
     try:
         sock = await _open(first, Forward(token=token), is_answered=False)
-    except UnreachableError:  # the caller will try again
+    except SyncError:  # the caller will try again
         return
     await admit(sock, "the first machine")
 
