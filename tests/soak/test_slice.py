@@ -1,5 +1,6 @@
 """A slice of the fault campaign, and two crowds. `make soak` runs the whole campaign."""
 
+import re
 import subprocess
 import sys
 import threading
@@ -11,16 +12,17 @@ import torch
 
 import p2psync
 from p2psync._cli.bench.process import Remote
-from tests.soak import campaign
+from tests.soak.faults import FAULTS
+from tests.soak.scenarios import SCENARIOS
 from tests.support import MIB, assert_same, noise
 
 
-def test_each_fault_ends_in_the_exact_state_or_a_typed_error_and_leaks_nothing():
+def test_every_scenario_and_fault_ends_in_the_exact_state_or_a_typed_error_and_leaks_nothing():
     """In a process of its own, whose fork server no other test has started."""
-    command = [sys.executable, "-m", "tests.soak", "--transfers", str(4 * len(campaign.FAULTS)), "--arenas", "2"]
+    command = [sys.executable, "-m", "tests.soak", "--transfers", "42", "--arenas", "2"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"{4 * len(campaign.FAULTS)} transfers kept the promise" in result.stdout
+    assert set(re.findall(r"(?m)^(\w+) +\d", result.stdout)) == {*SCENARIOS, *FAULTS}
 
 
 class DonorOfNoise:
