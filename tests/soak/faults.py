@@ -120,8 +120,7 @@ def few_threads(trial, at):
 def clock_jump(trial, at):
     for victim in trial.rng.sample(trial.hosts, trial.rng.randint(1, len(trial.hosts))):
         trial.at(at, lambda victim=victim: victim.process.jump_clocks())
-        if trial.scenario.needs is None:  # a rank joins with a timeout
-            trial.harmed.add(victim)
+        trial.harmed.add(victim)  # a handshake has a deadline
 
 
 @fault
