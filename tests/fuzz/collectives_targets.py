@@ -1,15 +1,22 @@
 """What channels and their users read from peers. Importing this adds to the targets."""
 
+import dataclasses
+
 from p2psync._collectives.averaging import messages as averaging
 from p2psync._collectives.channel import Channel, Slot
 from p2psync._collectives.channel.inbox import Inbox
+from p2psync._collectives.job import matching, roster
 from p2psync._collectives.job import messages as job
-from p2psync._collectives.job import roster
-from p2psync._collectives.job.key_value import KeyValueStore
+from p2psync._collectives.job.exchange import segments
+from p2psync._collectives.job.key_value import KeyValueStore, Questions
+from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.operations import Operations
+from p2psync._collectives.job.peer import Peer
 from p2psync._options import Settings
 from p2psync._wire import messages
-from tests.fuzz.targets import target
+from p2psync._wire.ticket import format_ticket
+from p2psync.distributed._launcher import pipe
+from tests.fuzz.targets import TICKET, target
 
 SEPARATOR = b"\xc1"  # which msgpack never uses
 
@@ -48,17 +55,30 @@ _CALLS = [
     job.Call("all_gather", b"g", (0, 1, 2), ("uint8[2]",), ("uint8[2]",) * 3, (2,), (2,) * 3, rank=rank)
     for rank in (1, 2)
 ]
+_ID = matching.id_of(_CALLS[0])
+
+
+def _waiting_in_a_call():
+    operations = Operations(0, [0, 1, 1], {1: Channel(None, Settings(), None)}, lambda *_: None)
+    call = dataclasses.replace(_CALLS[0], rank=0)
+    operations.submit(Submission(0, call, segments(call, memoryview(bytearray(1024))), None, lambda _: None))
+    return operations
+
+
 _QUERIES = [job.Query("set", ("k",), (b"1",)), job.Query("add", ("k",), amount=2), job.Query("get", ("k", "l"))]
 
 
 @target(
     SEPARATOR.join(map(job.encode, [*_CALLS, job.Failed(bytes(16), "why"), job.Left(1, 1)])),
+    SEPARATOR.join(map(job.encode, [_CALLS[0], job.Blocked(1, _ID, 1), job.Filled(_ID)])),
     SEPARATOR.join(map(job.encode, _QUERIES)),
+    SEPARATOR.join(map(job.encode, [job.Join(name, 1, format_ticket(TICKET), None, 3) for name in "ab"])),
+    SEPARATOR.join(map(job.encode, [job.Gathering(("a",), 2), job.Reply((b"1",), 1), job.Abort("why"), job.Bye()])),
     job.encode(job.Roster(1, ("a", "b"), (1, 2), ("t", "t"))),
 )
 def job_messages(data):
-    operations = Operations(0, [0, 1, 1], {1: Channel(None, Settings(), None)}, lambda *_: None)
-    store = KeyValueStore()
+    operations, store = _waiting_in_a_call(), KeyValueStore()
+    lobby = roster.Lobby(roster.Terms(None, 3, 1), job.Join("first", 1, "t"), str, lambda *_: None)
     for message in _each(data, job.decode):
         match message:
             case job.Call():
@@ -67,8 +87,33 @@ def job_messages(data):
                 operations.receive_failure(message)
             case job.Left():
                 operations.receive_left(1, message)
+            case job.Blocked():
+                operations.receive_blocked(1, message)
+            case job.Filled():
+                operations.receive_filled(1, message)
+            case job.Join():
+                lobby.welcome(Peer(Settings(), None, None, None, None), message)
+            case job.Gathering():
+                roster.waiting_for(message)
+            case job.Reply():
+                Questions(None).answer(message)
             case job.Query():
                 store.ask(message, job.encode)
             case job.Roster():
                 roster.check(message, 2)
                 roster.label(message, message.place)
+    operations.tick(1, 30, is_moving=False)
+
+
+@target(job.CHUNK + _ID + bytes([0, 0, 0, 1, 0, 0, 0, 0]) + b"12")
+def chunks_of_collectives(data):
+    head, payload = data[: 9 + len(_ID)], data[9 + len(_ID) :]
+    if slot := _waiting_in_a_call().accept_chunk(1, head, len(payload)):
+        slot.buffer[:] = payload
+        slot.on_filled()
+
+
+@target(*map(pipe._VOCABULARY.encode, [pipe.Submit(1, job.encode(_CALLS[0]), 0, 1.0), pipe.Done(1, "", 0)]))
+def launcher_messages(data):
+    if isinstance(message := pipe._VOCABULARY.decode(data), pipe.Submit):
+        job.decode(message.call)

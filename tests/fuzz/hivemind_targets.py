@@ -16,10 +16,12 @@ from p2psync._options import Settings
 from p2psync._packing import pack
 from p2psync._staging import Streams
 from p2psync._wire import ticket
+from p2psync.hivemind._averaging import agreement
 from p2psync.hivemind._averaging.lossy import Lossy
 from p2psync.hivemind._libp2p import daemon, introduction, protobuf
 from p2psync.hivemind._state import stock_download
 from p2psync.hivemind._state.envelope import Schema, Unwrapping, wrap
+from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.schemas import TrainingState
 from tests.fuzz.targets import KEY, _manifest_of, target
 
@@ -81,6 +83,27 @@ _metadata = MSGPackSerializer.dumps({"epoch": 1, "optimizer_metadata": _expected
 @target(_manifest_of(wrap(_metadata, _expected.tensors, _expected.layout, _expected.statistics)))
 def averager_states(data):
     Unwrapping(_expected, Streams.capture()).plan(manifest.parse(data).skeleton)
+
+
+_extra = ExtraState({"ema": torch.nn.BatchNorm1d(2)})
+
+
+@target(_manifest_of(_extra.state()))
+def extra_states(data):
+    if type(skeleton := manifest.parse(data).skeleton) is dict:  # as the envelope checks
+        _extra.wanted(skeleton, [])
+
+
+_terms = {"versions": [1], "exact": True, "part_size": 1, "custom": ""}
+
+
+@target(MSGPackSerializer.dumps([1.0, 0, b"", _terms]))
+def averaging_terms(data):
+    try:
+        entry = list(MSGPackSerializer.loads(data))
+    except Exception:  # the negotiator leaves those to hivemind
+        return
+    agreement._agrees(entry, _terms)
 
 
 @target(_metadata)

@@ -3,25 +3,23 @@
 import contextlib
 import functools
 import json
-import pickle
 import random
 import socket
 import struct
 import tempfile
+import types
 import warnings
 from collections import OrderedDict
-from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
+import trio
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import SyncError
-from p2psync._checkpoints.formats import safetensors_file, sniff
-from p2psync._checkpoints.layout import Entry, Kind, Layout
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._codec import Codec, Element
@@ -30,13 +28,19 @@ from p2psync._delivery.destinations import InPlace, NewState
 from p2psync._delivery.mismatch import invalid
 from p2psync._delivery.received import CPU, Received
 from p2psync._delivery.reshard import Resharding
+from p2psync._errors import Gone
+from p2psync._fetch.compare import Comparison
 from p2psync._fetch.receiving import split_chain
 from p2psync._format import difference, manifest, tree
 from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._net.nat import pcp
 from p2psync._net.nat.mapping import MappingError
-from p2psync._packing import pack, unpack_map
+from p2psync._node.engine import Engine
+from p2psync._options import Settings
+from p2psync._packing import pack
+from p2psync._serve.sending import SMALL_RECORD, record_buffer
+from p2psync._serve.server import _Peer
 from p2psync._staging import Stager, Streams
 from p2psync._store import disk_cache, disk_store
 from p2psync._store.assembly import Assembly
@@ -45,8 +49,9 @@ from p2psync._threads import Stop
 from p2psync._training.loading import Loading
 from p2psync._training.replica import Recovery
 from p2psync._training.state import Capture, parts_for
-from p2psync._wire import control, handshake, messages, ticket
+from p2psync._wire import aegis, control, handshake, messages, ticket
 from p2psync._wire.address import Address
+from p2psync._wire.features import Feature
 from p2psync._wire.noise import CipherState, Garbled
 from p2psync._wire.records import RecordCipher, frame
 
@@ -86,6 +91,12 @@ def ticket_text(data):
     assert all(str(address).isprintable() for address in parsed.addresses)
 
 
+@target(ticket.join_tickets([ticket.format_ticket(TICKET)] * 2).encode())
+def run_tickets(data):
+    for text in ticket.split_tickets(data.decode(errors="surrogateescape")):
+        ticket.parse_ticket(text)
+
+
 @target(pack(ticket._to_fields(TICKET)))
 def ticket_fields(data):
     """Behind a valid checksum."""
@@ -122,28 +133,45 @@ def greetings(data):
     _play(handshake.respond(STATIC, lambda _: KEY), handshake.MAGIC + frame(data))
 
 
-def _sealed(*records):
-    cipher, out = RecordCipher(CipherState(KEY)), memoryview(bytearray(1000))
+_PAYLOADS = [b"hello", bytes(range(256)) * 9]  # the second is long enough for AEGIS
+
+
+def _cipher():
+    return RecordCipher(CipherState(KEY), aegis.Aegis(KEY) if aegis.is_available() else None)
+
+
+def _sealed(payload):
+    cipher, out = _cipher(), memoryview(bytearray(3000))
+    records = messages.encode(messages.Data(len(payload))), payload
     return b"".join(bytes(out[: cipher.seal(record, out)]) for record in records)
 
 
-@target(_sealed(messages.encode(messages.Data(5)), b"hello"), errors=(SyncError, *LANE_FAULTS))
-def records(data):
+@contextlib.contextmanager
+def _lane_holding(data, features=frozenset()):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        session = handshake.Session(*(RecordCipher(CipherState(KEY)) for _ in range(2)), KEY, frozenset(), KEY)
-        lane = Lane(ours, session, path="direct", round_trip=0)
-        assert lane.receive() == messages.Data(5) and lane.receive_bytes(5) == b"hello"
+        yield Lane(ours, handshake.Session(_cipher(), _cipher(), KEY, features, KEY), path="direct", round_trip=0)
+
+
+@target(*map(_sealed, _PAYLOADS), errors=(SyncError, *LANE_FAULTS))
+def records(data):
+    with _lane_holding(data) as lane:
+        assert lane.receive_bytes(lane.receive().size) in _PAYLOADS
 
 
 @target(
     *map(
         messages.encode,
         [
-            messages.Describe("a", 1),
-            messages.Offer(1, KEY, 5),
+            messages.Describe("a", 1, True, 1, 1, KEY, "t"),
+            messages.Offer(1, KEY, 5, difference=True, ahead="t t"),
+            messages.Done("a", KEY, True, True, True),
+            messages.Open("a"),
+            messages.Attach(KEY, KEY, True, True),
+            messages.Got(1, True),
+            messages.Forward(1, KEY),
             messages.Read("a", KEY, 1, 2, True, KEY),
             messages.Digest("a", KEY, 1, (0, 64)),
             messages.Holdings(1, "a b", 1, 2),
@@ -226,6 +254,39 @@ def manifests(data):
 
 
 _stager = functools.cache(Stager)
+_donor = Engine(Settings(listen=None, key=KEY))
+_served = _donor.catalog.publish("a", torch.arange(2000.0), 0, Streams.capture())
+_served.compute_hashes(Stop())
+
+
+@target(
+    messages.encode(messages.Read("a", _served.version, 0, 1, True, _served.hashes[0], 64, 4096, 10**9)),
+    messages.encode(messages.Digest("a", _served.version, 0, (0, 64, 128))),
+    messages.encode(messages.Gossip("a", _served.version, "t", KEY, True)),
+    errors=(SyncError, Gone),
+)
+def requests_to_a_donor(data):
+    if isinstance(request := messages.decode(data), messages.Read | messages.Digest | messages.Gossip):
+        with _lane_holding(b"", frozenset(Feature)) as lane:
+            _donor.server._answer(lane, _Peer(None), request, record_buffer(SMALL_RECORD))
+            assert lane.sent
+
+
+_compared = {"w": _eye, "v": [torch.ones(2), 1]}
+
+
+@target(_manifest_of(_compared))
+def compared_states(data):
+    """With a peer whose every hash is zero."""
+
+    async def ask(exchange, *_):
+        return [bytes(32)] * len(exchange.args[-1])
+
+    peer = mock.Mock(pool=mock.Mock(ask=ask))
+    comparison = Comparison(_compared, _stager(), Streams.capture())
+    trio.run(comparison._compare, peer, types.SimpleNamespace(manifest=manifest.parse(data)))
+
+
 _weights = torch.randn(1024, generator=torch.Generator().manual_seed(0))
 _halves = _weights.view(torch.int16)
 BASE = memoryview(_weights.numpy().tobytes())
@@ -282,37 +343,6 @@ def identity_files(data):
     (path := Path(FOLDER.name, "identity")).touch(0o600)
     path.write_bytes(data)
     load_identity(path)
-
-
-def _as_lists(value):
-    if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
-
-
-@target(
-    pack(Layout(folder=True, shards={"a/b.safetensors": ["w"]}, others=["c.json"], headers={"a": b"{}"}).to_state()),
-    pack(Layout(folder=True, shards={}, files={"d/e": Entry(Kind.CODE, 1)}).to_state()),
-)
-def checkpoint_layouts(data):
-    try:
-        fields = _as_lists(unpack_map(data))
-    except ValueError:
-        return
-    layout = Layout.from_state(fields)
-    for path in (*layout.paths, *(layout.files or ())):
-        assert Path("/out", path).resolve().is_relative_to("/out")
-
-
-@target(b'{"__metadata__":{"a":"b"},"w":{"dtype":"F32","shape":[3,3],"data_offsets":[0,36]}}')
-def safetensors_headers(data):
-    safetensors_file.metadata(data)
-    safetensors_file.lay_out({"w": _eye}, data)
-
-
-@target(pickle.dumps([Path("a")], 0), pickle.dumps({"a": b"b"}, 4), b"PK\x05\x06".ljust(22, b"\0"))
-def sniffed_files(data):
-    assert sniff.kind_of("data", BytesIO(data)) in Kind
 
 
 _note = {"layout": ((3, 3), ("Shard(0)", "StridedShard(1, 2)"), (1,), (0,)), "stride": (3, 1), "mesh": ("cpu", [0])}
