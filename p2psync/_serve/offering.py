@@ -49,6 +49,8 @@ class Offering:
         except Gone:
             return Failure(messages.GONE), b""
         except SyncError as error:
+            if error.transient:  # a shortage costs the lane, and the peer dials again
+                raise
             names = [name for name in self._catalog.names() if may_read(name)]
             hint = f". It has: {', '.join(map(repr, names[:8]))}" if names and request.name not in names else ""
             return Failure(messages.NO_STATE, f"{str(error).rstrip('.')}{hint}."[:1000]), b""

@@ -13,7 +13,7 @@ from trio._core._thread_cache import ThreadCache
 
 import p2psync
 from p2psync import _threads
-from p2psync._errors import Blame
+from p2psync._errors import Blame, out_of_threads
 from tests.support import assert_same, noise, wait_until
 
 
@@ -75,6 +75,20 @@ def test_a_node_outlives_a_time_without_threads(make_node, monkeypatch):
             joiner.fetch(donor.ticket)
     assert caught.value.blame is Blame.LOCAL
     assert_same(joiner.fetch(donor.ticket).state, state)
+
+
+def test_a_donor_that_lacks_a_thread_for_a_moment_does_not_deny_having_the_state(donor, joiner):
+    donor.publish(state := noise(1))
+    refusals = [out_of_threads()]
+
+    async def refuse_once(work):
+        if refusals:
+            raise refusals.pop()
+        return await _threads.stoppable(work)
+
+    with mock.patch("p2psync._serve.offering.stoppable", refuse_once):
+        assert_same(joiner.fetch(donor.ticket).state, state)
+    assert not refusals
 
 
 def test_a_node_closes_without_threads():
