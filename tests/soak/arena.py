@@ -16,7 +16,7 @@ from tests.support import Proxy, rewrite
 # A lane whose far end has vanished may be kept for a minute.
 SETTLE_S = 75
 # What the allocator may keep of buffers that were freed.
-SLACK_MB = 24
+SLACK_MB = 16
 
 
 class Host:

@@ -33,6 +33,7 @@ class Trial:
         """What is undone once the transfer has ended."""
         self.hit = False
         """Whether the first fault came in time."""
+        self._is_timed = False
         self._duration = rng.choice([*BRIEF_S, 1.3 * STALL_S, None])  # None: until the transfer has ended
         self._events, self._stand_ins, self._killed = [], {}, set()
         self._steps, self._published = [next(arena.steps)], 0
@@ -74,7 +75,7 @@ class Trial:
 
     def run(self):
         """How it ended for each receiver."""
-        seconds = self.arena.seconds.get(self.name, 0.2)
+        seconds = self.arena.seconds[self.name]
         for _ in range(self.scenario.later_versions):
             self.publish_at(self.rng.uniform(0, 0.2))
         times = sorted(self.rng.uniform(0, seconds) for _ in self.faults)
@@ -90,12 +91,15 @@ class Trial:
             before = self._prepare()
             endings = self._transfer()
             outcomes = [self._judge(host, before[host], endings.get(host)) for host in self.receivers]
-            if set(outcomes) != {"exact"}:
-                self._recover()
+            if failed := [host for host, outcome in zip(self.receivers, outcomes, strict=True) if outcome != "exact"]:
+                self._recover(failed if self.scenario.needs else self.receivers)
+        if self._is_timed:  # so faults come as late as they can, and one in ten too late
+            self.arena.seconds[self.name] = min(seconds * (1.03 if self.hit else 0.75), 0.5)
         self.hit |= self.faults[:1] in (["timeout"], ["raising_handler"]) and set(outcomes) != {"exact"}
         return outcomes
 
     def _note_hit(self):
+        self._is_timed = True
         self.hit = any(host.process.is_busy for host in self.receivers)
 
     def _publish_next(self):
@@ -157,10 +161,11 @@ class Trial:
         assert issubclass(error, excuses) and self._is_excused(host), details
         return error.__name__
 
-    def _recover(self):
+    def _recover(self, receivers):
         """With the faults gone, the next transfer must succeed."""
         self.harmed.clear()
         self.options.clear()
+        self.receivers = receivers
         for host in self.hosts:
             self._cast(host)
         self._begin()
@@ -175,7 +180,7 @@ class Trial:
             self.publish_at(0.1 * (number + 1))
         before = self._prepare()
         endings = self._transfer()
-        self.arena.seconds[self.name] = min(time.monotonic() - self._began, 0.5)
+        self.arena.seconds[self.name] = min((time.monotonic() - self._began) / 2, 0.5)  # the first is slow
         self.arena.moments[self.name] = max(endings[host].moments for host in self.receivers)
         for host in self.receivers:
             self._judge(host, before[host], endings[host])
