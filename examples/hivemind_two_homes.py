@@ -47,7 +47,7 @@ class Diffusion(lightning.LightningModule):
         )
         self.noise_scheduler = DDPMScheduler()
         self.ema = EMAModel(self.unet.parameters())
-        self._epochs_together, self._epoch = epochs_together, None
+        self._epochs_left, self._epoch, self._round = epochs_together, None, None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.unet.parameters(), lr=1e-4)
@@ -72,10 +72,11 @@ class Diffusion(lightning.LightningModule):
         if optimizer.last_report is None or optimizer.last_report.step != self._epoch:  # a load brings its own EMA
             self.ema.step(self.unet.parameters())
         line = f"epoch {self._epoch}, EMA step {self.ema.optimization_step}"
-        if last := optimizer.grad_averager.last_round:
+        if (last := optimizer.grad_averager.last_round) != self._round:
             paths = ", ".join(str(member.path) for member in last.members)
             line += f", averaged {last.averaged_share:.0%} in {last.seconds:.1f} s ({paths})"
-            self.trainer.should_stop = last.totals.rounds >= self._epochs_together
+            self._round, self._epochs_left = last, self._epochs_left - (last.averaged_share > 0)
+            self.trainer.should_stop = self._epochs_left <= 0
         print(line, flush=True)
 
 

@@ -19,7 +19,7 @@ def breaks(old, new):
                 yield f"{name} no longer takes {parameter}"
             elif position not in (None, now[parameter][0]) or default not in (None, now[parameter][1]):
                 yield f"{name} has another position or default for {parameter}"
-        added = now.keys() - was["parameters"].keys()
+        added = now.keys() - was["parameters"].keys() - {"self"}  # a built-in's signature is unknown
         yield from (f"{name} now requires {parameter}" for parameter in added if now[parameter][1] is None)
 
 

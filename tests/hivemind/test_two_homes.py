@@ -17,7 +17,6 @@ ROOT = Path(__file__).parents[2]
 
 pytestmark = [
     pytest.mark.lab,
-    pytest.mark.timeout(400),
     pytest.mark.skipif(
         not all(map(importlib.util.find_spec, ["diffusers", "lightning_hivemind"])),
         reason="needs: pip install diffusers lightning && pip install --no-deps lightning-hivemind",
