@@ -62,9 +62,9 @@ def test_with_no_limits_the_machine_counts(machine):
 
 
 def test_a_donor_in_a_real_cgroup_refuses_where_it_would_be_killed():
-    own = next((group for group in _limits._groups("memory") if (group / "memory.limit_in_bytes").exists()), None)
-    if own is None or not os.access(own, os.W_OK):
-        pytest.skip("needs root and version 1 of cgroups, to make a group inside its own")
+    # Whatever started the tests manages the group they run in, so only a group that was set aside for them is used.
+    if not (parent := os.environ.get("P2PSYNC_TEST_CGROUP")):
+        pytest.skip("set P2PSYNC_TEST_CGROUP to a memory cgroup of version 1, in which the test may make a group")
     script = """
 import os, pathlib, sys, torch, p2psync
 node = p2psync.Node(listen="127.0.0.1:0")
@@ -75,7 +75,7 @@ except p2psync.LimitExceededError as error:
     print(error)
 node.publish(torch.ones(1).expand(10_000_000))
 """
-    (group := Path(own, f"p2psync-test-{os.getpid()}")).mkdir()
+    (group := Path(parent, f"p2psync-test-{os.getpid()}")).mkdir()
     try:
         (group / "memory.limit_in_bytes").write_text("200000000")
         (group / "memory.memsw.limit_in_bytes").write_text("200000000")
