@@ -45,8 +45,11 @@ class Split:
 
     def take(self, size: int) -> range:
         """The next piece to ask for. It leaves no sliver behind."""
-        if self.returned:
-            return self.returned.pop()
-        start = self.cut
-        self.cut = self.size if start + 1.5 * size > self.size else start + size
-        return range(start, self.cut)
+        is_new = not self.returned
+        rest = range(self.cut, self.size) if is_new else self.returned.pop()
+        piece = rest if 1.5 * size > len(rest) else rest[:size]
+        if is_new:
+            self.cut = piece.stop
+        elif piece != rest:
+            self.returned.append(rest[size:])
+        return piece

@@ -72,6 +72,8 @@ class Availability:
         """The chunks to ask of it first, because other receivers see to the rest."""
         self.window: Window | None = None
         """If it has one, it can also send pieces of chunks."""
+        self.largest_piece = MAX_RECORD
+        """Halved when a lane breaks in the middle of an answer, so that something fits between a link's faults."""
 
 
 @dataclass(eq=False)
@@ -209,6 +211,8 @@ class Schedule:
     def close_lane(self, lane: LaneState) -> None:
         """What it still owed is wanted again."""
         self._lanes.remove(lane)
+        if lane.pending and lane.received() > lane.received_before_head:
+            lane.source.largest_piece = max(MIN_PIECE, lane.pending[0].size >> 13 << 12)
         if lane.claimed and (piece := lane.pending[0]).split is not None:
             if piece.is_written:
                 self._spoil(piece)
@@ -275,9 +279,10 @@ class Schedule:
             return MAX_RECORD * MAX_PIPELINE  # more than any chunk
         siblings = self._sound_lanes(lane.source)
         if not (usual := _mean_rate(siblings)):
-            return MAX_RECORD if lane.round_trip < _NEAR_S else MIN_PIECE
+            return lane.source.largest_piece if lane.round_trip < _NEAR_S else MIN_PIECE
         rate = lane.rate or (usual if lane.round_trip < _NEAR_S else 0.0)  # over a long way, TCP starts slowly
-        return piece_size(rate, usual * len(siblings), self._left() * rate / usual / len(self._lanes))
+        size = piece_size(rate, usual * len(siblings), self._left() * rate / usual / len(self._lanes))
+        return min(size, lane.source.largest_piece)
 
     def _has_room(self, lane: LaneState) -> bool:
         """A lane asks again only when its next answer is whole. What is behind that must last a round trip."""
@@ -418,6 +423,7 @@ class Schedule:
             self._want_again(request)
             return self._recount()
         self._last_stored[lane.source] = now, request.size
+        lane.source.largest_piece = min(2 * lane.source.largest_piece, MAX_RECORD)
         if request.split is None or request.is_last:
             self._splits.pop(request.chunks.start, None)
             self.missing &= ~request.mask

@@ -68,6 +68,6 @@ def test_a_killed_owner_leaves_no_namespace(lab_is_available):
 def test_a_missing_lab_skips_unless_it_is_required(required, outcome):
     test = f"{__file__}::test_a_killed_owner_leaves_no_namespace"
     env = os.environ | {"PATH": "/nowhere", "P2PSYNC_REQUIRE_LAB": required}
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", test]
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-rsE", test]
     out = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True).stdout
     assert outcome in out and "the network lab needs" in out

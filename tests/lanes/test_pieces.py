@@ -1,6 +1,7 @@
 """Chunks in pieces, as the schedule deals them out. No sockets and no sleeps."""
 
 import collections
+import itertools
 import random
 
 from hypothesis import given, settings
@@ -28,7 +29,7 @@ def fetch(rng, peers, lanes_each, mishaps):
                 assert sorted(verified) == list(range(CHUNKS))
                 return sent
             if rng.random() < mishaps:  # it breaks, or freezes for good
-                lanes[schedule.open_lane(lane.source, 0.1)] = lanes.pop(lane)
+                lanes[schedule.open_lane(lane.source, 0.1, itertools.count().__next__)] = lanes.pop(lane)
                 if lane in writing or rng.random() < 0.5:
                     writing.discard(lane)
                     schedule.close_lane(lane)
@@ -66,3 +67,24 @@ def test_a_single_donor_sends_no_byte_twice_however_uneven_its_lanes(seed, lanes
 @given(st.integers(0, 2**32), st.integers(1, 3), st.integers(1, 6))
 def test_every_chunk_is_put_together_once_while_lanes_break_and_freeze(seed, peers, lanes):
     fetch(random.Random(seed), peers, lanes, mishaps=0.01)
+
+
+def test_pieces_shrink_until_they_fit_between_the_faults_of_a_link_and_then_grow_again():
+    schedule = Schedule(range(0, CHUNK * CHUNKS + 1, CHUNK), range(CHUNKS))
+    source = Availability({chunk: chunk for chunk in range(CHUNKS)})
+    source.window = Window(0.001, bbr=False)
+    schedule.add_source(source)
+    sizes = []
+    for _ in range(4):
+        lane = schedule.open_lane(source, 0.001, itertools.count().__next__)
+        sizes.append(schedule.top_up(lane, 0.0, singly=True)[0].size)
+        schedule.close_lane(lane)
+    assert sizes == [CHUNK, CHUNK // 2, CHUNK // 4, MIN_PIECE]
+    lane, sizes = schedule.open_lane(source, 0.001), []
+    while schedule.missing:
+        schedule.top_up(lane, 0.0, singly=True)
+        sizes.append(lane.pending[0].size)
+        assert schedule.claim(lane)
+        schedule.completes(lane.pending[0])
+        schedule.answered(lane, 0.0, stored=True)
+    assert max(sizes) > MIN_PIECE and sum(sizes) == CHUNK * CHUNKS

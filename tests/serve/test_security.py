@@ -78,7 +78,7 @@ def test_a_link_that_damages_every_chunk_costs_only_the_damaged_pieces(donor, jo
     donor.publish(state := noise(1))
     got = joiner.fetch(make_proxy(donor, flip_at=range(5000, 10**8, 10**6)).ticket)
     assert_same(got.state, state)
-    assert got.report.wire_bytes < 20 * MIB
+    assert got.report.wire_bytes < 8 * MIB
 
 
 def test_a_link_that_damages_everything_is_reported(donor, make_node, make_proxy):
