@@ -57,7 +57,8 @@ def checking_options() -> Iterator[None]:
 def tell(message: str) -> None:
     """Say something on standard error. Standard output is for results."""
     with contextlib.suppress(OSError):
-        print(f"p2psync: {_TICKET.sub('<ticket>', message)}", file=sys.stderr, flush=True)
+        # In one write, since the ranks of a job share a terminal.
+        print(f"p2psync: {_TICKET.sub('<ticket>', message)}\n", end="", file=sys.stderr, flush=True)
 
 
 def tell_warnings() -> None:

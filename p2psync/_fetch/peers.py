@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import trio
 
-from p2psync._errors import NoStateError, SyncError, combine, ungrouped
+from p2psync._errors import NoStateError, NotAuthorizedError, SyncError, combine, ungrouped
 from p2psync._fetch.health_table import HealthTable
 from p2psync._fetch.remote_peer import Asker, Described, HowFar, RemotePeer
 from p2psync._lanes.health import BUSY_TIMEOUTS
@@ -87,7 +87,8 @@ class Peers:
             if peer.pool.path is not None:
                 counts, failure = self._bytes_by_path(peer), peer.standing.failure
                 path = max(counts, key=counts.__getitem__, default=peer.pool.path)
-                error = str(failure) if failure else None
+                has_finished = not peer.standing.named and isinstance(failure, NotAuthorizedError)  # its grant lapsed
+                error = str(failure) if failure and not has_finished else None
                 if not failure and peer.standing.busy_with:
                     error = f"peer {peer.label} was passed over: it was still {peer.standing.busy_with}."
                 sources.append(Source(peer=peer.label, wire_bytes=counts.total(), path=path, error=error))

@@ -66,7 +66,8 @@ class ChunkTransfer(ScheduledTransfer):
 
     def worker(self, lane: Lane) -> LaneWorker:
         lane.receive_pace = self.pace
-        self._open_window(lane)
+        with self.schedule.changed:
+            self._set_window(lane)
         return _ChunkWorker(lane, self)
 
     def note_size(self, lane: Lane, raw: int, wire: int) -> None:
@@ -74,13 +75,17 @@ class ChunkTransfer(ScheduledTransfer):
         self._raw_bytes, self._wire_bytes = self._raw_bytes + raw, self._wire_bytes + wire
         if self._is_alone and self._wire_bytes > max(_DENSE_BYTES, self._raw_bytes // 4):
             self._in_pieces = True
-            self._open_window(lane)
+        self._set_window(lane)
 
-    def _open_window(self, lane: Lane) -> None:
+    def _set_window(self, lane: Lane) -> None:
         """What was learnt on a detour does not hold for the path that replaces it."""
         is_detour = lane.path in DETOURS
         is_due = self.source.window is None or (self._is_on_detour and not is_detour)
-        if is_due and self._in_pieces and Feature.PIECES in lane.features:
+        if (self.schedule.crowd or 1) > 1:
+            # Receivers that trade chunks fill each other's links in both directions. Every window would take that queue
+            # for its own and shrink to nothing, the donor's too, on which they all depend.
+            self.source.window = None
+        elif is_due and self._in_pieces and Feature.PIECES in lane.features:
             self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and not is_detour)
             self._is_on_detour = is_detour
 

@@ -46,7 +46,7 @@ class ScheduledTransfer(Transfer):
 
     @property
     def queue(self) -> float | None:
-        return self.source.window.own_queue if self.source.window else None
+        return window.own_queue if (window := self.source.window) else None
 
     def most_lanes(self, target: int) -> int:
         """With many sources, each needs fewer lanes for them to fill our link together."""

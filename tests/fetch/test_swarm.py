@@ -76,6 +76,24 @@ def test_joiners_feed_each_other(make_node, tmp_path, on_disk):
     assert sum(got.report.sources[0].wire_bytes for got in results) < 2.5 * 80 * MIB
 
 
+@pytest.mark.parametrize("joiners", [1, 4])
+def test_only_a_lone_receiver_is_held_to_a_window(make_node, monkeypatch, joiners):
+    """Where receivers feed each other, every link has a queue, and giving way to it would starve them all."""
+    donor, seen, note_size = make_node(upload_limit=20 * MIB), set(), ChunkTransfer.note_size
+
+    def watch(transfer, *answer):
+        note_size(transfer, *answer)
+        seen.add((transfer.schedule.crowd > 1, transfer.source.window is not None))
+
+    monkeypatch.setattr(ChunkTransfer, "note_size", watch)
+    donor.publish(state := noise(64))
+    for got in fetch_together([make_node() for _ in range(joiners)], donor.ticket):
+        assert_same(got.state, state)
+        assert not any("key" in (source.error or "") for source in got.report.sources)
+    assert all(in_crowd != has_window for in_crowd, has_window in seen)
+    assert any(in_crowd for in_crowd, _ in seen) == (joiners > 1)
+
+
 @pytest.mark.parametrize("switched_off_at", ["donor", "joiners"])
 def test_feeding_can_be_switched_off(make_node, switched_off_at):
     donor = make_node(upload_limit=30 * MIB, reseed=switched_off_at != "donor")
