@@ -271,7 +271,8 @@ def test_a_member_that_fails_midway_costs_only_its_own_part(peers, make_peer, ru
     """Each value ends as the mean of all, or of the survivors, or untouched if the failed member had to reduce it."""
     specs = [((24 << 20,), torch.float32)] if "stock" in options else LARGE
     group = [*peers[:2], make_peer(peers[0].addresses())]
-    form(group, run, specs, node_options=SLOW, **options)
+    # The shares of the three kinds depend on when the signal lands, so a round without a timeout is made longer.
+    form(group, run, specs, node_options=SLOW if options else {"upload_limit": 4e6}, **options)
     failing = group[2].id()
     group[2].run(signal_self_midway, number)
     group[2].begin(step, weight=3)

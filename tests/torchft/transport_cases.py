@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 from torchft.checkpointing import CheckpointTransport
-from torchft.checkpointing.transport_test import run_multi_recovery_test
+from torchft.checkpointing.transport_test import make_state_dict, run_multi_recovery_test
 
 import p2psync
 from p2psync._wire.ticket import parse_ticket
@@ -48,6 +48,10 @@ def recover(sender, receiver, state, step=7):
 @pytest.mark.parametrize("key", [None, secrets.token_hex(32)], ids=["grant", "swarm key"])
 def test_torchfts_own_recovery_test_passes(make, key):
     assert isinstance(make(), CheckpointTransport)
+    # It allows ten seconds, which a busy machine can spend on what torch imports for the first DTensor.
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    recover(make(), make(), make_state_dict(torch.device("cpu")))
+    dist.destroy_process_group()
     run_multi_recovery_test(unittest.TestCase(), lambda rank, size: make(key=key), torch.device("cpu"))
 
 
