@@ -102,7 +102,9 @@ class Arena:
         deadline, usage = time.monotonic() + SETTLE_S, []
         for place, (host, before) in enumerate(zip(self.hosts, baseline, strict=True)):
             while _exceeds(now := host.process.call("usage"), before):
-                assert time.monotonic() < deadline, f"peer {place} leaks: it has {now}, and had {before}"
+                assert time.monotonic() < deadline, (
+                    f"peer {place} leaks: it has {now}, and had {before}. Open: {host.process.descriptors()}"
+                )
                 time.sleep(0.3)
             usage.append(now)
         return usage

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 
+import psutil
 import trio
 
 # No wait in a trial is anywhere near this long, so whatever takes it has hung.
@@ -67,6 +68,11 @@ class Process:
     def count(self, what):
         """Of the entries in its /proc folder of that name: `task` or `fd`."""
         return 0 if self.is_dead else len(os.listdir(f"/proc/{self._process.pid}/{what}"))
+
+    def descriptors(self):
+        """What each of them is, for people."""
+        sockets = {each.fd: each[3:] for each in psutil.Process(self._process.pid).net_connections("all")}
+        return [sockets.get(int(fd.name), os.readlink(fd)) for fd in os.scandir(f"/proc/{self._process.pid}/fd")]
 
     def jump_clocks(self):
         self._jumps.value += 1

@@ -68,7 +68,10 @@ class Peer:
                 except NoStateError:
                     if channel.has_peer:
                         return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
-                    self.is_absent, self._fault, channel.quiet = True, None, 0.0
+                    if self.place > 0:  # it was in the roster, so unlike the first machine it is not yet to come
+                        self._fault = SyncError("its node answers, but is in no job.")
+                    else:
+                        self.is_absent, self._fault, channel.quiet = True, None, 0.0
                 except SyncError as error:
                     return self._on_error(self, error)
                 await trio.sleep(_RETRY_S)
