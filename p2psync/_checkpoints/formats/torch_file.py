@@ -64,7 +64,8 @@ def _can_be_mapped(file: BinaryIO) -> bool:
         if file.read(2) != b"PK":
             return False
         with zipfile.ZipFile(file) as archive:
-            orders = [archive.read(name) for name in archive.namelist() if name.endswith("/byteorder")]
+            # A whole `read` would first allocate whatever size the archive claims.
+            orders = [archive.open(name).read(16) for name in archive.namelist() if name.endswith("/byteorder")]
             return b"big" not in orders and not any(member.compress_type for member in archive.infolist())
     finally:
         file.seek(0)
