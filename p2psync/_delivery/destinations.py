@@ -33,8 +33,8 @@ def select(skeleton: Any, include: Sequence[str] | None) -> Any:
     if header.is_one_ranks_share(skeleton):
         logger.warning(
             "this ticket is one rank's, so tensors that the run has split come as that rank's shards. "
-            "For whole tensors, fetch the ticket from the run's sync.gather_ticket(). That cannot join the flat "
-            "partitions of FSDP1 or ZeRO: have such a run publish its full state_dict() instead."
+            "For whole tensors, fetch the ticket from the run's sync.gather_ticket(). %s",
+            header.PARTITION_ADVICE,
         )
     if include is None:
         return skeleton
