@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
@@ -33,6 +33,7 @@ class Seeder:
         self._grant = b""
         self.lasting = lasting
         self.is_announcing = self.closed = False
+        self.on_close: Callable[[], object] = lambda: None
 
     @property
     def ticket(self) -> str:
@@ -70,6 +71,7 @@ class Seeder:
             self._network.keyring.revoke(self._grant)
         self.finish(whole=False)
         self._seeds.pop(self._grant, None)
+        self.on_close()
 
     async def _announce(self, name: str, donor: LanePool) -> None:
         def tell(lane: Lane, gossip: Gossip) -> None:

@@ -159,11 +159,8 @@ class Node(NodeBase):
         rollback: bool = True,
     ) -> Subscription:
         """Like `follow`, but versions are downloaded and verified in the background, and written when you `apply`."""
-        background = Background(
-            self._engine, self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
-        )
-        self._core.spawn(background.run)
-        return Subscription(self._core, background)
+        follower = self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
+        return Subscription(self._core, Background(self._engine, follower))
 
     def compare(
         self,

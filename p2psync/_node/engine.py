@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import os
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,7 @@ class Engine:
         self._process = os.getpid()
         self._closed = False
         self._operations: set[trio.CancelScope] = set()
+        self._backstops: dict[Callable[[], object], weakref.ref[object]] = {}
 
     def _open_cache(self, directory: Path | None) -> Cache:
         if directory not in self._caches:
@@ -159,11 +161,25 @@ class Engine:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
 
+    def when_dropped(self, owner: object, function: Callable[[], object]) -> Callable[[], object]:
+        """Have the loop call a function once the owner is garbage. Returns a function that takes that back.
+
+        An interrupt can skip any `with` or `finally`, and one that lands in a finalizer is lost. So the loop polls.
+        """
+        self._backstops[function] = weakref.ref(owner)
+        return functools.partial(self._backstops.pop, function, None)
+
     async def _keep_house(self) -> None:
         while True:
             await trio.sleep(_HOUSEKEEPING_S)
+            self._end_the_dropped()
             with contextlib.suppress(LimitExceededError):  # no thread, this time
                 await run_sync(self._free_unused)  # freeing pinned memory waits for the GPU
+
+    def _end_the_dropped(self) -> None:
+        for function, owner in self._backstops.copy().items():
+            if owner() is None and self._backstops.pop(function, None):
+                function()
 
     def _free_unused(self) -> None:
         self.catalog.sweep()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -45,7 +46,9 @@ class Follower:
         if request.cache is None:
             self._resources = dataclasses.replace(self._resources, cache=RollingCache(self._resources.cache))
         self._peers = engine.peers(request, following=True)
+        self.seeder = self._peers.asker.seeder
         self._commits = 0
+        self._disown = engine.when_dropped(self, functools.partial(self._peers.close, done=True))
 
     def look(self) -> None:
         """Take the target's tensors and the CUDA streams as they are now. Call it in the user's thread."""
@@ -86,6 +89,7 @@ class Follower:
 
     def close(self) -> None:
         """Call it in the trio thread."""
+        self._disown()
         self._peers.close(done=True)
 
 
@@ -102,6 +106,7 @@ class Background:
         self._scope, self._attempt = trio.CancelScope(), trio.CancelScope()
         self._retaking = self._closed = False
         self._ended = trio.Event()
+        self._disown: Callable[[], object] = lambda: None
 
     async def run(self) -> None:
         try:
@@ -115,6 +120,7 @@ class Background:
                         self._replace(None)
         finally:
             self._closed = True
+            self._disown()
             self._replace(None)
             self._follower.close()
             self._ended.set()
@@ -184,6 +190,17 @@ class Background:
 
     def _restart(self) -> None:
         self._attempt.cancel()
+
+    def belong_to(self, owner: object) -> None:
+        """End once the owner is garbage. With `seed=True` others still have a use for it, until the seeding ends."""
+
+        def abandon() -> None:
+            if (seeder := self._follower.seeder) and seeder.lasting:
+                seeder.on_close = functools.partial(self._engine.soon, self._scope.cancel)
+            if not (seeder and seeder.lasting) or seeder.closed:
+                self._scope.cancel()
+
+        self._disown = self._engine.when_dropped(owner, abandon)
 
     async def close(self) -> None:
         self._scope.cancel()

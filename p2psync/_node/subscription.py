@@ -20,6 +20,8 @@ class Subscription:
 
     def __init__(self, core: Core, background: Background) -> None:
         self._core, self._background = core, background
+        background.belong_to(self)
+        core.spawn(background.run)
 
     def wait(self, timeout: float | None = None) -> bool:
         """True once a version is ready to apply, and False after `timeout` seconds. Raises if the download fails."""

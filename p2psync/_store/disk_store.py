@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import io
 import itertools
 import mmap
 import os
@@ -97,7 +98,7 @@ class DiskStore:
 
     def __init__(self, path: Path, fd: int, bounds: Sequence[int], hashes: Sequence[bytes]) -> None:
         self.path = path
-        self.fd = fd
+        self._file = io.FileIO(fd, "r+")  # which no interrupt can come between forgetting and closing
         self.bounds = bounds
         self.hashes = hashes
         self.stale: dict[int, bytes] = {}
@@ -121,6 +122,10 @@ class DiskStore:
                 return None
             bounds = list(itertools.accumulate(lengths, initial=0))
             return cls(path, os.dup(file.fileno()), bounds, split_hashes(hashes))
+
+    @property
+    def fd(self) -> int:
+        return -1 if self._file.closed else self._file.fileno()
 
     @property
     def file_size(self) -> int:
@@ -158,12 +163,10 @@ class DiskStore:
             return memoryview(mmap.mmap(self.fd, self.bounds[-1], flags=flags, offset=self._data_at))
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            unlock(fd)
-            os.close(fd)
+        if not self._file.closed:
+            unlock(self.fd)
+            self._file.close()
 
     def __del__(self) -> None:
         # Ctrl-C can cut a fetch's clean-up short. No unlocking here: a forked child would unlock its parent's file.
-        if self.fd >= 0:
-            os.close(self.fd)
+        self._file.close()
