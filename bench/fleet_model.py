@@ -15,7 +15,8 @@ from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._fetch.swarm import DONOR_GOSSIP_S, gossip_interval
 from p2psync._format.manifest import CHUNK_BYTES, HASH_BYTES
 from p2psync._lanes.health import TICK_S
-from p2psync._lanes.schedule import Availability, LaneState, Schedule, share_of
+from p2psync._lanes.requests import Availability, LaneState, share_of
+from p2psync._lanes.schedule import Schedule
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
 
 FOLLOWERS = 1000

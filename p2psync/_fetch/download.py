@@ -23,7 +23,8 @@ from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._fetch.resources import Resources
 from p2psync._fetch.seeding import Seeder
 from p2psync._format.manifest import Manifest
-from p2psync._lanes.schedule import Availability, Schedule
+from p2psync._lanes.requests import Availability
+from p2psync._lanes.schedule import Schedule
 from p2psync._report import Phase
 from p2psync._staging import Streams
 from p2psync._store import history
@@ -155,6 +156,8 @@ class Download:
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
+        if throttle := self._resources.throttle:
+            schedule.is_throttled = throttle.is_binding
         # A peer that has not told its step was too slow to, or was down. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
         others.sort(key=lambda peer: peer.standing.late)

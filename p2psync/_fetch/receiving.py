@@ -13,7 +13,8 @@ from p2psync._fetch.codec_choice import CodecChoice
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.resources import Resources
 from p2psync._lanes.health import TICK_S
-from p2psync._lanes.schedule import Availability, ChunkRequest, Schedule
+from p2psync._lanes.requests import Availability, ChunkRequest
+from p2psync._lanes.schedule import Schedule
 from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
 from p2psync._lanes.window import Window
 from p2psync._lanes.worker import LaneWorker, reject
@@ -45,7 +46,8 @@ class ChunkTransfer(ScheduledTransfer):
     ) -> None:
         super().__init__(schedule, source, peer.standing.health)
         self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
-        self.assembly, self.pace, compression = assembly, resources.pace, resources.compression
+        self.assembly, compression = assembly, resources.compression
+        self.pace = resources.throttle.pacer() if resources.throttle else None
         # Deltas are kept and passed on by the chunk, so a follower's update comes in pieces only if nobody shares it
         # and it proves dense.
         self._in_pieces = not (peer.asker.following and peer.asker.version)

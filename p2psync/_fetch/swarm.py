@@ -18,7 +18,8 @@ from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.resources import Resources
 from p2psync._lanes.pool import LanePool
-from p2psync._lanes.schedule import Availability, Schedule, share_of
+from p2psync._lanes.requests import Availability, share_of
+from p2psync._lanes.schedule import Schedule
 from p2psync._lanes.worker import reject
 from p2psync._net.interfaces import NO_HOST
 from p2psync._net.lane import LANE_FAULTS, Lane

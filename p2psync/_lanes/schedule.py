@@ -1,21 +1,16 @@
-"""Which chunks to ask of which lane. No I/O and no clock.
-
-Sets of chunks are integers used as bit sets: fast at any size, and they never release the GIL.
-"""
+"""Which chunks to ask of which lane. No I/O and no clock."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import operator
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 
+from p2psync._lanes.overtaking import overdue
 from p2psync._lanes.pieces import MIN_PIECE, Split, piece_size
-from p2psync._lanes.window import Window
+from p2psync._lanes.requests import Availability, ChunkRequest, LaneState, bits, mean_rate, sound_lanes
 from p2psync._wire.records import MAX_RECORD
 
 # A request takes about this long to arrive: fast lanes get few large ones, and slow lanes lose little.
@@ -32,11 +27,6 @@ _SLACK_S = 0.05
 _HEADROOM = 1.5
 # Where a window guards the link, lanes may ask for more, and so keep sending while a lost packet holds answers up.
 _HEADROOM_IN_WINDOW = 3.0
-# Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
-_OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
-# How much of a lane's measured past counts after each request. Answers that were held up behind a lost packet come
-# all at once, so it also lasts a few round trips.
-_MEMORY, _MEMORY_ROUND_TRIPS = 0.75, 4
 # Chunks that this many peers hold are all equally common.
 _RARITIES = 4
 # A peer that is nearer than this most likely has a fast link to us, and is first asked for whole chunks.
@@ -45,110 +35,8 @@ _NEAR_S = 0.01
 _FIRST_BYTES = 512 << 10
 
 
-def bits(chunks: Iterable[int]) -> int:
-    flags = bytearray()
-    for chunk in chunks:
-        flags.extend(bytes(max(0, chunk // 8 + 1 - len(flags))))
-        flags[chunk // 8] |= 1 << chunk % 8
-    return int.from_bytes(flags, "little")
-
-
-def share_of(chunks: Iterable[int], rank: int, members: int) -> int:
-    """Which of these chunks, given by their numbers at the donor, this member of a swarm fetches from it."""
-    return bits(place for place, number in enumerate(chunks) if number % members == rank)
-
-
 def _lowest(chunks: int) -> int:
     return (chunks & -chunks).bit_length() - 1
-
-
-class Availability:
-    """A peer, and its own number for each chunk that it holds."""
-
-    def __init__(self, remote: Mapping[int, int], chunks: int | None = None) -> None:
-        self.remote = remote
-        self.chunks = bits(remote) if chunks is None else chunks
-        self.share = -1
-        """The chunks to ask of it first, because other receivers see to the rest."""
-        self.window: Window | None = None
-        """If it has one, it can also send pieces of chunks."""
-        self.largest_piece = MAX_RECORD
-        """Halved when a lane breaks in the middle of an answer, so that something fits between a link's faults."""
-
-
-@dataclass(eq=False)
-class ChunkRequest:
-    chunks: range
-    remote: int
-    size: int
-    split: Split | None = None
-    offset: int = 0
-    """Where in the chunk the piece begins, if this is one of a `split`."""
-    is_written: bool = False
-    is_last: bool = False
-    """Whether its answer was the one that completed the chunk."""
-
-    @property
-    def mask(self) -> int:
-        return ((1 << len(self.chunks)) - 1) << self.chunks.start
-
-
-@dataclass(eq=False)
-class LaneState:
-    """A lane, as the schedule sees it. Answers come in the order of the requests."""
-
-    source: Availability
-    round_trip: float
-    received: Callable[[], int]
-    """The running total of its bytes."""
-    silent: bool = False
-    """Whether it has been owed an answer for a while, and has brought nothing."""
-    pending: deque[ChunkRequest] = field(default_factory=deque)
-    owed: int = 0
-    """The chunks of the pending requests."""
-    backlog: int = 0
-    claimed: int = 0
-    received_before_head: int = 0
-    head_since: float = 0.0
-    """When the first pending request came to the front."""
-    recent_bytes: float = 0.0
-    recent_seconds: float = 0.0
-    rate: float = 0.0
-    """Zero until a request has been answered."""
-
-    def ask(self, request: ChunkRequest, now: float) -> None:
-        if not self.pending:
-            self.head_since, self.received_before_head = now, self.received()
-        self.pending.append(request)
-        self.owed |= request.mask
-        self.backlog += request.size
-
-    def answered(self, now: float) -> ChunkRequest:
-        request = self.pending.popleft()
-        seconds = max(now - self.head_since, 1e-6)
-        memory = max(_MEMORY, math.exp(-seconds / (_MEMORY_ROUND_TRIPS * self.round_trip + 1e-6)))
-        self.recent_bytes = self.recent_bytes * memory + request.size
-        self.recent_seconds = self.recent_seconds * memory + seconds
-        self.rate = self.recent_bytes / self.recent_seconds
-        self.head_since, self.received_before_head = now, self.received()
-        self.owed = functools.reduce(operator.or_, (other.mask for other in self.pending), 0)
-        self.backlog -= request.size
-        self.claimed, self.silent = 0, False
-        return request
-
-    def arrivals(self, now: float) -> Iterator[tuple[ChunkRequest, float]]:
-        """Each pending request, and how long from now its answer may take."""
-        waited, head, ahead = now - self.head_since, self.pending[0].size, 0
-        on_time = self.rate and self.rate * waited < head
-        for request in self.pending:
-            ahead += request.size
-            # Of a lane that is late, expect as long again for each.
-            yield request, ahead / self.rate - waited if on_time else waited * ahead / head
-
-
-def _mean_rate(lanes: Iterable[LaneState]) -> float:
-    rates = [lane.rate for lane in lanes if lane.rate]
-    return sum(rates) / len(rates) if rates else 0.0
 
 
 class Schedule:
@@ -158,6 +46,7 @@ class Schedule:
         """Threads hold it while they use the schedule, and wait on it while they have nothing to ask for."""
         self.crowd = crowd
         """How many transfers share the link. None while that may be many, and nothing has told yet."""
+        self.is_throttled: Callable[[float], bool] = lambda now: False
         self._bounds = bounds
         self._start = start
         self.missing = bits(missing)
@@ -244,9 +133,6 @@ class Schedule:
         if request.split is not None and self._splits.get(request.split.chunk) is request.split:
             del self._splits[request.split.chunk]
 
-    def _sound_lanes(self, source: object) -> list[LaneState]:
-        return [lane for lane in self._lanes if lane.source is source and not lane.silent]
-
     def top_up(self, lane: LaneState, now: float, *, singly: bool = False) -> list[ChunkRequest]:
         """The requests that this lane should send now."""
         requests = []
@@ -277,8 +163,8 @@ class Schedule:
     def _piece_size(self, lane: LaneState) -> int:
         if lane.source.window is None:
             return MAX_RECORD * MAX_PIPELINE  # more than any chunk
-        siblings = self._sound_lanes(lane.source)
-        if not (usual := _mean_rate(siblings)):
+        siblings = sound_lanes(self._lanes, lane.source)
+        if not (usual := mean_rate(siblings)):
             return lane.source.largest_piece if lane.round_trip < _NEAR_S else MIN_PIECE
         rate = lane.rate or (usual if lane.round_trip < _NEAR_S else 0.0)  # over a long way, TCP starts slowly
         size = piece_size(rate, usual * len(siblings), self._left() * rate / usual / len(self._lanes))
@@ -293,7 +179,7 @@ class Schedule:
         )
         if behind >= max(enough, _FIRST_BYTES / len(self._lanes) if window else 0):
             return False
-        if window and window.bbr and lane.backlog * len(self._sound_lanes(lane.source)) >= window.limit:
+        if window and window.bbr and lane.backlog * len(sound_lanes(self._lanes, lane.source)) >= window.limit:
             return False
         return (window is None or self.on_order(lane.source) < window.limit) and not self._has_its_share(lane)
 
@@ -308,7 +194,7 @@ class Schedule:
         if not lane.pending:
             return False
         busy = [other for other in self._lanes if other.pending]
-        usual = _mean_rate(busy) or 1.0
+        usual = mean_rate(busy) or 1.0
         share = (lane.rate or usual) / sum(other.rate or usual for other in busy)
         last = lane.pending[-1]
         return lane.backlog + last.size / len(last.chunks) / 2 > share * self._left()
@@ -330,43 +216,12 @@ class Schedule:
         """Something that is asked for already, but that this idle lane would bring much sooner."""
         silent = [lane for lane in self._lanes if lane.silent and lane.source is idle.source]
         for piece in (request for lane in silent for request in lane.pending if self._is_wanted(request)):
-            if not self._asked_of(piece, self._sound_lanes(idle.source)):
+            if not self._asked_of(piece, sound_lanes(self._lanes, idle.source)):
                 return dataclasses.replace(piece)
-        overdue = self._overdue(idle, useful, now)
-        return self._cut(idle, overdue, most) if overdue else None
-
-    def _overdue(self, idle: LaneState, useful: int, now: float) -> int:
-        source = idle.source
-        siblings = [lane for lane in self._lanes if lane.source is source]
-        # Asking a peer twice takes from the link what the first answer needs. It is done only with a peer that cannot
-        # cut its answers small, once most of its lanes are idle.
-        races_itself = source.window is None and 2 * sum(bool(lane.pending) for lane in siblings) <= len(siblings)
-        if not (races_itself or len(self._sources) > 1 or any(lane.silent for lane in siblings)):
-            return 0
-        # An untried lane is like the others to its peer, and an untried peer may be the best.
-        rate = idle.rate or _mean_rate(siblings) or max(lane.rate for lane in self._lanes)
-
-        def is_late(size: int, seconds: float) -> bool:
-            return rate > 0 and seconds > _OVERTAKE_FACTOR * (size / rate + idle.round_trip) + _OVERTAKE_S
-
-        late = timely = 0
-        for other in (lane for lane in self._lanes if lane.owed & useful):
-            may_race = races_itself or other.source is not source
-            for request, seconds in other.arrivals(now):
-                if request.split is None:
-                    if other.silent or (may_race and is_late(request.size, seconds)):
-                        late |= request.mask
-                    else:
-                        timely |= request.mask
-                elif may_race and (other.silent or is_late(request.split.size, seconds)):
-                    late |= request.mask
-        for split in self._splits.values():
-            if split.source is not source and split.has_unasked:
-                lanes = self._sound_lanes(split.source)
-                theirs = sum(lane.rate for lane in lanes)
-                if not lanes or (theirs and is_late(split.size, (split.size - split.written) / theirs)):
-                    late |= 1 << split.chunk
-        return useful & late & ~timely
+        if self.is_throttled(now) and not any(lane.silent for lane in self._lanes):
+            return None  # the lanes wait for our own limit, and a second answer would only add to that
+        late = overdue(idle, useful, self._lanes, self._splits.values(), now, has_rivals=len(self._sources) > 1)
+        return self._cut(idle, late, most) if late else None
 
     def _cut(self, lane: LaneState, choice: int, most: int) -> ChunkRequest:
         """The first run of these chunks that is also consecutive at the peer, as far as suits the lane."""

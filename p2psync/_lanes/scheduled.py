@@ -8,7 +8,8 @@ from collections.abc import Callable
 from p2psync._lanes.health import PeerHealth
 from p2psync._lanes.lane_count import START
 from p2psync._lanes.pool import LanePool
-from p2psync._lanes.schedule import Availability, Schedule
+from p2psync._lanes.requests import Availability
+from p2psync._lanes.schedule import Schedule
 from p2psync._lanes.worker import LaneWorker, Transfer
 from p2psync._net.lane import Lane
 

@@ -1,4 +1,4 @@
-"""An upload limit that lanes share."""
+"""A limit on the rate of uploads or of downloads, which lanes share."""
 
 from __future__ import annotations
 
@@ -28,6 +28,10 @@ class Throttle:
             start = max(self._free_at, now - _CREDIT_S)
             self._free_at = start + count / self._rate
         return count, max(0.0, start - now)
+
+    def is_binding(self, now: float) -> bool:
+        """Whether the limit is what the lanes wait for."""
+        return self._free_at > now - _CREDIT_S / 2
 
     def pacer(self) -> Callable[[int, Stop], int]:
         """For all the lanes of one peer. They book one turn at a time, so more lanes get a peer no more."""

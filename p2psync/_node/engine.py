@@ -103,7 +103,7 @@ class Engine:
             network=self.network,
             seeds=seeds,
             seeders={},
-            pace=None if settings.download_limit is None else Throttle(settings.download_limit).pacer(),
+            throttle=None if settings.download_limit is None else Throttle(settings.download_limit),
             stall_timeout=settings.stall_timeout,
             max_state_size=settings.max_state_size,
             compression=settings.compression,
@@ -178,7 +178,7 @@ class Engine:
 
     def _end_the_dropped(self) -> None:
         for function, owner in self._backstops.copy().items():
-            if owner() is None and self._backstops.pop(function, None):
+            if owner() is None and self._backstops.pop(function, None) is not None:
                 function()
 
     def _free_unused(self) -> None:

@@ -11,7 +11,7 @@ import trio
 from torch import nn
 
 import p2psync
-from p2psync._lanes import schedule
+from p2psync._lanes import overtaking
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 
@@ -171,7 +171,7 @@ class Run:
 
 @pytest.fixture
 def run(make_node, monkeypatch):
-    monkeypatch.setattr(schedule, "_OVERTAKE_S", math.inf)  # a chunk that is asked for twice would blur the byte counts
+    monkeypatch.setattr(overtaking, "_OVERTAKE_S", math.inf)  # asking for a chunk twice would blur the byte counts
     return Run(make_node(upload_limit=6 * MIB, compression="on"))
 
 

@@ -5,7 +5,8 @@ import pytest
 import p2psync
 from p2psync._fetch.receiving import _ChunkWorker
 from p2psync._lanes import schedule as schedule_module
-from p2psync._lanes.schedule import Availability, ChunkRequest, Schedule
+from p2psync._lanes.requests import Availability, ChunkRequest
+from p2psync._lanes.schedule import Schedule
 from tests.support import MIB, assert_same, noise
 
 

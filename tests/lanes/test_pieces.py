@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from p2psync._lanes.pieces import MIN_PIECE
-from p2psync._lanes.schedule import Availability, Schedule
+from p2psync._lanes.requests import Availability
+from p2psync._lanes.schedule import Schedule
 from p2psync._lanes.window import Window
 
 CHUNK, CHUNKS, TICK = 8 * MIN_PIECE, 12, 0.05

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.codec_choice import CodecChoice
-from p2psync._lanes.schedule import Availability, Schedule, share_of
+from p2psync._lanes.requests import Availability, share_of
+from p2psync._lanes.schedule import Schedule
 from p2psync._net.throttle import Throttle
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
 
@@ -249,6 +250,17 @@ def test_a_late_lane_is_relieved_of_its_last_chunk_and_not_of_the_one_that_is_ne
     schedule.top_up(idle, 0)
     schedule.answered(idle, 0.2, stored=True)
     assert [request.chunks for request in schedule.top_up(idle, 0.5)] == [range(1, 2)]
+
+
+def test_nothing_is_asked_for_twice_while_the_download_limit_is_what_the_lanes_wait_for():
+    schedule, (late, idle) = lanes_to_one_peer(2, 3)
+    schedule.is_throttled = (throttle := Throttle(1000)).is_binding
+    schedule.top_up(late, 0), schedule.top_up(idle, 0)
+    schedule.answered(idle, 0.2, stored=True)
+    while throttle.reserve(MB, 0.4)[1] < 0.1:
+        pass
+    assert not schedule.top_up(idle, 0.5)
+    assert schedule.top_up(idle, 0.7)
 
 
 def test_the_donor_is_asked_beyond_our_share_only_while_neighbours_are_slower():

@@ -15,7 +15,8 @@ from p2psync._collectives.averaging.sending import Sending, left_out
 from p2psync._errors import ungrouped
 from p2psync._lanes.health import PeerHealth
 from p2psync._lanes.pool import LanePool
-from p2psync._lanes.schedule import Availability, LaneState, Schedule
+from p2psync._lanes.requests import Availability, LaneState
+from p2psync._lanes.schedule import Schedule
 from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
 from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.dial.redial import COMEBACK_S
