@@ -162,8 +162,9 @@ class Channel(Transfer):
                 await trio.sleep(TICK_S if self.outbox.is_empty else _BUSY_TICK_S)
                 now = time.monotonic()
                 self._rate += (self.traffic.sent - sent - self._rate * (now - before)) / max(_RATE_S, now - before)
-                if not self._was_drained:
-                    self.coder.observe(self.traffic.sent - sent, now - before)
+                self.coder.observe(
+                    self.traffic.sent - sent, now - before, crowd=self.crowd, saturated=not self._was_drained
+                )
                 self._was_drained, sent = not self.outbox.backlog, self.traffic.sent
                 if beat := now >= beat_at:
                     beat_at = now + _HEARTBEAT_S

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 from p2psync._codec import Codec, Element
@@ -11,6 +12,10 @@ from p2psync._codec import Codec, Element
 _FAST_BYTES_PER_S = 150e6
 # The best rate of late counts, and is forgotten by half in about this much sending.
 _MEMORY_S = 10.0
+# A near peer's slow rate may be the processors' doing, and then encoding makes it worse. That shows in lanes that
+# spend this share of a period in the codec, waiting for a core included. It then rests for `_MEMORY_S` of sending.
+# A far peer has dozens of lanes, which wait for each other whenever they come in a burst.
+_BUSY, _PERIOD_S = 0.5, 0.25
 # A shorter piece fits a packet or two either way.
 _LEAST = 4 << 10
 
@@ -25,15 +30,30 @@ class Coder:
         self.is_near = False
         self._best_rate: float | None = None
         self._spare: list[Codec] = []
+        self.spent = 0.0
+        """The seconds in the codec, of all lanes together, since the period began."""
+        self._elapsed = self._rest = 0.0
 
-    def observe(self, sent: int, seconds: float) -> None:
-        """So many bytes were sent in a time during which more were always waiting."""
-        self._best_rate = max(sent / seconds, (self._best_rate or 0.0) * 0.5 ** (seconds / _MEMORY_S))
+    def observe(self, sent: int, seconds: float, *, crowd: int, saturated: bool) -> None:
+        """So many bytes were sent in that time, `saturated` if more were always waiting.
+
+        A `crowd` of channels shares the link and the processors, and the others are taken to fare alike.
+        """
+        if saturated:
+            self._rest -= seconds
+            self._best_rate = max(crowd * sent / seconds, (self._best_rate or 0.0) * 0.5 ** (seconds / _MEMORY_S))
+        self._elapsed += seconds
+        if self._elapsed >= _PERIOD_S:
+            if self.is_near and crowd * self.spent > _BUSY * self._elapsed:
+                self._rest = _MEMORY_S
+            self.spent = self._elapsed = 0.0
 
     @property
     def _pays(self) -> bool:
         if self.mode != "auto":
             return self.mode == "on"
+        if self._rest > 0:
+            return False
         return not self.is_near if self._best_rate is None else self._best_rate < _FAST_BYTES_PER_S
 
     def encode(self, data: memoryview, element: Element | None) -> bytes | memoryview:
@@ -53,5 +73,7 @@ class Coder:
             codec = self._spare.pop()
         except IndexError:
             codec = Codec()
+        began = time.perf_counter()
         yield codec
+        self.spent += time.perf_counter() - began
         self._spare.append(codec)
