@@ -27,7 +27,8 @@ def test_a_fast_link_is_not_taken_for_slow_because_several_channels_share_it():
 def test_the_codec_rests_when_it_is_what_slows_the_link_and_is_tried_again_later():
     assert encodes(after(20_000_000, crowd=3, spent=0.1))
     assert encodes(after(20_000_000, crowd=3, spent=0.3, near=False))
-    assert not encodes(coder := after(20_000_000, crowd=3, spent=0.3))
+    coder = after(20_000_000, crowd=3, spent=0.3)
+    assert not encodes(coder)
     coder.observe(0, 60.0, crowd=3, saturated=False)  # between two rounds
     assert not encodes(coder)
     coder.observe(220_000_000, 11.0, crowd=3, saturated=True)
