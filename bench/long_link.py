@@ -9,7 +9,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from bench.lab import new_lab, tcp_counters
 from bench.nat import running_relay
@@ -49,15 +49,13 @@ class RemoteJoiner(Joiner):
 
 
 @contextlib.contextmanager
-def _pair(
-    link: Link, congestion: str, size: int, compression: Literal["auto", "off"] = "off"
-) -> Iterator[tuple[Host, Host, Remote]]:
+def _pair(link: Link, congestion: str, size: int) -> Iterator[tuple[Host, Host, Remote]]:
     with new_lab() as lab, contextlib.ExitStack() as stack:
         far, near = lab.host("donor", link=link, congestion=congestion), lab.host("joiner", congestion=congestion)
         with far.entered():
             donor = stack.enter_context(Remote(Donor, size, "0.0.0.0:0"))
         with near.entered():
-            yield far, near, stack.enter_context(Remote(RemoteJoiner, donor.call("ticket"), compression))
+            yield far, near, stack.enter_context(Remote(RemoteJoiner, donor.call("ticket"), "off"))
 
 
 def lossy_link(settings: Settings) -> Iterator[Result]:

@@ -9,7 +9,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from netlab.link import DelayLine, Link
 from netlab.namespace import LabError, Namespace
@@ -39,14 +39,13 @@ class Host(Namespace):
         self.delayline.shape(link)
 
     @contextlib.contextmanager
-    def blackhole(self, *, above_bytes: int = 0, direction: Literal["up", "down", "both"] = "both") -> Iterator[None]:
+    def blackhole(self, *, above_bytes: int = 0) -> Iterator[None]:
         """Silently drop the site's packets: all, or only big ones (a path-MTU black hole)."""
-        sides = {"up": ["iifname"], "down": ["oifname"], "both": ["iifname", "oifname"]}[direction]
         if above_bytes:  # otherwise the rule would see offloaded 64 KiB bundles, not packets
             for host in self.lab.hosts.values():
                 (host.routers or [host])[-1].iproute("link set wan gso_max_segs 1")
         table = f"inet fault_{secrets.token_hex(4)}"
-        rules = "".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in sides)
+        rules = "".join(f'{s} "{self.port}" meta length > {above_bytes} drop;' for s in ("iifname", "oifname"))
         chain = f"chain hole {{ type filter hook forward priority 0; {rules} }}"
         self.lab.internet.nft(f"table {table} {{\n{chain}\n}}")
         try:

@@ -1,13 +1,17 @@
-"""Sections that no signal handler may tear or look into."""
+"""Sections that no signal handler may tear or look into, and waits that one may end."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+
+from p2psync._errors import out_of_threads
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -15,10 +19,43 @@ _SIGNALS = sorted(map(int, signal.valid_signals()))
 _libc = ctypes.CDLL(None)
 # More than any platform's `struct sigaction`, which is only saved and put back.
 _SIGACTION_BYTES = 512
+# A signal that the kernel hands to another thread does not wake a waiting main thread.
+SIGNAL_POLL_S = 0.1
 
 # The main thread's open sections. Those of trio tasks overlap without nesting, so the last to end lets go.
 _sections = 0
 _release = contextlib.ExitStack()
+
+
+class Flag:
+    """Set once, and waited for by the user's thread.
+
+    `threading.Event`, `Semaphore` and `Thread.join` are written in Python, and an interrupt can leave their locks held.
+    """
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, SIGNAL_POLL_S)):
+                self._gate.release()  # if an interrupt keeps it from that, the others notice at their next look
+        return self.is_set
+
+
+def start_thread(thread: threading.Thread) -> None:
+    with uninterrupted("the start of a thread"):
+        try:
+            thread.start()
+        except RuntimeError:
+            raise out_of_threads() from None
 
 
 @contextlib.contextmanager

@@ -156,8 +156,6 @@ class Download:
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
-        if throttle := self._resources.throttle:
-            schedule.is_throttled = throttle.is_binding
         # A peer that has not told its step was too slow to, or was down. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
         others.sort(key=lambda peer: peer.standing.late)

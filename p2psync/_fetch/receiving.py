@@ -46,8 +46,7 @@ class ChunkTransfer(ScheduledTransfer):
     ) -> None:
         super().__init__(schedule, source, peer.standing.health)
         self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
-        self.assembly, compression = assembly, resources.compression
-        self.pace = resources.throttle.pacer() if resources.throttle else None
+        self.assembly, self.pace, compression = assembly, resources.pace, resources.compression
         # Deltas are kept and passed on by the chunk, so a follower's update comes in pieces only if nobody shares it
         # and it proves dense.
         self._in_pieces = not (peer.asker.following and peer.asker.version)

@@ -30,7 +30,7 @@ def overdue(
 
     late = timely = 0
     for other in (lane for lane in lanes if lane.owed & useful):
-        may_race = races_itself or other.source is not source
+        may_race = (races_itself or other.source is not source) and other.throttled_until() < now
         for request, seconds in other.arrivals(now):
             if request.split is None:
                 if other.silent or (may_race and is_late(request.size, seconds)):

@@ -75,6 +75,8 @@ class LaneState:
     """The running total of its bytes."""
     silent: bool = False
     """Whether it has been owed an answer for a while, and has brought nothing."""
+    throttled_until: Callable[[], float] = lambda: -math.inf
+    """Until then it is our own `download_limit` that the lane waits for."""
     pending: deque[ChunkRequest] = field(default_factory=deque)
     owed: int = 0
     """The chunks of the pending requests."""

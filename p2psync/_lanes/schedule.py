@@ -46,7 +46,6 @@ class Schedule:
         """Threads hold it while they use the schedule, and wait on it while they have nothing to ask for."""
         self.crowd = crowd
         """How many transfers share the link. None while that may be many, and nothing has told yet."""
-        self.is_throttled: Callable[[float], bool] = lambda now: False
         self._bounds = bounds
         self._start = start
         self.missing = bits(missing)
@@ -218,8 +217,6 @@ class Schedule:
         for piece in (request for lane in silent for request in lane.pending if self._is_wanted(request)):
             if not self._asked_of(piece, sound_lanes(self._lanes, idle.source)):
                 return dataclasses.replace(piece)
-        if self.is_throttled(now) and not any(lane.silent for lane in self._lanes):
-            return None  # the lanes wait for our own limit, and a second answer would only add to that
         late = overdue(idle, useful, self._lanes, self._splits.values(), now, has_rivals=len(self._sources) > 1)
         return self._cut(idle, late, most) if late else None
 

@@ -75,6 +75,7 @@ class ScheduledWorker(LaneWorker):
         self.schedule = transfer.schedule
         with self.schedule.changed:
             self.state = self.schedule.open_lane(transfer.source, lane.round_trip, lambda: lane.received)
+            self.state.throttled_until = lambda: lane.throttled_until
 
     @abc.abstractmethod
     async def exchange(self) -> None:

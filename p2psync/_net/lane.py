@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import mmap
 import socket
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -27,6 +29,8 @@ Lend = Callable[[range], AbstractContextManager[memoryview]]
 _TICK_S = 0.2
 # One read then takes in a batch of requests, or a message and the header after it.
 _READ_AHEAD = 4096
+# A lane that waited for `receive_pace` this recently has not been waiting for its peer.
+_NEXT_READ_S = 0.02
 # A record of this length is still in the CPU's cache when it is sent, and again when it is decrypted and hashed.
 _CACHED_RECORD = 1 << 20
 # Borrowed bytes are held for this long at most while the socket is full. Giving them back costs a wait for the GIL.
@@ -87,6 +91,7 @@ class Lane:
         """Waits until some of so many bytes may be sent, and says how many."""
         self.receive_pace: Callable[[int, Stop], int] | None = None
         """The same for bytes that have come. While it waits, the socket's buffer fills and holds the sender back."""
+        self.throttled_until = -math.inf
         self.received = self.sent = 0
         block_for_at_most(sock, _TICK_S)
 
@@ -246,12 +251,13 @@ class Lane:
         return count
 
     def _count(self, count: int) -> None:
-        while count:
-            allowed = (
-                count if self.receive_pace is None or self.aborted.is_set() else self.receive_pace(count, self.aborted)
-            )
+        while count and self.receive_pace is not None and not self.aborted.is_set():
+            self.throttled_until = math.inf
+            allowed = self.receive_pace(count, self.aborted)
+            self.throttled_until = time.monotonic() + _NEXT_READ_S
             self.received += allowed
             count -= allowed
+        self.received += count
 
     def _write(self, data: memoryview) -> None:
         while data:

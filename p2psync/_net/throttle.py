@@ -29,10 +29,6 @@ class Throttle:
             self._free_at = start + count / self._rate
         return count, max(0.0, start - now)
 
-    def is_binding(self, now: float) -> bool:
-        """Whether the limit is what the lanes wait for."""
-        return self._free_at > now - _CREDIT_S / 2
-
     def pacer(self) -> Callable[[int, Stop], int]:
         """For all the lanes of one peer. They book one turn at a time, so more lanes get a peer no more."""
         queue, left = threading.Lock(), 0

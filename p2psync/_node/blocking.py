@@ -48,8 +48,8 @@ class Node(NodeBase):
 
     def close(self) -> None:
         """Stop serving, end running fetches and free the snapshots. Fetched states stay valid."""
-        atexit.unregister(self.close)
         self._core.close()
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self

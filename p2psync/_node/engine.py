@@ -103,7 +103,7 @@ class Engine:
             network=self.network,
             seeds=seeds,
             seeders={},
-            throttle=None if settings.download_limit is None else Throttle(settings.download_limit),
+            pace=None if settings.download_limit is None else Throttle(settings.download_limit).pacer(),
             stall_timeout=settings.stall_timeout,
             max_state_size=settings.max_state_size,
             compression=settings.compression,

@@ -46,7 +46,6 @@ class Follower:
         if request.cache is None:
             self._resources = dataclasses.replace(self._resources, cache=RollingCache(self._resources.cache))
         self._peers = engine.peers(request, following=True)
-        self.seeder = self._peers.asker.seeder
         self._commits = 0
         self._disown = engine.when_dropped(self, functools.partial(self._peers.close, done=True))
 
@@ -86,6 +85,15 @@ class Follower:
 
     def retake(self) -> None:
         self._series.retake()
+
+    def after_seeding(self, function: Callable[[], object]) -> None:
+        """Call a function once `unpublish` has ended what `seed=True` began, or else now. Use it in the trio thread."""
+        if (seeder := self._peers.asker.seeder) and seeder.lasting:
+            seeder.on_close = functools.partial(self._engine.soon, function)
+            if not seeder.closed:
+                self._resources.seeders.setdefault(self.request.name, seeder)  # it may have no version yet
+                return
+        function()
 
     def close(self) -> None:
         """Call it in the trio thread."""
@@ -193,13 +201,7 @@ class Background:
 
     def belong_to(self, owner: object) -> None:
         """End once the owner is garbage. With `seed=True` others still have a use for it, until the seeding ends."""
-
-        def abandon() -> None:
-            if (seeder := self._follower.seeder) and seeder.lasting:
-                seeder.on_close = functools.partial(self._engine.soon, self._scope.cancel)
-            if not (seeder and seeder.lasting) or seeder.closed:
-                self._scope.cancel()
-
+        abandon = functools.partial(self._follower.after_seeding, self._scope.cancel)
         self._disown = self._engine.when_dropped(owner, abandon)
 
     async def close(self) -> None:

@@ -6,60 +6,56 @@ import contextlib
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent import futures
-from concurrent.futures import Future
 from typing import TypeVar
 
 import trio
 
-from p2psync._errors import SyncError, out_of_threads, shortage, ungrouped
-from p2psync._signals import uninterrupted
+from p2psync._errors import SyncError, shortage, ungrouped
+from p2psync._signals import SIGNAL_POLL_S, Flag, start_thread, uninterrupted
 
 T = TypeVar("T")
 InCaller = Callable[[Callable[[], object]], Awaitable[None]]
-
-# A signal that the kernel hands to another thread does not wake a waiting main thread.
-_SIGNAL_POLL_S = 0.1
 
 
 class Portal:
     def __init__(self, around: Callable[[], contextlib.AbstractAsyncContextManager[object]]) -> None:
         """Start the loop. It runs inside the context that `around` makes."""
-        self._closing = trio.Event()
-        started: Future[tuple[trio.lowlevel.TrioToken, trio.Nursery]] = Future()
+        self._closing, self._ended = trio.Event(), Flag()
+        started, failures = Flag(), list[BaseException]()
+        is_abandoned = False
 
         async def main() -> None:
-            async with trio.open_nursery() as calls:
+            async with trio.open_nursery() as self._calls:
                 async with around():
-                    started.set_result((trio.lowlevel.current_trio_token(), calls))
-                    await self._closing.wait()
-                calls.cancel_scope.cancel()
+                    self._token = trio.lowlevel.current_trio_token()
+                    started.set()
+                    if not is_abandoned:
+                        await self._closing.wait()
+                self._calls.cancel_scope.cancel()
 
         def run() -> None:
             try:
                 with ungrouped():
                     trio.run(main)
             except BaseException as error:
-                if started.done():
+                if started.is_set:
                     raise
-                started.set_exception(shortage(error) or error)
-
-        def abandon(_: object) -> None:
-            if started.exception() is None:
-                started.result()[0].run_sync_soon(self._closing.set)
+                failures.append(shortage(error) or error)
+                started.set()
+            finally:
+                self._ended.set()
 
         self._thread = threading.Thread(target=run, name="p2psync node", daemon=True)
         try:
-            self._thread.start()
-        except RuntimeError:
-            raise out_of_threads() from None
-        try:
-            while not futures.wait([started], _SIGNAL_POLL_S).done:
-                pass
-        except BaseException:  # Ctrl-C, so nobody will be there to close it
-            started.add_done_callback(abandon)
+            start_thread(self._thread)
+            started.wait()
+        except BaseException:  # after Ctrl-C, nobody will be there to close it
+            is_abandoned = True
+            if started.is_set and not failures:
+                self.soon(self._closing.set)
             raise
-        self._token, self._calls = started.result()
+        if failures:
+            raise failures.pop()
 
     def call(self, work: Callable[[InCaller], Awaitable[T]]) -> T:
         """Run `work` on the loop and wait for it. It is given a way to run functions in the calling thread.
@@ -104,9 +100,9 @@ class Portal:
 
         try:
             self.soon(start)
-            while not over and self._thread.is_alive():
+            while not (over or self._ended.is_set):
                 try:
-                    job = inbox.get(timeout=_SIGNAL_POLL_S)
+                    job = inbox.get(timeout=SIGNAL_POLL_S)
                 except queue.Empty:
                     continue
                 if job is not None:
@@ -114,10 +110,10 @@ class Portal:
                     self.soon(job[1].set)
         except BaseException:
             with uninterrupted("the cancellation"):
-                while not over and self._thread.is_alive():
+                while not (over or self._ended.is_set):
                     self.soon(cancel)
                     with contextlib.suppress(queue.Empty):
-                        inbox.get(timeout=_SIGNAL_POLL_S)
+                        inbox.get(timeout=SIGNAL_POLL_S)
             raise
         if errors:
             raise errors.pop()
@@ -132,4 +128,5 @@ class Portal:
 
     def close(self) -> None:
         self.soon(self._closing.set)
+        self._ended.wait()
         self._thread.join()

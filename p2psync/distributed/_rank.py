@@ -8,6 +8,7 @@ import itertools
 import os
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -18,12 +19,13 @@ from p2psync._collectives.job.exchange import lay_out, segments
 from p2psync._collectives.job.messages import Call
 from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import out_of_threads
+from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
 from p2psync.distributed._seat import Seat
-from p2psync.distributed._work import CollectiveError, Work, wait_for
+from p2psync.distributed._work import CollectiveError, Work
 
 # A rank that has this many calls under way waits for one of them to end.
-_MAX_PENDING = 8192
+_MAX_PENDING, _FULL_POLL_S = 8192, 0.01
 
 _Extent = tuple[int, int]
 
@@ -72,19 +74,16 @@ class Rank:
         """How many it has made, of each set of ranks."""
         self._process = os.getpid()
         self._queue: queue.SimpleQueue[Request | int | None] = queue.SimpleQueue()  # a number is a call waited for
-        self._room = threading.Semaphore(_MAX_PENDING)
         self._pending: dict[Request, None] = {}
-        self._submitted = threading.Event()
+        self._submitted = Flag()
         self._is_closed = False
-        try:
-            threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True).start()
-        except RuntimeError:
-            raise out_of_threads() from None
+        start_thread(threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True))
 
     def enqueue(self, request: Request) -> None:
         if self._is_closed or os.getpid() != self._process:
             raise CollectiveError("this process group has been destroyed, or belongs to the parent process.")
-        self._room.acquire()
+        while self._queue.qsize() + len(self._pending) >= _MAX_PENDING:
+            time.sleep(_FULL_POLL_S)
         request.work.on_blocked.append(functools.partial(self._queue.put, request.number))
         self._queue.put(request)
 
@@ -92,7 +91,7 @@ class Rank:
         if not self._is_closed and os.getpid() == self._process:
             self._is_closed = True
             self._queue.put(None)
-            wait_for(self._submitted, 1)  # a call that is still behind another will fail
+            self._submitted.wait(1)  # a call that is still behind another will fail
             self.seat.leave()
 
     def _submit_all(self) -> None:
@@ -143,5 +142,4 @@ class Rank:
     def _end(self, request: Request, error: Exception | None) -> None:
         del self._pending[request]
         request.over.set()
-        self._room.release()
         request.work.finish_part(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import threading
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -11,9 +10,9 @@ from torch._C._distributed_c10d import Store as TorchStore
 
 from p2psync._collectives.job.messages import MAX_CONTROL, Query, Reply
 from p2psync._errors import SyncError
+from p2psync._signals import Flag
 from p2psync._text import format_bytes, printable
 from p2psync.distributed._seat import Seat
-from p2psync.distributed._work import wait_for
 
 Value = str | bytes
 
@@ -41,7 +40,7 @@ class Store(TorchStore):
         if sum(map(len, (*keys, *data))) > MAX_CONTROL // 2:
             raise StoreError(f"the store takes {format_bytes(MAX_CONTROL // 2)} at a time. Use a collective for more.")
         replies: list[Reply] = []
-        answered = threading.Event()
+        answered = Flag()
 
         def take(reply: Reply) -> None:
             replies.append(reply)
@@ -49,7 +48,7 @@ class Store(TorchStore):
 
         seconds = (timeout or self.timeout).total_seconds()  # type: ignore[attr-defined]
         self._seat.ask(Query(verb, tuple(keys), data, amount, seconds or None), take)
-        wait_for(answered)
+        answered.wait()
         if replies[0].error:
             raise StoreError(printable(replies[0].error, 2000))
         return replies[0]

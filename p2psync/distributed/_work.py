@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from p2psync._errors import SyncError
+from p2psync._signals import Flag
 
-# A signal that the kernel hands to another thread does not wake a waiting main thread.
-_SIGNAL_POLL_S = 0.1
 # A wait this long is told to the other machines, in case their ranks are waiting for this one elsewhere.
 _BLOCKED_S = 1.0
 # Earlier, C++ keeps only its own half of a `Work` from Python, and waits on that for ever.
@@ -24,15 +23,6 @@ _KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
 
 class CollectiveError(SyncError, dist.DistBackendError):
     """A collective has failed, and has left its tensors as they were. It is a `RuntimeError`, as torch's are."""
-
-
-def wait_for(event: threading.Event, seconds: float | None = None) -> bool:
-    """Ctrl-C ends it."""
-    while seconds is None or seconds > _SIGNAL_POLL_S:
-        if event.wait(_SIGNAL_POLL_S):
-            return True
-        seconds = seconds and seconds - _SIGNAL_POLL_S
-    return event.wait(seconds)
 
 
 class Work(dist.Work):
@@ -44,7 +34,7 @@ class Work(dist.Work):
         self._tensors = list(tensors)
         self._parts = parts
         self._lock = threading.Lock()
-        self._done = threading.Event()
+        self._done = Flag()
         self._error: BaseException | None = None
         self._callbacks: list[Callable[[], object]] = []
         self.ranks: Sequence[int] = ()
@@ -75,7 +65,7 @@ class Work(dist.Work):
 
     def _when_done(self, callback: Callable[[], object]) -> None:
         with self._lock:
-            if not self._done.is_set():
+            if not self._done.is_set:
                 return self._callbacks.append(callback)
         callback()
 
@@ -84,17 +74,17 @@ class Work(dist.Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         is_final = not timeout and threading.current_thread() is threading.main_thread()
-        if is_final and not wait_for(self._done, _BLOCKED_S):
+        if is_final and not self._done.wait(_BLOCKED_S):
             while self.on_blocked:
                 self.on_blocked.pop()()
-        if not wait_for(self._done, timeout.total_seconds() if timeout else None):
+        if not self._done.wait(timeout.total_seconds() if timeout else None):
             raise CollectiveError(f"the wait timed out after {timeout}. The collective goes on, and can be waited for.")
         if self._error is not None:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self._done.is_set
 
     def is_success(self) -> bool:
         return self._error is None

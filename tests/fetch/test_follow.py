@@ -174,5 +174,5 @@ def test_download_limit_holds_over_all_donors_together(make_node):
     for donor in donors:
         donor.publish(state)
     got = make_node(listen=None, download_limit=limit).fetch([donor.ticket for donor in donors])
-    assert got.report.total_bytes / got.report.seconds < 1.1 * limit
+    assert got.report.wire_bytes / got.report.seconds < 1.1 * limit
     assert_same(got.state, state)

@@ -252,13 +252,12 @@ def test_a_late_lane_is_relieved_of_its_last_chunk_and_not_of_the_one_that_is_ne
     assert [request.chunks for request in schedule.top_up(idle, 0.5)] == [range(1, 2)]
 
 
-def test_nothing_is_asked_for_twice_while_the_download_limit_is_what_the_lanes_wait_for():
+def test_a_lane_that_waits_for_our_own_download_limit_is_not_late():
     schedule, (late, idle) = lanes_to_one_peer(2, 3)
-    schedule.is_throttled = (throttle := Throttle(1000)).is_binding
-    schedule.top_up(late, 0), schedule.top_up(idle, 0)
+    late.throttled_until = lambda: 0.6
+    schedule.top_up(late, 0)
+    schedule.top_up(idle, 0)
     schedule.answered(idle, 0.2, stored=True)
-    while throttle.reserve(MB, 0.4)[1] < 0.1:
-        pass
     assert not schedule.top_up(idle, 0.5)
     assert schedule.top_up(idle, 0.7)
 

@@ -316,7 +316,7 @@ def test_ctrl_c_while_a_node_starts_leaves_nothing_running(monkeypatch):
 
     before = set(threading.enumerate())
     monkeypatch.setattr("p2psync._net.network.Network.ready", slow_to_be_ready)
-    monkeypatch.setattr("concurrent.futures.wait", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("p2psync._signals.Flag.wait", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         p2psync.Node(listen="127.0.0.1:0")
     (thread,) = (new for new in set(threading.enumerate()) - before if new.name == "p2psync node")

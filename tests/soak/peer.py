@@ -16,11 +16,12 @@ import pytest
 import p2psync
 from p2psync._checkpoints import CheckpointError
 from p2psync._errors import shortage
+from p2psync._wire.ticket import parse_ticket
 from tests.net.support import RunningRelay
 from tests.soak.interrupts import RAISED, Interrupts
 from tests.soak.scenarios import SCENARIOS
 from tests.staging import fixtures
-from tests.support import MIB
+from tests.support import MIB, wait_until
 
 STALL_S = 1.0
 UPLOAD_LIMIT, PINNED_LIMIT = 20 * MIB, 16 * MIB
@@ -110,3 +111,6 @@ class Relay:
     def open(self, **options):
         self.relay = RunningRelay(**options)
         return self.relay.ticket, self.relay.relay.ticket.addresses[0]
+
+    def await_peers(self, tickets):
+        wait_until(lambda: all(parse_ticket(ticket).public_key in self.relay.relay._peers for ticket in tickets))

@@ -168,9 +168,12 @@ class Trial:
         self.receivers = receivers
         for host in self.hosts:
             self._cast(host)
+        if self.relayed:  # the outage is not over until they have found that the relay is back
+            self.arena.relay.process.call("await_peers", [donor.ticket for donor in self.donors])
         self._begin()
-        for error, details, steps, _ in self._finish(self.receivers).values():
-            assert error is None and steps[-1] == self._steps[-1], f"the next one failed too: {steps} {details}"
+        endings = self._finish(self.receivers).values()
+        failed = [f"{each.steps} {each.details}" for each in endings if each.error or each.steps[-1] != self._steps[-1]]
+        assert not failed, "\n".join(["the next one failed too:", *failed])
 
     def measure(self):
         """A transfer with no fault, which tells when faults have to strike."""

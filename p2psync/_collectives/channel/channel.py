@@ -43,6 +43,9 @@ _FEW_BYTES = 128 << 10
 _TWO_WAY_LANES = 1.6
 _ORIGIN_BYTES = 8
 
+# The origins of this process's channels that have bulk waiting, and so share the link and the processors.
+_sending: set[bytes] = set()
+
 
 class NoChannels(ProtocolError):
     """The peer lacks the feature."""
@@ -162,15 +165,16 @@ class Channel(Transfer):
                 await trio.sleep(TICK_S if self.outbox.is_empty else _BUSY_TICK_S)
                 now = time.monotonic()
                 self._rate += (self.traffic.sent - sent - self._rate * (now - before)) / max(_RATE_S, now - before)
-                self.coder.observe(
-                    self.traffic.sent - sent, now - before, crowd=self.crowd, saturated=not self._was_drained
-                )
+                saturated, crowd = not self._was_drained, len(_sending | {self._origin})
+                self.coder.observe(self.traffic.sent - sent, now - before, crowd=crowd, saturated=saturated)
+                (_sending.add if self.outbox.backlog > _FEW_BYTES else _sending.discard)(self._origin)
                 self._was_drained, sent = not self.outbox.backlog, self.traffic.sent
                 if beat := now >= beat_at:
                     beat_at = now + _HEARTBEAT_S
                 self._tick(now, min(now - before, 5 * TICK_S), beat=beat)  # our own suspension is not its silence
                 before = now
         finally:
+            _sending.discard(self._origin)
             for worker in self._workers:
                 worker.interrupt()
 

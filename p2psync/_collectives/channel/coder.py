@@ -37,7 +37,7 @@ class Coder:
     def observe(self, sent: int, seconds: float, *, crowd: int, saturated: bool) -> None:
         """So many bytes were sent in that time, `saturated` if more were always waiting.
 
-        A `crowd` of channels shares the link and the processors, and the others are taken to fare alike.
+        A `crowd` of channels is sending just now, and the others are taken to fare alike.
         """
         if saturated:
             self._rest -= seconds

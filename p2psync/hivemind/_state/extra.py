@@ -68,7 +68,8 @@ class ExtraState:
     def __init__(self, option: Any = None) -> None:
         self.objects = _by_name(option() if _is_function(option) else option)
         manifest.draft({"extra_state": self.state()})  # what cannot travel is refused now, and not at each load
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # an interrupt in a condition's own `with` can leave it held
+        self._changed = threading.Condition(self._lock)
         self._resting = False
         self._readers = 0
         self._left_at, self._longest_away = -math.inf, 0.0
@@ -86,7 +87,7 @@ class ExtraState:
             self._rest(not resting)
 
     def _rest(self, resting: bool) -> None:
-        with self._changed:
+        with self._lock:
             if resting and math.isfinite(self._left_at):
                 self._longest_away = max(self._longest_away, time.monotonic() - self._left_at)
             if not resting:
@@ -100,7 +101,7 @@ class ExtraState:
         """The states, which stay as they are during the block. Take every other lock first: training waits for this."""
 
         def is_still(seconds: float) -> bool:
-            with self._changed:
+            with self._lock:
                 usual = min(max(2 * self._longest_away, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
                 return time.monotonic() > self._left_at + usual or self._changed.wait_for(
                     lambda: self._resting, seconds
@@ -109,7 +110,7 @@ class ExtraState:
         if not self.objects:
             yield {}
             return
-        with self._changed:
+        with self._lock:
             self._readers += 1
         try:
             patience.until(is_still, "waiting for its batch to end")
@@ -118,7 +119,7 @@ class ExtraState:
             if _versions(state) != versions:  # training was away, and busy with them after all
                 raise Torn
         finally:
-            with self._changed:
+            with self._lock:
                 self._readers -= 1
                 self._changed.notify_all()
 

@@ -18,7 +18,8 @@ class StepLedger(Executor):
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # an interrupt in a condition's own `with` can leave it held
+        self._changed = threading.Condition(self._lock)
         self._owed: dict[object, int] = {}  # oldest first, each with the epoch that it starts from
         self._thread = threading.local()
 
@@ -26,7 +27,7 @@ class StepLedger(Executor):
     def announcing(self, epoch: int) -> Iterator[None]:
         """The job that is submitted in this block, if any, runs an optimizer step."""
         self._thread.step = step = object()
-        with self._changed:
+        with self._lock:
             self._owed[step] = epoch
         try:
             yield
@@ -65,21 +66,21 @@ class StepLedger(Executor):
 
     def epoch(self, current: Callable[[], int]) -> int:
         """The true epoch. The caller keeps optimizer steps from running."""
-        with self._changed:
+        with self._lock:
             return next(iter(self._owed.values()), current())
 
     def waiter(self) -> Callable[[float], bool]:
         """A function that waits some seconds for the steps that are owed now, and says whether they are over."""
-        with self._changed:
+        with self._lock:
             steps = set(self._owed)
 
         def wait(seconds: float) -> bool:
-            with self._changed:
+            with self._lock:
                 return self._changed.wait_for(lambda: steps.isdisjoint(self._owed), seconds)
 
         return wait
 
     def _strike(self, step: object) -> None:
-        with self._changed:
+        with self._lock:
             self._owed.pop(step, None)
             self._changed.notify_all()
