@@ -95,7 +95,7 @@ class Proxy:
         self._flips = (list(flip_up_at), list(flip_at))
         self._trickle = trickle
         self._lock = threading.Lock()
-        self._sockets = []
+        self._sockets = set()
         self._closed = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -126,13 +126,14 @@ class Proxy:
 
     def cut(self):
         while self._sockets:
-            with contextlib.suppress(OSError, IndexError):
+            with contextlib.suppress(OSError, KeyError):
                 self._sockets.pop().shutdown(socket.SHUT_RDWR)
 
     def reset(self):
         """Like `cut`, but with RST. On Linux, connecting to no address does that, and wakes the readers."""
-        for sock in list(self._sockets):
-            ctypes.CDLL(None).connect(sock.fileno(), bytes(16), 16)
+        libc = ctypes.CDLL(None)
+        for sock in self._sockets.copy():
+            libc.connect(sock.fileno(), bytes(16), 16)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -143,11 +144,12 @@ class Proxy:
 
     def _connect(self, near):
         with contextlib.suppress(OSError), near, socket.create_connection(self.target) as far:
-            self._sockets += [near, far]
+            self._sockets |= {near, far}
             up = threading.Thread(target=self._forward, args=(near, far, 0), daemon=True)
             up.start()
             self._forward(far, near, 1)
             up.join()
+            self._sockets -= {near, far}
 
     def _forward(self, source, sink, direction):
         with contextlib.suppress(OSError):

@@ -42,6 +42,12 @@ def repository(tmp_path):
     return copy
 
 
+def test_importing_an_unbuilt_clone_names_the_cause_and_the_remedy(repository):
+    command = sys.executable, "-S", "-c", "import p2psync._native"
+    done = subprocess.run(command, cwd=repository, env=ENV, capture_output=True, text=True, check=False)
+    assert str(repository) in done.stderr.splitlines()[-1] and "pip install -e ." in done.stderr.splitlines()[-1]
+
+
 def built(repository, *command):
     run(*command, cwd=repository)
     [file] = (repository / "dist").iterdir()

@@ -104,7 +104,7 @@ def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:
 
 
 def _report(path: Path, written: Written, flags: Flags) -> None:
-    parts, skipped, seconds, untrusted, omitted = written
+    parts, size, skipped, seconds, untrusted, omitted = written
     total = sum(part.report.total_bytes for part in parts)
     wire = sum(part.report.wire_bytes for part in parts)
     reused = sum(part.report.reused_bytes for part in parts)
@@ -117,7 +117,7 @@ def _report(path: Path, written: Written, flags: Flags) -> None:
     saved = f", of which {format_bytes(reused)} did not need to travel" if reused > total / 100 else ""
     route = max((source for part in parts for source in part.report.sources), key=lambda s: s.wire_bytes).path
     what = f"step {parts[-1].step} to " if flags.follow else ""
-    tell(f"Wrote {what}{printable(path)}: {format_bytes(total)} in {seconds:.1f} s{saved}. The path was {route}.")
+    tell(f"Wrote {what}{printable(path)}: {format_bytes(size)} in {seconds:.1f} s{saved}. The path was {route}.")
     if flags.as_json:
         identity = {"output": str(path), "step": parts[-1].step, "version": parts[-1].version}
         cost = {"total_bytes": total, "wire_bytes": wire, "reused_bytes": reused, "seconds": seconds}

@@ -46,6 +46,8 @@ class Contents(NamedTuple):
 
 class Written(NamedTuple):
     parts: list[Fetched]
+    size: int
+    """Of the files, which also hold headers and padding."""
     skipped: list[str]
     seconds: float
     untrusted: set[str]
@@ -193,10 +195,12 @@ class Receiver:
                 f"the peer sent a pickle or code as if it were data: {shown}. "
                 "If you trust the peer, fetch with --trust."
             )
+        size = sum(self._output.staged(path).stat().st_size for path in set(choice.paths) - set(refused))
         self._output.commit(self._parts[-1].step)
         self.progress = dataclasses.replace(self.progress, done_bytes=0, total_bytes=0)
         return Written(
             self._parts,
+            size,
             sorted({*refused, *choice.skipped}),
             time.monotonic() - began,
             {*refused, *choice.untrusted},

@@ -42,8 +42,8 @@ def select(skeleton: Any, include: Sequence[str] | None) -> Any:
         if tree.prune(skeleton, [pattern]) is tree.NOTHING:
             paths = [tree.show(path) for (path, _), _ in zip(tree.leaves(skeleton), range(4), strict=False)]
             raise StateMismatchError(
-                f"the peer has no key that matches include={pattern!r}. Patterns match dotted paths, "
-                f"and its first are: {', '.join(paths)}."
+                f"the peer has no key that matches include={pattern!r}. Patterns match dotted paths. "
+                f"The peer's first paths are: {', '.join(paths)}."
             )
     return tree.prune(skeleton, include)
 

@@ -272,5 +272,8 @@ class LiveRun:
         """If a tensor has changed since the capture, the end of the next block will have to do."""
         if (changed := capture.changed(thorough=thorough)) is not None:
             with self._lock:
-                self._capture, self._why_no_capture = None, f"between updates, with {changed} changed since the last"
+                self._capture, self._why_no_capture = (
+                    None,
+                    f"waiting for an updating() block, as {changed} changed outside one",
+                )
             raise Torn

@@ -64,7 +64,7 @@ def check_hivemind() -> None:
                 f"Install the packages that it needs, or run: pip install hivemind=={TESTED_VERSIONS[-1]}"
             ) from error
         raise ModuleNotFoundError(
-            "p2psync.hivemind needs hivemind. Run: pip install hivemind", name="hivemind"
+            f"p2psync.hivemind needs hivemind. Run: pip install hivemind=={TESTED_VERSIONS[-1]}", name="hivemind"
         ) from None
     for owner, names in _HOOKS.items():
         for name in names:

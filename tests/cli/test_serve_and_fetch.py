@@ -21,7 +21,7 @@ from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
 from p2psync._cli.offering import Offering
 from p2psync._node import api
 from p2psync._store.files.snapshot import FileSnapshot
-from tests.checkpoints.support import run_fetch
+from tests.checkpoints.support import carry, run_fetch
 from tests.support import MIB, noise, wait_until
 
 MODEL = "distilbert/distilgpt2"
@@ -317,3 +317,9 @@ def test_a_pattern_that_leaves_nothing_out_is_pointed_out(cli, tmp_path):
     assert [line for line in notes if "--exclude" in line] == [
         "p2psync: warning: --exclude 'wandb' leaves out no file of this checkpoint.\n"
     ]
+
+
+def test_fetch_reports_the_size_of_the_files_and_not_of_their_tensors(tmp_path, capsys):
+    safetensors.torch.save_file({"w": torch.ones(1)}, source := tmp_path / "in.safetensors", {"note": "x" * 500})
+    carry(source, tmp_path / "out.safetensors")
+    assert f": {source.stat().st_size} B in " in capsys.readouterr().err
