@@ -101,7 +101,7 @@ class Channel(Transfer):
         self._room = threading.Condition(self.lock)
         self._room_below = -1.0
         self._rate = self._sent_at = 0.0
-        self._was_drained = True
+        self._was_drained, self._has_heard = True, False
 
     def send(
         self,
@@ -248,7 +248,9 @@ class Channel(Transfer):
         """Raises `NoStateError` for a lane that belongs to another channel."""
         with self.lock:
             if attach.origin != self._peer or attach.peer not in (b"", self._origin):
-                if not self._outlives_peer and (self._peer or attach.peer not in (b"", self._origin)):
+                # A lane that the peer's last channel dialled as it closed can come late, and says nothing more.
+                is_taken = self._has_heard or any(worker.is_attached for worker in self._workers)
+                if not self._outlives_peer and (is_taken or attach.peer not in (b"", self._origin)):
                     raise NoStateError("the peer has started afresh since this connection was first made.")
                 if attach.origin != self._peer:
                     self._peer, self._inbox = attach.origin, Inbox(self._accept_unless_heartbeat)
@@ -311,7 +313,7 @@ class Channel(Transfer):
 
     def confirm(self, worker: PieceWorker, count: int) -> None:
         with self.lock:
-            worker.heard_at = time.monotonic()
+            self._has_heard, worker.heard_at = True, time.monotonic()
             delivered = self.outbox.confirm(worker.load, count, worker.heard_at)
             if not worker.takes_pieces:
                 worker.woken.notify()
