@@ -195,6 +195,7 @@ def auto_on_loopback(settings: Settings) -> Iterator[Result]:
 
 
 def auto_on_a_slow_link(settings: Settings) -> Iterator[Result]:
+    bf16_weights()  # the first call downloads the model, which a host in the lab cannot do
     with new_lab() as lab, contextlib.ExitStack() as stack:
         with lab.host("donor", link=SLOW_LINK, congestion="cubic").entered():
             donors = stack.enter_context(Remote(Donors, bf16_weights, settings.size, "0.0.0.0:0"))
