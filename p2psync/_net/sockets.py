@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import struct
@@ -50,8 +51,13 @@ async def resolve(address: Address) -> list[Address]:
     return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))
 
 
-async def connect(target: Address, *, small_segments: bool = False, source_port: int = 0) -> socket.socket:
-    """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions."""
+async def connect(
+    target: Address, *, small_segments: bool = False, source_port: int = 0, even_if_reset: bool = False
+) -> socket.socket:
+    """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions.
+
+    With `even_if_reset`, one that opened and was reset at once fails at its first use, as after any later reset.
+    """
     host = target.host.encode()  # a str would have Python import a codec, which takes a descriptor
     with naming_shortages():
         found = socket.getaddrinfo(host, target.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
@@ -68,7 +74,8 @@ async def connect(target: Address, *, small_segments: bool = False, source_port:
         with contextlib.suppress(BlockingIOError):
             sock.connect(where)
         await trio.lowlevel.wait_writable(sock)
-        if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code and not (even_if_reset and code in (errno.ECONNRESET, errno.EPIPE)):
             raise OSError(code, os.strerror(code))
     except BaseException:
         sock.close()

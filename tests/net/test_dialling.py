@@ -8,13 +8,15 @@ import ssl
 import threading
 
 import pytest
+import torch
+import trio
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import p2psync
 from p2psync._wire.address import Address, parse_address
-from tests.support import rewrite
+from tests.support import rewrite, wait_until
 
 
 @pytest.fixture
@@ -70,6 +72,22 @@ def test_another_service_is_quoted_harmlessly(joiner, serve):
 def test_a_port_that_hangs_up_is_named(joiner, serve):
     with pytest.raises(p2psync.UnreachableError, match="closed the connection without a word"):
         joiner.fetch(serve(lambda *_: None))
+
+
+def test_a_first_connection_that_is_reset_before_we_look_at_it_is_dialled_again(donor, joiner, make_proxy, monkeypatch):
+    donor.publish(torch.ones(3), step=4)
+    proxy, real = make_proxy(donor), trio.lowlevel.wait_writable
+
+    async def wait_until_reset(sock):
+        monkeypatch.undo()
+        await real(sock)
+        wait_until(lambda: proxy._sockets)
+        proxy.reset()
+        await trio.lowlevel.wait_readable(sock)
+
+    monkeypatch.setattr(trio.lowlevel, "wait_writable", wait_until_reset)
+    assert joiner.fetch(proxy.ticket).step == 4
+    assert proxy.connections > 1
 
 
 def test_a_silent_port_is_named(make_node, serve):

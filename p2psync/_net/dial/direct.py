@@ -61,7 +61,9 @@ class Direct:
         async def open_socket() -> socket.socket:
             try:
                 with trio.move_on_after(self._initiator.timeout):
-                    return await connect(target, small_segments=call.small_segments, source_port=call.source_port)
+                    return await connect(
+                        target, small_segments=call.small_segments, source_port=call.source_port, even_if_reset=True
+                    )
             except OSError as error:
                 raise diagnosis.not_connected(address, error) from None
             raise diagnosis.silent(address, self._initiator.timeout, connected=False)
