@@ -112,7 +112,12 @@ class OnDemand:
         """None if it must be tried again."""
         self.sweep()
         buffer = self._warm(patience) if ask.step is None else None  # a given step might pass meanwhile
-        snapshot = None
+        snapshot, times = None, list[float]()
+
+        def advance() -> None:
+            times.append(time.monotonic())
+            patience.advance()
+
         with contextlib.suppress(Torn), contextlib.ExitStack() as after, contextlib.ExitStack() as on_failure:
             with self.source.hold_still(ask.step, patience) as still:
                 if still is None or self.detached:
@@ -121,10 +126,10 @@ class OnDemand:
                 began = time.monotonic()
                 if (shared := self._reuse(ask)) or not self._budget.allows(began):
                     return shared
-                after.callback(lambda: self._budget.spend(began, time.monotonic()))
+                after.callback(lambda: self._budget.spend(began, *times, time.monotonic()))
                 patience.waiting_for(COPYING)
                 del buffer  # to the pool, where the copy finds it
-                snapshot = self._versions.publish(still.state, still.position.step, still.streams, patience.advance)
+                snapshot = self._versions.publish(still.state, still.position.step, still.streams, advance)
                 on_failure.callback(self._versions.discard, snapshot)
             with self._lock:
                 self._give(snapshot, ask.peer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from p2psync._store.snapshot import Snapshot
 SHARED_S = 60.0
 # However often peers ask, a source is held still for no more than this share of the time.
 PAUSED_SHARE = 0.1
-# This much may come at once, or two copies if that is more.
+# This much may come at once, or twice the longest copy if that is more.
 _BURST_S = 1.0
+# A copy advances every few seconds. A longer gap than this is a suspension, as by Ctrl-Z, and no peer's doing.
+_LONGEST_GAP_S = 30.0
 _PEERS_REMEMBERED = 4096
 
 
@@ -33,9 +36,11 @@ class PauseBudget:
     def allows(self, now: float) -> bool:
         return (self._repaid_at - now) * PAUSED_SHARE <= self._burst
 
-    def spend(self, start: float, end: float) -> None:
-        self._repaid_at = max(self._repaid_at, start) + (end - start) / PAUSED_SHARE
-        self._burst = max(_BURST_S, end - start)
+    def spend(self, *times: float) -> None:
+        """When a copy began, advanced and ended."""
+        seconds = sum(min(after - before, _LONGEST_GAP_S) for before, after in itertools.pairwise(times))
+        self._repaid_at = max(self._repaid_at, times[0]) + seconds / PAUSED_SHARE
+        self._burst = max(self._burst, seconds)
 
 
 def _is_fresh_and_busy(snapshot: Snapshot, now: float) -> bool:

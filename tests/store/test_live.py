@@ -100,7 +100,7 @@ def test_unpublishing_during_the_copy_leaves_nothing(serve, donor, joiner):
     assert api.of(donor).catalog.names() == []
 
 
-@pytest.mark.parametrize("pause", [0.01, 0.5, 40])
+@pytest.mark.parametrize("pause", [0.01, 0.5, 20])
 def test_pauses_take_a_bounded_share_of_the_time(pause):
     budget, now, paused = PauseBudget(), 0.0, 0.0
     while now < 1000 * pause:
@@ -132,6 +132,30 @@ def test_asking_again_under_new_identities_does_not_pause_the_source_at_will(ser
     assert source.holds == 2
     clock[0] += 50
     assert checkout(b"later").step == 19
+
+
+@pytest.mark.parametrize("seconds", [[8, 0, 0, 0], [3600, 0, 0, 0], [3600, 3600, 0, 0]])
+def test_a_slow_first_copy_or_a_suspension_puts_no_later_peer_off(serve, checkout, donor, monkeypatch, seconds):
+    def never_put_off():
+        assert "letting its training run" not in patience.phase
+
+    clock, left = [time.monotonic()], list(seconds)
+    monkeypatch.setattr(on_demand, "time", type("Clock", (), {"monotonic": lambda: clock[0], "sleep": lambda _: 0}))
+    source, gather = serve(torch.ones(3), changes=0), api.of(donor).stager.gather
+    monkeypatch.setattr(
+        api.of(donor).stager, "gather", lambda *a, **k: (clock.append(clock.pop() + left.pop(0)), gather(*a, **k))
+    )
+    for step in range(len(seconds)):
+        source.position = Position(step, step, jumps=step)
+        assert checkout(b"peer", patience := Patience(never_put_off)).step == step
+
+
+def test_a_long_copy_that_keeps_advancing_counts_in_full():
+    budget = PauseBudget()
+    budget.spend(*range(0, 101, 2))
+    budget.spend(*range(100, 201, 2))
+    assert not budget.allows(990)
+    assert budget.allows(1010)
 
 
 def test_a_copy_that_outlasts_every_timeout_reports_progress_and_is_served(serve, donor, joiner, monkeypatch):
