@@ -22,7 +22,7 @@ from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
 from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
 from p2psync._cli.offering import Offering
-from p2psync._node import api
+from p2psync._node.blocking import open_preparing
 from p2psync._options import NodeOptions
 from p2psync._text import format_bytes, printable
 
@@ -48,11 +48,10 @@ def run(
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path, or make the folder first.")
     checkpoint = None if watch else read_checkpoint(path, exclude=exclude, share=share)
     with contextlib.ExitStack() as stack:
-        with checking_options():
-            node = stack.enter_context(Node(**options))
-        offering = Offering(node, path)
-        # A peer that found no layout would take us for a program.
-        with api.of(node).catalog.preparing(LAYOUT, "preparing its checkpoint"):
+        with contextlib.ExitStack() as preparation:  # a peer that found no layout would take us for a program
+            with checking_options():
+                node = stack.enter_context(open_preparing(options, LAYOUT, "preparing its checkpoint", preparation))
+            offering = Offering(node, path)
             if checkpoint is None:  # the next one is read while the last is still held
                 notes, tend = [], _Watch(offering, Watcher(path, exclude, share / 2), path, describe).start()
             else:

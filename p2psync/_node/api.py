@@ -34,6 +34,7 @@ from p2psync._options import Settings, checked_name, checked_step
 from p2psync._report import Fetched, Phase, Progress
 from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
+from p2psync._store.catalog import Catalog
 from p2psync._store.live import LiveSource, Patience, Position, Still, Torn
 from p2psync._wire.ticket import Ticket, parse_ticket
 
@@ -83,8 +84,9 @@ class Prepared:
 
 
 class Core:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, before_serving: Callable[[Catalog], object] = lambda _: None) -> None:
         self._engine = Engine(settings)
+        before_serving(self._engine.catalog)
         try:
             self._portal = Portal(self._engine.running)
         except SyncError:

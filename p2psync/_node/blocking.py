@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 from collections.abc import Generator, Iterable
 from typing import Any, Self, Unpack
 
@@ -42,8 +43,10 @@ class Node(NodeBase):
     """
 
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
-        self._core = Core(Settings(**options))
-        self._engine, self._portal = self._core._engine, self._core._portal
+        self._adopt(Core(Settings(**options)))
+
+    def _adopt(self, core: Core) -> None:
+        self._core, self._engine, self._portal = core, core._engine, core._portal
         atexit.register(self.close)
 
     def close(self) -> None:
@@ -183,3 +186,10 @@ class Node(NodeBase):
         Raises `StalledError` after `timeout` seconds.
         """
         self._core.run(lambda: self._engine.drain(timeout))
+
+
+def open_preparing(options: NodeOptions, name: str, phase: str, until: contextlib.ExitStack) -> Node:
+    """A node that is in `Catalog.preparing` from its first answer, which may come seconds before it has opened."""
+    node = Node.__new__(Node)
+    node._adopt(Core(Settings(**options), lambda catalog: until.enter_context(catalog.preparing(name, phase))))
+    return node

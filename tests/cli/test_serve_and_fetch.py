@@ -16,13 +16,15 @@ import safetensors.torch
 import torch
 
 from p2psync import Node
-from p2psync._checkpoints.layout import OTHERS, Layout
+from p2psync._checkpoints.layout import LAYOUT, OTHERS, Layout
 from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
 from p2psync._cli.offering import Offering
 from p2psync._node import api
 from p2psync._store.files.snapshot import FileSnapshot
+from p2psync._wire.address import Address
 from tests.checkpoints.support import carry, run_fetch
-from tests.support import MIB, noise, wait_until
+from tests.net.support import RunningRelay
+from tests.support import MIB, noise, once, rewrite, wait_until
 
 MODEL = "distilbert/distilgpt2"
 
@@ -261,6 +263,19 @@ def test_a_receiver_that_comes_during_the_hashing_waits_for_the_layout(donor, tm
         with api.of(donor).catalog.preparing("p2psync.layout", "preparing its checkpoint"):
             publish_number(donor, 1)
         assert fetches[0].result() == [1, 1]
+
+
+def test_a_serve_that_still_waits_for_its_relay_is_not_taken_for_a_program(cli, weights, joiner, tmp_path):
+    """As a receiver finds it, which keeps dialling while the command is restarted."""
+    with Node(listen="127.0.0.1:0", identity=tmp_path / "keys") as earlier, RunningRelay() as relay:
+        ticket, address = earlier.ticket, earlier.addresses[0]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        slow_relay = rewrite(relay.ticket, addresses=(Address(*silent.getsockname()),))
+        cli.start("serve", weights, "--identity", "keys", "--listen", address, "--relay", slow_relay)
+        with silent.accept()[0] as call:
+            give_up = once(lambda now: "preparing its checkpoint" in now.phase, lambda: (silent.close(), call.close()))
+            assert "versions" in joiner.fetch(ticket, name=LAYOUT, progress=give_up).state
+    assert give_up.fired
 
 
 def test_serve_can_be_piped_into_fetch(cli, weights, tmp_path):

@@ -15,7 +15,9 @@ import pytest
 
 import p2psync
 from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.layout import LAYOUT
 from p2psync._errors import shortage
+from p2psync._node.blocking import open_preparing
 from p2psync._wire.ticket import parse_ticket
 from tests.net.support import RunningRelay
 from tests.soak.interrupts import RAISED, Interrupts
@@ -43,7 +45,9 @@ class Peer:
             self._fixture = fixtures.fake_driver.__wrapped__(pytest.MonkeyPatch())
             self._driver = next(self._fixture)
         self._interrupts = Interrupts()
-        self.node = p2psync.Node(stall_timeout=STALL_S, upload_limit=UPLOAD_LIMIT, pinned_limit=PINNED_LIMIT, **options)
+        options |= {"stall_timeout": STALL_S, "upload_limit": UPLOAD_LIMIT, "pinned_limit": PINNED_LIMIT}
+        self._preparation = contextlib.ExitStack()  # as in `serve`, for when it comes back as the donor of a folder
+        self.node = open_preparing(options, LAYOUT, "preparing its checkpoint", self._preparation)
         own, self.node._engine.network.local._own = self.node._engine.network.local._own, []
         return self.node.ticket, own and own[0]
 
@@ -60,7 +64,8 @@ class Peer:
         """As soon as a shortage lets it."""
         while True:
             try:
-                return self._part.offer(step)
+                self._part.offer(step)
+                return self._preparation.close()
             except (OSError, CheckpointError, p2psync.LimitExceededError):
                 time.sleep(0.05)
 
