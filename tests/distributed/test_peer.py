@@ -3,9 +3,14 @@
 import pytest
 import trio
 
+from p2psync import SyncError
+from p2psync._collectives.job.job import Job
+from p2psync._collectives.job.messages import Roster
 from p2psync._collectives.job.peer import Peer
 from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
+from tests.distributed.ranks import take_seat, together
+from tests.support import wait_until
 
 
 @pytest.mark.parametrize("place", [0, 1], ids=["the first machine", "one in the roster"])
@@ -25,3 +30,29 @@ def test_a_node_without_a_job_is_waited_for_only_if_the_job_is_yet_to_begin(make
         return peer.is_absent
 
     assert core.run(dial) == (place == 0)
+
+
+def test_a_machine_that_gives_up_as_the_roster_arrives_calls_nobody(make_node, monkeypatch):
+    """It would dial for ever, and take its own place in the next job."""
+    running, run, receive = set(), Peer.run, Job._receive_in_trio
+
+    async def run_noted(peer, dialer):
+        running.add(peer)
+        await run(peer, dialer)
+        running.remove(peer)
+
+    def receive_too_late(job, peer, message):
+        if isinstance(message, Roster) and message.place == 2:
+            job.fail(SyncError("its time has run out."))
+            job._release()
+        receive(job, peer, message)
+
+    monkeypatch.setattr(Peer, "run", run_noted)
+    monkeypatch.setattr(Job, "_receive_in_trio", receive_too_late)
+    nodes = [make_node(stall_timeout=1) for _ in range(3)]
+    seats = together(lambda rank: take_seat(nodes[rank], nodes[0].ticket if rank else None, 3, rank), range(3))
+    assert "has run out" in str(seats[2])
+    for node in nodes:
+        for farewell in list(api.of(node).farewells):
+            api.of(node).run(farewell)
+    wait_until(lambda: not running)

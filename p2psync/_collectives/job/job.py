@@ -161,7 +161,8 @@ class Job:
     def _add_peer(self, key: bytes, dialer: Dialer | None) -> Peer:
         peer = Peer(self._settings, self._server.pacer(), self._receive, self._accept_chunk, self._note_error)
         self._peers[key] = peer
-        self._network.spawn(functools.partial(peer.run, dialer))
+        if not self._closed.is_set():  # a roster can be on its way in as the job ends, and nothing would close this
+            self._network.spawn(functools.partial(peer.run, dialer))
         return peer
 
     async def _serve(self, key: bytes, lane: Lane) -> None:
