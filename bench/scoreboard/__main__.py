@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import math
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -69,16 +70,16 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
         kinds: list[type[Contender]] = [*CONTENDERS]
         if scenario.link is None:
             kinds.insert(1, P2psyncWarm)
-        settings = {kind: _best_setting(course, kind, on_course) for kind in kinds}
-        uncut = {
-            k: course.attempt(k, settings[k], limit, limit).received_bytes if scenario.cut else None for k in kinds
-        }
-        attempts: dict[type[Contender], list[Attempt]] = {kind: [] for kind in kinds}
+        entries = [(kind, setting) for kind in kinds for setting in _finalists(course, kind, on_course)]
+        uncut = {e: course.attempt(*e, limit, limit).received_bytes if scenario.cut else None for e in entries}
+        attempts: dict[tuple[type[Contender], Any], list[Attempt]] = {entry: [] for entry in entries}
         for _ in range(runs):  # they take turns, so a noisy minute hits all of them alike
-            for kind in kinds:
-                if not any(earlier.finished and earlier.seconds > _ONCE_S for earlier in attempts[kind]):
-                    allowed = math.inf if issubclass(kind, P2psync) else patience  # our own time is never projected
-                    attempts[kind].append(course.attempt(kind, settings[kind], allowed, limit, uncut[kind]))
+            for entry, made in attempts.items():
+                if not any(earlier.finished and earlier.seconds > _ONCE_S for earlier in made):
+                    allowed = math.inf if issubclass(entry[0], P2psync) else patience  # our own time is never projected
+                    made.append(course.attempt(*entry, allowed, limit, uncut[entry]))
+    slowest_first = sorted(entries, key=lambda entry: -statistics.median(one.seconds for one in attempts[entry]))
+    settings = dict(slowest_first)
     contenders = [
         {
             "name": kind.name,
@@ -86,18 +87,22 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
             "verifies": kind.verifies,
             "setting": settings[kind],
             "unit": kind.unit,
-            "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind]],
+            "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind, settings[kind]]],
         }
         for kind in kinds
     ]
     return {"title": scenario.title, "bytes": course.size, "link_rate": course.rate, "contenders": contenders}
 
 
-def _best_setting(course: Course, kind: type[Contender], limit: float) -> Any:
-    """A trial that is not on course to finish within `limit` is cut short."""
+def _finalists(course: Course, kind: type[Contender], limit: float) -> list[Any]:
+    """The winner of short trials, and the most connections: a few can look fast until their first lost packets.
+
+    A trial that is not on course to finish within `limit` is cut short.
+    """
     if len(kind.settings) == 1:
-        return kind.settings[0]
-    return min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S, limit).seconds)
+        return list(kind.settings)
+    winner = min(kind.settings, key=lambda setting: course.attempt(kind, setting, _TRIAL_S, limit).seconds)
+    return sorted({winner, max(kind.settings)})
 
 
 def main() -> int:
