@@ -1,6 +1,7 @@
 """The catalog as the one owner of a live source's snapshots."""
 
 import contextlib
+import itertools
 import signal
 import sys
 import threading
@@ -100,18 +101,34 @@ def test_unpublishing_during_the_copy_leaves_nothing(serve, donor, joiner):
     assert api.of(donor).catalog.names() == []
 
 
-@pytest.mark.parametrize("pause", [0.01, 0.5, 20])
+@pytest.mark.parametrize("pause", [0.01, 0.5, 40])
 def test_pauses_take_a_bounded_share_of_the_time(pause):
     budget, now, paused = PauseBudget(), 0.0, 0.0
     while now < 1000 * pause:
         if budget.allows(now):
-            budget.spend(now, now + pause)
+            budget.spend(now, now + pause / 2, now + pause)
             paused += pause
         now += pause
     assert PAUSED_SHARE * now <= paused <= PAUSED_SHARE * now + max(1, pause) + pause * 1.01
 
 
-def test_asking_again_under_new_identities_does_not_pause_the_source_at_will(serve, checkout, donor, monkeypatch):
+@pytest.fixture
+def copies_take(donor, monkeypatch):
+    """Each copy takes the next of these seconds, on a clock that otherwise stands still. Returns that clock."""
+
+    def copies_take(seconds):
+        clock, left, gather = [time.monotonic()], iter(seconds), api.of(donor).stager.gather
+        fake = type("Clock", (), {"monotonic": lambda: clock[0], "sleep": lambda _: 0})
+        monkeypatch.setattr(on_demand, "time", fake)
+        monkeypatch.setattr(
+            api.of(donor).stager, "gather", lambda *a, **k: (clock.append(clock.pop() + next(left)), gather(*a, **k))
+        )
+        return clock
+
+    return copies_take
+
+
+def test_asking_again_under_new_identities_does_not_pause_the_source_at_will(serve, checkout, copies_take):
     class GaveUp(Stopped):
         pass
 
@@ -119,12 +136,7 @@ def test_asking_again_under_new_identities_does_not_pause_the_source_at_will(ser
         if "letting its training run" in patience.phase:
             raise GaveUp
 
-    clock = [time.monotonic()]
-    monkeypatch.setattr(on_demand, "time", type("Clock", (), {"monotonic": lambda: clock[0], "sleep": lambda _: 0}))
-    source, gather = serve(torch.ones(3)), api.of(donor).stager.gather
-    monkeypatch.setattr(
-        api.of(donor).stager, "gather", lambda *a, **k: (clock.append(clock.pop() + 5), gather(*a, **k))
-    )
+    source, clock = serve(torch.ones(3)), copies_take(itertools.repeat(5))
     for number in range(20):
         source.position = Position(number)
         with contextlib.suppress(GaveUp):
@@ -135,16 +147,12 @@ def test_asking_again_under_new_identities_does_not_pause_the_source_at_will(ser
 
 
 @pytest.mark.parametrize("seconds", [[8, 0, 0, 0], [3600, 0, 0, 0], [3600, 3600, 0, 0]])
-def test_a_slow_first_copy_or_a_suspension_puts_no_later_peer_off(serve, checkout, donor, monkeypatch, seconds):
+def test_a_slow_first_copy_or_a_suspension_puts_no_later_peer_off(serve, checkout, copies_take, seconds):
     def never_put_off():
         assert "letting its training run" not in patience.phase
 
-    clock, left = [time.monotonic()], list(seconds)
-    monkeypatch.setattr(on_demand, "time", type("Clock", (), {"monotonic": lambda: clock[0], "sleep": lambda _: 0}))
-    source, gather = serve(torch.ones(3), changes=0), api.of(donor).stager.gather
-    monkeypatch.setattr(
-        api.of(donor).stager, "gather", lambda *a, **k: (clock.append(clock.pop() + left.pop(0)), gather(*a, **k))
-    )
+    source = serve(torch.ones(3), changes=0)
+    copies_take(seconds)
     for step in range(len(seconds)):
         source.position = Position(step, step, jumps=step)
         assert checkout(b"peer", patience := Patience(never_put_off)).step == step
