@@ -78,18 +78,18 @@ def run(scenario: Scenario, state: State, runs: int, patience: float) -> dict[st
                 if not any(earlier.finished and earlier.seconds > _ONCE_S for earlier in made):
                     allowed = math.inf if issubclass(entry[0], P2psync) else patience  # our own time is never projected
                     made.append(course.attempt(*entry, allowed, limit, uncut[entry]))
-    slowest_first = sorted(entries, key=lambda entry: -statistics.median(one.seconds for one in attempts[entry]))
-    settings = dict(slowest_first)
+    seconds = {entry: statistics.median(one.seconds for one in made) for entry, made in attempts.items()}
+    fastest = [min((entry for entry in entries if entry[0] is kind), key=seconds.__getitem__) for kind in kinds]
     contenders = [
         {
             "name": kind.name,
             "encrypts": kind.encrypts,
             "verifies": kind.verifies,
-            "setting": settings[kind],
+            "setting": setting,
             "unit": kind.unit,
-            "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind, settings[kind]]],
+            "attempts": [dataclasses.asdict(attempt) for attempt in attempts[kind, setting]],
         }
-        for kind in kinds
+        for kind, setting in fastest
     ]
     return {"title": scenario.title, "bytes": course.size, "link_rate": course.rate, "contenders": contenders}
 
