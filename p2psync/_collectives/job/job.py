@@ -268,9 +268,7 @@ class Job:
                 peer.has_left = True
                 if self._operations is None:
                     return self.fail(SyncError("the first machine has stopped waiting for the others."))
-                self._operations.receive_bye(peer.place)
-                if peer.place == 0:
-                    self.questions.end("the first machine, which keeps the store, has left the job.")
+                self._do_without(peer)
 
     def submit(self, submission: Submission) -> None:
         try:
@@ -289,8 +287,15 @@ class Job:
     def _note_error(self, peer: Peer, error: Exception) -> None:
         if peer.place < 0:
             self._token.run_sync_soon(self._dismiss, peer)
+        elif self._operations is not None and self._operations.is_done_with(peer.place):
+            self._do_without(peer)  # its goodbye may be all that was lost
         elif not peer.has_left:
             self.fail(peer.explain(error))
+
+    def _do_without(self, peer: Peer) -> None:
+        self.operations.receive_bye(peer.place)
+        if peer.place == 0:
+            self.questions.end("the first machine, which keeps the store, has left the job.")
 
     def fail(self, error: SyncError, status: int = 1) -> None:
         """End the job on every machine. Only the first failure counts."""
@@ -329,10 +334,21 @@ class Job:
         for rank in own if not self.failure else ():
             self.operations.leave(rank)
         for peer in self._places.values():
-            while not (self.failure or peer.has_left or peer.channel.outbox.is_empty):
+            while not (self.failure or peer.is_gone or peer.channel.outbox.is_empty):
                 with trio.move_on_after(TICK_S):
                     await peer.flush()
                 await trio.lowlevel.checkpoint()
-        with trio.move_on_after(self._settings.stall_timeout):  # the others' last collective may pass through here
-            while self._forwarder.pipes and not (self.failure or self.operations.have_all_left):
-                await trio.sleep(TICK_S)
+        with trio.move_on_after(self._settings.stall_timeout):
+            while self._may_have_to_forward and not self.failure:
+                await trio.sleep(TICK_S / 5)
+
+    @property
+    def _may_have_to_forward(self) -> bool:
+        """The others' last collective may pass through here, and so may their word that their ranks have finished.
+
+        Only a machine's goodbye shows that the others have that word. It comes soon once every rank has finished, and
+        is then waited for even with no tunnel open, since one may have just broken.
+        """
+        if self._terms.first is not None or all(peer.is_gone for peer in self._places.values()):
+            return False
+        return bool(self._forwarder.pipes) or self.operations.have_all_left

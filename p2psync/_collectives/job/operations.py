@@ -81,6 +81,12 @@ class Operations:
     def have_all_left(self) -> bool:
         return len(self._gone) == len(self._machine.machine_of)
 
+    def is_done_with(self, machine: int) -> bool:
+        """Whether all of its ranks have finished, and no collective here may still need their tensors."""
+        with self._lock:
+            ranks = {rank for rank, place in enumerate(self._machine.machine_of) if place == machine}
+            return ranks <= self._gone and not any(each.may_need(machine) for each in self._operations.values())
+
     def submit(self, submission: Submission) -> None:
         """In the order of the rank's calls. If it is this machine's last call, it blocks while the shares are made."""
         with self._lock:

@@ -76,6 +76,10 @@ class Peer:
                     return self._on_error(self, error)
                 await trio.sleep(_RETRY_S)
 
+    @property
+    def is_gone(self) -> bool:
+        return self.has_left or self.channel.quiet >= self._stall_timeout
+
     def silence(self) -> SyncError | None:
         """The error to give it up with, if it has been silent for too long."""
         quiet, limit = self.channel.quiet, self._stall_timeout
@@ -96,8 +100,8 @@ class Peer:
             self.channel.send(messages.CONTROL, messages.encode(message), urgent=True, on_delivered=on_delivered)
 
     async def flush(self) -> None:
-        """Until it has dealt with all that was sent, or has left."""
-        while not (self.channel.outbox.is_empty or self.has_left or self.channel.quiet >= self._stall_timeout):
+        """Until it has dealt with all that was sent, or is gone."""
+        while not (self.channel.outbox.is_empty or self.is_gone):
             with trio.move_on_after(_RETRY_S / 10):
                 await self.channel.flush()
 
