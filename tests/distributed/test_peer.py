@@ -8,6 +8,7 @@ from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.messages import Roster
 from p2psync._collectives.job.peer import Peer
 from p2psync._node import api
+from p2psync._wire.messages import Attach
 from p2psync._wire.ticket import parse_ticket
 from tests.distributed.ranks import take_seat, together
 from tests.support import wait_until
@@ -56,3 +57,14 @@ def test_a_machine_that_gives_up_as_the_roster_arrives_calls_nobody(make_node, m
         for farewell in list(api.of(node).farewells):
             api.of(node).run(farewell)
     wait_until(lambda: not running)
+
+
+def test_the_time_that_a_first_connection_took_is_no_silence(make_node):
+    """A tunnel between far machines can take longer to open than a short stall timeout, and is given twice that."""
+    peer = Peer(api.of(make_node(stall_timeout=2)).settings, None, pytest.fail, pytest.fail, pytest.fail)
+    peer.channel.quiet = 3.0
+    assert peer.silence() is None
+    peer.channel.attach(Attach(b"origin", b"", False, False))
+    assert peer.silence() is None
+    peer.channel.quiet = 2.0
+    assert "has not answered for 2 s" in str(peer.silence())

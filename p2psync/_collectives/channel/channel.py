@@ -253,6 +253,7 @@ class Channel(Transfer):
                 if not self._outlives_peer and (is_taken or attach.peer not in (b"", self._origin)):
                     raise NoStateError("the peer has started afresh since this connection was first made.")
                 if attach.origin != self._peer:
+                    self.quiet = 0.0
                     self._peer, self._inbox = attach.origin, Inbox(self._accept_unless_heartbeat)
                     for worker in self._workers:
                         if worker.is_attached:

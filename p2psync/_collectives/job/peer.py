@@ -82,10 +82,11 @@ class Peer:
 
     def silence(self) -> SyncError | None:
         """The error to give it up with, if it has been silent for too long."""
-        quiet, limit = self.channel.quiet, self._stall_timeout
+        # In this order, since its first answer may come in between.
+        has_answered, quiet, limit = self.channel.has_peer, self.channel.quiet, self._stall_timeout
         if self.has_left or quiet < limit:
             return None
-        if self.channel.has_peer:
+        if has_answered:
             return StalledError(
                 f"{self.label} has not answered for {limit:g} s. It has died, or has lost its network. To outlast a "
                 "longer outage, raise stall_timeout (--stall-timeout) on every machine."
