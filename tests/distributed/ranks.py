@@ -27,15 +27,18 @@ def succeeded(results):
     return results
 
 
-def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None):
-    (seat := OwnSeat(api.of(node))).join(Terms(ticket and parse_ticket(ticket), world_size, 1, rank), timeout)
+def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None, restarts=0):
+    terms = Terms(ticket and parse_ticket(ticket), world_size, 1, rank, restarts)
+    (seat := OwnSeat(api.of(node))).join(terms, timeout)
     return seat
 
 
 class World:
-    def __init__(self, nodes, ticket=None, timeout=None):
+    def __init__(self, nodes, ticket=None, timeout=None, restarts=0):
         def sit(rank):
-            return take_seat(nodes[rank], (ticket or nodes[0].ticket) if rank else None, len(nodes), rank)
+            return take_seat(
+                nodes[rank], (ticket or nodes[0].ticket) if rank else None, len(nodes), rank, None, restarts
+            )
 
         self.nodes, self.size = nodes, len(nodes)
         self.ranks = [Rank(seat) for seat in succeeded(together(sit, range(self.size)))]

@@ -1,4 +1,4 @@
-"""A job whose ranks have all finished has succeeded on every machine, however its last messages fare."""
+"""A job's last messages get through, and a machine that nobody needs any more cannot make it fail."""
 
 import concurrent.futures
 import threading
@@ -7,8 +7,8 @@ import pytest
 import torch
 import trio
 
-from p2psync._collectives.job.messages import Bye
-from p2psync._collectives.job.peer import Peer
+from p2psync._collectives.job.messages import Bye, Left, encode
+from p2psync._collectives.job.operation import Operation
 from p2psync._net.relay import pipe
 from p2psync._node import api
 from tests.distributed.ranks import World, succeeded, together
@@ -28,19 +28,25 @@ def finish(world, rank):
     return job.failure
 
 
-def kill(world, rank):
-    """Returns once the others have had the time to give it up."""
+def finish_and_die(world, rank):
+    """With no goodbye. Returns once the others have had the time to give it up."""
+    jobs = jobs_of(world)
+    jobs[rank].operations.leave(rank)
+    wait_until(lambda: all(rank in job.operations._gone for job in jobs))
     world.nodes[rank]._core._portal.close()
-    peers = [job._places[rank] for job in jobs_of(world) if rank in job._places]
+    peers = [job._places[rank] for job in jobs if rank in job._places]
     wait_until(lambda: all(peer.channel.quiet > peer._stall_timeout + 0.5 for peer in peers))
 
 
-@pytest.mark.parametrize("is_cut", [False, True], ids=["slow", "being dialled again"])
-def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(make_node, stack, monkeypatch, is_cut):
-    world = World([make_node(stall_timeout=10, **options) for options in ({}, {"listen": None}, {"listen": None})])
+def tunnelled(make_node, stack, stall_timeout):
+    world = World([make_node(stall_timeout=stall_timeout, listen=listen) for listen in ("127.0.0.1:0", None, None)])
     stack.callback(world.close)
-    first, second, _ = jobs_of(world)
-    is_open, pass_on, connect = threading.Event(), pipe._pass_on, first._forwarder._connect
+    return world
+
+
+def hold_tunnels(world, monkeypatch):
+    """None opens, and none carries anything, until the event that is returned has been set."""
+    is_open, forwarder = threading.Event(), jobs_of(world)[0]._forwarder
 
     def held(work):
         async def later(*arguments):
@@ -50,12 +56,21 @@ def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(
 
         return later
 
+    monkeypatch.setattr(pipe, "_pass_on", held(pipe._pass_on))
+    monkeypatch.setattr(forwarder, "_connect", held(forwarder._connect))
+    return is_open
+
+
+@pytest.mark.parametrize("is_cut", [False, True], ids=["slow", "being dialled again"])
+def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(make_node, stack, monkeypatch, is_cut):
+    world = tunnelled(make_node, stack, 10)
+    first, second, _ = jobs_of(world)
+    is_open = hold_tunnels(world, monkeypatch)
+
     async def cut():
         for scope in first._forwarder.pipes:
             scope.cancel()
 
-    monkeypatch.setattr(pipe, "_pass_on", held(pass_on))
-    monkeypatch.setattr(first._forwarder, "_connect", held(connect))
     if is_cut:
         api.of(world.nodes[0]).run(cut)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -65,40 +80,46 @@ def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(
     assert [ending.result() for ending in endings] == [None] * 3
 
 
-@pytest.mark.parametrize("dead", [0, 2], ids=["the first", "another"])
-def test_a_machine_that_dies_after_its_ranks_have_finished_ends_nothing(make_world, dead):
+def test_a_silent_machine_is_told_no_goodbye_which_could_overtake_what_it_lacks(make_node, stack, monkeypatch):
+    world = tunnelled(make_node, stack, 3)
+    _, second, third = jobs_of(world)
+    third.operations.leave(2)
+    wait_until(lambda: second.operations.is_done_with(2))
+    hold_tunnels(world, monkeypatch)
+    monkeypatch.setattr(third, "fail", lambda *_: None)  # as if it were suspended
+    api.of(world.nodes[1]).run(second.close)
+    outbox = second._places[2].channel.outbox
+    unconfirmed = [bytes(message.payload) for message in (*outbox._urgent, *outbox._begun.values())]
+    assert second.failure is None and encode(Left(1, 0)) in unconfirmed and encode(Bye()) not in unconfirmed
+
+
+def test_a_machine_that_dies_after_its_ranks_have_finished_ends_nothing(make_world):
     world = make_world(3, stall_timeout=2)
-    alive = sorted({0, 1, 2} - {dead})
-    pair, jobs = world.new_group(alive), jobs_of(world)
-    jobs[dead].operations.leave(dead)
-    wait_until(lambda: all(dead in job.operations._gone for job in jobs))
-    kill(world, dead)
-    succeeded(together(lambda group: group.barrier().wait(), pair))
-    if dead == 0:
-        with pytest.raises(RuntimeError, match="which keeps the store, has left"):
-            world.stores[1].get("key")
-    assert together(lambda rank: finish(world, rank), alive) == [None, None]
-
-
-def test_a_machine_that_dies_with_a_finished_ranks_tensor_unsent_is_named(make_world):
-    world = make_world(2, stall_timeout=2, upload_limit=1e5, compression="off")
-    work = world.groups[0].broadcast(got := torch.zeros(250_000), 1)
-    world.groups[1].broadcast(torch.ones(250_000), 1).wait()  # it is over for the root once the job has a copy
-    first, second = jobs_of(world)
-    second.operations.leave(1)
-    wait_until(lambda: 1 in first.operations._gone)
-    kill(world, 1)
-    with pytest.raises(RuntimeError, match=r"machine 1 \(.*\) has not answered for 2 s"):
-        work.wait()
-    assert not got.any()
-
-
-def test_a_lost_goodbye_is_no_failure(make_world, monkeypatch):
-    tell = Peer.tell
-    monkeypatch.setattr(Peer, "tell", lambda peer, what, *rest: isinstance(what, Bye) or tell(peer, what, *rest))
-    world = make_world(3, stall_timeout=2)
-    pair, jobs = world.new_group([0, 1]), jobs_of(world)
-    world.ranks[2].close()
-    wait_until(lambda: all(job.failure or job._places[2].channel.quiet > 2.5 for job in jobs[:2]))
+    pair = world.new_group([0, 1])
+    finish_and_die(world, 2)
     succeeded(together(lambda group: group.barrier().wait(), pair))
     assert together(lambda rank: finish(world, rank), range(2)) == [None, None]
+
+
+@pytest.mark.parametrize(("dead", "restarts"), [(0, 0), (1, 1)], ids=["it is the first", "a restart is left"])
+def test_a_finished_machine_that_may_yet_be_needed_is_missed(make_node, stack, dead, restarts):
+    stack.callback((world := World([make_node(stall_timeout=2) for _ in range(2)], restarts=restarts)).close)
+    finish_and_die(world, dead)
+    assert f"rank {dead}) has not answered for 2 s" in str(jobs_of(world)[1 - dead].failure)
+
+
+def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_node, stack):
+    stack.callback((world := World([make_node(stall_timeout=2) for _ in range(2)], restarts=1)).close)
+    jobs_of(world)[1].operations.leave(1)
+    finish_and_die(world, 0)
+    assert finish(world, 1) is None
+
+
+def test_a_machine_that_dies_with_a_finished_ranks_tensor_unsent_is_named(make_world, monkeypatch):
+    world = make_world(2, stall_timeout=2)
+    monkeypatch.setattr(Operation, "_transmit", lambda *_: None)
+    work = world.groups[0].broadcast(torch.zeros(3), 1)
+    world.groups[1].broadcast(torch.ones(3), 1).wait()  # it is over for the root once the job has a copy
+    finish_and_die(world, 1)
+    with pytest.raises(RuntimeError, match=r"machine 1 \(.*\) has not answered for 2 s"):
+        work.wait()

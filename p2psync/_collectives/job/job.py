@@ -268,7 +268,9 @@ class Job:
                 peer.has_left = True
                 if self._operations is None:
                     return self.fail(SyncError("the first machine has stopped waiting for the others."))
-                self._do_without(peer)
+                self._operations.receive_bye(peer.place)
+                if peer.place == 0:
+                    self.questions.end("the first machine, which keeps the store, has left the job.")
 
     def submit(self, submission: Submission) -> None:
         try:
@@ -287,15 +289,14 @@ class Job:
     def _note_error(self, peer: Peer, error: Exception) -> None:
         if peer.place < 0:
             self._token.run_sync_soon(self._dismiss, peer)
-        elif self._operations is not None and self._operations.is_done_with(peer.place):
-            self._do_without(peer)  # its goodbye may be all that was lost
-        elif not peer.has_left:
+        elif not (peer.has_left or self._can_do_without(peer)):
             self.fail(peer.explain(error))
 
-    def _do_without(self, peer: Peer) -> None:
-        self.operations.receive_bye(peer.place)
-        if peer.place == 0:
-            self.questions.end("the first machine, which keeps the store, has left the job.")
+    def _can_do_without(self, peer: Peer) -> bool:
+        """While any rank runs, the first machine is needed for the store and the tunnels, and all are for a restart."""
+        if self.roster is None or not self.operations.is_done_with(peer.place):
+            return False
+        return self.operations.have_all_left or not (peer.place == 0 or self.roster.attempt < self.roster.restarts)
 
     def fail(self, error: SyncError, status: int = 1) -> None:
         """End the job on every machine. Only the first failure counts."""
@@ -338,6 +339,8 @@ class Job:
                 with trio.move_on_after(TICK_S):
                     await peer.flush()
                 await trio.lowlevel.checkpoint()
+            if peer.is_gone:  # should it come back, a goodbye would tell it that nothing of ours is missing
+                peer.has_left = True
         with trio.move_on_after(self._settings.stall_timeout):
             while self._may_have_to_forward and not self.failure:
                 await trio.sleep(TICK_S / 5)

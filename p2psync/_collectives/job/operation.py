@@ -112,11 +112,6 @@ class Operation:
     def is_complete(self) -> bool:
         return self._has_contributed and self._is_filled and not (self._unconfirmed.total() or self.missing)
 
-    def may_need(self, machine: int) -> bool:
-        """Whether chunks may be yet to come from there."""
-        is_member = self.matching is not None and machine in self._machine.others(self.matching.first)
-        return is_member and not (self.error or self._is_filled)
-
     def add(self, call: Call) -> str | None:
         """Returns what is wrong, if the call does not fit an earlier one."""
         if self.matching is None:

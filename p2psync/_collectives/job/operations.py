@@ -82,10 +82,11 @@ class Operations:
         return len(self._gone) == len(self._machine.machine_of)
 
     def is_done_with(self, machine: int) -> bool:
-        """Whether all of its ranks have finished, and no collective here may still need their tensors."""
+        """Whether all of its ranks have finished, and no collective that they are in is under way here."""
         with self._lock:
             ranks = {rank for rank, place in enumerate(self._machine.machine_of) if place == machine}
-            return ranks <= self._gone and not any(each.may_need(machine) for each in self._operations.values())
+            calls = (each.matching.first for each in self._operations.values() if each.matching and not each.error)
+            return ranks <= self._gone and all(ranks.isdisjoint(call.ranks) for call in calls)
 
     def submit(self, submission: Submission) -> None:
         """In the order of the rank's calls. If it is this machine's last call, it blocks while the shares are made."""
