@@ -8,6 +8,7 @@ import pytest
 from tests.cli.conftest import ROOT
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(900)  # it trains a model, perhaps after downloading it
 def test_the_demo_resumes_and_ends_bit_identical():
     command = [sys.executable, ROOT / "examples/demo.py", "distilbert/distilgpt2"]

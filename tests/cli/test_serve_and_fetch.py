@@ -83,6 +83,7 @@ def test_a_hub_snapshot_comes_back_as_real_files_and_as_a_state_dict(cli, snapsh
         assert_equal(node.fetch(ticket).state, safetensors.torch.load_file(snapshot / "model.safetensors"))
 
 
+@pytest.mark.heavy
 def test_a_sharded_model_loads_with_from_pretrained(cli, snapshot, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -67,7 +67,7 @@ def test_a_forked_child_has_helpers_of_its_own():
 
 def test_a_node_outlives_a_time_without_threads(make_node, monkeypatch):
     monkeypatch.setattr("p2psync._node.engine._HOUSEKEEPING_S", 0.01)
-    donor, joiner = make_node(), make_node(listen=None)
+    donor, joiner = make_node(), make_node(listen=None, stall_timeout=5)
     donor.publish(state := noise(8))
     with no_threads() as refused:
         wait_until(lambda: refused.call_count > 4)

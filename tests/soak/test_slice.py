@@ -32,6 +32,7 @@ class DonorOfNoise:
         return self.node.ticket
 
 
+@pytest.mark.heavy
 def test_one_donor_serves_64_receivers_at_once(make_node):
     """The donor has a process of its own, or the receivers' threads would starve its handshakes of the GIL."""
     receivers, state = [make_node(listen=None) for _ in range(64)], noise(20)

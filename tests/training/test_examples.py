@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -31,7 +33,6 @@ def test_the_lora_join_leaves_the_base_where_it_is():
     assert len(losses) == 2 and all(theirs == ours for theirs, ours in losses)
 
 
-@pytest.mark.heavy
 def test_a_sharded_lora_run_is_evaluated_elsewhere_from_its_adapters_alone():
     output = output_of("evaluate_sharded_lora.py")
     sizes = re.findall(r"([\d.]+) MB were here and ([\d.]+) MB travelled", output)
