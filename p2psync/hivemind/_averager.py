@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
 from contextvars import ContextVar
+from multiprocessing import resource_sharer
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +91,11 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         except BaseException:
             self._leave_network()
             raise
+
+    def run(self) -> None:
+        super().run()
+        # For each request, the DHT's process collects a pipe from this one, and it dies if this one exits meanwhile.
+        resource_sharer.stop()
 
     def shutdown(self) -> None:
         # The garbage collector may call this on one of the node's own threads, which closing waits for.

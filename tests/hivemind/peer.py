@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import multiprocessing
+import multiprocessing.resource_sharer
 import threading
 import time
 
@@ -46,11 +47,19 @@ def random_tensors(shapes, seed, dtype=torch.float32):
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
+def run_sparing_the_dht(averager, run=hivemind.DecentralizedAverager.run):
+    """A stock averager that exits can kill its DHT, which later tests use. Ours must see to that by themselves."""
+    run(averager)
+    if not isinstance(averager, OURS["plain"]):
+        multiprocessing.resource_sharer.stop()
+
+
 class Peer(logging.Handler):
     def __init__(self, initial_peers, behind_nat=False, **dht_options):
         super().__init__()
         multiprocessing.set_start_method("fork", force=True)  # hivemind works with no other
         MPFuture.reset_backend()  # or all peers would share its locks, the frozen ones too
+        STOCK["plain"].run = run_sparing_the_dht
         torch.set_num_threads(1)
         self.records, self.built = [], []
         logging.getLogger("hivemind").addHandler(self)
