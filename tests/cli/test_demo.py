@@ -15,7 +15,7 @@ def test_the_demo_resumes_and_ends_bit_identical():
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "p2psync: downloading: " in done.stderr
+    assert re.search(r"p2psync: .* MB \(100%\)", done.stderr)  # which other lines of progress show depends on the clock
     [figures] = re.findall(r"(\d+) MB: (\d+) MB were already here, (\d+) MB travelled", done.stdout)
     total, reused, travelled = map(int, figures)
     assert total == 983  # 81.9 million parameters, and two moments for each
