@@ -42,6 +42,7 @@ class World:
 
         self.nodes, self.size = nodes, len(nodes)
         self.ranks = [Rank(seat) for seat in succeeded(together(sit, range(self.size)))]
+        self.jobs = [rank.seat._job for rank in self.ranks]
         self.stores = [Store(rank.seat) for rank in self.ranks]
         self.groups = self.new_group(range(self.size), timeout)
 
@@ -56,9 +57,10 @@ class World:
         return together(lambda rank: work(self.groups[rank], rank), range(self.size))
 
     def paths(self):
-        jobs = [rank.seat._job for rank in self.ranks]
         return {
-            (rank, place): peer.channel.path for rank, job in enumerate(jobs) for place, peer in job._places.items()
+            (rank, place): peer.channel.path
+            for rank, job in enumerate(self.jobs)
+            for place, peer in job._places.items()
         }
 
     def close(self):

@@ -15,13 +15,9 @@ from tests.distributed.ranks import World, succeeded, together
 from tests.support import wait_until
 
 
-def jobs_of(world):
-    return [rank.seat._job for rank in world.ranks]
-
-
 def finish(world, rank):
     """As a launcher does once its rank has exited with 0. Returns the job's failure."""
-    job = jobs_of(world)[rank]
+    job = world.jobs[rank]
     job.operations.leave(rank)
     wait_until(lambda: job.failure or job.operations.have_all_left)
     api.of(world.nodes[rank]).run(job.close)
@@ -30,7 +26,7 @@ def finish(world, rank):
 
 def finish_and_die(world, rank):
     """With no goodbye. Returns once the others have had the time to give it up."""
-    jobs = jobs_of(world)
+    jobs = world.jobs
     jobs[rank].operations.leave(rank)
     wait_until(lambda: all(rank in job.operations._gone for job in jobs))
     world.nodes[rank]._core._portal.close()
@@ -46,7 +42,7 @@ def tunnelled(make_node, stack, stall_timeout):
 
 def hold_tunnels(world, monkeypatch):
     """None opens, and none carries anything, until the event that is returned has been set."""
-    is_open, forwarder = threading.Event(), jobs_of(world)[0]._forwarder
+    is_open, forwarder = threading.Event(), world.jobs[0]._forwarder
 
     def held(work):
         async def later(*arguments):
@@ -64,7 +60,7 @@ def hold_tunnels(world, monkeypatch):
 @pytest.mark.parametrize("is_cut", [False, True], ids=["slow", "being dialled again"])
 def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(make_node, stack, monkeypatch, is_cut):
     world = tunnelled(make_node, stack, 10)
-    first, second, _ = jobs_of(world)
+    first, second, _ = world.jobs
     is_open = hold_tunnels(world, monkeypatch)
 
     async def cut():
@@ -82,7 +78,7 @@ def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(
 
 def test_a_silent_machine_is_told_no_goodbye_which_could_overtake_what_it_lacks(make_node, stack, monkeypatch):
     world = tunnelled(make_node, stack, 3)
-    _, second, third = jobs_of(world)
+    _, second, third = world.jobs
     third.operations.leave(2)
     wait_until(lambda: second.operations.is_done_with(2))
     hold_tunnels(world, monkeypatch)
@@ -102,15 +98,15 @@ def test_a_machine_that_dies_after_its_ranks_have_finished_ends_nothing(make_wor
 
 
 @pytest.mark.parametrize(("dead", "restarts"), [(0, 0), (1, 1)], ids=["it is the first", "a restart is left"])
-def test_a_finished_machine_that_may_yet_be_needed_is_missed(make_node, stack, dead, restarts):
-    stack.callback((world := World([make_node(stall_timeout=2) for _ in range(2)], restarts=restarts)).close)
+def test_a_finished_machine_that_may_yet_be_needed_is_missed(make_world, dead, restarts):
+    world = make_world(2, restarts=restarts, stall_timeout=2)
     finish_and_die(world, dead)
-    assert f"rank {dead}) has not answered for 2 s" in str(jobs_of(world)[1 - dead].failure)
+    assert f"rank {dead}) has not answered for 2 s" in str(world.jobs[1 - dead].failure)
 
 
-def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_node, stack):
-    stack.callback((world := World([make_node(stall_timeout=2) for _ in range(2)], restarts=1)).close)
-    jobs_of(world)[1].operations.leave(1)
+def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_world):
+    world = make_world(2, restarts=1, stall_timeout=2)
+    world.jobs[1].operations.leave(1)
     finish_and_die(world, 0)
     assert finish(world, 1) is None
 

@@ -338,7 +338,6 @@ class Job:
             while not (self.failure or peer.is_gone or peer.channel.outbox.is_empty):
                 with trio.move_on_after(TICK_S):
                     await peer.flush()
-                await trio.lowlevel.checkpoint()
             if peer.is_gone:  # should it come back, a goodbye would tell it that nothing of ours is missing
                 peer.has_left = True
         with trio.move_on_after(self._settings.stall_timeout):
