@@ -156,9 +156,9 @@ class Download:
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
-        # A peer that has not told its step was too slow to, or was down. It may yet turn up.
+        # A peer that has not told its step was too slow to, was down, or had yet to publish. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
-        others.sort(key=lambda peer: peer.standing.late)
+        others.sort(key=lambda peer: (peer.standing.failure is not None, peer.standing.late))
 
         def end_unless_supplied() -> None:
             if not (schedule.missing and self._peers.table.can_finish(schedule.missing)):
@@ -173,7 +173,7 @@ class Download:
             if described.offer.ahead and trading:
                 await trading.donors_turn.wait()
             backoff = Backoff(_COMEBACK_S, _LONGEST_COMEBACK_S)
-            while isinstance(peer.standing.failure, UnreachableError | StalledError | None):
+            while isinstance(peer.standing.failure, UnreachableError | StalledError | NoStateError | None):
                 try:
                     with peer.failing():
                         try:
@@ -183,10 +183,12 @@ class Download:
                                     running = transfer(peer, offered)
                             if running is not None:
                                 await running.receive(self.position)
-                        except (Gone, NoStateError):  # that is no failure: it may have a newer version
-                            self._peers.table.pardon(peer.standing, assembly.done_bytes)
-                            self._evicted |= running is not None
-                            return
+                        except (Gone, NoStateError):  # it may have a newer version, or be about to publish this one
+                            if not isinstance(peer.standing.failure, NoStateError):
+                                self._peers.table.pardon(peer.standing, assembly.done_bytes)
+                            if running is not None:
+                                self._evicted = True
+                                return
                 finally:
                     self._peers.table.supplies(peer.standing, 0)
                     end_unless_supplied()

@@ -8,6 +8,7 @@ import torch
 
 import p2psync
 from p2psync._fetch.receiving import ChunkTransfer
+from p2psync._store.catalog import Catalog
 from p2psync._wire.ticket import format_ticket
 from tests.support import MIB, assert_same, noise, once, wait_until
 
@@ -50,14 +51,54 @@ def test_donors_may_die_freeze_and_lie_while_a_good_one_remains(make_node, make_
     assert good.error is None and good.wire_bytes > 24 * MIB
 
 
-def test_a_donor_that_comes_back_is_used_again(make_node, joiner, tmp_path):
-    steady, fickle = make_node(upload_limit=2 * MIB), make_node(identity=tmp_path / "id")
-    tickets = publish_on([steady, fickle], state := noise(64))
-    fickle.close()
-    comeback = once(lambda p: p.done_bytes, lambda: make_node(identity=tmp_path / "id").publish(state, step=1))
-    got = joiner.fetch(tickets, progress=comeback)
+@pytest.fixture
+def refusals(monkeypatch):
+    """The steps that donors were asked for and did not have."""
+    steps, pick = [], Catalog._pick
+
+    def watch(catalog, name, step):
+        try:
+            return pick(catalog, name, step)
+        except p2psync.NoStateError:
+            steps.append(step)
+            raise
+
+    monkeypatch.setattr(Catalog, "_pick", watch)
+    return steps
+
+
+@pytest.mark.parametrize("was_down", [True, False])
+def test_a_donor_that_publishes_after_it_was_asked_is_used(make_node, joiner, refusals, tmp_path, was_down):
+    """A donor that restarts answers before it has loaded its state."""
+    steady, late = make_node(upload_limit=MIB), make_node(identity=tmp_path / "id")
+    steady.publish(state := noise(64), step=1)
+    tickets, moving = [steady.ticket, late.ticket], threading.Event()
+    if was_down:
+        late.close()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(joiner.fetch, tickets, progress=once(lambda p: p.done_bytes, moving.set))
+        assert moving.wait(30)
+        if was_down:
+            late = make_node(identity=tmp_path / "id")
+        wait_until(lambda: 1 in refusals)
+        late.publish(state, step=1)
+    got = running.result()
     assert_same(got.state, state)
-    assert got.report.sources[1].wire_bytes > 32 * MIB and got.report.sources[1].error is None
+    assert got.report.sources[1].wire_bytes > 16 * MIB and got.report.sources[1].error is None
+
+
+def test_a_donor_that_never_publishes_is_reported(make_node, joiner, refusals):
+    steady, empty = make_node(upload_limit=4 * MIB), make_node()
+    steady.publish(noise(8), step=1)
+    asked_again = once(lambda p: p.done_bytes, lambda: wait_until(lambda: 1 in refusals))
+    got = joiner.fetch([steady.ticket, empty.ticket], progress=asked_again)
+    assert "nothing is published" in got.report.sources[1].error
+
+
+def test_donors_with_nothing_do_not_take_the_place_of_one_that_has_the_state(make_node, joiner, monkeypatch):
+    monkeypatch.setattr("p2psync._fetch.download._MAX_SUPPLIERS", 2)
+    slow, fast = publish_on([make_node(upload_limit=MIB), make_node()], noise(24))
+    assert joiner.fetch([slow, make_node().ticket, fast]).report.sources[2].wire_bytes > 8 * MIB
 
 
 def fetch_together(joiners, ticket):
