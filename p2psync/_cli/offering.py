@@ -84,17 +84,18 @@ class Offering:
         return step
 
     def announce_absence(self, reason: str) -> None:
-        """Tell receivers that this is a `serve`, and why it has nothing for them."""
+        """Tell receivers that this is a `serve`, and why it has nothing for them. Then withdraw the checkpoint."""
         self._core.publish(LAYOUT, Layout(folder=True, shards={}, unavailable=reason).to_state(), 0)
+        if self._offered:
+            self._drop(self._offered[-1])
 
     def overwritten(self) -> list[str]:
-        """The files of the newest checkpoint that have been written to. It is then no longer served."""
+        """The files of the newest checkpoint that have been written to. Older ones with such files are dropped."""
         for offered in reversed(self._offered):
             if changed := [path for path, file in offered.files.items() if file.has_changed]:
-                is_newest = offered is self._offered[-1]
-                self._drop(offered)
-                if is_newest:
+                if offered is self._offered[-1]:
                     return changed
+                self._drop(offered)
         return []
 
     def sweep(self) -> None:

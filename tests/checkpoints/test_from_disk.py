@@ -69,6 +69,22 @@ def test_an_overwritten_file_ends_both_commands_with_its_name(cli, source, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+def test_a_receiver_that_finds_the_checkpoint_withdrawn_can_learn_why(source, donor, tmp_path, monkeypatch):
+    (offering := Offering(donor)).publish(read_checkpoint(source, share=0))
+    (source / "tokens.dat").write_bytes(b"overwritten")
+    dropped, drop = [], offering._drop
+
+    def fetch_at_once(offered):
+        dropped.append(drop(offered))
+        with pytest.raises(Exception, match="it is being saved"):
+            run_fetch([donor.ticket], tmp_path / "out")
+
+    monkeypatch.setattr(offering, "_drop", fetch_at_once)
+    assert offering.overwritten() == ["tokens.dat"]
+    offering.announce_absence("it is being saved")
+    assert dropped
+
+
 def test_a_restart_hashes_only_the_files_that_changed(source, make_node, tmp_path, monkeypatch):
     hashed, real = [], Snapshot._hash
     monkeypatch.setattr(Snapshot, "_hash", lambda self, chunk: (hashed.append(chunk), real(self, chunk)))

@@ -118,6 +118,7 @@ def test_the_offered_step_falls_only_when_the_run_starts_over(donor, tmp_path, g
     for number, (step, expected) in enumerate(zip(given, steps, strict=True)):
         torch.save(noise(1.5 + number / 10), path)
         assert offering.overwritten() == ["model.pt"] * bool(number)
+        offering.announce_absence("it is being saved")
         assert offering.publish(read_checkpoint(path, share=0), step) == expected
 
 
