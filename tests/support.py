@@ -62,6 +62,15 @@ def wait_until(condition, seconds=30):
         time.sleep(0.01)
 
 
+@contextlib.contextmanager
+def holding_port(address="127.0.0.1:0"):
+    """Keep other tests off a port. Dials are refused, until a server that names the port takes it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(tuple(parse_address(address, listening=True)))
+        yield holder.getsockname()[1]
+
+
 def rewrite(ticket, **fields):
     return format_ticket(dataclasses.replace(parse_ticket(ticket), **fields))
 

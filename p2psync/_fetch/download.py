@@ -110,6 +110,7 @@ class Download:
                         with self._serving(assembly, described) as ticket:
                             if await self._pull(leader, described, assembly, ticket):
                                 break
+                        self._peers.table.pardon_empty(assembly.done_bytes)
                         held = assembly.done_bytes - assembly.fetched_bytes
                         if self._evicted and guard.is_futile(held, time.monotonic(), self._resources.stall_timeout):
                             raise StalledError(

@@ -65,6 +65,12 @@ class HealthTable:
             row.failure, row.pardoned_at = None, done
         return row.failure is None
 
+    def pardon_empty(self, done: int) -> None:
+        """Another version is needed, and those that had no state may have published by now."""
+        for row in self._rows:
+            if isinstance(row.failure, NoStateError):
+                self.pardon(row, done)
+
     def start_again(self) -> None:
         """For the next version of a `follow`: every named peer gets a new chance."""
         self._rows = [row for row in self._rows if row.named]

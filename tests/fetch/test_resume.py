@@ -177,20 +177,6 @@ def test_a_blip_does_not_send_a_fetch_to_an_older_step(make_node, joiner, tmp_pa
     assert joiner.fetch([older.ticket, newest.ticket], progress=once(lambda p: p.done_bytes, restart)).step == 2
 
 
-def test_a_donor_that_comes_back_at_another_step_can_take_over(make_node, tmp_path):
-    with make_node(identity=tmp_path / "id") as absent:
-        tickets = [absent.ticket, (slow := make_node(upload_limit=MIB)).ticket]
-    slow.publish(noise(24), step=1)
-
-    def swap():
-        make_node(identity=tmp_path / "id").publish("newer", step=2)
-        time.sleep(4)  # long enough to be tried again
-        slow.close()
-
-    joiner = make_node(listen=None, stall_timeout=1)
-    assert joiner.fetch(tickets, progress=once(lambda p: p.total_bytes, swap)).state == "newer"
-
-
 def test_a_fetch_fails_over_to_the_next_donor(make_node):
     joiner = make_node(listen=None, stall_timeout=1)
     newest, older = make_node(upload_limit=8 * MIB), make_node()

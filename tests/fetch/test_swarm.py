@@ -10,7 +10,7 @@ import p2psync
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._store.catalog import Catalog
 from p2psync._wire.ticket import format_ticket
-from tests.support import MIB, assert_same, noise, once, wait_until
+from tests.support import MIB, assert_same, holding_port, noise, once, wait_until
 
 
 def publish_on(nodes, state, step=1):
@@ -44,7 +44,8 @@ def test_donors_may_die_freeze_and_lie_while_a_good_one_remains(make_node, make_
     with liar._engine.catalog.snapshots("default")[0].reading(range(1 << 40)) as data:
         torch.frombuffer(data, dtype=torch.uint8).add_(1)
     tickets[1] = make_proxy(frozen, freeze_at=2 * MIB).ticket
-    got = joiner.fetch(tickets, progress=once(lambda progress: progress.done_bytes > 4 * MIB, dying.close))
+    die = once(lambda p: p.done_bytes > 4 * MIB and any(one.wire_bytes > MIB for one in dying.receivers()), dying.close)
+    got = joiner.fetch(tickets, progress=die)
     assert_same(got.state, state)
     lied, _, died, good = got.report.sources
     assert "does not match the manifest" in lied.error and "refused the connection" in died.error
@@ -67,24 +68,38 @@ def refusals(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("was_down", [True, False])
-def test_a_donor_that_publishes_after_it_was_asked_is_used(make_node, joiner, refusals, tmp_path, was_down):
-    """A donor that restarts answers before it has loaded its state."""
-    steady, late = make_node(upload_limit=MIB), make_node(identity=tmp_path / "id")
-    steady.publish(state := noise(64), step=1)
-    tickets, moving = [steady.ticket, late.ticket], threading.Event()
-    if was_down:
+@pytest.fixture(params=["restarted", "empty from the start"])
+def with_a_late_donor(request, make_node, stack, refusals, tmp_path):
+    """A running fetch, its slow donor, and one that has just told it that it has nothing, as one does that restarts."""
+    slow, late = make_node(upload_limit=MIB), make_node(identity=tmp_path / "id")
+    slow.publish(noise(64), step=1)
+    tickets, moving = [slow.ticket, late.ticket], threading.Event()
+    if request.param == "restarted":
+        address = late.addresses[0]
         late.close()
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(joiner.fetch, tickets, progress=once(lambda p: p.done_bytes, moving.set))
-        assert moving.wait(30)
-        if was_down:
-            late = make_node(identity=tmp_path / "id")
-        wait_until(lambda: 1 in refusals)
-        late.publish(state, step=1)
+        stack.enter_context(holding_port(address))
+    pool, joiner = stack.enter_context(ThreadPoolExecutor()), make_node(listen=None, stall_timeout=3)
+    running = pool.submit(joiner.fetch, tickets, progress=once(lambda p: p.done_bytes, moving.set))
+    assert moving.wait(30)
+    if request.param == "restarted":
+        late = make_node(identity=tmp_path / "id")
+    wait_until(lambda: 1 in refusals)
+    return running, slow, late
+
+
+def test_a_donor_that_publishes_after_it_was_asked_is_used(with_a_late_donor):
+    running, _, late = with_a_late_donor
+    late.publish(state := noise(64), step=1)
     got = running.result()
     assert_same(got.state, state)
     assert got.report.sources[1].wire_bytes > 16 * MIB and got.report.sources[1].error is None
+
+
+def test_a_donor_that_then_publishes_another_step_can_take_over(with_a_late_donor):
+    running, slow, late = with_a_late_donor
+    late.publish("newer", step=2)
+    slow.close()
+    assert running.result().state == "newer"
 
 
 def test_a_donor_that_never_publishes_is_reported(make_node, joiner, refusals):
