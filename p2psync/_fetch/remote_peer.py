@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
@@ -24,12 +25,33 @@ from p2psync._wire.messages import Describe, Done, Failure, Offer, Working
 HowFar = Callable[[], str]
 """Says how far the fetch has come, for errors."""
 
+_FAREWELLS_KEPT = 256
+
 
 class Described(NamedTuple):
     offer: Offer
     manifest: Manifest
     data: bytes | memoryview
     """The manifest as it was hashed."""
+
+
+class Farewells:
+    """A node's last `Done` to each peer, which its next fetch repeats. Any thread may use it.
+
+    `Done` has no answer, so it can be lost, or be overtaken on another lane. A peer that has not heard it takes the
+    next fetch for a resumption, and gives it the old snapshot again.
+    """
+
+    def __init__(self) -> None:
+        self._last: OrderedDict[tuple[bytes, str], Done] = OrderedDict()
+
+    def note(self, peer: bytes, done: Done) -> None:
+        self._last[peer, done.name] = done
+        if len(self._last) > _FAREWELLS_KEPT:
+            self._last.popitem(last=False)
+
+    def take(self, peer: bytes, name: str) -> Done | None:
+        return self._last.pop((peer, name), None)
 
 
 @dataclass
@@ -44,6 +66,7 @@ class Asker:
     following: bool = False
     waits: bool = False
     """For a peer that has yet to publish."""
+    farewells: Farewells = field(default_factory=Farewells)
 
 
 class RemotePeer:
@@ -56,6 +79,7 @@ class RemotePeer:
         self.asker = asker
         self._table = table
         self._version: bytes | None = None
+        self._key = b""
 
     @property
     def label(self) -> str:
@@ -96,9 +120,9 @@ class RemotePeer:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
         if self._version is not None:
             whole, seeder = self._version == self.asker.version, self.asker.seeder
-            self.pool.tell(
-                Done(self.name, self._version, keep, whole, seeding=bool(whole and seeder and seeder.lasting))
-            )
+            done = Done(self.name, self._version, keep, whole, seeding=bool(whole and seeder and seeder.lasting))
+            self.asker.farewells.note(self._key, done)
+            self.pool.tell(done)
 
     async def _ask(self, request: Describe, position: HowFar) -> tuple[Offer, memoryview]:
         answer = await self.pool.ask(
@@ -116,7 +140,10 @@ class RemotePeer:
 
     def _exchange(self, request: Describe, lane: Lane) -> tuple[Offer, memoryview] | Failure:
         """That the peer has no such state is returned and not raised, since it leaves the lane sound."""
-        health = self.standing.health
+        health, self._key = self.standing.health, lane.peer_key
+        farewell = None if request.peek else self.asker.farewells.take(self._key, self.name)
+        if farewell and self._version is None:  # it is an earlier fetch's
+            lane.send(farewell)
         lane.send(request)
         while isinstance(answer := lane.receive(), Working):
             health.note_working(answer.phase, answer.done)

@@ -23,7 +23,7 @@ from p2psync._errors import LimitExceededError, StalledError, SyncError, shortag
 from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.peers import Peers
-from p2psync._fetch.remote_peer import Asker
+from p2psync._fetch.remote_peer import Asker, Farewells
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._fetch.seeding import Seeder
@@ -111,6 +111,7 @@ class Engine:
         )
         self.server = Server(self.catalog, self.network.keyring, seeds, settings)
         self.listener = self.network.listener(self.server.serve)
+        self._farewells = Farewells()
         self._process = os.getpid()
         self._closed = False
         self._operations: set[trio.CancelScope] = set()
@@ -237,7 +238,8 @@ class Engine:
         self.check_usable()
         named = dict.fromkeys(parse_ticket(peer) if isinstance(peer, str) else peer for peer in request.peers)
         dialers = [self.network.dialer(peer) if isinstance(peer, Ticket) else peer for peer in named]
-        asker = Asker(seeder=self._seeder(request, following), following=following, waits=bool(request.wait))
+        seeder = self._seeder(request, following)
+        asker = Asker(seeder=seeder, following=following, waits=bool(request.wait), farewells=self._farewells)
         return Peers(dialers, request.name, self._resources.stall_timeout, asker)
 
     def _seeder(self, request: Request, following: bool) -> Seeder | None:

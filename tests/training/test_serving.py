@@ -216,9 +216,15 @@ def test_a_peer_that_has_finished_a_shared_snapshot_gets_a_newer_one(threads, do
     wait_until(lambda: proxy.frozen)
     old.train()
     assert joiner.fetch(donor.ticket).step == 2
-    wait_until(lambda: joiner.fetch(donor.ticket).step == 3)  # the donor hears a moment later that it has finished
+    assert joiner.fetch(donor.ticket).step == 3
     proxy.thaw()
     slow.result(30)
+
+
+def test_a_second_fetch_is_not_taken_for_a_resumption_if_the_first_ones_done_is_late(monkeypatch, donor, joiner):
+    monkeypatch.setattr("p2psync._lanes.pool.LanePool.tell", lambda *_: None)
+    old = Run(donor, 0)
+    assert [joiner.fetch(old.train().node.ticket).step for _ in range(3)] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("catch_up", "statistics_step"), [(True, 4), ("parameters", 2)])
