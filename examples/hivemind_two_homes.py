@@ -65,12 +65,12 @@ class Diffusion(lightning.LightningModule):
         if self._epoch is None and (report := optimizer.last_report):
             paths = ", ".join(source.path for source in report.sources)
             print(f"loaded epoch {report.step} in {report.seconds:.1f} s ({paths})", flush=True)
+        if self.ema.optimization_step < optimizer.local_epoch:  # a load brings its own EMA, which may be up to date
+            self.ema.step(self.unet.parameters())
         if self._epoch in (None, optimizer.local_epoch):
             self._epoch = optimizer.local_epoch
             return
         self._epoch = optimizer.local_epoch
-        if optimizer.last_report is None or optimizer.last_report.step != self._epoch:  # a load brings its own EMA
-            self.ema.step(self.unet.parameters())
         line = f"epoch {self._epoch}, EMA step {self.ema.optimization_step}"
         if (last := optimizer.grad_averager.last_round) != self._round:
             paths = ", ".join(str(member.path) for member in last.members)
