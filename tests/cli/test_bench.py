@@ -48,6 +48,7 @@ def test_a_failure_in_the_second_process_is_one_message(cli):
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_stopping_bench_ends_its_second_process(cli, stop, code):
     process = cli.start("bench")
+    assert "Starting a sender" in process.stderr.readline()  # importing trio has a child of its own
     while not psutil.Process(process.pid).children():
         time.sleep(0.01)
     process.send_signal(stop)

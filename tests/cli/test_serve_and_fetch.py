@@ -22,9 +22,10 @@ from p2psync._cli.offering import Offering
 from p2psync._node import api
 from p2psync._store.files.snapshot import FileSnapshot
 from p2psync._wire.address import Address
+from p2psync._wire.ticket import parse_ticket
 from tests.checkpoints.support import carry, run_fetch
 from tests.net.support import RunningRelay
-from tests.support import MIB, noise, once, rewrite, wait_until
+from tests.support import MIB, holding_port, noise, once, rewrite, wait_until
 
 MODEL = "distilbert/distilgpt2"
 
@@ -270,7 +271,7 @@ def test_a_serve_that_still_waits_for_its_relay_is_not_taken_for_a_program(cli, 
     """As a receiver finds it, which keeps dialling while the command is restarted."""
     with Node(listen="127.0.0.1:0", identity=tmp_path / "keys") as earlier, RunningRelay() as relay:
         ticket, address = earlier.ticket, earlier.addresses[0]
-    with socket.create_server(("127.0.0.1", 0)) as silent:
+    with holding_port(address), socket.create_server(("127.0.0.1", 0)) as silent:
         slow_relay = rewrite(relay.ticket, addresses=(Address(*silent.getsockname()),))
         cli.start("serve", weights, "--identity", "keys", "--listen", address, "--relay", slow_relay)
         with silent.accept()[0] as call:
@@ -291,7 +292,8 @@ def test_an_identity_keeps_the_ticket_across_ctrl_c(cli, weights):
     server, ticket = cli.serve(weights, "--identity", "keys", "--upload-limit", "1GB/s")
     server.send_signal(signal.SIGINT)
     assert server.wait() == 0
-    cli.serve(weights, "--identity", "keys")
+    with holding_port(str(parse_ticket(ticket).addresses[0])):
+        cli.serve(weights, "--identity", "keys")
     cli.run("fetch", ticket, "-o", "out.safetensors")
 
 

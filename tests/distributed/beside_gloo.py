@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tests.distributed.launching import Launcher
+from tests.support import holding_port
 
 WORKLOADS = Path(__file__).with_name("workloads.py")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -18,12 +18,10 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE"
 def under_gloo(folder, size, names, device="cpu"):
     """As torchrun would start them, one to a machine."""
     folder.mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": size}
+    shared = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": size}
     shared |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "TORCHELASTIC_RUN_ID": "gloo", "PL_TRAINER_NUM_NODES": size}
     with contextlib.ExitStack() as stack:
-        processes = []
+        processes, shared["MASTER_PORT"] = [], stack.enter_context(holding_port())
         for rank in range(size):
             own = {name: str(value) for name, value in (shared | {"RANK": rank, "GROUP_RANK": rank}).items()}
             command = [sys.executable, WORKLOADS, folder, device, *names]

@@ -1,5 +1,7 @@
 """A collective outlives the network's faults, and each pair of machines finds its best path."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -15,22 +17,22 @@ def test_a_collective_resumes_after_a_reset_a_forgotten_mapping_and_a_blackout(i
     world = World([first, internet.node(home, compression="off")])
     channel = world.jobs[1]._places[0].channel
     given = [torch.randn(3 << 20) for _ in range(2)]
-    tensors = [tensor.clone() for tensor in given]
-    works = [group.allreduce(tensor) for group, tensor in zip(world.groups, tensors, strict=True)]
 
-    def wait_for_more():
-        goal = channel.traffic.received + given[0].nbytes / 8
+    @contextlib.contextmanager
+    def under_way():
+        goal, tensors = channel.traffic.received + given[0].nbytes / 16, [tensor.clone() for tensor in given]
+        works = [group.allreduce(tensor) for group, tensor in zip(world.groups, tensors, strict=True)]
         wait_until(lambda: channel.traffic.received > goal)
+        yield works
+        assert all(work.wait() for work in works)
+        assert all(torch.equal(tensor, given[0] + given[1]) for tensor in tensors)
 
     for fault in (home.reset_connections, home.forget_mappings):
-        wait_for_more()
-        fault()
-    wait_for_more()
-    with home.blackhole():
+        with under_way():
+            fault()
+    with under_way() as works, home.blackhole():
         wait_until(lambda: channel.quiet > 2)
         assert not works[0].is_completed()
-    assert all(work.wait() for work in works)
-    assert all(torch.equal(tensor, given[0] + given[1]) for tensor in tensors)
     home.forget_mappings()  # while every lane is idle
     world.each(lambda group, rank: group.barrier().wait())
     world.close()

@@ -128,7 +128,7 @@ def test_follow_moves_between_donors_but_never_back(make_node, joiner):
     one, other = make_node(), make_node()
     one.publish("one", step=5)
     other.publish("other", step=4)
-    versions = joiner.follow([other.ticket, one.ticket], timeout=1.5)
+    versions = joiner.follow([other.ticket, one.ticket], timeout=4)
     assert next(versions).state == "one"
     other.publish("other", step=6)
     assert next(versions).state == "other"

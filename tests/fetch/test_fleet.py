@@ -98,7 +98,8 @@ def test_each_delta_is_encoded_once(encodings, make_node, share):
 
 
 @pytest.mark.parametrize("share", [0.01, 1e-6])
-def test_followers_pass_deltas_on(patient, donor, make_node, stack, share):
+def test_followers_pass_deltas_on(patient, donor, make_node, stack, monkeypatch, share):
+    monkeypatch.setattr("p2psync._fetch.swarm.DONOR_GOSSIP_S", 30)  # or a slow first follower meets the others too
     donor.publish(state := weights())
     targets = [blank() for _ in range(4)]
     fleet = [stack.enter_context(make_node().subscribe(donor.ticket, into=into)) for into in targets]

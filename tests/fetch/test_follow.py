@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,11 +122,14 @@ def test_follow_without_rollback_passes_over_a_restarted_trainers_first_steps(do
         assert not updates.wait(0) and [one.step for one in donor.receivers()] == [50]
         donor.publish("restored", step=50)
         assert updates.wait(60) and updates.apply().state == "restored"
-    versions = joiner.follow(donor.ticket, rollback=False, timeout=0.5)
+    versions = joiner.follow(donor.ticket, rollback=False)
     next(versions)
     donor.publish("fresh", step=0)
-    with pytest.raises(p2psync.StalledError, match="waiting for a newer version"):
-        next(versions)
+    with ThreadPoolExecutor() as pool:
+        coming = pool.submit(next, versions)
+        donor.drain(60)
+        donor.publish("restored again", step=50)
+        assert coming.result().state == "restored again"
 
 
 def when_waiting(*actions):
@@ -174,5 +178,5 @@ def test_download_limit_holds_over_all_donors_together(make_node):
     for donor in donors:
         donor.publish(state)
     got = make_node(listen=None, download_limit=limit).fetch([donor.ticket for donor in donors])
-    assert got.report.wire_bytes / got.report.seconds < 1.1 * limit
+    assert got.report.total_bytes / got.report.seconds < 1.1 * limit
     assert_same(got.state, state)

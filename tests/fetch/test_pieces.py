@@ -36,7 +36,8 @@ def test_pieces_are_compressed_and_put_together_across_broken_lanes(
 
 
 @pytest.mark.parametrize("base_changes", [False, True])
-def test_pieces_come_as_deltas_unless_their_base_has_changed(donor, joiner, monkeypatch, lengths, base_changes):
+def test_pieces_come_as_deltas_unless_their_base_has_changed(donor, make_node, monkeypatch, lengths, base_changes):
+    joiner = make_node(listen=None, compression="on")
     donor.publish(state := weights(4))
     joiner.fetch(donor.ticket, into=(target := torch.empty_like(state)))
     donor.publish(nudge(state))

@@ -54,10 +54,12 @@ class TrainerPeer(Peer):
         peer = self
 
         class Watch(TrainerCallback):
-            def on_train_begin(self, *_, **__):
-                peer.begun(attachment)
+            has_begun = False
 
             def on_step_begin(self, args, state, control, **_):
+                if not self.has_begun:  # the attachment's own on_train_begin comes after this callback's
+                    self.has_begun = True
+                    peer.begun(attachment)
                 peer.at(state.global_step)
 
             def on_step_end(self, args, state, control, model, optimizer, **_):

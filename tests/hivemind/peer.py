@@ -135,6 +135,20 @@ class Peer(logging.Handler):
             self.batch(**options)
         self.averager.step(wait_for_delayed_updates=True)
 
+    def announce_epoch(self):
+        """hivemind tells an epoch only if its reporter has lately seen samples, which it can miss in a quick epoch."""
+        tracker, epoch = self.subject.tracker, self.subject.local_epoch
+
+        def told():
+            records = self.dht.get(tracker.training_progress_key, latest=True)
+            own = records and records.value.get(tracker._local_public_key)
+            return own and (own.value["epoch"], own.value["samples_accumulated"])
+
+        if told() != (epoch, 0):
+            for samples in (1, 0):
+                tracker.report_local_progress(epoch, samples, update_global_samples=False)
+                wait_until(lambda samples=samples: told() == (epoch, samples))
+
     def batch(self, **options):
         for parameter in self.parameters:
             parameter.grad = torch.randn_like(parameter)

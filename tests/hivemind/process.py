@@ -8,6 +8,8 @@ import os
 import signal
 import traceback
 
+import pytest
+
 from netlab.namespace import NETNS
 
 CLONE_NEWNET = 0x40000000
@@ -77,6 +79,8 @@ def _main(pipe, namespace, initial_peers, dht_options):
             method, args, kwargs = pipe.recv()
             try:
                 reply = (getattr(Peer, method) if isinstance(method, str) else method)(peer, *args, **kwargs), None
+            except pytest.fail.Exception:  # it is no Exception, and would end a peer that later tests share
+                reply = None, AssertionError(traceback.format_exc())
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 reply = None, error

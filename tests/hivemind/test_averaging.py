@@ -271,8 +271,8 @@ def test_a_member_that_fails_midway_costs_only_its_own_part(peers, make_peer, ru
     """Each value ends as the mean of all, or of the survivors, or untouched if the failed member had to reduce it."""
     specs = [((24 << 20,), torch.float32)] if "stock" in options else LARGE
     group = [*peers[:2], make_peer(peers[0].addresses())]
-    # The shares of the three kinds depend on when the signal lands, so a round without a timeout is made longer.
-    form(group, run, specs, node_options=SLOW if options else {"upload_limit": 4e6}, **options)
+    # The shares of the three kinds depend on when the signal lands, so the round is made long.
+    form(group, run, specs, node_options={"upload_limit": 4e6}, **options)
     failing = group[2].id()
     group[2].run(signal_self_midway, number)
     group[2].begin(step, weight=3)
@@ -372,8 +372,10 @@ def time_out(peer):
 
 
 def test_allreduce_timeout_ends_a_round_and_all_its_writes(peers, run):
-    form(peers[:2], run, LARGE, node_options={"upload_limit": 5e6}, allreduce_timeout=2)
-    assert all(call.result() for call in [peer.begin(time_out) for peer in peers[:2]])
+    form(peers[:2], run, LARGE, [{"allreduce_timeout": 2}, {}], node_options={"upload_limit": 5e6})
+    other = peers[1].begin(step)
+    assert peers[0].run(time_out)
+    other.result()
 
 
 def train(peer, epochs, seed):

@@ -142,6 +142,7 @@ def test_another_newcomer_does_not_hide_a_mismatch_with_the_run(peers, run):
     leader, newcomer, joiner = peers
     leader.build("optimizer", run, shapes=[(3,)], target_batch_size=2)
     leader.step(4)
+    leader.announce_epoch()
     newcomer.build("state", f"{run}_state_averager")
     joiner.build("optimizer", run)
     joiner.await_donors(2)

@@ -12,17 +12,12 @@ MANUAL = {"shapes": SHAPES, "target_batch_size": 4, "average_state_every": 10**6
 
 def end_epoch_alone(peer):
     """As a peer does that has yet to hear of the joiner."""
-    optimizer, target = peer.subject, peer.subject.local_epoch + 1
+    optimizer = peer.subject
     optimizer._begin_averaging_gradients = lambda _: False
     optimizer._maybe_schedule_gradient_averaging = lambda: None
     peer.step()
     del optimizer._begin_averaging_gradients, optimizer._maybe_schedule_gradient_averaging
-    wait_until(lambda: reported(peer) == target)
-
-
-def reported(peer):
-    records = peer.dht.get(peer.subject.tracker.training_progress_key, latest=True)
-    return max(record.value["epoch"] for record in records.value.values()) if records else None
+    peer.announce_epoch()
 
 
 def before_commit(peer, gate):
@@ -58,6 +53,7 @@ def meet(peers, run, **options):
 def test_a_joiner_that_lands_an_epoch_behind_fetches_the_last_delta(peers, run, tmp_path, catch_up):
     donor, joiner = meet(peers, run, catch_up=catch_up)
     before = donor.state()
+    donor.run(note_snapshots)
     joiner.run(before_commit, tmp_path)
     load = joiner.begin("load")
     wait_until((tmp_path / "downloaded").exists)
@@ -67,13 +63,22 @@ def test_a_joiner_that_lands_an_epoch_behind_fetches_the_last_delta(peers, run, 
     report = joiner.report()
     if catch_up:
         assert joiner.state() == donor.state() and (report.step, report.statistics_step) == (2, 2)
-        assert donor.run(snapshot_steps) == [1, 2]  # the base was kept for it
+        assert donor.run(getattr, "snapshot_steps") == [1, 2]  # the base was kept for it
     else:
         assert joiner.state() == before | {"epoch": 2}
 
 
-def snapshot_steps(peer):
-    return [snapshot.step for snapshot in peer.averager._endpoint.core.catalog.snapshots(peer.averager._sharing.name)]
+def note_snapshots(peer):
+    """As they are when one is offered. The base goes soon after the joiner has finished."""
+    catalog = peer.averager._endpoint.core.catalog
+    checkout = catalog.checkout
+
+    def noting(name, *args):
+        offered = checkout(name, *args)
+        peer.snapshot_steps = [snapshot.step for snapshot in catalog.snapshots(name)]
+        return offered
+
+    catalog.checkout = noting
 
 
 def test_a_joiner_whose_donor_ends_the_epoch_without_it_loads_the_result(peers, run):

@@ -272,6 +272,7 @@ def test_a_peer_that_is_behind_retries_with_growing_pauses_until_a_donor_serves(
     donor, joiner, _ = peers
     donor.build("optimizer", run, target_batch_size=2)
     donor.step(4)
+    donor.announce_epoch()
     joiner.build("optimizer", run, seed=1, node_options={"stall_timeout": 1})
     joiner.await_donors(1)
     wait_until(lambda: joiner.run(global_epoch) == 4)
@@ -289,6 +290,7 @@ def test_a_newcomer_whose_donors_fail_does_not_pass_for_one_epoch_behind(peers, 
     donor, joiner, _ = peers
     donor.build("optimizer", run, target_batch_size=2)
     donor.step(1)
+    donor.announce_epoch()
     joiner.build("optimizer", run, seed=1, node_options={"stall_timeout": 1})
     joiner.await_donors(1)
     wait_until(lambda: joiner.run(global_epoch) == 1)

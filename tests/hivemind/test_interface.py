@@ -211,6 +211,7 @@ def test_the_highest_priority_serves_while_it_shares(peers, run):
     assert joiner.load()[1] == low.tensors()
     low.set(allow_state_sharing=False)
     assert joiner.load() is None and joiner.report() is None
+    joiner.await_donors(0)
     low.set(allow_state_sharing=True)
     joiner.await_donors(1)
     assert joiner.load()[1] == low.tensors()

@@ -23,16 +23,29 @@ pytestmark = [
     ),
 ]
 
+# A peer that arrives just as an epoch ends may pair its round with the other's next. So the first waits for it.
+WAITING = """
+from examples.hivemind_two_homes import Diffusion, main
+from tests.support import wait_until
+
+def on_train_batch_end(self, *args, report=Diffusion.on_train_batch_end):
+    report(self, *args)
+    optimizer = self.trainer.optimizers[0]
+    wait_until(lambda: optimizer.local_epoch != 1 or optimizer.tracker.global_progress.num_peers > 1, 300)
+
+Diffusion.on_train_batch_end = on_train_batch_end
+main()
+"""
+
 
 def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(internet):
     public = internet.site(link=None)
     homes = [internet.site("cone", link=Link(up_mbit=100, down_mbit=100, delay_ms=10)) for _ in range(2)]
-    command = [sys.executable, str(ROOT / "examples/hivemind_two_homes.py"), "--epochs", "2"]
-    command += start_public_host(public)[1]["initial_peers"]
+    arguments = ["--epochs", "2", *start_public_host(public)[1]["initial_peers"]]
     options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE, "text": True}
-    first = homes[0].spawn(*command, **options)
+    first = homes[0].spawn(sys.executable, "-c", WAITING, *arguments, **options)
     assert first.stdout.readline() == "epoch 1, EMA step 1\n"
-    second = homes[1].spawn(*command, **options)
+    second = homes[1].spawn(sys.executable, str(ROOT / "examples/hivemind_two_homes.py"), *arguments, **options)
     said = [process.communicate()[0] for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0)
 

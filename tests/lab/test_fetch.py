@@ -21,6 +21,8 @@ pytestmark = pytest.mark.lab
 SIZE = 12_000_000
 # Slow enough that most of the state is still to come when the first chunks have arrived.
 SLOW = Link(up_mbit=40, down_mbit=40, delay_ms=5)
+# Leaves seconds in which to begin a fault.
+CRAWLING = Link(up_mbit=12, down_mbit=12, delay_ms=5)
 
 
 class Peer:
@@ -105,23 +107,25 @@ def test_a_lossy_distant_link_delivers_the_same_bits(lab, start):
 
 
 def test_a_fetch_outlasts_a_short_blackout(lab, start, tmp_path):
-    host = lab.host("donor", link=SLOW)
+    host = lab.host("donor", link=CRAWLING)
     donor, joiner = start(host), start(lab.host("joiner", nat=["cone"]))
     ticket, expected = donor.call("publish")
     with fetch_under_way(joiner, ticket, tmp_path / "marker") as future:
         with host.blackhole(), pytest.raises(TimeoutError):
             future.result(timeout=3)
+        host.shape(SLOW)
         assert future.result()[0] == expected
 
 
 def test_a_lasting_blackout_stalls_and_the_next_fetch_resumes(lab, start, tmp_path):
-    host = lab.host("donor", link=SLOW)
+    host = lab.host("donor", link=CRAWLING)
     donor, joiner = start(host), start(lab.host("joiner"), stall_timeout=3)
     ticket, expected = donor.call("publish")
     with fetch_under_way(joiner, ticket, tmp_path / "marker") as future, host.blackhole():
         error = future.exception()
     assert isinstance(error, StalledError)
     assert "3 s" in str(error) and "12.0 MB" in str(error)
+    host.shape(SLOW)
     arrived, report = joiner.call("fetch", ticket)
     assert arrived == expected
     assert 0 < report.reused_bytes < SIZE
@@ -139,6 +143,7 @@ def test_bench_runs_between_two_machines(lab):
 
 def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
     far, near = lab.host("donor", link=Link(delay_ms=50)), lab.host("joiner")
+    monkeypatch.setattr("p2psync._lanes.pool._AHEAD_ROUND_TRIPS", 300)
     hashed, seal = threading.Event(), Snapshot.compute_hashes
     monkeypatch.setattr(Snapshot, "compute_hashes", lambda *args: (hashed.wait(60), seal(*args)))
     with far.entered(), Node(listen=f"{far.ip}:0") as donor, near.entered(), Node(listen=None) as joiner:

@@ -5,9 +5,11 @@ import socket
 import threading
 
 import pytest
+import trio
 
 from netlab import Link
 from p2psync import UnreachableError
+from p2psync._net.dial.paths import PathDialer
 from p2psync._node import api
 from p2psync._wire.messages import Describe
 from p2psync._wire.ticket import parse_ticket
@@ -35,10 +37,20 @@ def connections_between(site, other):
     ],
     ids=["reversed", "two NATs", "resets", "IPv6 firewalls"],
 )
-def test_a_fetch_leaves_the_relay_for_several_better_lanes(internet, donor_nat, joiner_nat, options, path):
-    relay, home, away = internet.relay(), internet.site(*donor_nat, **options), internet.site(*joiner_nat, **options)
-    donor = internet.donor(home, SIZE, relay=relay.ticket)
+def test_a_fetch_leaves_the_relay_for_several_better_lanes(internet, monkeypatch, donor_nat, joiner_nat, options, path):
+    relay = internet.relay(upload_limit=2 * MIB)  # which leaves time for a few punches that miss
+    home, away = internet.site(*donor_nat, **options), internet.site(*joiner_nat, **options)
+    donor, under_way = internet.donor(home, SIZE, relay=relay.ticket), threading.Event()
+    keep_trying = PathDialer._keep_trying
+
+    async def once_under_way(*args):
+        await trio.to_thread.run_sync(under_way.wait, 60, abandon_on_cancel=True)
+        await keep_trying(*args)
+
+    monkeypatch.setattr(PathDialer, "_keep_trying", once_under_way)
     transfer = Transfer(internet.node(away), donor.ticket)
+    transfer.reach(MIB)
+    under_way.set()
     other = f"[{away.ip6}]" if away.ip6 else away.public_ip
     wait_until(lambda: len(home.run("ss", "-Htn", "state", "established", "dst", other).splitlines()) >= 3)
     got = transfer.result()
@@ -157,8 +169,9 @@ def test_an_idle_punched_lane_shows_no_queue(internet):
             return lane
 
     with contextlib.closing(core.run(punched)) as lane:
-        lane.patience = 30
-        for _ in range(30):
+        lane.patience, queues = 30, []
+        for _ in range(45):
             lane.send(Describe("default", peek=True))
             lane.receive()
-        assert lane.queue < lane.round_trip / 4
+            queues.append(lane.queue)
+        assert min(queues[30:]) < lane.round_trip / 4

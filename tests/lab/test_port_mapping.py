@@ -35,7 +35,7 @@ def test_a_mapping_admits_a_joiner_is_renewed_and_goes_with_the_node(internet, m
     home = internet.site("cone", upnp=True)
     donor = internet.donor(home, 1, port_mapping=True)
     assert internet.path_of(internet.node(internet.site("symmetric")).fetch(donor.ticket)) == "direct"
-    assert forwards(home) == 1
+    wait_until(lambda: forwards(home) == 1, 10)  # miniupnpd renews a rule by deleting and adding it
 
     restart_router(home)
     wait_until(lambda: forwards(home) == 1, 10)

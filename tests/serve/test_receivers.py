@@ -29,7 +29,8 @@ def test_receivers_tells_what_each_holds_and_fetches_and_drain_waits_for_it(dono
     donor.drain(60)
     assert [(one.step, one.fetching, one.path) for one in seen] == [(1, 2, "direct")]
     (now,) = donor.receivers()
-    assert (now.step, now.fetching) == (2, None) and now.wire_bytes > 5 * MIB
+    assert (now.step, now.fetching) == (2, None)
+    wait_until(lambda: donor.receivers()[0].wire_bytes > 5 * MIB)  # a lane counts an answer once it has sent it
     assert donor.receivers("other") == []
 
 

@@ -54,10 +54,13 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
 
 
 @pytest.mark.parametrize("direction", ["flip_at", "flip_up_at"])
-def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node, make_proxy, direction):
-    joiner = make_node(listen=None, compression="off")  # or the time spent encoding, which is sent, varies the length
+def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node, make_proxy, monkeypatch, direction):
+    # Heartbeats, and the times that the donor tells of its queue and its encoding, would vary the length.
+    monkeypatch.setattr("p2psync._serve.offering._HEARTBEAT_S", 600)
+    monkeypatch.setattr("p2psync._net.lane.Lane.queue", 0.0)
+    joiner = make_node(listen=None, compression="off")
     donor.publish(state := {"w": noise(1 / 256)})
-    joiner.fetch(donor.ticket)  # so that no heartbeat during the hashing adds to the length
+    joiner.fetch(donor.ticket)  # so that every later fetch begins by repeating a Done
     got = joiner.fetch((clean := make_proxy(donor)).ticket)
     farewell = len(messages.encode(messages.Done("default", bytes.fromhex(got.version)))) + OVERHEAD
     length = clean.forwarded[1] if direction == "flip_at" else clean.forwarded[0] - farewell

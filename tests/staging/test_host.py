@@ -166,9 +166,14 @@ def test_gather_gives_up_the_gil_for_the_copy_and_not_for_each_tensor(stager):
         thread.start()
         sys.setprofile(lambda frame, event, function: seen.append(turns) if event == "c_return" else None)
         stager.gather(placements, buffer, streams)
+        sys.setprofile(None)
+        deadline = time.monotonic() + 30
+        while turns == seen[0]:  # the other thread may get no core during one copy
+            assert time.monotonic() < deadline, "it kept the GIL"
+            stager.gather(placements, buffer, streams)
     finally:
         sys.setprofile(None)
         stop.set()
         sys.setswitchinterval(interval)
         thread.join()
-    assert 1 <= len(set(seen)) - 1 <= 3
+    assert len(set(seen)) - 1 <= 3

@@ -1,5 +1,6 @@
 """Run by test_torchft.py."""
 
+import dataclasses
 import secrets
 import threading
 import unittest
@@ -16,7 +17,7 @@ import p2psync
 from p2psync._wire.ticket import parse_ticket
 from p2psync.torchft import Transport
 from tests.staging.fixtures import fall_behind
-from tests.support import MIB, assert_same, noise
+from tests.support import MIB, assert_same, noise, once
 
 AMPLE = timedelta(seconds=60)
 
@@ -98,11 +99,12 @@ def test_the_state_may_change_once_it_is_sent(make):
     assert_same(make().recv_checkpoint(0, sender.metadata(), 7, AMPLE), {"w": noise(1)})
 
 
-def test_disallowing_cuts_a_transfer_off_and_the_next_attempt_resumes(make):
+def test_disallowing_cuts_a_transfer_off_and_the_next_attempt_resumes(make, monkeypatch):
     state, target = {"w": noise(16)}, {"w": torch.zeros(16 * MIB, dtype=torch.uint8)}
-    sender, receiver = make(upload_limit=8 * MIB), make(state_dict=lambda: target)
+    sender, receiver = make(upload_limit=4 * MIB), make(state_dict=lambda: target)
     sender.send_checkpoint([1], 7, state, AMPLE)
-    threading.Timer(1.4, sender.disallow_checkpoint).start()
+    fetch, cut = receiver._core.fetch, once(lambda progress: progress.done_bytes >= 2 * MIB, sender.disallow_checkpoint)
+    monkeypatch.setattr(receiver._core, "fetch", lambda request: fetch(dataclasses.replace(request, progress=cut)))
     with pytest.raises(p2psync.StalledError, match="timeout"):
         receiver.recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=4))
     assert not target["w"].any()

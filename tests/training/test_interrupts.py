@@ -1,6 +1,7 @@
 """Ctrl-C anywhere in a block reaches the caller, and leaves a run that still trains and serves."""
 
 import contextlib
+import gc
 import itertools
 import sys
 
@@ -24,7 +25,9 @@ def interrupting(number):
     return watch, fired
 
 
-def test_ctrl_c_at_any_moment_of_a_block_is_raised_and_holds_nothing(threads, donor, joiner):
+def test_ctrl_c_at_any_moment_of_a_block_is_raised_and_holds_nothing(threads, donor, joiner, stack):
+    gc.disable()  # Python swallows what is raised in a finalizer or a callback of the collector
+    stack.callback(gc.enable)
     model = torch.nn.BatchNorm1d(2)
     sync = p2psync.TrainingSync(donor, model=model, optimizer=torch.optim.SGD(model.parameters()))
     kept = []  # as a debugger or a notebook keeps the last traceback, and with it every frame

@@ -104,15 +104,16 @@ def test_an_object_that_objects_rolls_everything_back(make_node, joiner, hooked)
     assert joiner.fetch(new.node.ticket, timeout=30).step == new.sync.step == 2
 
 
-def test_an_interrupted_load_changes_nothing_and_resumes_although_the_donor_has_moved_on(make_node, joiner):
+def test_an_interrupted_load_changes_nothing_and_resumes_although_the_donor_has_moved_on(donor, joiner, make_proxy):
     def interrupt():
         raise KeyboardInterrupt
 
     wide = functools.partial(Net, 1024)
-    old, new = Run(make_node(upload_limit=30e6), 0, model=wide).train(2), Run(joiner, 1, model=wide)
+    old, new = Run(donor, 0, model=wide).train(2), Run(joiner, 1, model=wide)
     before, begun = new.state(), old.state()
+    proxy = make_proxy(donor, freeze_at=16 << 20)
     with pytest.raises(KeyboardInterrupt):
-        new.sync.load(old.node.ticket, progress=once(lambda progress: progress.done_bytes > 3e6, interrupt))
+        new.sync.load(proxy.ticket, progress=once(lambda progress: progress.done_bytes > 3e6, interrupt))
     assert_same(new.state(), before)
     old.train()
     got = new.sync.load(old.node.ticket)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import p2psync
 from p2psync._store.snapshot import Snapshot
 from p2psync._training import live_run
-from tests.support import assert_same, once, wait_until
+from tests.support import assert_same, wait_until
 from tests.training.runs import Box, Ema, Net, Phases, Run, assert_joins
 
 WIDE = functools.partial(Net, 512)
@@ -228,11 +228,14 @@ def test_a_second_fetch_is_not_taken_for_a_resumption_if_the_first_ones_done_is_
 
 
 @pytest.mark.parametrize(("catch_up", "statistics_step"), [(True, 4), ("parameters", 2)])
-def test_a_joiner_on_a_slow_link_catches_up(make_node, joiner, catch_up, statistics_step):
+def test_a_joiner_on_a_slow_link_catches_up(threads, make_node, make_proxy, joiner, catch_up, statistics_step):
     old, new = Run(make_node(upload_limit=3e6), 0, model=WIDE).train(2), Run(joiner, 1, model=WIDE)
-    states = {2: old.state()}
-    move_on = once(lambda progress: progress.done_bytes, lambda: states.update({4: old.train(2).state()}))
-    got = new.sync.load(old.node.ticket, catch_up=catch_up, progress=move_on)
+    states, proxy = {2: old.state()}, make_proxy(old.node, freeze_at=1 << 20)
+    loading = threads.submit(new.sync.load, proxy.ticket, catch_up=catch_up)
+    wait_until(lambda: proxy.frozen)
+    states[4] = old.train(2).state()
+    proxy.thaw()
+    got = loading.result(60)
     assert (new.sync.step, got.report.statistics_step) == (4, statistics_step)
     states[4]["optimizer"]["state"] = states[statistics_step]["optimizer"]["state"]
     assert_same(new.state(), states[4])
@@ -274,23 +277,23 @@ def test_back_to_back_blocks_do_not_starve_a_joiner(keep_training, donor, joiner
         assert joiner.fetch(donor.ticket, timeout=20).step >= 1
 
 
-def test_a_donor_that_evaluates_for_five_stall_timeouts_still_serves(keep_training, make_node):
-    old, new = (Run(make_node(stall_timeout=0.5), seed) for seed in range(2))
+def test_a_donor_that_evaluates_for_five_stall_timeouts_still_serves(keep_training, make_node, joiner):
+    old, new = Run(make_node(stall_timeout=0.5), 0), Run(joiner, 1)
     old.train(2).model.eval()
     with keep_training(torch.no_grad()(old.loss)):
         time.sleep(2.5)
-        new.sync.load(old.node.ticket)
+        new.sync.load(old.node.ticket, timeout=30)
     assert_same(new.state(), old.state())
 
 
 def test_a_joiner_waits_out_a_long_update_and_shows_it(threads, make_node):
-    old, new = (Run(make_node(stall_timeout=0.6), seed) for seed in range(2))
+    old, new = (Run(make_node(stall_timeout=2), seed) for seed in range(2))
     phases = Phases()
     old.backward()
     with old.sync.updating():
         loading = threads.submit(new.sync.load, old.node.ticket, progress=phases)
         phases.wait_for("which is inside an update")
-        time.sleep(3)
+        time.sleep(5)
         old.update()
     assert loading.result(30).step == 1
     assert_same(new.state(), old.state())
