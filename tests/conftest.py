@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,13 @@ from tests.support import Proxy
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Going through the frameworks' objects stops every thread for half a second, too long for a short timeout."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

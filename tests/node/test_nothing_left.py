@@ -70,9 +70,6 @@ def interrupted_everywhere(call):
 def _quick_collections(monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)  # pytest's own keeps the frames
     monkeypatch.setattr(engine, "_HOUSEKEEPING_S", 0.05)
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize(
