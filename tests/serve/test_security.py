@@ -55,7 +55,8 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
 
 @pytest.mark.parametrize("direction", ["flip_at", "flip_up_at"])
 def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node, make_proxy, monkeypatch, direction):
-    # Heartbeats, and the times that the donor tells of its queue and its encoding, would vary the length.
+    # The length would vary with lanes dialled after a slow handshake, heartbeats, and the times that the donor tells.
+    monkeypatch.setattr("p2psync._lanes.pool._FAR_S", 600)
     monkeypatch.setattr("p2psync._serve.offering._HEARTBEAT_S", 600)
     monkeypatch.setattr("p2psync._net.lane.Lane.queue", 0.0)
     joiner = make_node(listen=None, compression="off")
