@@ -377,8 +377,9 @@ def time_out(peer):
 
 def test_allreduce_timeout_ends_a_round_and_all_its_writes(peers, run):
     form(peers[:2], run, LARGE, [{"allreduce_timeout": 2}, {}], node_options={"upload_limit": 5e6})
-    peers[1].run(begin_step)
+    other = peers[1].begin(step, allow_retries=False)
     assert peers[0].run(time_out)
+    other.exception()  # however its round ends, the next test must not find it running
 
 
 def train(peer, epochs, seed):
