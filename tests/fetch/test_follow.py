@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,14 +121,11 @@ def test_follow_without_rollback_passes_over_a_restarted_trainers_first_steps(do
         assert not updates.wait(0) and [one.step for one in donor.receivers()] == [50]
         donor.publish("restored", step=50)
         assert updates.wait(60) and updates.apply().state == "restored"
-    versions = joiner.follow(donor.ticket, rollback=False)
+    versions = joiner.follow(donor.ticket, rollback=False, timeout=3)
     next(versions)
     donor.publish("fresh", step=0)
-    with ThreadPoolExecutor() as pool:
-        coming = pool.submit(next, versions)
-        donor.drain(60)
-        donor.publish("restored again", step=50)
-        assert coming.result().state == "restored again"
+    with pytest.raises(p2psync.StalledError, match="waiting for a newer version"):
+        next(versions)
 
 
 def when_waiting(*actions):

@@ -92,7 +92,7 @@ def test_a_donor_that_publishes_after_it_was_asked_is_used(with_a_late_donor):
     late.publish(state := noise(64), step=1)
     got = running.result()
     assert_same(got.state, state)
-    assert got.report.sources[1].wire_bytes > 16 * MIB and got.report.sources[1].error is None
+    assert got.report.sources[1].wire_bytes > 32 * MIB and got.report.sources[1].error is None
 
 
 def test_a_donor_that_then_publishes_another_step_can_take_over(with_a_late_donor):
