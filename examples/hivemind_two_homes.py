@@ -12,6 +12,7 @@ and Lightning with `lightning-hivemind`, as in docs/hivemind.md. The only line t
 from __future__ import annotations
 
 import argparse
+import math
 import time
 from typing import Any
 
@@ -47,7 +48,8 @@ class Diffusion(lightning.LightningModule):
         )
         self.noise_scheduler = DDPMScheduler()
         self.ema = EMAModel(self.unet.parameters())
-        self._epochs_left, self._epoch, self._round = epochs_together, None, None
+        self._epochs_together, self._final_epoch = epochs_together, math.inf
+        self._epoch, self._round = None, None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.unet.parameters(), lr=1e-4)
@@ -62,28 +64,33 @@ class Diffusion(lightning.LightningModule):
 
     def on_train_batch_end(self, *_: Any) -> None:
         optimizer = self.trainer.optimizers[0]
-        if self._epoch is None and (report := optimizer.last_report):
-            paths = ", ".join(source.path for source in report.sources)
-            print(f"loaded epoch {report.step} in {report.seconds:.1f} s ({paths})", flush=True)
+        if self._epoch is None:
+            report = optimizer.last_report
+            self._epoch = report.step if report else 0  # this first step may have ended that epoch already
+            if report:
+                paths = ", ".join(source.path for source in report.sources)
+                what = f"epoch {report.step} and EMA step {self.ema.optimization_step}"
+                print(f"loaded {what} in {report.seconds:.1f} s ({paths})", flush=True)
         if self.ema.optimization_step < optimizer.local_epoch:  # a load brings its own EMA, which may be up to date
             self.ema.step(self.unet.parameters())
-        if self._epoch in (None, optimizer.local_epoch):
-            self._epoch = optimizer.local_epoch
+        if self._epoch == optimizer.local_epoch:
             return
         self._epoch = optimizer.local_epoch
         line = f"epoch {self._epoch}, EMA step {self.ema.optimization_step}"
         if (last := optimizer.grad_averager.last_round) != self._round:
             paths = ", ".join(str(member.path) for member in last.members)
             line += f", averaged {last.averaged_share:.0%} in {last.seconds:.1f} s ({paths})"
-            self._round, self._epochs_left = last, self._epochs_left - (last.averaged_share > 0)
-            self.trainer.should_stop = self._epochs_left <= 0
+            self._round = last
+            if last.averaged_share > 0:
+                self._final_epoch = min(self._final_epoch, self._epoch + self._epochs_together - 1)
+        self.trainer.should_stop = self._epoch >= self._final_epoch  # also if the other peer has left meanwhile
         print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a tiny diffusion model together with another home.")
     parser.add_argument("initial_peers", nargs="+", help="what `p2psync relay --hivemind` printed")
-    parser.add_argument("--epochs", type=int, default=3, help="stop after this many with another peer")
+    parser.add_argument("--epochs", type=int, default=3, help="how many to train, from the first with another peer")
     args = parser.parse_args()
 
     # lightning-hivemind imports two names that Lightning no longer has.

@@ -23,7 +23,8 @@ pytestmark = [
     ),
 ]
 
-# A peer that arrives just as an epoch ends may pair its round with the other's next. So the first waits for it.
+# The second peer arrives as an epoch ends, so that its very first step has a round. For that, the first one idles in
+# epoch 1 until it has company, and hivemind's estimate of its samples runs ahead.
 WAITING = """
 from examples.hivemind_two_homes import Diffusion, main
 from tests.support import wait_until
@@ -36,6 +37,18 @@ def on_train_batch_end(self, *args, report=Diffusion.on_train_batch_end):
 Diffusion.on_train_batch_end = on_train_batch_end
 main()
 """
+ARRIVING = """
+from examples.hivemind_two_homes import main
+from p2psync.hivemind import Optimizer
+from tests.support import wait_until
+
+def _update_global_epoch(self, *args, update=Optimizer._update_global_epoch):
+    wait_until(lambda: self.local_epoch != 1 or self.tracker.global_progress.num_peers > 1, 300)
+    update(self, *args)
+
+Optimizer._update_global_epoch = _update_global_epoch
+main()
+"""
 
 
 def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(internet):
@@ -45,11 +58,13 @@ def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(inter
     options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE, "text": True}
     first = homes[0].spawn(sys.executable, "-c", WAITING, *arguments, **options)
     assert first.stdout.readline() == "epoch 1, EMA step 1\n"
-    second = homes[1].spawn(sys.executable, str(ROOT / "examples/hivemind_two_homes.py"), *arguments, **options)
+    second = homes[1].spawn(sys.executable, "-c", ARRIVING, *arguments, **options)
     said = [process.communicate()[0] for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0)
 
-    assert re.match(r"loaded epoch [1-9]\d* in [\d.]+ s \(punched\)", said[1]), said
+    assert re.match(r"loaded epoch [1-9]\d* and EMA step [1-9]\d* in [\d.]+ s \(punched\)", said[1]), said
     rounds = [re.findall(r"epoch (\d+), EMA step (\d+), averaged 100% in [\d.]+ s \(punched\)", text) for text in said]
-    assert rounds[0] == rounds[1] and len(rounds[0]) == 2, said
+    # If hivemind finds no group for the second epoch, each ends that one alone.
+    assert rounds[0] and rounds[0] == rounds[1], said
+    assert [text.splitlines()[-1].split(",")[0] for text in said] == [f"epoch {int(rounds[0][0][0]) + 1}"] * 2, said
     assert bytes_sent(public) < 0.1 * sum(map(bytes_sent, homes))
