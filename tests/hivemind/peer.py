@@ -1,5 +1,7 @@
 """What runs in a `PeerProcess`: a DHT, and one optimizer or averager after another."""
 
+import asyncio
+import contextlib
 import functools
 import hashlib
 import logging
@@ -11,11 +13,14 @@ import time
 import hivemind
 import psutil
 import torch
+import trio
 from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 from hivemind.optim.state_averager import TrainingStateAverager
+from hivemind.p2p import P2P, PeerID
 from hivemind.utils import MPFuture, nested_flatten
 
 import p2psync.hivemind
+from p2psync.hivemind._libp2p import introduction
 from tests.support import wait_until
 
 STOCK = {
@@ -54,12 +59,24 @@ def run_sparing_the_dht(averager, run=hivemind.DecentralizedAverager.run):
         multiprocessing.resource_sharer.stop()
 
 
+def add_lingering_handler(p2p, name, handler, *args, add=P2P._add_protobuf_stream_handler, **kwargs):
+    """The daemon now and then drops the unread end of a stream that is closed at once, as hivemind's own are."""
+
+    async def lingering(*request):
+        async for response in handler(*request):
+            yield response
+        await asyncio.sleep(0.1)
+
+    return add(p2p, name, lingering, *args, **kwargs)
+
+
 class Peer(logging.Handler):
     def __init__(self, initial_peers, behind_nat=False, **dht_options):
         super().__init__()
         multiprocessing.set_start_method("fork", force=True)  # hivemind works with no other
         MPFuture.reset_backend()  # or all peers would share its locks, the frozen ones too
         STOCK["plain"].run = run_sparing_the_dht
+        P2P._add_protobuf_stream_handler = add_lingering_handler
         torch.set_num_threads(1)
         self.records, self.built = [], []
         logging.getLogger("hivemind").addHandler(self)
@@ -197,6 +214,20 @@ class Peer(logging.Handler):
     def listening(self):
         """The TCP addresses that the trainer's own process listens on."""
         return [c.laddr for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+
+    def is_left_to_close(self, other, protocol, **options):
+        """Whether that peer keeps the stream open after it has given its ticket."""
+        endpoint = self.averager._endpoint
+
+        async def ask():
+            stream = await endpoint.daemon.open_stream(PeerID.from_base58(other), protocol)
+            with contextlib.closing(stream):
+                await introduction.take_ticket(stream, **options)
+                with trio.move_on_after(0.5) as waiting, contextlib.suppress(EOFError):
+                    await stream.receive(1)
+            return waiting.cancelled_caught
+
+        return endpoint.run(ask)
 
     def when_loaded(self, least_bytes, action, *args):
         """Run `action` once the coming load has brought this much."""

@@ -54,6 +54,13 @@ def test_a_grant_opens_one_run_until_sharing_stops(peers, joiner, run):
     assert joiner.fetch(format_ticket(other_ticket), name=other_name)
 
 
+def test_a_donor_leaves_the_closing_to_the_asker(peers, run):
+    donor, asker, _ = peers
+    for peer in (donor, asker):
+        peer.build("plain", run)
+    assert asker.is_left_to_close(donor.id(), f"{run}::DecentralizedAverager.p2psync/1")
+
+
 def test_a_download_ends_when_sharing_stops(peers, joiner, run):
     donor, asker, _ = peers
     donor.build("plain", run, shapes=[(10_000, 1000)], node_options={"upload_limit": 8e6})

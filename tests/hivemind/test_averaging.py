@@ -149,12 +149,8 @@ def test_hiveminds_options_have_the_same_effect(peers, run, each, weights):
     mean = reference(specs, [weight or 0 for weight in weights])
     for seed, (mine, theirs, options) in enumerate(zip(ours, stock, each, strict=True)):
         alpha = options.get("averaging_alpha", 1)
-        before = [own.double() for own in tensors_of(specs, seed)]
-        moved = [own.lerp(to, alpha) for own, to in zip(before, mean, strict=True)]
-        # Now and then stock hivemind loses the end of a part, and leaves those values as they were.
-        whole = [got.where(got != own, to) for got, own, to in zip(theirs, before, mine, strict=True)]
-        assert options.get("auxiliary") or (theirs[0] != before[0]).float().mean() > 0.5
-        assert_near(mine, whole, rounding)
+        moved = [own.double().lerp(to, alpha) for own, to in zip(tensors_of(specs, seed), mean, strict=True)]
+        assert_near(mine, theirs, rounding)
         assert_near(mine, moved, rounding)
     if "compression" in each[0]:
         assert not torch.allclose(ours[0][0], ours[1][0], rtol=0, atol=1e-5)  # the codec was really used

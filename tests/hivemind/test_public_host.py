@@ -9,7 +9,7 @@ import pytest
 from hivemind.p2p import PeerID
 
 from p2psync import SyncError
-from p2psync.hivemind._libp2p.introduction import PROTOCOL
+from p2psync.hivemind._libp2p.introduction import PROTOCOL, RELAY_PROTOCOL
 from tests.hivemind.homes import path_of_load, start_public_host
 from tests.support import wait_until
 
@@ -37,6 +37,7 @@ def test_a_public_host_that_was_killed_comes_back_the_same_and_peers_return_to_i
     process, printed = start_public_host(public, *identity)
     assert [address.partition("/p2p/")[0] for address in printed["initial_peers"]] == [f"/ip4/{public.ip}/tcp/7101"]
     donor, joiner = make_pair(printed["initial_peers"], (["cone"], ["cone"]))
+    assert joiner.is_left_to_close(printed["initial_peers"][0].rpartition("/")[2], RELAY_PROTOCOL, of_relay=True)
     process.kill()
     wait_until(lambda: not public.run("ss", "-Hltn"))
     process, again = start_public_host(public, *identity)

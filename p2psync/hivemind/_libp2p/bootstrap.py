@@ -98,9 +98,10 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
             return P2P._make_process_args(*args, **flags, **_CIRCUITS, **counts)
 
     async def offer_relay(_: object, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
             writer.write(introduction.ticket_answer(relay.ticket))
-            await asyncio.wait_for(reader.read(1), HANDSHAKE_TIMEOUT_S)  # or the question would meet a closed stream
+            until_the_opener_closes = reader.readexactly(introduction.MAX_MESSAGE)
+            await asyncio.wait_for(until_the_opener_closes, HANDSHAKE_TIMEOUT_S)
 
     # The PeerID is in initial_peers, so it comes from the relay's own key, and lasts as long.
     key = Ed25519PrivateKey.from_private_bytes(relay.derive_key("p2psync 1 libp2p identity"))

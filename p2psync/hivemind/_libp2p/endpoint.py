@@ -127,6 +127,8 @@ class Endpoint:
             grant = self._grants.get(stream.protocol)
             key = grant(stream.peer) if grant else None
             await stream.send(introduction.ticket_answer(None if key is None else self.core.ticket(key)))
+            with contextlib.suppress(EOFError):
+                await stream.receive(1)  # until the opener closes, within the handshake's timeout
         return str(stream.peer) if want == introduction.TUNNEL else None
 
 

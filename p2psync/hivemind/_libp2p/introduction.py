@@ -1,7 +1,8 @@
 """What two peers say first on a libp2p stream, where both are authenticated and nobody else listens.
 
 Each message is a 4-byte length and a msgpack map, whose unknown fields are ignored. The opener sends
-`{"want": ...}`. For `"ticket"` the answer is `{"ticket": text or None, "host": id}`, and the stream ends.
+`{"want": ...}`. For `"ticket"` the answer is `{"ticket": text or None, "host": id}`, and the opener closes.
+If the other side closed first, the daemon would now and then drop the answer.
 For `"tunnel"` there is no answer, and the stream carries p2psync's own protocol from then on.
 """
 
@@ -27,7 +28,7 @@ RELAY_PROTOCOL = "/p2psync/relay/1"
 TICKET, TUNNEL = "ticket", "tunnel"
 
 _LENGTH_BYTES = 4
-_MAX_MESSAGE = 16 << 10
+MAX_MESSAGE = 16 << 10
 # The tunnel needs no address, so a slow name server is not worth waiting for.
 _RESOLVE_S = 2.0
 
@@ -102,7 +103,7 @@ def _message(fields: dict[str, Any]) -> bytes:
 async def _receive(stream: Stream) -> dict[str, Any]:
     length = int.from_bytes(await stream.receive(_LENGTH_BYTES), "big")
     try:
-        if length > _MAX_MESSAGE:
+        if length > MAX_MESSAGE:
             raise ValueError(f"{length:,} bytes long")
         return unpack_map(await stream.receive(length))
     except ValueError as error:
