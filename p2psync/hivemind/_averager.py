@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
 from contextvars import ContextVar
-from multiprocessing import resource_sharer
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +22,7 @@ from p2psync._staging import Stager, Streams
 from p2psync.hivemind._averaging.accounting import Accounts, RoundReport
 from p2psync.hivemind._averaging.rounds import Rounds, suits_lanes
 from p2psync.hivemind._compatibility import require
+from p2psync.hivemind._dht_requests import settle_requests
 from p2psync.hivemind._libp2p.endpoint import Endpoint, acquire_endpoint, release_endpoint
 from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
@@ -94,8 +94,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
     def run(self) -> None:
         super().run()
-        # For each request, the DHT's process collects a pipe from this one, and it dies if this one exits meanwhile.
-        resource_sharer.stop()
+        settle_requests(self.dht)
 
     def shutdown(self) -> None:
         # The garbage collector may call this on one of the node's own threads, which closing waits for.

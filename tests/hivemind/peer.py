@@ -6,7 +6,6 @@ import functools
 import hashlib
 import logging
 import multiprocessing
-import multiprocessing.resource_sharer
 import threading
 import time
 
@@ -20,6 +19,7 @@ from hivemind.p2p import P2P, PeerID
 from hivemind.utils import MPFuture, nested_flatten
 
 import p2psync.hivemind
+from p2psync.hivemind._dht_requests import settle_requests
 from p2psync.hivemind._libp2p import introduction
 from tests.support import wait_until
 
@@ -53,10 +53,10 @@ def random_tensors(shapes, seed, dtype=torch.float32):
 
 
 def run_sparing_the_dht(averager, run=hivemind.DecentralizedAverager.run):
-    """A stock averager that exits can kill its DHT, which later tests use. Ours must see to that by themselves."""
+    """A stock averager's exit can stall or kill its DHT, which later tests use. Ours must see to that themselves."""
     run(averager)
     if not isinstance(averager, OURS["plain"]):
-        multiprocessing.resource_sharer.stop()
+        settle_requests(averager.dht)
 
 
 def add_lingering_handler(p2p, name, handler, *args, add=P2P._add_protobuf_stream_handler, **kwargs):
