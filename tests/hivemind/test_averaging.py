@@ -270,13 +270,13 @@ def signal_self_midway(peer, number):
 def test_a_member_that_fails_midway_costs_only_its_own_part(peers, make_peer, run, number, options):
     """Each value ends as the mean of all, or of the survivors, or untouched if the failed member had to reduce it."""
     specs = [((24 << 20,), torch.float32)] if "stock" in options else LARGE
+    [of_all], [of_survivors] = reference(specs, [1, 2, 3]), reference(specs, [1, 2])  # slow, so before any timeout runs
     group = [*peers[:2], make_peer(peers[0].addresses())]
     # The shares of the three kinds depend on when the signal lands, so the round is made long.
     form(group, run, specs, node_options={"upload_limit": 4e6}, **options)
     failing = group[2].id()
     group[2].run(signal_self_midway, number)
     group[2].begin(step, weight=3)
-    [of_all], [of_survivors] = reference(specs, [1, 2, 3]), reference(specs, [1, 2])
     for seed, [result] in enumerate(average(group[:2], [1, 2])):
         [own] = tensors_of_as_double(specs, seed)
         kinds = [torch.isclose(result, kind, rtol=0, atol=2e-6) for kind in (of_all, of_survivors, own)]

@@ -8,6 +8,8 @@ import torch
 
 import p2psync.hivemind
 from tests.hivemind.peer import OURS, TRACKER, digest
+from tests.hivemind.process import CALL_TIMEOUT_S
+from tests.support import wait_until
 
 # The strategy builds its own DHT, which probes the router. So it runs where there is none.
 pytestmark = [
@@ -55,11 +57,8 @@ def fit(peer, seed, folder, is_first):
             optimizer = self.trainer.optimizers[0]
             seen.setdefault("start", (type(optimizer), optimizer.local_epoch, optimizer.last_report))
             seen.setdefault(optimizer.local_epoch, digest(self.layer.weight))
-            if is_first and optimizer.local_epoch == 1:
-                (folder / "ahead").touch()
-                wait_for(folder / "joined")
-            if not is_first:
-                (folder / "joined").touch()
+            if is_first and optimizer.local_epoch == 1 and not (folder / "ahead").exists():
+                wait_for_company(optimizer.tracker, folder / "ahead")
             self.trainer.should_stop = optimizer.local_epoch >= 3
             time.sleep(0.05)
             return (self.layer(batch) - batch.sum(1, keepdim=True)).square().mean()
@@ -69,14 +68,17 @@ def fit(peer, seed, folder, is_first):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(strategy=peer.strategy, accelerator="cpu", max_epochs=1, **quiet)
     if not is_first:
-        wait_for(folder / "ahead")
+        wait_until((folder / "ahead").exists, CALL_TIMEOUT_S)
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(40_000, 8), batch_size=4))
     return seen, model.layer.weight.tolist()
 
 
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.01)
+def wait_for_company(tracker, invitation):
+    # Or the joiner would count samples at this peer's last rate for the whole wait, and end the epoch without it.
+    tracker.performance_ema.samples_per_second = 1e-3
+    tracker.report_local_progress(1, samples_accumulated=0)
+    invitation.touch()
+    wait_until(lambda: tracker.global_progress.num_peers > 1, CALL_TIMEOUT_S)
 
 
 def test_the_second_trainer_joins_the_first_and_they_train_together(lab, make_peer, tmp_path):
