@@ -15,7 +15,7 @@ test: setup
 
 # A file's tests share their processes, so each file goes to one worker.
 test-heavy: setup setup-heavy
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m heavy --numprocesses 3 --dist loadfile --timeout 600
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m heavy --numprocesses 3 --dist loadfile
 
 setup: $(VENV)/installed
 

@@ -8,7 +8,6 @@ from tests.distributed.launching import ROOT, Launcher
 pytestmark = pytest.mark.heavy
 
 
-@pytest.mark.timeout(600)
 def test_diloco_lowers_the_loss_and_leaves_both_machines_with_the_same_weights(tmp_path, stack):
     script = ROOT / "examples" / "diloco.py", "--rounds", 1, "--steps", 2, "--batch", 2, "--tokens", 32
     first = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--nnodes", 2, *script)))

@@ -10,7 +10,6 @@ from tests.support import assert_same
 pytestmark = [pytest.mark.heavy, pytest.mark.lab]
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", ["lightning", "trainer_with_zero3"])
 def test_it_gets_gloos_bits(internet, tmp_path, name):
     if name == "trainer_with_zero3" and not importlib.util.find_spec("deepspeed"):

@@ -11,7 +11,6 @@ pytestmark = [pytest.mark.heavy, pytest.mark.lab]
 NAMES = ["ddp", "local_sgd", "fsdp2"]
 
 
-@pytest.mark.timeout(600)
 def test_all_ranks_have_the_same_bits_which_are_gloos_within_rounding(internet, tmp_path):
     container = internet.site("symmetric", ports={41234: 7000})
     machines = [

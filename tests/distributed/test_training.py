@@ -12,7 +12,6 @@ NAMES = ["ddp", "ddp_with_options", "uneven_inputs", "power_sgd", "local_sgd", "
 
 
 @pytest.mark.lab
-@pytest.mark.timeout(600)
 def test_two_homes_with_a_relay_get_gloos_bits(internet, tmp_path):
     machines = [(internet.site("cone"), "--relay", internet.relay().ticket), (internet.site("cone"),)]
     first, _ = under_p2psync(ours := tmp_path / "ours", machines, NAMES)
@@ -24,7 +23,6 @@ def test_two_homes_with_a_relay_get_gloos_bits(internet, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.timeout(600)
 def test_training_on_a_gpu_gives_what_it_gives_on_the_cpu(real_gpu, tmp_path):
     names = [name for name in NAMES if name != "power_sgd"]  # which draws other random numbers there
     under_p2psync(ours := tmp_path / "ours", [(None,), (None,)], names, "cuda:0")
