@@ -49,7 +49,7 @@ class TrainingAverager(_Training, _Adopted):
     """hivemind's class, with p2psync under it."""
 
 
-def build_adopted(factory: Any, options: NodeOptions, /, **kwargs: Any) -> Any:
+def build_adopted(factory: Any, options: NodeOptions, /, *, may_share: bool = True, **kwargs: Any) -> Any:
     """A running averager from the user's factory, with p2psync under its own methods.
 
     The factory may be any callable, so the class can only be changed afterwards: before the fork, if it heeds `start`.
@@ -61,6 +61,8 @@ def build_adopted(factory: Any, options: NodeOptions, /, **kwargs: Any) -> Any:
         averager._node_options = options
         if averager.is_alive():
             averager._join_network(options)
+    if not (may_share and uses_loaded_state(averager)):
+        averager.allow_state_sharing = False  # else stock peers would download the gradients
     if not averager.is_alive():
         averager.run_in_background(await_ready=True)
     return averager

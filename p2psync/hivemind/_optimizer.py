@@ -250,15 +250,13 @@ class Optimizer(_Stock):
 
     def _make_gradient_averager(self, factory: Any, **kwargs: Any) -> Any:
         options = getattr(self.state_averager, "_node_options", self._node_options)
+        build = functools.partial(build_adopted, factory, options, may_share=not self._wants_client_mode)
         try:
-            averager = super()._make_gradient_averager(functools.partial(build_adopted, factory, options), **kwargs)
+            return super()._make_gradient_averager(build, **kwargs)
         except BaseException:
             self.tracker.shutdown(self.shutdown_timeout)
             self.state_averager.shutdown()
             raise
-        if self._wants_client_mode or not uses_loaded_state(averager):
-            averager.allow_state_sharing = False  # else stock peers would download the gradients
-        return averager
 
 
 def _was_shared(step: Any) -> bool:

@@ -143,7 +143,7 @@ class Peer(logging.Handler):
             values = [record.value for key, record in records.items() if key != self.dht.peer_id.to_bytes()]
             return sum(value is not None and priority in (None, value) for value in values) == count
 
-        wait_until(listed)
+        wait_until(listed, 60)  # a record whose withdrawal hivemind has missed lasts for 30 s
 
     def step(self, count=1, **options):
         """Train for this many epochs."""

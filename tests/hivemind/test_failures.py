@@ -10,6 +10,7 @@ import time
 import hivemind
 import pytest
 import torch
+from hivemind.optim.grad_averager import GradientAverager
 
 from tests.support import wait_until
 
@@ -242,6 +243,22 @@ def test_unused_gradient_buffers_stay_where_they_are(peers, run, stock_donor, st
     joiner.load()
     assert joiner.state() == donor.state()
     assert joiner.run(gradient_loads) == ([None] if stock_joiner else [])
+
+
+class NotesItsStart(GradientAverager):
+    def start(self):
+        self.began_as_a_donor = self.allow_state_sharing
+        super().start()
+
+
+def began_as_a_donor(peer):
+    return peer.subject.grad_averager.began_as_a_donor
+
+
+def test_unused_gradient_buffers_are_never_offered(peers, run):
+    """hivemind can miss the withdrawal of an offer, which then stands for half a minute."""
+    peers[0].build("optimizer", run, grad_averager_factory=NotesItsStart)
+    assert not peers[0].run(began_as_a_donor)
 
 
 def count_gradient_loads(peer):
