@@ -124,6 +124,11 @@ def signature(value: torch.Tensor | np.ndarray[Any, Any]) -> tuple[str, object, 
     return "quantized" if value.is_quantized else kind, value.dtype, tuple(value.shape)
 
 
+def parts_of_sparse(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its indices and values, in its own memory. A layout that cannot travel has none."""
+    return [getattr(tensor.detach(), part)() for part in _PARTS.get(tensor.layout, ())]
+
+
 def _encode_tensor(tensor: torch.Tensor, blobs: BlobTable) -> object:
     flags = _PARAMETER * (type(tensor) is Parameter) | _REQUIRES_GRAD * tensor.requires_grad
     if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized):
@@ -134,7 +139,7 @@ def _encode_tensor(tensor: torch.Tensor, blobs: BlobTable) -> object:
         raise Unsupported("nested and mkldnn tensors cannot travel. Convert it to dense tensors.")
     if tensor.is_quantized:
         return _encode_quantized(tensor, blobs)
-    parts = tuple(blobs.add(getattr(tensor.detach(), part)()) for part in _PARTS[tensor.layout])
+    parts = tuple(map(blobs.add, parts_of_sparse(tensor)))
     coalesced = tensor.is_sparse and tensor.is_coalesced()
     return ("sparse", signature(tensor)[0], tuple(tensor.shape), parts, coalesced, flags)
 

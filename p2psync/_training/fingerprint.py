@@ -1,0 +1,221 @@
+"""A record of tensors' values that is cheap enough to take on every step. docs/internals/live-runs.md has its limits.
+
+It has two halves, which cover each other's blind spots. A sample of every row and every column sees whatever changes
+or moves one of those. A sum of all bits sees a write to a single element, but is taken only where time allows.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from p2psync._format.slots import parts_of_sparse
+
+# Tensors that are this small in all are recorded whole, in under 0.1 ms.
+_WHOLE_BYTES = 1 << 20
+# Biases and the weights of normalisation layers are recorded whole. Longer vectors are flattened matrices.
+_WHOLE_VECTOR = 1 << 14
+_FLAT_SPACING = 1021
+# The largest vocabularies have this many rows. A longer table is sampled as if it were flat.
+_MOST_ROWS = 1 << 18
+# Sums may take this share of the time since the last fingerprint. The first belongs to no step, and may take a second.
+_SUMS_SHARE, _FIRST_SUMS_S = 0.002, 1.0
+# Slow machines' figures. To measure a GPU's, we would have to wait for it.
+_CALL_S, _HOST_RATE, _DEVICE_RATE = 20e-6, 4e9, 200e9
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN = frozenset({Tensor, Parameter})
+_nbytes = operator.attrgetter("nbytes")
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The dense tensors that hold its values: a DTensor's shard, a quantised tensor's integers and scales."""
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from _pieces(inner)
+    elif tensor.layout is torch.strided:
+        yield tensor
+    else:
+        yield from parts_of_sparse(tensor)
+
+
+def _spacing(shape: Sequence[int]) -> int:
+    """Taking every so many elements meets each row, as no row is shorter, and each column, as they share no factor."""
+    count = math.prod(shape)
+    splits = ((rows, count // rows) for rows in itertools.accumulate(shape, operator.mul))
+    rows, columns = max(splits, key=min, default=(1, 1))
+    if min(rows, columns) == 1:
+        return 1 if count <= _WHOLE_VECTOR else min(math.isqrt(count), _FLAT_SPACING)
+    widest = max(min(rows, columns), min(count // _MOST_ROWS, _FLAT_SPACING))
+    return next(spacing for spacing in range(widest, 0, -1) if math.gcd(spacing, columns) == 1)
+
+
+def _has_values(piece: Tensor) -> bool:
+    """Not if it is empty or on the meta device, or if FSDP or an offloading hook has freed its memory."""
+    return piece.numel() > 0 and not piece.is_meta and piece.untyped_storage().nbytes() > 0
+
+
+class _Recipe(NamedTuple):
+    """How a piece is sampled. It gives the same for a copy with other strides, or on another device."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...]
+    """Of its dimensions in memory."""
+    spacing: int
+
+    @classmethod
+    def of(cls, piece: Tensor, *, whole: bool) -> _Recipe:
+        order = tuple(sorted(range(piece.dim()), key=piece.stride, reverse=True))
+        spacing = 1 if whole or not _has_values(piece) else _spacing([piece.shape[dim] for dim in order])
+        return cls(tuple(piece.shape), piece.dtype, order, spacing)
+
+    def words(self, piece: Tensor) -> Tensor:
+        """Its bits as a vector of integers, in which a NaN equals itself. It is a view if the piece has no gaps."""
+        if not _has_values(piece):
+            return torch.empty(0, dtype=torch.uint8)
+        values = piece.int_repr() if piece.is_quantized else piece.detach().permute(self.order)
+        return values.resolve_conj().resolve_neg().contiguous().view(-1).view(_WORDS[min(values.itemsize, 8)])
+
+
+def _sum(words: Tensor) -> Tensor:
+    """It wraps around. A wider result would make torch convert the whole tensor first."""
+    return words.sum(dtype=words.dtype)
+
+
+def _borrowed(view: Tensor) -> Tensor:
+    """The same vector, without a claim on its memory: a model that is moved or offloaded must still free that."""
+    span = ((len(view) - 1) * view.stride(0) + 1) * view.itemsize
+    memory = torch._C._construct_storage_from_data_pointer(view.data_ptr(), view.device, span)
+    return view.new_empty(0).set_(memory, 0, view.shape, view.stride())
+
+
+class _Tap(NamedTuple):
+    """A way to a piece's sample, for as long as the piece has this address and size."""
+
+    place: tuple[int, int]
+    recipe: _Recipe
+    kind: tuple[torch.device, torch.dtype]
+    length: int
+    sample: Tensor | None
+    """None if it is no view, and has to be made each time."""
+
+    @classmethod
+    def of(cls, piece: Tensor, *, whole: bool) -> _Tap:
+        recipe = _Recipe.of(piece, whole=whole)
+        sample = recipe.words(piece)[:: recipe.spacing]
+        is_view = len(sample) and (piece.is_cpu or piece.is_cuda) and sample.data_ptr() == piece.data_ptr()
+        place, kind = (piece.data_ptr(), piece.nbytes), (sample.device, sample.dtype)
+        return cls(place, recipe, kind, len(sample), _borrowed(sample) if is_view else None)
+
+
+class _Plan:
+    """The taps of all pieces, in batches of one device and width. Each batch is one call of `torch.cat`."""
+
+    def __init__(self, pieces: Sequence[Tensor], places: tuple[list[int], list[int]], earlier: _Plan | None) -> None:
+        self.places = places
+        self.whole: bool = sum(places[1]) <= _WHOLE_BYTES
+        known = earlier.taps if earlier is not None and earlier.whole == self.whole else []
+        self.taps: list[_Tap] = [
+            known[at] if at < len(known) and known[at].place == place else _Tap.of(pieces[at], whole=self.whole)
+            for at, place in enumerate(zip(*places, strict=True))
+        ]
+        batches: defaultdict[object, list[int]] = defaultdict(list)
+        for at, tap in enumerate(self.taps):
+            batches[tap.kind].append(at)
+        self.batches = list(batches.values())
+        self._views = [[view for at in batch if (view := self.taps[at].sample) is not None] for batch in self.batches]
+        self.sampled = [at for at, tap in enumerate(self.taps) if tap.recipe.spacing > 1]
+        rates = (_HOST_RATE if self.taps[at].kind[0].type == "cpu" else _DEVICE_RATE for at in self.sampled)
+        self.sums_s = sum(_CALL_S + places[1][at] / rate for at, rate in zip(self.sampled, rates, strict=True))
+
+    def samples(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+        def sample(at: int) -> Tensor:
+            tap = self.taps[at]
+            return tap.recipe.words(pieces[at])[:: tap.recipe.spacing] if tap.sample is None else tap.sample
+
+        batches = zip(self.batches, self._views, strict=True)
+        return [torch.cat(views if len(views) == len(batch) else list(map(sample, batch))) for batch, views in batches]
+
+
+class Fingerprint:
+    """The values that some tensors had. It keeps none of them alive, and any thread may use it."""
+
+    def __init__(self, plan: _Plan, samples: list[Tensor], sums: dict[int, Tensor]) -> None:
+        self._plan, self._samples, self._sums = plan, samples, sums
+
+    @property
+    def devices(self) -> set[torch.device]:
+        """Where it lies. Another thread must make the taker's streams on these current before it compares."""
+        return {sample.device for sample in self._samples}
+
+    def first_change(self, tensors: Sequence[Tensor], read: Callable[[Tensor], Tensor] | None = None) -> int | None:
+        """The index of the first tensor whose values are others now, if there is one. It waits for devices.
+
+        The tensors may be the same ones, or copies on any device. `read` gives a copy to look at in place of each
+        dense tensor inside them. Only a look at a copy proves anything about that copy: the original may have been
+        changed and changed back meanwhile.
+        """
+        taps = self._plan.taps
+        recorded: dict[int, Tensor] = {}
+        for batch, samples in zip(self._plan.batches, self._samples, strict=True):
+            recorded.update(zip(batch, samples.cpu().split([taps[at].length for at in batch]), strict=True))
+
+        def is_same(at: int, piece: Tensor) -> bool:
+            if at >= len(taps) or (tuple(piece.shape), piece.dtype) != (recipe := taps[at].recipe)[:2]:
+                return False
+            words = recipe.words(piece if read is None else read(piece))
+            if not torch.equal(words[:: recipe.spacing].cpu(), recorded[at]):
+                return False
+            return at not in self._sums or torch.equal(_sum(words).cpu(), self._sums[at].cpu())
+
+        with torch._C.DisableTorchFunctionSubclass():
+            owned = [(index, piece) for index, tensor in enumerate(tensors) for piece in _pieces(tensor)]
+            changes = (index for at, (index, piece) in enumerate(owned) if not is_same(at, piece))
+            return next(changes, None if len(owned) == len(taps) else max(len(tensors) - 1, 0))
+
+
+class Fingerprinter:
+    """Takes one fingerprint after another, in one thread at a time. That is fastest if the tensors stay the same."""
+
+    def __init__(self) -> None:
+        self._plan: _Plan | None = None
+        self._taken_at: float | None = None
+
+    def take(self, tensors: Sequence[Tensor]) -> Fingerprint:
+        """It queues its work on the current streams, waits for no device, and runs no collective."""
+        with torch._C.DisableTorchFunctionSubclass():
+            pieces, places = _located(tensors)
+            if (plan := self._plan) is None or plan.places != places:
+                plan = self._plan = _Plan(pieces, places, plan)
+            now = time.monotonic()
+            allowed_s = _FIRST_SUMS_S if self._taken_at is None else _SUMS_SHARE * (now - self._taken_at)
+            self._taken_at = now
+            summed = plan.sampled if plan.sums_s <= allowed_s else ()
+            sums = {at: _sum(plan.taps[at].recipe.words(pieces[at])) for at in summed}
+            return Fingerprint(plan, plan.samples(pieces), sums)
+
+
+def _places(pieces: Iterable[Any]) -> tuple[list[int], list[int]]:
+    return list(map(Tensor.data_ptr, pieces)), list(map(_nbytes, pieces))
+
+
+def _located(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], tuple[list[int], list[int]]]:
+    """Their pieces, with the addresses and sizes of those."""
+    if _PLAIN.issuperset(map(type, tensors)):
+        try:
+            return tensors, _places(tensors)
+        except RuntimeError:  # one is sparse, and has no address
+            pass
+    pieces = list(itertools.chain.from_iterable(map(_pieces, tensors)))
+    return pieces, _places(pieces)
