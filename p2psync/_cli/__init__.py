@@ -7,6 +7,7 @@ import sys
 
 from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure, tell_warnings
+from p2psync._command_line import hide_tickets
 from p2psync._errors import SyncError
 
 # Importing torch makes a million objects that all stay alive. At the usual 700, collecting takes a fifth of the start.
@@ -15,6 +16,7 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 def main() -> None:
     """Run the command. An expected failure is one message; only a bug shows a traceback."""
+    hide_tickets()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     interrupt_on_signals()
     tell_warnings()

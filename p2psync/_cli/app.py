@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from p2psync._checkpoints.sink.output import Output
-from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read_each, read_tickets
+from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read_each, read_if_given, read_tickets
 from p2psync._cli.console import UsageError
 from p2psync._net.relay.limits import Limits
 from p2psync._options import NodeOptions
@@ -40,7 +40,7 @@ Identity = Annotated[
 UploadLimit = Annotated[str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")]
 Relays = Annotated[
     list[str] | None,
-    Option("--relay", metavar="TICKET", help="From `p2psync relay`, or a file that holds it. May be repeated."),
+    Option("--relay", metavar="TICKET", help="From `p2psync relay`. May be repeated."),
 ]
 PortMapping = Annotated[bool, Option("--port-mapping", help="Ask the router to forward the port while this runs.")]
 Compression = Annotated[
@@ -65,7 +65,10 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version and exit.")] = False,
 ) -> None:
-    """Stream PyTorch checkpoints between peers: exact, encrypted, resumable and fast."""
+    """Stream PyTorch checkpoints between peers: exact, encrypted, resumable and fast.
+
+    Any TICKET may also be a file that holds it, - for standard input, or env:NAME for an environment variable.
+    """
 
 
 @app.command()
@@ -88,7 +91,7 @@ def serve(
         list[str] | None,
         Option(
             metavar="TICKET",
-            help="Dial the `p2psync fetch --listen` that printed this, and exit when it has finished. May be repeated.",
+            help="Dial the `p2psync fetch --listen` that printed this, and exit once it has the copy. May be repeated.",
         ),
     ] = None,
     listen: Listen = None,
@@ -178,7 +181,7 @@ def fetch(
     The output appears only when it is whole and verified. After a failure, the same command resumes.
     """
     listens = bool(listen or announce or relay or port_mapping)
-    tickets = read_tickets(ticket or []) if ticket or not listens or os.environ.get(TICKET_VARIABLE) else []
+    tickets = read_if_given(ticket) if listens else read_tickets(ticket or [])
     options = _reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "compression": compression, "reseed": not no_reseed})
     options["download_limit"] = parse_rate(download_limit, "--download-limit")
@@ -214,9 +217,7 @@ def run(
     nnodes: Annotated[
         str | None, Option(metavar="N", help="How many machines there are. Give it on the first. Default: 1.")
     ] = None,
-    join: Annotated[
-        str | None, Option(metavar="TICKET", help="What the first machine printed, or a file that holds it.")
-    ] = None,
+    join: Annotated[str | None, Option(metavar="TICKET", help="What the first machine printed.")] = None,
     nproc_per_node: Annotated[
         str,
         Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="This machine's ranks, or gpu, cpu or auto."),
@@ -251,6 +252,9 @@ def run(
     counts = set((nnodes or "1").split(":"))
     if len(counts) > 1 or not (count := counts.pop()).isdecimal() or int(count) < 1:
         raise UsageError("--nnodes takes a fixed number of machines, such as 2.")
+    # Members can run code on each other, so a variable that was set for a fetch never makes a job join by itself.
+    if node_rank and join is None and os.environ.get(TICKET_VARIABLE):
+        join = f"env:{TICKET_VARIABLE}"
     if node_rank is not None and (node_rank == 0) != (join is None):
         raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
     if standalone and (join or int(count) > 1):
@@ -320,7 +324,10 @@ def relay(
 def doctor(
     peer: Annotated[
         list[str] | None,
-        Argument(metavar="TICKET", help="Also try each path to this peer, which may be HOST:PORT."),
+        Argument(
+            metavar="TICKET",
+            help=f"Also try each path to this peer or HOST:PORT. Default: {TICKET_VARIABLE}.",
+        ),
     ] = None,
     listen: Listen = None,
     announce: Announce = None,
@@ -332,7 +339,7 @@ def doctor(
 
     It contacts only the peer and the relays that it is given. With --relay it can see this host from outside.
     """
-    given = read_tickets(peer) if peer else []
+    given = read_if_given(peer)
     relays = [text for text in given if parse_ticket(text).is_relay]
     peers = [parse_ticket(text) for text in given if text not in relays]
     if len(peers) > 1:
@@ -348,7 +355,7 @@ def doctor(
 def bench(
     ticket: Annotated[
         list[str] | None,
-        Argument(metavar="TICKET", help="From `p2psync bench --listen` on another machine."),
+        Argument(metavar="TICKET", help=f"From `p2psync bench --listen` elsewhere. Default: {TICKET_VARIABLE}."),
     ] = None,
     size: Annotated[
         str | None,
@@ -382,7 +389,7 @@ def bench(
     if announce and not listen:
         raise UsageError("--announce needs --listen.")
     size_bytes = None if size is None else parse_size(size, "--size")
-    tickets = read_tickets(ticket) if ticket else []
+    tickets = [] if size or checkpoint or listen or device else read_if_given(ticket)
 
     if device:
         from p2psync._cli import bench_staging

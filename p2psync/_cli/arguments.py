@@ -24,6 +24,7 @@ MAX_TICKET_FILE_BYTES = 1 << 16
 _PAUSE_S = 0.5
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+_VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 _TICKET_START = re.compile(r"(?<![\w.-])(?=p2ps1)", re.IGNORECASE)
 
 
@@ -42,6 +43,11 @@ def parse_rate(text: str | None, option: str = "--upload-limit") -> int | None:
     return None if text is None else parse_size(text.strip().removesuffix("/s"), option)
 
 
+def read_if_given(words: Sequence[str] | None) -> list[str]:
+    """For a command that also works with no ticket."""
+    return read_tickets(words or ()) if words or os.environ.get(TICKET_VARIABLE) else []
+
+
 def read_each(words: Sequence[str] | None) -> list[str]:
     """The tickets of an option that may be repeated."""
     return [ticket for word in words or () for ticket in read_tickets([word])]
@@ -53,6 +59,9 @@ def read_tickets(words: Sequence[str]) -> list[str]:
         return read_each(words)
     if not words:
         text = os.environ.get(TICKET_VARIABLE, "")
+    elif len(words) == 1 and (variable := _VARIABLE.fullmatch(words[0])):
+        if not (text := os.environ.get(variable[1], "")).strip():
+            raise UsageError(f"the variable {variable[1]} is empty or not exported. Run: export {variable[1]}=TICKET")
     elif list(words) == ["-"]:
         text = _read(cast(BufferedReader, sys.stdin.buffer), "standard input")
     elif len(words) == 1 and os.path.exists(words[0]):

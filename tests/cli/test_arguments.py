@@ -1,7 +1,9 @@
 import io
 import json
+import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -52,6 +54,30 @@ def test_files_and_addresses_can_name_several_peers(tmp_path):
 def test_a_fetch_that_listens_still_takes_its_ticket_from_the_environment(cli):
     error = cli.fails("fetch", "-o", "out", "--listen", "127.0.0.1:0", env={"P2PSYNC_TICKET": TICKET})
     assert "the port is closed" in error
+
+
+def test_a_ticket_can_come_from_any_variable(monkeypatch):
+    monkeypatch.setenv("THE_RELAY", TICKET)
+    assert peers("env:THE_RELAY", "env:7000") == [PEER, Ticket((Address("env", 7000),))]
+    with pytest.raises(UsageError, match="P2PSYNC_TICKET is empty or not exported"):
+        peers("env:P2PSYNC_TICKET")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("command", ["doctor --listen 127.0.0.1:0", "bench", "run --node-rank 1 -m script"])
+def test_every_command_takes_the_variable(cli, command):
+    assert "cut short" in cli.fails(*command.split(), env={"P2PSYNC_TICKET": TICKET[:-9]})
+
+
+@pytest.mark.parametrize("words", [[TICKET], WRAPPED, [f"--relay={TICKET.upper()}"]], ids=["whole", "split", "option"])
+def test_a_ticket_does_not_stay_in_the_command_line(words):
+    code = "import sys, p2psync._cli.app as a; a.app = lambda **_: print(*sys.argv[1:], flush=True) or input()"
+    command = [sys.executable, "-c", f"{code}; import p2psync._cli as c; c.main()", *words, "-o", "mod\u00e8le"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline().split() == command[3:]
+        shown = Path(f"/proc/{process.pid}/cmdline").read_text()
+        process.communicate("\n")
+    assert not any(word in shown.lower() for word in WRAPPED) and shown.endswith("*\0-o\0mod\u00e8le\0")
 
 
 def test_two_tickets_are_two_peers():
