@@ -72,7 +72,11 @@ def tell_warnings() -> None:
 
 
 def report_failure(error: BaseException) -> None:
-    tell(" ".join([_describe(error), *getattr(error, "__notes__", [])]))
+    tell(describe_failure(error))
+
+
+def describe_failure(error: BaseException) -> str:
+    return _TICKET.sub("<ticket>", " ".join([_describe(error), *getattr(error, "__notes__", [])]))
 
 
 def _describe(error: BaseException) -> str:

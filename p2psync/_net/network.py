@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import logging
 import socket
 from collections.abc import Awaitable, Callable
 
 import trio
 
-from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError, combine
+from p2psync._errors import NotAuthorizedError, UnreachableError, combine
 from p2psync._net.connection import RELAYED, Connection, closed_on_error
 from p2psync._net.context import NetContext
-from p2psync._net.control.control_connection import LINK_CALL, ControlConnection, take_callback
+from p2psync._net.control.control_connection import take_callback
 from p2psync._net.control.inbound_links import InboundLinks
+from p2psync._net.control.standing_link import StandingLink
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._net.dial.paths import PathDialer
-from p2psync._net.dial.redial import redial
 from p2psync._net.dial.routes import Routes
 from p2psync._net.interfaces import BOOT_ID
 from p2psync._net.keyring import Keyring
@@ -33,8 +31,6 @@ from p2psync._wire import handshake
 from p2psync._wire.address import Address
 from p2psync._wire.noise import public_key
 from p2psync._wire.ticket import MAX_RELAYS, Ticket, format_ticket
-
-logger = logging.getLogger("p2psync")
 
 # The longest that a node's start is held up by a relay or a router that does not answer.
 _READY_S = 5.0
@@ -58,7 +54,7 @@ class Network:
         lasting = BOOT_ID.encode() if BOOT_ID and not settings.identity else self.static.private_bytes_raw()
         self.mapping = MappingKeeper(self.local, lasting) if settings.port_mapping else None
         self._started = trio.Event()
-        self._connections: dict[bytes, trio.CancelScope] = {}
+        self._connections: dict[bytes, StandingLink] = {}
 
     def _registration_at(self, relay: RelayClient) -> Registration:
         admit = functools.partial(self._context.admit, host=relay.name, path=RELAYED)
@@ -150,45 +146,15 @@ class Network:
         if refusals and len(refusals) == len(self.registrations):
             raise NotAuthorizedError(str(combine(refusals, "no relay took this node")))
 
-    async def connect(self, ticket: Ticket, *, offer_ticket: bool = False) -> trio.Event:
-        """Open a link to a peer, and keep it open.
-
-        With `offer_ticket`, the peer is also given our ticket, and the link ends once the peer says that it has
-        finished. The event tells of that.
-        """
+    async def connect(self, ticket: Ticket, *, offer_ticket: bool = False) -> StandingLink:
+        """Open a link to a peer, and keep it open. With `offer_ticket`, the peer is also given our ticket."""
         await self._started.wait()
-        routes = Routes(self._context, _of_a_node(ticket))
-        dial = functools.partial(routes.first_of, [routes.direct, *routes.detours], LINK_CALL)
         offer = format_ticket(self.ticket(self.keyring.swarm_key)) if offer_ticket else ""
-        greet = functools.partial(ControlConnection.open, self._context, routes=routes, standing=True, ticket=offer)
-        link = await greet(await dial())
-        if earlier := self._connections.get(link.peer_key):
-            earlier.cancel()
-        self._connections[link.peer_key] = scope = trio.CancelScope()
-
-        finished, warned = trio.Event(), False
-
-        def note(error: SyncError) -> None:
-            nonlocal warned
-            refused = isinstance(error, NotAuthorizedError)  # unlike an outage, this will not pass by itself
-            level = logging.WARNING if refused and not warned else logging.DEBUG
-            logger.log(level, "cannot connect to peer %s again: %s", routes.initiator.label, error)
-            warned |= refused
-
-        async def run(link: ControlConnection) -> None:
-            if offer_ticket:
-                link.on_finished = finished.set
-            await link.run()
-
-        async def keep() -> None:
-            with scope:
-                await run(link)
-                while not finished.is_set():
-                    with contextlib.suppress(SyncError):
-                        await run(await greet(await redial(dial, note)))
-
-        self._context.spawn(keep)
-        return finished
+        link = StandingLink(self._context, Routes(self._context, _of_a_node(ticket)), offer)
+        if earlier := self._connections.get(peer_key := await link.open()):
+            earlier.close()
+        self._connections[peer_key] = link
+        return link
 
     def close(self) -> None:
         if self._socket is not None:

@@ -24,6 +24,7 @@ from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.meter import Meter
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
+from p2psync._net.control.standing_link import StandingLink
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._node.engine import Engine, watching
@@ -36,6 +37,7 @@ from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
 from p2psync._store.catalog import Catalog
 from p2psync._store.live import LiveSource, Patience, Position, Still, Torn
+from p2psync._wire.control import Receipt
 from p2psync._wire.ticket import Ticket, parse_ticket
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ATTEMPTS",
+    "TICK_S",
     "WATCH_S",
     "CatchUp",
     "Core",
@@ -257,15 +260,17 @@ class Core:
         """Somebody has seen this node's connections come from this IP address."""
         self._engine.network.note_outside_host(host)
 
-    async def connect(self, ticket: str, *, offer_ticket: bool = False) -> trio.Event:
-        """Keep a link open to a peer. One that is offered our ticket sets the event when it has finished."""
+    async def connect(self, ticket: str, *, offer_ticket: bool = False) -> StandingLink:
+        """Keep a link open to a peer. One that is offered our ticket answers with receipts."""
         return await self._engine.network.connect(parse_ticket(ticket), offer_ticket=offer_ticket)
 
     async def first_offer(self) -> str:
         """The ticket of the first peer to connect and offer one."""
         return await self._engine.network.inbound.first_ticket()
 
-    async def say_finished(self, ticket: str) -> None:
-        """Tell a peer that offered its ticket that we are through with it, once it has a link open."""
-        with contextlib.suppress(SyncError):
-            await (await self._engine.network.inbound.wait_for(parse_ticket(ticket).public_key)).say_finished()
+    async def send_receipt(self, ticket: str, receipt: Receipt) -> None:
+        """To a peer that offered its ticket. Waits for its link, and for a new one if that breaks."""
+        while True:
+            link = await self._engine.network.inbound.wait_for(parse_ticket(ticket).public_key)
+            with contextlib.suppress(SyncError):
+                return await link.send_receipt(receipt)

@@ -10,6 +10,8 @@ from p2psync._wire.address import Address
 from p2psync._wire.vocabulary import Vocabulary
 
 MAX_CONTROL = 16 << 10
+# Refusals and receipts quote errors, which can list a reason for each address.
+MAX_TEXT = 2000
 
 Addresses = tuple[Address, ...]
 
@@ -116,8 +118,17 @@ class Punch:
 
 
 @dataclass(frozen=True)
-class Finished:
-    """Over a link whose `Hello` brought a ticket: I have what I needed from you."""
+class Receipt:
+    """Over a link whose `Hello` brought a ticket: what I have made of your checkpoint."""
+
+    versions: tuple[bytes, ...] = ()
+    """Of the states that my output holds."""
+    follows: bool = False
+    """I want each newer checkpoint too."""
+    problem: str = ""
+    """Why I have stopped, if I have failed."""
+    last: bool = False
+    """I will ask for nothing more."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +139,7 @@ class Unknown:
 Control = (
     (Ping | Ok | Refusal | Unknown)
     | (Register | Observe | Observed | Dial | Incoming | Accept | Probe | Probed)
-    | (Hello | Callback | Punch | Finished)
+    | (Hello | Callback | Punch | Receipt)
 )
 
 _VOCABULARY = Vocabulary[Control](Control)

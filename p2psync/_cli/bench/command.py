@@ -10,7 +10,7 @@ from pathlib import Path
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.console import checking_options, tell
-from p2psync._cli.serve import hand_out_ticket
+from p2psync._cli.handover import hand_out_ticket
 from p2psync._display import show_progress
 from p2psync._text import format_bytes
 

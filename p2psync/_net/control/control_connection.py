@@ -20,7 +20,7 @@ from p2psync._net.interfaces import NO_HOST, host_id
 from p2psync._net.nat.punch import Hole, targets_among
 from p2psync._wire import handshake
 from p2psync._wire.address import Address
-from p2psync._wire.control import Callback, Control, Finished, Hello, Ok, Punch
+from p2psync._wire.control import Callback, Control, Hello, Ok, Punch, Receipt
 from p2psync._wire.keys import peer_name
 from p2psync._wire.ticket import Ticket
 
@@ -53,7 +53,7 @@ class ControlConnection:
             host = routes.initiator.ticket.host
         self.ticket = Ticket(hello.addresses, self.peer_key, host=host)
         """Where the peer says that it can be dialled now."""
-        self.on_finished: Callable[[], None] = lambda: None
+        self.on_receipt: Callable[[Receipt], None] = lambda _: None
         self._turns = trio.CapacityLimiter(math.inf if self._trusted else _REQUESTS_PER_GRANTEE)
         self._routes = routes or Routes(context, self.ticket)
 
@@ -117,8 +117,8 @@ class ControlConnection:
             theirs = await self._channel.ask(Punch(ours, small_segments), Punch)
             return await hole.first(targets_among(theirs.addresses), small_segments=small_segments)
 
-    async def say_finished(self) -> None:
-        await self._channel.ask(Finished(), Ok)
+    async def send_receipt(self, receipt: Receipt) -> None:
+        await self._channel.ask(receipt, Ok)
 
     async def _answer(self, question: Control, reply: Reply) -> None:
         if self._revoked:
@@ -128,9 +128,9 @@ class ControlConnection:
                 await self._call_back(question, reply)
             elif isinstance(question, Punch):
                 await self._punch_back(question, reply)
-            elif isinstance(question, Finished):
+            elif isinstance(question, Receipt):
+                self.on_receipt(question)
                 reply(Ok())
-                self.on_finished()
             else:
                 raise unsupported()
 

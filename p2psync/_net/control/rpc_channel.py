@@ -17,7 +17,7 @@ from p2psync._net.lane import LANE_FAULTS
 from p2psync._net.sockets import receive_exactly, shut_down
 from p2psync._text import printable
 from p2psync._wire import control
-from p2psync._wire.control import MAX_CONTROL, Control, Envelope, Ok, Ping, Refusal
+from p2psync._wire.control import MAX_CONTROL, MAX_TEXT, Control, Envelope, Ok, Ping, Refusal
 from p2psync._wire.noise import TAG_BYTES
 from p2psync._wire.records import HEADER_BYTES, OVERHEAD, frame_length
 
@@ -36,8 +36,6 @@ _SILENCE_S = 6 * KEEPALIVE_S
 _MIN_PATIENCE_S = 2.0
 # One request for each lane that a fetch may open at once, and as many again.
 _MAX_REQUESTS = 64
-# Refusals quote errors, which can list a reason for each address.
-_MAX_TEXT = 2000
 
 
 class ChannelLost(UnreachableError):
@@ -169,7 +167,7 @@ class RpcChannel:
         if isinstance(answer, expected):
             return answer
         if isinstance(answer, Refusal):
-            raise UnreachableError(f"{self.name} reports: {printable(answer.text, _MAX_TEXT)}")
+            raise UnreachableError(f"{self.name} reports: {printable(answer.text, MAX_TEXT)}")
         raise ProtocolError(f"{self.name} sent {type(answer).__name__} out of turn.")
 
     def _lost(self) -> ChannelLost:
@@ -177,8 +175,8 @@ class RpcChannel:
 
 
 def unsupported() -> ProtocolError:
-    return ProtocolError("it does not take that request here. If its release is older, upgrade p2psync there.")
+    return ProtocolError("it does not take that request here.")
 
 
 def refusal(error: Exception) -> Refusal:
-    return Refusal(" ".join(str(error).split())[:_MAX_TEXT])
+    return Refusal(" ".join(str(error).split())[:MAX_TEXT])
