@@ -28,8 +28,8 @@ class Keyring:
         entry = self._keys.get(selector(key))
         return entry is not None and entry[1] in (None, name)
 
-    def grant(self, name: str) -> bytes:
-        key = secrets.token_bytes(KEY_BYTES)
+    def grant(self, name: str, key: bytes | None = None) -> bytes:
+        key = key or secrets.token_bytes(KEY_BYTES)
         self._keys[selector(key)] = (key, name)
         return key
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
@@ -30,7 +30,7 @@ class _Service:
 
 
 class Services:
-    """A lane reaches a service under a grant for it, or by sending `Open` under the swarm key.
+    """A lane reaches a service under a grant for it, or by sending `Open` under the swarm key or an invitation.
 
     It is admitted and paced like any other. Any thread may use this class.
     """
@@ -39,6 +39,7 @@ class Services:
         self._keyring = keyring
         self._services: dict[str, _Service] = {}
         self._grants: dict[bytes, tuple[str, bytes]] = {}
+        self._invited: dict[bytes, Collection[str]] = {}
 
     def register(self, name: str, handler: Handler, *, grants_only: bool = False) -> None:
         service = _Service(handler, grants_only)
@@ -61,12 +62,22 @@ class Services:
         self._grants[key] = (name, member)
         return key
 
+    def invite(self, names: Collection[str], key: bytes | None = None) -> bytes:
+        """A key under which lanes may `Open` these services until it is revoked, also later ones of the same names.
+
+        It opens no state.
+        """
+        key = self._keyring.grant("", key)
+        self._invited[key] = names
+        return key
+
     def revoke(self, key: bytes) -> None:
         """The lanes that are open under it are closed."""
         self._keyring.revoke(key)
 
     def forget(self, key: bytes) -> None:
         self._grants.pop(key, None)
+        self._invited.pop(key, None)
 
     def granted(self, key: bytes) -> Callable[[Lane], Awaitable[None]] | None:
         grant = self._grants.get(key)
@@ -76,6 +87,7 @@ class Services:
     def opened(self, name: str, lane: Lane) -> Callable[[Lane], Awaitable[None]] | None:
         """Such a lane speaks for the static key of its peer."""
         service = self._services.get(name)
-        if service is None or service.grants_only or lane.key != self._keyring.swarm_key:
+        is_welcome = lane.key == self._keyring.swarm_key or name in self._invited.get(lane.key, ())
+        if service is None or service.grants_only or not is_welcome:
             return None
         return functools.partial(service.serve, lane.peer_key)
