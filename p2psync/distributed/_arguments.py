@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,13 +49,40 @@ def _text(tensor: Tensor, *, counted: bool) -> str:
     return f"{DTYPE_NAMES[tensor.dtype]}{[tensor.numel()] if counted or tensor.numel() == 1 else list(tensor.shape)}"
 
 
-def pieces(whole: Tensor, like: Tensor, count: int) -> list[Tensor]:
-    if whole.dtype != like.dtype or whole.numel() != count * like.numel() or not whole.is_contiguous():
+def check_holds(whole: Tensor, like: Tensor, count: int) -> None:
+    if whole.dtype != like.dtype or whole.numel() != count * like.numel():
         raise ValueError(
-            f"the larger tensor must be contiguous and hold {count} of the smaller, one for each rank. "
+            f"the larger tensor must hold {count} of the smaller, one for each rank. "
             f"They are {whole.dtype} {list(whole.shape)} and {like.dtype} {list(like.shape)}"
         )
+
+
+def pieces(whole: Tensor, like: Tensor, count: int) -> list[Tensor]:
+    check_holds(whole, like, count)
+    if not whole.is_contiguous():
+        raise ValueError(f"the larger tensor must be contiguous, and it has the strides {whole.stride()}")
     return list(dense(whole).view(count, *like.shape).unbind())
+
+
+def sources(
+    inputs: list[Tensor], whole: Tensor | None, factor: Tensor | float | None
+) -> tuple[list[Tensor], Callable[[], list[Tensor]] | None]:
+    """The tensors that a call reads, and how its inputs are made of them, if they are not those tensors.
+
+    That has to wait until the call's turn, since an earlier call may have yet to write them.
+    """
+    if whole is None and factor is None:
+        return inputs, None
+    reads = list(inputs) if whole is None else [whole]
+    if isinstance(factor, Tensor):
+        reads.append(factor := dense(factor).view(()))
+
+    def make() -> list[Tensor]:
+        made = inputs if whole is None else pieces(whole.contiguous(), inputs[0], len(inputs))
+        scale = factor.to(made[0].device) if isinstance(factor, Tensor) else factor
+        return made if scale is None else [(tensor * scale).to(tensor.dtype) for tensor in made]
+
+    return reads, make
 
 
 def rows_of(whole: Tensor, sizes: Sequence[int], count: int) -> list[Tensor]:

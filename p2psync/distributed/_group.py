@@ -12,11 +12,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from p2psync._collectives.job import fold
-from p2psync._collectives.job.matching import ANY_RANK
+from p2psync._collectives.job.matching import ANY_RANK, is_message
 from p2psync._collectives.job.messages import Call
 from p2psync._staging import Streams
 from p2psync.distributed._arguments import (
     Tensors,
+    check_holds,
     dense,
     filled_in,
     flattened,
@@ -25,8 +26,9 @@ from p2psync.distributed._arguments import (
     operation,
     pieces,
     rows_of,
+    sources,
 )
-from p2psync.distributed._rank import Rank, Request
+from p2psync.distributed._rank import Rank, Request, Streak
 from p2psync.distributed._work import Work
 
 NAME = "p2psync"
@@ -37,6 +39,8 @@ class _Part(NamedTuple):
 
     inputs: Sequence[Tensor] = ()
     outputs: Sequence[Tensor] = ()
+    whole: Tensor | None = None
+    """A strided tensor that has to be copied to be cut up. `inputs` then only stand for its pieces' shapes."""
 
 
 class _NoBackend:
@@ -65,6 +69,7 @@ class ProcessGroup(dist.ProcessGroup):
         rank.groups[self._ranks] += 1
         self._name = self._description = ""
         self._coalescing: list[Work] | None = None
+        self._streak = Streak()
         self.on_shutdown: Callable[[], object] = lambda: None
 
     def _start(
@@ -76,14 +81,16 @@ class ProcessGroup(dist.ProcessGroup):
         timeout = getattr(opts, "timeout", None)
         seconds = timeout.total_seconds() if timeout and timeout > datetime.timedelta(0) else self._timeout
         work, streams, requests = Work(results, len(parts)), Streams.capture(), []
+        if self._streak.is_over:
+            self._streak = Streak()
+        streak = Streak() if is_message(blank) else self._streak
         for part in parts:
-            inputs, outputs = ([dense(tensor) for tensor in side] for side in part)
+            inputs, outputs = ([dense(tensor) for tensor in side] for side in (part.inputs, part.outputs))
             dtype = next((tensor.dtype for tensor in (*inputs, *outputs)), torch.uint8)
             if op and (not fold.supports(op, dtype) or any(tensor.dtype != dtype for tensor in (*inputs, *outputs))):
                 raise ValueError(f"{kind} cannot apply {op} to {dtype}, or to tensors of several dtypes")
-            if factor is not None:
-                inputs = [(tensor * factor).to(dtype) for tensor in inputs]
-            requests.append(Request(filled_in(blank, inputs, outputs, dtype), inputs, outputs, seconds, streams, work))
+            call, (reads, make_inputs) = filled_in(blank, inputs, outputs, dtype), sources(inputs, part.whole, factor)
+            requests.append(Request(call, reads, make_inputs, outputs, seconds, streams, work, streak))
         for request in requests:
             self._rank.enqueue(request)
         if self._coalescing is not None:
@@ -141,8 +148,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_opaque
     def reduce_scatter_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        pairs = zip(listed(outputs), listed(inputs), strict=True)
-        parts = [_Part(pieces(whole.contiguous(), own, self.size()), [own]) for own, whole in pairs]
+        parts = []
+        for own, whole in zip(listed(outputs), listed(inputs), strict=True):
+            if dense(whole).is_contiguous():
+                parts.append(_Part(pieces(whole, own, self.size()), [own]))
+            else:
+                check_holds(whole, own, self.size())
+                parts.append(_Part([own] * self.size(), [own], dense(whole)))
         return self._start("reduce_scatter", parts, listed(outputs), opts, op=opts)
 
     @_opaque

@@ -9,137 +9,249 @@ import os
 import queue
 import threading
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 import trio
 
 from p2psync._collectives.job.exchange import lay_out, segments
-from p2psync._collectives.job.messages import Call
+from p2psync._collectives.job.matching import is_message, sequence_of
+from p2psync._collectives.job.messages import MAX_COLLECTIVES, MAX_MESSAGES, Call
 from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import out_of_threads
 from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
+from p2psync.distributed._order import Order, Region, Step, regions
 from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work
 
-# A rank that has this many calls under way waits for one of them to end.
-_MAX_PENDING, _FULL_POLL_S = 8192, 0.01
+_FULL_POLL_S = 0.01
 
-_Extent = tuple[int, int]
+
+@dataclasses.dataclass(eq=False)
+class Streak:
+    """A group's collectives up to the moment when the script learns that one of them has failed.
+
+    A script may wait for the last alone, so those after a failure must not seem to vouch for it.
+    """
+
+    failure: Exception | None = None
+    is_over: bool = False
+
+    def end(self) -> None:
+        self.is_over = True
 
 
 @dataclasses.dataclass(eq=False)
 class Request:
     call: Call
-    inputs: Sequence[torch.Tensor]
+    reads: Sequence[torch.Tensor]
+    make_inputs: Callable[[], Sequence[torch.Tensor]] | None
+    """Computes the call's segments from `reads`, unless they are those themselves."""
     outputs: Sequence[torch.Tensor]
     timeout: float | None
     streams: Streams
     work: Work
+    streak: Streak
     number: int = dataclasses.field(default_factory=itertools.count().__next__)
-    over: threading.Event = dataclasses.field(default_factory=threading.Event)
-
-    def __post_init__(self) -> None:
-        self.reads, self.writes = _extent(self.inputs), _extent(self.outputs)
-
-    def must_follow(self, earlier: Request) -> bool:
-        """Whether either writes what the other uses. NCCL runs such calls in order, and scripts rely on that."""
-        return _overlap(self.writes, earlier.writes + earlier.reads) or _overlap(self.reads, earlier.writes)
 
 
-def _extent(tensors: Sequence[torch.Tensor]) -> list[_Extent]:
-    """The ranges of addresses that they lie in, with neighbours joined."""
-    extents: list[_Extent] = []
-    for tensor in tensors:
-        if tensor.numel():
-            start = tensor.data_ptr()
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            end = start + (last + 1) * tensor.itemsize
-            extents.append((extents.pop()[0] if extents and extents[-1][1] == start else start, end))
-    return extents
-
-
-def _overlap(some: list[_Extent], others: list[_Extent]) -> bool:
-    return any(start < other_end and other_start < end for start, end in some for other_start, other_end in others)
+@dataclasses.dataclass(eq=False)
+class _Progress:
+    request: Request
+    write: Step[_Progress] | None = None
+    memory: memoryview | None = None
+    error: Exception | None = None
+    has_ended: bool = False
+    """For the script, which is told of a failure at once."""
+    is_told_blocked: bool = False
 
 
 class Rank:
-    """One thread submits the calls in order. Each is finished on a thread of its own."""
+    """One thread reads the calls' inputs and submits them. Each is finished on a thread of its own, in its turn."""
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
         self.groups: Counter[tuple[int, ...]] = Counter()
         """How many it has made, of each set of ranks."""
+        self.on_call: Callable[[Call], object] = lambda _: None
+        """Called on the script's thread."""
         self._process = os.getpid()
-        self._queue: queue.SimpleQueue[Request | int | None] = queue.SimpleQueue()  # a number is a call waited for
-        self._pending: dict[Request, None] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._unfinished: defaultdict[bytes | None, set[int]] = defaultdict(set)  # by group, and None for messages
+        self._lock = threading.Lock()  # the script's own threads never take it, so no interrupt leaves it held
+        self._order: Order[_Progress] = Order()
+        self._progress: dict[int, _Progress] = {}
+        self._under_way: set[_Progress] = set()
+        self._reads_due = 0
         self._submitted = Flag()
-        self._is_closed = False
+        self._is_closed = self._has_all = False
         start_thread(threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True))
 
     def enqueue(self, request: Request) -> None:
         if self._is_closed or os.getpid() != self._process:
             raise CollectiveError("this process group has been destroyed, or belongs to the parent process.")
-        while self._queue.qsize() + len(self._pending) >= _MAX_PENDING:
-            time.sleep(_FULL_POLL_S)
-        request.work.on_blocked.append(functools.partial(self._queue.put, request.number))
-        self._queue.put(request)
+        self.on_call(request.call)
+        inputs, outputs = regions(request.reads), regions(request.outputs)
+        unfinished = self._unfinished_like(request.call)
+        if not is_message(request.call):
+            while len(unfinished) >= MAX_COLLECTIVES:
+                time.sleep(_FULL_POLL_S)
+        elif len(unfinished) >= MAX_MESSAGES:  # to wait could be to wait for this very call
+            raise CollectiveError(
+                f"a rank can have {MAX_MESSAGES:,} sends and receives unfinished. Wait for some, or send fewer and "
+                "larger tensors."
+            )
+        unfinished.add(request.number)
+        request.work.on_blocked.append(functools.partial(self._soon, self._note_blocked, request.number))
+        request.work.on_raised.append(request.streak.end)
+        self._soon(self._add, request, inputs, outputs)
 
     def close(self) -> None:
         if not self._is_closed and os.getpid() == self._process:
             self._is_closed = True
-            self._queue.put(None)
-            self._submitted.wait(1)  # a call that is still behind another will fail
+            self._soon(setattr, self, "_has_all", True)
+            self._submitted.wait(1)  # a call that still waits for another's result will fail
             self.seat.leave()
 
+    def _unfinished_like(self, call: Call) -> set[int]:
+        return self._unfinished[None if is_message(call) else call.group]
+
+    # Setting off, on one thread
+
+    def _soon(self, task: Callable[..., object], *arguments: object) -> None:
+        self._tasks.put(functools.partial(task, *arguments))
+
     def _submit_all(self) -> None:
-        while (request := self._queue.get()) is not None:
-            if isinstance(request, int):
-                self.seat.note_blocked(request)
-                continue
-            for over in [earlier.over for earlier in list(self._pending) if request.must_follow(earlier)]:
-                over.wait()
-            self._pending[request] = None
-            try:
-                self._submit(request)
-            except Exception as error:
-                # The other ranks would otherwise match this call with our next.
-                self.seat.fail(f"rank {self.seat.rank} could not make its call of {request.call.kind}: {error}")
-                self._end(request, error)
-            del request  # or its tensors would stay alive until the next call
+        while not (self._has_all and self._is_all_submitted()):
+            self._tasks.get()()
         self._submitted.set()
 
-    def _submit(self, request: Request) -> None:
-        call, seat, inputs = request.call, self.seat, len(request.inputs)
-        offsets = lay_out(call)
-        device = next((tensor.device for tensor in (*request.inputs, *request.outputs)), torch.device("cpu"))
-        memory = seat.allocate(offsets.pop(), device)
+    def _is_all_submitted(self) -> bool:
+        with self._lock:
+            return len(self._under_way) == len(self._progress)
+
+    def _add(self, request: Request, inputs: list[Region], outputs: list[Region]) -> None:
+        call, progress = request.call, _Progress(request)
+        with self._lock:
+            self._progress[request.number] = progress
+            read, progress.write = self._order.add(
+                progress, sequence_of(call), inputs, outputs, is_message=is_message(call)
+            )
+            if read.awaits:
+                return
+            self._reads_due += 1
+        self._read(read)
+
+    def _read(self, step: Step[_Progress]) -> None:
+        progress, request = step.call, step.call.request
+        with self._lock:
+            self._reads_due -= 1
+            self._under_way.add(progress)
+        try:
+            self._submit(progress)
+        except Exception as error:
+            # The other ranks would otherwise match this call with our next.
+            self.seat.fail(f"rank {self.seat.rank} could not make its call of {request.call.kind}: {error}")
+            self._conclude(progress, error)
+        self._pass_on(step)
+
+    def _submit(self, progress: _Progress) -> None:
+        request, seat = progress.request, self.seat
+        call, inputs, offsets = request.call, request.reads, lay_out(request.call)
+        device = next((tensor.device for tensor in (*inputs, *request.outputs)), torch.device("cpu"))
+        if request.make_inputs is not None:
+            with request.streams.activate(device):
+                inputs = request.make_inputs()
+        progress.memory = memory = seat.allocate(offsets.pop(), device)
         # Even a CPU tensor is copied: a slow lane may go on reading after the call has ended, and FSDP has freed it.
-        seat.stager.gather(list(zip(request.inputs, offsets, strict=False)), memory, request.streams)
-        on_done = functools.partial(self._finish_soon, request, memory, offsets[inputs:])
+        seat.stager.gather(list(zip(inputs, offsets, strict=False)), memory, request.streams)
+        on_done = functools.partial(self._take_verdict, progress)
         seat.submit(Submission(request.number, call, segments(call, memory), request.timeout, on_done), memory)
 
-    def _finish_soon(self, request: Request, memory: memoryview, offsets: list[int], verdict: Verdict) -> None:
-        finish = functools.partial(self._finish, request, memory, offsets, verdict)
-        try:
-            trio.lowlevel.start_thread_soon(finish, lambda _: None, "p2psync collective")
-        except RuntimeError:
-            self._end(request, out_of_threads())
+    def _note_blocked(self, number: int) -> None:
+        """Tell the job which call the script's wait hangs on, unless the rank may yet submit another by itself."""
+        with self._lock:
+            if (awaited := self._progress.get(number)) is None or self._reads_due:
+                return
+            if len(self._under_way) == 1:
+                (awaited,) = self._under_way
+            elif len(self._under_way) == len(self._progress):
+                awaited = self._order.oldest(sequence_of(awaited.request.call)) or awaited
+            else:
+                return
+        if not awaited.is_told_blocked:
+            awaited.is_told_blocked = True
+            self.seat.note_blocked(awaited.request.number)
 
-    def _finish(self, request: Request, memory: memoryview, offsets: list[int], verdict: Verdict) -> None:
-        error: Exception | None = CollectiveError(verdict.error) if verdict.error else None
+    # Ending, on any thread but the script's
+
+    def _take_verdict(self, progress: _Progress, verdict: Verdict) -> None:
+        progress.request.work.source = verdict.source
+        self._conclude(progress, CollectiveError(verdict.error) if verdict.error else None)
+
+    def _conclude(self, progress: _Progress, error: Exception | None) -> None:
+        """A failure writes nothing, and so need not wait for its turn to be told."""
+        write = progress.write
+        assert write is not None
+        with self._lock:
+            progress.error = error
+            is_due = write.release()
+            progress.has_ended = is_early = bool(error) and not is_due
+        if is_due:
+            self._write_soon(write)
+        elif is_early and not _start(tell := functools.partial(progress.request.work.finish_part, error)):
+            self._soon(tell)
+
+    def _pass_on(self, step: Step[_Progress]) -> None:
+        writes = []
+        with self._lock:
+            if step is (progress := step.call).write:
+                del self._progress[progress.request.number]
+                progress.write = None  # the circle would keep its tensors alive
+                self._under_way.remove(progress)
+                self._unfinished_like(progress.request.call).discard(progress.request.number)
+            for due in self._order.finish(step):
+                if due is due.call.write:
+                    writes.append(due)
+                else:
+                    self._reads_due += 1
+                    self._soon(self._read, due)
+        for write in writes:
+            self._write_soon(write)
+
+    def _write_soon(self, step: Step[_Progress]) -> None:
+        """The callbacks of its futures may wait for further collectives, so no other call waits for that thread."""
+        if not _start(functools.partial(self._write, step)):
+            step.call.error = step.call.error or out_of_threads()
+            self._soon(self._write, step)
+
+    def _write(self, step: Step[_Progress]) -> None:
+        progress = step.call
+        request, memory, error = progress.request, progress.memory, progress.error
+        if error is None and (earlier := request.streak.failure) is not None:
+            error = CollectiveError(f"an earlier collective of this group has failed: {earlier}")
         try:
-            if error is None and request.outputs:
-                self.seat.stager.scatter(memory, list(zip(request.outputs, offsets, strict=True)), request.streams)
-            self.seat.release(memory, is_sound=not verdict.error)
+            if memory is not None:
+                if error is None and request.outputs:
+                    offsets = lay_out(request.call)[len(request.call.inputs) : -1]
+                    self.seat.stager.scatter(memory, list(zip(request.outputs, offsets, strict=True)), request.streams)
+                self.seat.release(memory, is_sound=progress.error is None)
         except Exception as failure:
             error = failure
-        request.work.source = verdict.source
-        self._end(request, error)
+        request.streak.failure, progress.memory = request.streak.failure or error, None
+        pass_on = functools.partial(self._pass_on, step)
+        if progress.has_ended:
+            pass_on()
+        else:
+            request.work.finish_part(error, pass_on)
 
-    def _end(self, request: Request, error: Exception | None) -> None:
-        del self._pending[request]
-        request.over.set()
-        request.work.finish_part(error)
+
+def _start(work: Callable[[], object]) -> bool:
+    """Returns whether there was a thread for it."""
+    try:
+        trio.lowlevel.start_thread_soon(work, lambda _: None, "p2psync collective")
+    except RuntimeError:
+        return False
+    return True

@@ -20,6 +20,8 @@ _BLOCKED_S = 1.0
 # Earlier, C++ keeps only its own half of a `Work` from Python, and waits on that for ever.
 _KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
 
+_Then = Callable[[], object]
+
 
 class CollectiveError(SyncError, dist.DistBackendError):
     """A collective has failed, and has left its tensors as they were. It is a `RuntimeError`, as torch's are."""
@@ -36,60 +38,72 @@ class Work(dist.Work):
         self._lock = threading.Lock()
         self._done = Flag()
         self._error: BaseException | None = None
-        self._callbacks: list[Callable[[], object]] = []
+        self._heralds: list[Callable[[_Then], object]] = []  # each marks a future or a whole as done, and goes on
         self.ranks: Sequence[int] = ()
         """Those of its group."""
         self.source = 0
         self.on_blocked: list[Callable[[], object]] = []
-        """Called once the main thread has waited for a while, and will do nothing else."""
+        """Called now and then while the main thread waits, and will do nothing else."""
+        self.on_raised: list[Callable[[], object]] = []
+        """Called when the script learns of its failure."""
         if not parts:
             self._done.set()
 
-    def finish_part(self, error: BaseException | None) -> None:
-        """This runs the callbacks of its futures, which may wait for further collectives."""
+    def finish_part(self, error: BaseException | None, then: _Then = lambda: None) -> None:
+        """`then` is called once it and its futures count as done, and before their callbacks, which may wait."""
         with self._lock:
             self._error, self._parts = self._error or error, self._parts - 1
-            if self._parts:
-                return
-            self._done.set()
-        while self._callbacks:
-            self._callbacks.pop(0)()
+            if is_done := not self._parts:
+                self._done.set()
+        if is_done:
+            self._announce(then)
+        else:
+            then()
+
+    def _announce(self, then: _Then) -> None:
+        if self._heralds:
+            self._heralds.pop()(functools.partial(self._announce, then))
+        else:
+            then()
 
     @classmethod
     def of_all(cls, works: Sequence[Work]) -> Work:
         whole = cls([tensor for work in works for tensor in work._tensors], len(works))
         for work in works:
             whole.on_blocked += work.on_blocked
-            work._when_done(lambda work=work: whole.finish_part(work._error))  # type: ignore[misc]
+            whole.on_raised += work.on_raised
+            work._when_done(lambda then, work=work: whole.finish_part(work._error, then))  # type: ignore[misc]
         return whole
 
-    def _when_done(self, callback: Callable[[], object]) -> None:
+    def _when_done(self, herald: Callable[[_Then], object]) -> None:
         with self._lock:
             if not self._done.is_set:
-                return self._callbacks.append(callback)
-        callback()
+                return self._heralds.append(herald)
+        herald(lambda: None)
 
     def for_torch(self) -> dist.Work:
         return self if _KEEPS_PYTHON_WORK else _create_work_from_future(self.get_future())
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         is_final = not timeout and threading.current_thread() is threading.main_thread()
-        if is_final and not self._done.wait(_BLOCKED_S):
-            while self.on_blocked:
-                self.on_blocked.pop()()
+        while is_final and not self._done.wait(_BLOCKED_S):
+            for tell in reversed(self.on_blocked):
+                tell()
         if not self._done.wait(timeout.total_seconds() if timeout else None):
             raise CollectiveError(f"the wait timed out after {timeout}. The collective goes on, and can be waited for.")
-        if self._error is not None:
-            raise self._error
+        if (error := self.exception()) is not None:
+            raise error
         return True
 
     def is_completed(self) -> bool:
         return self._done.is_set
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.exception() is None
 
     def exception(self) -> Any:
+        for tell in self.on_raised if self._error is not None else ():
+            tell()
         return self._error
 
     def result(self) -> list[torch.Tensor]:
@@ -111,11 +125,18 @@ class Work(dist.Work):
         )
         # To C++, an exception that is set looks like a result, and DDP crashes on it. One that is raised does not.
         raising = future.then(lambda settled: settled.value())
-        self._when_done(functools.partial(self._settle, future))
+        next_steps: list[_Then] = []
+        raising.add_done_callback(lambda _: next_steps.pop()())  # the first, so it runs before any of the script's
+        self._when_done(functools.partial(self._settle, future, next_steps))
         return raising
 
-    def _settle(self, future: torch.futures.Future[Any]) -> None:
-        if self._error is None:
-            future.set_result(self._tensors)
-        else:
-            future.set_exception(self._error)
+    def _settle(self, future: torch.futures.Future[Any], next_steps: list[_Then], then: _Then) -> None:
+        next_steps.append(then)
+        try:
+            if (error := self.exception()) is None:
+                future.set_result(self._tensors)
+            else:
+                future.set_exception(error)
+        finally:
+            while next_steps:
+                next_steps.pop()()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from p2psync._collectives.channel import Slot, new_buffer
 from p2psync._collectives.job.fold import fold
-from p2psync._collectives.job.matching import Flow
+from p2psync._collectives.job.matching import ends_of, flows_at
 from p2psync._collectives.job.messages import Call
 from p2psync._collectives.reduction import CHUNK_BYTES, Reduction
 from p2psync._format.dtypes import DTYPES
@@ -98,7 +98,6 @@ class Exchange:
     def __init__(
         self,
         call: Call,
-        flows: Sequence[Flow],
         machines: Sequence[int],
         me: int,
         local: Mapping[int, Buffers],
@@ -117,12 +116,15 @@ class Exchange:
         self._shares: list[_Share] = []
         self._results: list[_Result] = []
         self._expected: dict[tuple[int, Address], int] = {}
-        for number, flow in enumerate(flows):
-            sources = [local[position].inputs[n] for position, n in flow.sources if position in local]
-            targets = [local[position].outputs[n] for position, n in flow.targets if position in local]
-            if sources or targets:
-                senders, receivers = (sorted({machines[segment.position] for segment in side}) for side in flow)
-                self._lay_out(number, sources, targets, senders, receivers)
+        own: defaultdict[int, tuple[list[memoryview], list[memoryview]]] = defaultdict(lambda: ([], []))
+        for position in sorted(local):
+            for side, (flows, buffers) in enumerate(zip(flows_at(call, position), local[position], strict=True)):
+                for flow, buffer in zip(flows, buffers, strict=True):
+                    own[flow][side].append(buffer)
+        machines_at = functools.cache(lambda positions: sorted({machines[position] for position in positions}))
+        for flow, (sources, targets) in sorted(own.items()):
+            senders, receivers = map(machines_at, ends_of(call, flow))
+            self._lay_out(flow, sources, targets, senders, receivers)
         self._reduction = Reduction([(result, result.senders) for result in self._results], on_filled)
 
     def _lay_out(

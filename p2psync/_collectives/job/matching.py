@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -22,34 +23,35 @@ _KEEP_IN_STEP = (
 )
 
 
-class Segment(NamedTuple):
-    position: int
-    """Of the rank in its group."""
-    number: int
+class _Pattern(NamedTuple):
+    """A collective consists of *flows*. Each takes a segment from some ranks, and gives it, or the reduction, to some.
+
+    Both functions are also given the size of the group and the position of its root.
+    """
+
+    flows: Callable[[int, int, int], tuple[Sequence[int], Sequence[int]]]
+    """For a position in the group, the flow of each of its inputs, and of each of its outputs."""
+    ends: Callable[[int, int, int], tuple[Sequence[int], Sequence[int]]]
+    """For a flow, the positions that it takes from, and those that it gives to."""
 
 
-class Flow(NamedTuple):
-    """These inputs are reduced, if there are several, and the result goes to these outputs."""
-
-    sources: list[Segment]
-    targets: list[Segment]
-
-
-def _each(count: int, number: int) -> list[Segment]:
-    return [Segment(position, number) for position in range(count)]
-
-
-_FLOWS: dict[str, Callable[[int, int], list[Flow]]] = {
-    "barrier": lambda n, root: [],
-    "send": lambda n, root: [Flow([Segment(0, 0)], [Segment(1, 0)])],
-    "broadcast": lambda n, root: [Flow([Segment(root, 0)], [s for s in _each(n, 0) if s.position != root])],
-    "all_reduce": lambda n, root: [Flow(_each(n, 0), _each(n, 0))],
-    "reduce": lambda n, root: [Flow(_each(n, 0), [Segment(root, 0)])],
-    "reduce_scatter": lambda n, root: [Flow(_each(n, i), [Segment(i, 0)]) for i in range(n)],
-    "all_gather": lambda n, root: [Flow([Segment(i, 0)], _each(n, i)) for i in range(n)],
-    "gather": lambda n, root: [Flow([Segment(i, 0)], [Segment(root, i)]) for i in range(n)],
-    "scatter": lambda n, root: [Flow([Segment(root, i)], [Segment(i, 0)]) for i in range(n)],
-    "all_to_all": lambda n, root: [Flow([Segment(i, j)], [Segment(j, i)]) for i in range(n) for j in range(n)],
+_PATTERNS = {
+    "barrier": _Pattern(lambda at, n, root: ((), ()), lambda flow, n, root: ((), ())),
+    "send": _Pattern(lambda at, n, root: ((), (0,)) if at else ((0,), ()), lambda flow, n, root: ((0,), (1,))),
+    "broadcast": _Pattern(
+        lambda at, n, root: ((0,), ()) if at == root else ((), (0,)),
+        lambda flow, n, root: ((root,), (*range(root), *range(root + 1, n))),
+    ),
+    "all_reduce": _Pattern(lambda at, n, root: ((0,), (0,)), lambda flow, n, root: (range(n), range(n))),
+    "reduce": _Pattern(lambda at, n, root: ((0,), (0,) * (at == root)), lambda flow, n, root: (range(n), (root,))),
+    "reduce_scatter": _Pattern(lambda at, n, root: (range(n), (at,)), lambda flow, n, root: (range(n), (flow,))),
+    "all_gather": _Pattern(lambda at, n, root: ((at,), range(n)), lambda flow, n, root: ((flow,), range(n))),
+    "gather": _Pattern(lambda at, n, root: ((at,), range(n * (at == root))), lambda flow, n, root: ((flow,), (root,))),
+    "scatter": _Pattern(lambda at, n, root: (range(n * (at == root)), (at,)), lambda flow, n, root: ((root,), (flow,))),
+    "all_to_all": _Pattern(
+        lambda at, n, root: (range(at * n, at * n + n), range(at, n * n, n)),
+        lambda flow, n, root: ((flow // n,), (flow % n,)),
+    ),
 }
 _ROOTED = {"broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
 
@@ -58,13 +60,21 @@ def _kind(call: Call) -> str:
     return "send" if call.kind == "recv" else call.kind
 
 
-def flows_of(call: Call) -> list[Flow]:
-    return _FLOWS[_kind(call)](len(call.ranks), call.root)
+def is_message(call: Call) -> bool:
+    return _kind(call) == "send"
+
+
+def flows_at(call: Call, position: int) -> tuple[Sequence[int], Sequence[int]]:
+    return _PATTERNS[_kind(call)].flows(position, len(call.ranks), call.root)
+
+
+def ends_of(call: Call, flow: int) -> tuple[Sequence[int], Sequence[int]]:
+    return _PATTERNS[_kind(call)].ends(flow, len(call.ranks), call.root)
 
 
 def sequence_of(call: Call) -> tuple[object, ...]:
     """Calls are matched by their number within this. A `send` is in step only with its `recv`."""
-    return call.group, call.ranks, call.tag if _kind(call) == "send" else None
+    return call.group, call.ranks, call.tag if is_message(call) else None
 
 
 def id_of(call: Call) -> bytes:
@@ -75,12 +85,12 @@ def check(call: Call, world_size: int) -> None:
     """For a call from another machine."""
     ranks = set(call.ranks)
     if not (
-        _kind(call) in _FLOWS
+        _kind(call) in _PATTERNS
         and call.rank in ranks
         and len(ranks) == len(call.ranks)
-        and all(0 <= rank < world_size for rank in ranks)
+        and 0 <= min(ranks) <= max(ranks) < world_size
         and 0 <= call.root < len(ranks)
-        and (_kind(call) != "send" or len(ranks) == 2)
+        and (not is_message(call) or len(ranks) == 2)
         and (len(call.inputs), len(call.outputs)) == (len(call.input_sizes), len(call.output_sizes))
     ):
         raise ProtocolError("the peer announced a call that cannot be.")
@@ -123,27 +133,26 @@ def deadlock(*waits: tuple[int, Call]) -> str:
 
 
 class Matching:
-    """The calls that the ranks have made for one collective."""
+    """The calls that the ranks have made for one collective. Each costs no more than its own segments."""
 
     def __init__(self, first: Call) -> None:
         self.first = first
-        self.flows = flows_of(first)
-        self.called: set[int] = set()
+        self.positions = {rank: position for position, rank in enumerate(first.ranks)}
+        self.missing = set(first.ranks)
+        # While every segment is like the first one, as is usual, no call has to be compared flow by flow.
+        self._usual = (*first.inputs, *first.outputs, "")[0], (*first.input_sizes, *first.output_sizes, 0)[0]
+        self._uncompared: list[Call] = []
         self._seen: dict[int, tuple[tuple[str, int], Call]] = {}  # for each flow, its tensor as somebody has it
-
-    @property
-    def missing(self) -> set[int]:
-        return set(self.first.ranks) - self.called
 
     def add(self, call: Call) -> str | None:
         """Returns what is wrong, if the call does not fit an earlier one."""
-        self.called.add(call.rank)
+        self.missing.discard(call.rank)
         if (other := self._clash(call)) is None:
             return None
         if other is call:
             return f"rank {call.rank} called {describe(call)}, whose inputs and outputs do not fit each other."
         one, other = sorted((call, other), key=lambda each: each.rank)
-        number = f"message {call.number + 1} between" if _kind(call) == "send" else f"collective {call.number + 1} of"
+        number = f"message {call.number + 1} between" if is_message(call) else f"collective {call.number + 1} of"
         return (
             f"the ranks are out of step: rank {one.rank} called {describe(one)} where rank {other.rank} called "
             f"{describe(other)}, as {number} {name_ranks(call.ranks)}. {_KEEP_IN_STEP}"
@@ -153,15 +162,22 @@ class Matching:
         first = self.first
         if (_kind(call), call.op, call.root) != (_kind(first), first.op, first.root):
             return first
-        position = call.ranks.index(call.rank)
-        inputs = list(zip(call.inputs, call.input_sizes, strict=True))
-        outputs = list(zip(call.outputs, call.output_sizes, strict=True))
-        for index, flow in enumerate(self.flows):
-            for segments, tensors in ((flow.sources, inputs), (flow.targets, outputs)):
-                for number in (segment.number for segment in segments if segment.position == position):
-                    if number >= len(tensors):
-                        return call
-                    tensor, other = self._seen.setdefault(index, (tensors[number], call))
-                    if tensor != tensors[number]:
-                        return other
+        texts, sizes = call.inputs + call.outputs, call.input_sizes + call.output_sizes
+        if tuple(map(len, flows_at(call, self.positions[call.rank]))) != (len(call.inputs), len(call.outputs)):
+            return call
+        if not self._seen and texts.count(self._usual[0]) == sizes.count(self._usual[1]) == len(texts):
+            self._uncompared.append(call)
+            return None
+        for earlier in self._uncompared:
+            self._compare(earlier)
+        self._uncompared.clear()
+        return self._compare(call)
+
+    def _compare(self, call: Call) -> Call | None:
+        flows = itertools.chain(*flows_at(call, self.positions[call.rank]))
+        tensors = zip(call.inputs + call.outputs, call.input_sizes + call.output_sizes, strict=True)
+        for flow, tensor in zip(flows, tensors, strict=True):
+            known, other = self._seen.setdefault(flow, (tensor, call))
+            if known != tensor:
+                return other
         return None

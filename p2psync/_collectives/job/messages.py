@@ -12,6 +12,8 @@ SERVICE, FORWARDING = "job/1", "job-forwarding/1"
 CONTROL, CHUNK = b"m", b"c"
 MAX_CONTROL = 32 << 20
 MAX_MACHINES, MAX_RANKS = 64, 4096
+# What a rank may have unfinished: collectives of one group, and sends and receives in all.
+MAX_COLLECTIVES, MAX_MESSAGES = 1 << 13, 1 << 17
 
 
 @dataclass(frozen=True)

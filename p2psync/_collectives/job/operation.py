@@ -62,15 +62,13 @@ class Machine:
     early_sent: Counter[int] = field(default_factory=Counter)
     early_received: Counter[int] = field(default_factory=Counter)
 
-    def others(self, call: Call) -> set[int]:
-        return {self.machine_of[rank] for rank in call.ranks} - {self.me}
-
     def check_speaker(self, machine: int, rank: int) -> None:
         if not 0 <= rank < len(self.machine_of) or self.machine_of[rank] != machine:
             raise ProtocolError("the peer spoke for a rank that is not its own.")
 
-    def own_ranks(self, call: Call) -> set[int]:
-        return {rank for rank in call.ranks if self.machine_of[rank] == self.me}
+    @functools.cached_property
+    def own_ranks(self) -> frozenset[int]:
+        return frozenset(rank for rank, machine in enumerate(self.machine_of) if machine == self.me)
 
 
 def parse_head(head: bytes, size: int) -> tuple[bytes, Address]:
@@ -90,12 +88,15 @@ class Operation:
         """None while only chunks have come."""
         self.submissions: dict[int, Submission] = {}
         """By rank, until they are told the verdict."""
+        self.others: set[int] = set()
+        """The other machines that it has ranks on."""
         self.error = ""
         self.exchange: Exchange | None = None
         """Made when the last of this machine's ranks calls."""
         self._has_contributed = self._is_filled = False
         self._copied = 0
         # The rest goes by machine.
+        self._uncalled: Counter[int] = Counter()
         self._early: list[tuple[int, Address, memoryview]] = []
         self._received: Counter[int] = Counter()
         self._early_received: Counter[int] = Counter()
@@ -114,11 +115,15 @@ class Operation:
 
     def add(self, call: Call) -> str | None:
         """Returns what is wrong, if the call does not fit an earlier one."""
+        machine_of = self._machine.machine_of
         if self.matching is None:
-            self.matching, self._held = Matching(call), {other: [] for other in self._machine.others(call)}
-        problem, machine_of = self.matching.add(call), self._machine.machine_of
+            self.matching, self._uncalled = Matching(call), Counter(machine_of[rank] for rank in call.ranks)
+            self.others = self._uncalled.keys() - {self._machine.me}
+            self._held = {other: [] for other in self.others}
         other = machine_of[call.rank]
-        if not (problem or self.error) and other in self._held and all(machine_of[r] != other for r in self.missing):
+        self._uncalled[other] -= call.rank in self.matching.missing
+        problem = self.matching.add(call)
+        if not (problem or self.error or self._uncalled[other]) and other in self._held:
             self._machine.early_sent[other] -= self._early_sent.pop(other, 0)
             for address, data in self._held.pop(other):
                 self._transmit(other, address, data)
@@ -127,14 +132,12 @@ class Operation:
     def start(self) -> bool:
         """Whether it begins now, because all of this machine's ranks have called. The caller must then `run` it."""
         machine = self._machine
-        if self.error or self.exchange or not self.submissions or self.matching is None:
+        if self.error or self.exchange or not self.submissions or self.matching is None or self._uncalled[machine.me]:
             return False
-        call = next(iter(self.submissions.values())).call
-        if machine.own_ranks(call) != self.submissions.keys():
-            return False
-        local = {call.ranks.index(rank): submission.buffers for rank, submission in self.submissions.items()}
+        call, positions = next(iter(self.submissions.values())).call, self.matching.positions
+        local = {positions[rank]: submission.buffers for rank, submission in self.submissions.items()}
         places = [machine.machine_of[rank] for rank in call.ranks]
-        self.exchange = Exchange(call, self.matching.flows, places, machine.me, local, self._send, self._note_filled)
+        self.exchange = Exchange(call, places, machine.me, local, self._send, self._note_filled)
         self._forget_early()
         return True
 
@@ -154,7 +157,7 @@ class Operation:
         self.error, self._early, self._held = reason, [], {}
         self._forget_early()
         self._machine.early_sent -= self._early_sent
-        for other in self._machine.others(self.matching.first) if self.matching else ():
+        for other in self.others:
             self._machine.channels[other].cancel(self.id)
 
     def _note_filled(self) -> None:

@@ -3,51 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
 from p2psync._collectives.channel import Channel, Slot
 from p2psync._collectives.job import matching
 from p2psync._collectives.job.matching import ANY_RANK, describe, name_ranks
-from p2psync._collectives.job.messages import Blocked, Call, Control, Failed, Filled, Left
+from p2psync._collectives.job.messages import MAX_MESSAGES, Blocked, Call, Control, Failed, Filled, Left
 from p2psync._collectives.job.operation import Machine, Operation, Submission, Verdict, parse_head
+from p2psync._collectives.job.waits import Waits
 from p2psync._errors import ProtocolError
 from p2psync._text import printable
 
-logger = logging.getLogger("p2psync")
-
-_MAX_OPERATIONS = 1 << 16
+# For each rank of the job: its messages, and the collectives of many groups.
+_MAX_OPERATIONS = 2 * MAX_MESSAGES
 # What comes late for one of these is dropped.
 _ENDS_REMEMBERED = 1 << 14
-_TELL_EVERY_S = 300.0
 
-
-@dataclasses.dataclass(eq=False)
-class _Wait:
-    """How long a rank has waited for others to call."""
-
-    submission: Submission
-    waited: float = 0.0
-    idle: float = 0.0
-    """The part of that since tensors last moved."""
-    told: float = 0.0
-
-    def add(self, passed: float, awaited: str, *, is_moving: bool, tell_after: float | None) -> str | None:
-        """Returns the error, if it has timed out. It is told of after `tell_after`, and whenever it has doubled."""
-        self.waited += passed
-        self.idle = 0.0 if is_moving else self.idle + passed
-        call, timeout = self.submission.call, self.submission.timeout
-        is_overdue = timeout is not None and self.idle >= timeout
-        is_news = tell_after is not None and self.waited >= max(tell_after, self.told + min(self.told, _TELL_EVERY_S))
-        if not (is_overdue or is_news):
-            return None
-        text = f"rank {call.rank} has waited {self.waited:.0f} s for {awaited} in {describe(call)}"
-        if is_overdue:
-            return f"{text}, and has timed out. Raise the script's timeout of {timeout:g} s, or set none."
-        self.told = self.waited
-        logger.warning("%s.", text)
-        return None
+# Where a `recv` from any rank meets the sends that it may take: the group, the receiver and the tag.
+_Mailbox = tuple[bytes, int, int]
 
 
 class Operations:
@@ -62,13 +36,16 @@ class Operations:
         self._operations: dict[bytes, Operation] = {}
         self._ended: OrderedDict[bytes, None] = OrderedDict()
         self._numbers: Counter[object] = Counter()
-        self._waits: dict[tuple[Operation, int], _Wait] = {}
-        self._any_source: list[_Wait] = []
+        self._waits = Waits()
+        self._submitted: dict[tuple[int, int], Operation] = {}  # by rank and the number of its submission
+        self._any_source: dict[_Mailbox, OrderedDict[int, Submission]] = {}
+        self._unreceived: dict[_Mailbox, OrderedDict[tuple[int, int], None]] = {}  # each sender, and its number
         self._calls_sent: Counter[tuple[int, int]] = Counter()  # by rank and machine
         self._calls_received: Counter[int] = Counter()
         self._blocked: dict[int, Blocked] = {}
         self._leaving: dict[int, int] = {}
         self._gone: set[int] = set()
+        self._lost: dict[int, str] = {}  # by machine
         self._failure = ""
 
     @property
@@ -82,23 +59,27 @@ class Operations:
         return len(self._gone) == len(self._machine.machine_of)
 
     def is_done_with(self, machine: int) -> bool:
-        """Whether all of its ranks have finished, and no collective that they are in is under way here."""
         with self._lock:
-            ranks = {rank for rank, place in enumerate(self._machine.machine_of) if place == machine}
-            calls = (each.matching.first for each in self._operations.values() if each.matching and not each.error)
-            return ranks <= self._gone and all(ranks.isdisjoint(call.ranks) for call in calls)
+            return self.has_finished(machine) and not any(
+                machine in each.others and not each.error for each in self._operations.values()
+            )
+
+    def has_finished(self, machine: int) -> bool:
+        """Whether all of its ranks have."""
+        return all(rank in self._gone for rank, place in enumerate(self._machine.machine_of) if place == machine)
 
     def submit(self, submission: Submission) -> None:
-        """In the order of the rank's calls. If it is this machine's last call, it blocks while the shares are made."""
+        """In the order of each sequence's calls. This machine's last call blocks while the shares are made."""
         with self._lock:
-            submitted = []
+            call, submitted = submission.call, []
             if self._failure:
                 submission.on_done(Verdict(self._failure))
-            elif submission.call.ranks[0] == ANY_RANK:
-                self._any_source.append(_Wait(submission))
+            elif call.ranks[0] == ANY_RANK:
+                self._any_source.setdefault(_mailbox(call), OrderedDict())[submission.number] = submission
+                self._waits.add(submission, None)
             else:
                 submitted.append(self._submit(submission))
-            ready = [operation for operation in submitted + self._pair_any_source() if operation.start()]
+            ready = [operation for operation in submitted + self._pair_any_source(call) if operation.start()]
         for operation in ready:
             operation.run()
 
@@ -110,23 +91,25 @@ class Operations:
         operation = self._find(matching.id_of(call))
         assert operation is not None
         operation.submissions[call.rank] = submission = submission._replace(call=call)
-        self._waits[operation, call.rank] = _Wait(submission)
-        for machine in self._machine.others(call):
+        self._submitted[call.rank, submission.number] = operation
+        self._waits.add(submission, operation)
+        problem = operation.add(call)
+        for machine in operation.others:
             self._calls_sent[call.rank, machine] += 1
             self._tell(machine, call)
-        self._add(operation, call)
+        self._review(operation, call, problem)
         return operation
 
     def receive_call(self, machine: int, call: Call) -> None:
         matching.check(call, len(self._machine.machine_of))
-        if self._machine.machine_of[call.rank] != machine or not self._machine.own_ranks(call):
+        if self._machine.machine_of[call.rank] != machine or self._machine.own_ranks.isdisjoint(call.ranks):
             raise ProtocolError("the peer announced a call that is not its own, or not for this machine.")
         with self._lock:
             if operation := self._find(matching.id_of(call)):
-                self._add(operation, call)
+                self._review(operation, call, operation.add(call))
             self._calls_received[call.rank] += 1
             self._notice_leaving(call.rank)
-            ready = [operation for operation in self._pair_any_source() if operation.start()]
+            ready = [operation for operation in self._pair_any_source(call) if operation.start()]
         for operation in ready:
             operation.run()
 
@@ -138,31 +121,51 @@ class Operations:
 
     def _find(self, id_: bytes) -> Operation | None:
         if id_ not in self._operations and id_ not in self._ended:
-            if len(self._operations) >= _MAX_OPERATIONS:
-                raise ProtocolError(f"more than {_MAX_OPERATIONS:,} collectives are waiting for a rank to call them.")
+            if len(self._operations) >= (most := _MAX_OPERATIONS * len(self._machine.machine_of)):
+                raise ProtocolError(f"more than {most:,} collectives are waiting for a rank to call them.")
             self._operations[id_] = Operation(id_, self._machine)
         return self._operations.get(id_)
 
-    def _add(self, operation: Operation, call: Call) -> None:
-        if problem := operation.add(call):
+    def _review(self, operation: Operation, call: Call, problem: str | None) -> None:
+        """The call has been added to it."""
+        if matching.is_message(call) and call.ranks[1] in self._machine.own_ranks:
+            unreceived = self._unreceived.setdefault(_mailbox(call), OrderedDict())
+            if call.ranks[1] in operation.missing:
+                unreceived[call.ranks[0], call.number] = None
+            else:
+                unreceived.pop((call.ranks[0], call.number), None)
+            if not unreceived:
+                del self._unreceived[_mailbox(call)]
+        if problem:
             self._fail(operation, problem)
         self._miss_the_gone(operation)
         self._settle(operation)
 
-    def _pair_any_source(self) -> list[Operation]:
-        """A `recv` from any rank becomes one from the first rank whose next message to it has come."""
-        paired = []
-        for wait in list(self._any_source):
-            for operation in self._operations.values():
-                if operation.matching is None or (send := operation.matching.first).kind != "send":
-                    continue
-                recv = dataclasses.replace(wait.submission.call, ranks=(send.rank, wait.submission.call.rank))
-                sequence = matching.sequence_of(recv)
-                if sequence == matching.sequence_of(send) and send.number == self._numbers[recv.rank, sequence]:
-                    self._any_source.remove(wait)
-                    paired.append(self._submit(wait.submission._replace(call=recv)))
+    def _pair_any_source(self, call: Call) -> list[Operation]:
+        """After this call, a `recv` from any rank may become one from the first rank whose next message has come."""
+        paired: list[Operation] = []
+        while matching.is_message(call) and (waiting := self._any_source.get(mailbox := _mailbox(call))):
+            submission = next(iter(waiting.values()))
+            for sender, number in self._unreceived.get(mailbox, ()):
+                recv = dataclasses.replace(submission.call, ranks=(sender, submission.call.rank))
+                if number == self._numbers[recv.rank, matching.sequence_of(recv)]:
                     break
+            else:
+                break
+            self._drop_any_source(submission)
+            paired.append(self._submit(submission._replace(call=recv)))
         return paired
+
+    def _drop_any_source(self, submission: Submission) -> None:
+        self._waits.discard(submission)
+        del (waiting := self._any_source[_mailbox(submission.call)])[submission.number]
+        if not waiting:
+            del self._any_source[_mailbox(submission.call)]
+
+    def _fail_any_source(self, explain: Callable[[Call], str]) -> None:
+        for submission in [each for waiting in self._any_source.values() for each in waiting.values()]:
+            self._drop_any_source(submission)
+            submission.on_done(Verdict(explain(submission.call)))
 
     # Ending
 
@@ -172,9 +175,10 @@ class Operations:
             return
         submissions, operation.submissions, operation.exchange = operation.submissions, {}, None
         for rank, submission in submissions.items():
-            del self._waits[operation, rank]
+            del self._submitted[rank, submission.number]
+            self._waits.discard(submission)
             submission.on_done(Verdict(operation.error, submission.call.ranks[0]))
-        awaited = self._machine.own_ranks(operation.matching.first) & operation.missing
+        awaited = self._machine.own_ranks & operation.missing
         if awaited <= self._gone and self._operations.pop(operation.id, None) is not None:
             self._ended[operation.id] = None
             if len(self._ended) > _ENDS_REMEMBERED:
@@ -183,7 +187,7 @@ class Operations:
     def _fail(self, operation: Operation, reason: str, *, tell_others: bool = True) -> None:
         if not operation.error:
             operation.fail(reason)
-            for machine in self._machine.others(operation.matching.first) if operation.matching and tell_others else ():
+            for machine in operation.others if tell_others else ():
                 self._tell(machine, Failed(operation.id, reason))
             self._settle(operation)
 
@@ -201,10 +205,18 @@ class Operations:
         """Those that this machine's ranks are in, and every later call."""
         with self._lock:
             self._failure = self._failure or reason
-            for operation, _ in list(self._waits):
+            for operation in list(self._submitted.values()):
                 self._fail(operation, reason, tell_others=tell_others)
-            while self._any_source:
-                self._any_source.pop().submission.on_done(Verdict(reason))
+            self._fail_any_source(lambda _: reason)
+
+    def lose(self, machine: int, reason: str) -> None:
+        """Nothing more will come from it. The calls that need it fail, now and later, and the others go on."""
+        with self._lock:
+            if self.has_finished(machine):
+                self.receive_bye(machine)
+            self._lost[machine] = reason
+            for operation in list(self._operations.values()):
+                self._miss_the_gone(operation)
 
     def leave(self, rank: int) -> None:
         """One of this machine's ranks will call nothing more."""
@@ -242,17 +254,18 @@ class Operations:
                 f"{name_ranks(gone)} finished without making the call that rank {call.rank} is waiting in, "
                 f"{describe(call)}. Every rank must make the same calls before it ends.",
             )
+        for machine in self._lost.keys() & operation.others:
+            self._fail(operation, self._lost[machine])
 
     # Waiting
 
     def note_blocked(self, rank: int, number: int) -> None:
         """One of this machine's ranks does nothing but wait for its submission with this number."""
         with self._lock:
-            for (operation, caller), wait in self._waits.items():
-                if (caller, wait.submission.number) == (rank, number) and operation.missing:
-                    self._blocked[rank] = Blocked(rank, operation.id, 0)
-                    for machine in self._machine.others(wait.submission.call):
-                        self._tell(machine, Blocked(rank, operation.id, self._calls_sent[rank, machine]))
+            if (operation := self._submitted.get((rank, number))) and operation.missing:
+                self._blocked[rank] = Blocked(rank, operation.id, 0)
+                for machine in operation.others:
+                    self._tell(machine, Blocked(rank, operation.id, self._calls_sent[rank, machine]))
 
     def receive_blocked(self, machine: int, blocked: Blocked) -> None:
         self._machine.check_speaker(machine, blocked.rank)
@@ -266,9 +279,11 @@ class Operations:
             self._operations.get(blocked.operation) if blocked and blocked.calls == self._calls_received[rank] else None
         )
 
-    def _break_deadlock(self, rank: int, operation: Operation) -> None:
+    def _break_deadlock(self, rank: int) -> None:
         """Calls are matched within a group, so two ranks may each wait for the other in different groups."""
-        for other in operation.missing if self._blocked_in(rank) is operation else ():
+        if (operation := self._blocked_in(rank)) is None or operation.error:
+            return
+        for other in operation.missing:
             theirs = self._blocked_in(other)
             if theirs and theirs.matching and operation.matching and rank in theirs.missing and not theirs.error:
                 reason = matching.deadlock((rank, operation.matching.first), (other, theirs.matching.first))
@@ -278,18 +293,22 @@ class Operations:
     def tick(self, passed: float, stall_timeout: float, *, is_moving: bool) -> None:
         """Say who keeps the oldest call waiting, and end the calls whose own timeout has run out."""
         with self._lock:
-            tell_after: float | None = stall_timeout
-            for (operation, rank), wait in list(self._waits.items()):
-                self._break_deadlock(rank, operation)
-                if not operation.error and (missing := operation.missing):
-                    if problem := wait.add(passed, name_ranks(missing), is_moving=is_moving, tell_after=tell_after):
-                        self._fail(operation, problem)
-                    tell_after = None
-            for wait in list(self._any_source):
-                call = wait.submission.call
-                problem = wait.add(passed, "any rank", is_moving=is_moving, tell_after=tell_after)
-                if len(self._gone | {call.rank}) == len(self._machine.machine_of):
-                    problem = f"rank {call.rank} is waiting in {describe(call)}, and all the others have finished."
-                if problem:
-                    self._any_source.remove(wait)
+            for rank in self._machine.own_ranks & self._blocked.keys():
+                self._break_deadlock(rank)
+            for wait, problem in self._waits.tick(passed, stall_timeout, is_moving=is_moving):
+                if wait.operation is not None:
+                    self._fail(wait.operation, problem)
+                else:
+                    self._drop_any_source(wait.submission)
                     wait.submission.on_done(Verdict(problem))
+            if self._any_source and self._running() <= 1:
+                text = "rank {} is waiting in {}, and all the others have finished."
+                self._fail_any_source(lambda call: text.format(call.rank, describe(call)))
+
+    def _running(self) -> int:
+        machines = enumerate(self._machine.machine_of)
+        return sum(rank not in self._gone and machine not in self._lost for rank, machine in machines)
+
+
+def _mailbox(call: Call) -> _Mailbox:
+    return call.group, call.ranks[1], call.tag
