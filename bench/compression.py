@@ -69,7 +69,7 @@ def one_step(settings: Settings) -> Iterator[Result]:
     to_encode, to_decode = (itertools.cycle(map(memoryview, bases)) for _ in range(2))
 
     def encode(chunk: memoryview) -> bytes:
-        return codec.encode(chunk, Element(2, floating=True), next(to_encode), numeric=True)
+        return codec.encode(chunk, Element(2, floating=True), next(to_encode))
 
     def decode(encoded: memoryview, size: int) -> memoryview:
         codec.decode(encoded, out[:size], next(to_decode))

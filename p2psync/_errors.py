@@ -77,7 +77,7 @@ class LimitExceededError(SyncError):
 
 
 class ProtocolError(SyncError):
-    """The peer sent something invalid, or needs a feature that this release lacks."""
+    """The peer sent something invalid, or runs a release with another protocol."""
 
 
 class BadTicketError(UnreachableError, ValueError):

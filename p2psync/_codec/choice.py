@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     sparse: bool
 
 
-def choose(chunk: memoryview, element: Element, base: memoryview | None, numeric: bool, vectorised: bool) -> Choice:
+def choose(chunk: memoryview, element: Element, base: memoryview | None, vectorised: bool) -> Choice:
     """Takes tens of microseconds, too few to release the GIL for."""
     width = math.gcd(element.width, chunk.nbytes, 8)
     transform = Transform.ROTATE if element.floating and width > 1 else Transform.XOR
@@ -55,7 +55,7 @@ def choose(chunk: memoryview, element: Element, base: memoryview | None, numeric
     if base is not None:
         best = transform
         changed, delta_entropies = _native.survey(chunk, base, width, best, vectorised)
-        if numeric and changed > _SPARSE_UP_TO:
+        if changed > _SPARSE_UP_TO:
             _, difference_entropies = _native.survey(chunk, base, width, Transform.SUBTRACT, vectorised)
             if sum(difference_entropies) < sum(delta_entropies):
                 best, delta_entropies = Transform.SUBTRACT, difference_entropies

@@ -48,17 +48,15 @@ class Codec:
         self._decompressor = zstandard.ZstdDecompressor()
         self._memory = memoryview(b"")
 
-    def encode(
-        self, chunk: memoryview, element: Element, base: memoryview | None = None, *, numeric: bool = False
-    ) -> bytes | None:
+    def encode(self, chunk: memoryview, element: Element, base: memoryview | None = None) -> bytes | None:
         """Self-describing bytes that are shorter than the chunk, or None if encoding does not pay.
 
-        `base`, of the same length, is used only if it helps. `numeric` allows the methods of the feature
-        `numeric-deltas`. The GIL is released at most twice, unless the sample misleads.
+        `base`, of the same length, is used only if it helps. The GIL is released at most twice, unless the sample
+        misleads.
         """
-        choice = choose(chunk, element, base, numeric, self._vectorised)
+        choice = choose(chunk, element, base, self._vectorised)
         if base is not None and choice.sparse:
-            by_exponent = numeric and element.floating and 1 < choice.width <= _MAX_SPARSE_WIDTH
+            by_exponent = element.floating and 1 < choice.width <= _MAX_SPARSE_WIDTH
             if encoded := self._encode_sparse(chunk, base, choice.width, by_exponent):
                 return encoded
         return self._encode_planes(chunk, base if choice.delta else None, choice) if choice.mask else None
@@ -75,7 +73,7 @@ class Codec:
                 case _Method.PLANES:
                     self._decode_planes(encoded, out, None)
                 case unknown if not 0 < unknown <= max(_Method):
-                    raise ValueError(f"its method, {unknown}, is unknown to this release")
+                    raise ValueError(f"its method, {unknown}, is unknown")
                 case _ if base is None:
                     raise ValueError("it is a delta, and there is no base")
                 case _Method.XOR_PLANES | _Method.DIFFERENCE_PLANES:

@@ -22,8 +22,7 @@ from p2psync._net.lane import Lane
 from p2psync._staging import Stager, Streams
 from p2psync._store.served import Gone
 from p2psync._threads import Stop, for_each, stoppable
-from p2psync._wire.features import Feature
-from p2psync._wire.messages import MAX_CUTS, Data, Digest, Read
+from p2psync._wire.messages import MAX_CUTS, Data, Digest
 
 # A peer that replaces its version this often in a row while it is asked will go on doing so.
 _ATTEMPTS = 4
@@ -124,19 +123,15 @@ class Comparison:
 
 
 def _digests(name: str, version: bytes, chunk: int, cuts: Sequence[int], lane: Lane) -> list[bytes]:
-    """The hashes of a chunk's bytes between each cut and the next. A released peer can only send the chunk."""
+    """The hashes of a chunk's bytes between each cut and the next."""
 
-    def answer(request: Read | Digest, size: int) -> memoryview:
-        lane.send(request)
+    def answer(batch: tuple[int, ...]) -> memoryview:
+        lane.send(Digest(name, version, chunk, batch))
         if not isinstance(data := lane.receive(), Data):
             reject(data)
-        if data.size != size:
+        if data.size != (size := (len(batch) - 1) * HASH_BYTES):
             raise ProtocolError(f"the peer sent {data.size:,} bytes where {size:,} were asked for.")
         return lane.receive_bytes(size)
 
-    if Feature.FOLLOWING not in lane.features:
-        data = answer(Read(name, version, chunk, 1), cuts[-1])
-        return [digest(data[start:end]) for start, end in itertools.pairwise(cuts)]
     batches = (tuple(cuts[at : at + MAX_CUTS]) for at in range(0, len(cuts) - 1, MAX_CUTS - 1))
-    answers = (answer(Digest(name, version, chunk, batch), (len(batch) - 1) * HASH_BYTES) for batch in batches)
-    return split_hashes(b"".join(answers))
+    return split_hashes(b"".join(map(answer, batches)))

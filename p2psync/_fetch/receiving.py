@@ -23,7 +23,6 @@ from p2psync._net.lane import Lane, receive_buffer_size, scratch
 from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk
 from p2psync._store.history import MAX_CHAIN
 from p2psync._threads import in_thread
-from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data, Offer, Read
 from p2psync._wire.noise import TAG_BYTES
 from p2psync._wire.records import MAX_RECORD
@@ -86,7 +85,7 @@ class ChunkTransfer(ScheduledTransfer):
             # Receivers that trade chunks fill each other's links in both directions. Every window would take that queue
             # for its own and shrink to nothing, the donor's too, on which they all depend.
             self.source.window = None
-        elif is_due and self._in_pieces and Feature.PIECES in lane.features:
+        elif is_due and self._in_pieces:
             self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and not is_detour)
             self._is_on_detour = is_detour
 

@@ -77,7 +77,6 @@ class Lane:
         self._ahead = bytearray()
         self.peer_key = session.peer_key
         self.key = session.key
-        self.features = session.features
         """The optional parts of the protocol that both ends have."""
         self.path = path
         self.round_trip = round_trip

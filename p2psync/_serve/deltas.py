@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import trio
 
@@ -13,16 +13,11 @@ from p2psync._store.catalog import Catalog
 from p2psync._store.history import Change, budget, is_sparse, is_worth_sending
 from p2psync._store.served import ChunkSource, Gone
 from p2psync._store.snapshot import Snapshot
-from p2psync._wire.features import Feature
 
-Encode = Callable[[ChunkSource, range, tuple[ChunkSource, range] | None, bool], bytes | None]
+Encode = Callable[[ChunkSource, range, tuple[ChunkSource, range] | None], bytes | None]
 
 # A bridge is given up if it is not sparse after this many bytes of chunks.
 _TRIAL_BYTES = 8 << 20
-
-
-def takes_chains(features: Collection[Feature]) -> bool:
-    return Feature.FOLLOWING in features and Feature.NUMERIC_DELTAS in features
 
 
 class Deltas:
@@ -34,25 +29,22 @@ class Deltas:
         self._bridging = threading.Lock()
         self._bridged = 0
 
-    def find(
-        self, name: str, snapshot: Snapshot, chunk: int, base: bytes, features: Collection[Feature], *, shared: bool
-    ) -> list[bytes] | None:
+    def find(self, name: str, snapshot: Snapshot, chunk: int, base: bytes, *, shared: bool) -> list[bytes] | None:
         """Encodings to decode in turn, starting from `base`. None if no way leads from there, or none is short.
 
         A dense one is kept only if it is `shared`, which is to say that other receivers are connected.
         """
         history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(_span(snapshot, chunk))
-        numeric = Feature.NUMERIC_DELTAS in features
 
         def is_end(chunk_hash: bytes) -> bool:
-            is_known = history.get(Change(chunk_hash, new, numeric)) is not None
+            is_known = history.get(Change(chunk_hash, new)) is not None
             return is_known or self._catalog.find_base(name, chunk_hash) is not None
 
-        if not (takes_chains(features) or is_end(base)) or (found := history.chain(base, size, is_end)) is None:
+        if (found := history.chain(base, size, is_end)) is None:
             return None
         links, base = found
         if not (links and base == new):
-            if (last := self._delta(name, snapshot, chunk, Change(base, new, numeric), shared=shared)) is None:
+            if (last := self._delta(name, snapshot, chunk, Change(base, new), shared=shared)) is None:
                 return None
             links.append(last)
         return links if len(links) == 1 or is_worth_sending(links, size) else None
@@ -81,7 +73,7 @@ class Deltas:
         for old in (old for old in older if old.version and old.bounds == new.bounds):
             with contextlib.suppress(Gone):
                 for chunk in range(len(new.bounds) - 1):
-                    change, size = Change(old.hashes[chunk], new.hashes[chunk], True), len(_span(new, chunk))
+                    change, size = Change(old.hashes[chunk], new.hashes[chunk]), len(_span(new, chunk))
                     if change.base != change.new and not history.leads_on(change.base):
                         delta = self._delta(name, new, chunk, change, shared=False)
                         spent, covered = spent + (len(delta) if delta else size), covered + size
@@ -95,7 +87,7 @@ class Deltas:
             found = self._catalog.find_base(name, change.base)
             if found is None or len(_span(*found)) != len(span):
                 return None
-            return self._encode(snapshot, span, (found[0], _span(*found)), change.numeric)
+            return self._encode(snapshot, span, (found[0], _span(*found)))
 
         def limit(size: int) -> int | None:
             dense = not is_sparse(size, len(span))

@@ -19,7 +19,6 @@ from p2psync._store.snapshot import Snapshot
 from p2psync._text import printable
 from p2psync._threads import Stop, stoppable
 from p2psync._wire import messages
-from p2psync._wire.features import Feature
 from p2psync._wire.messages import Describe, Failure, Message, Offer, Working
 
 # Also how soon a donor notices that the receiver it is hashing for has gone.
@@ -79,7 +78,7 @@ class Offering:
         finally:
             self._receivers.offered(name, lane, now := time.monotonic(), offered)
         ahead, payload = "", difference or snapshot.manifest
-        if self._tracker is not None and Feature.FOLLOWING in lane.features:
+        if self._tracker is not None:
             ahead = self._tracker.ahead(
                 lane.key, version, lane.peer_key, request.ticket, now, name=name, base=request.base
             )

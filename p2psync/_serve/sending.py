@@ -12,7 +12,6 @@ from typing import Generic, TypeVar
 from p2psync._codec import Codec
 from p2psync._net.lane import Lane, scratch, send_buffer_size
 from p2psync._store.served import ChunkSource, Gone
-from p2psync._wire.features import Feature
 from p2psync._wire.messages import Data
 from p2psync._wire.records import MAX_RECORD
 
@@ -96,8 +95,7 @@ class ChunkSender:
         """Falls back to raw bytes where encoding does not pay. Raises `Gone` before it has sent anything."""
         with self._places.borrow(wait=False) as place:
             started = time.perf_counter()
-            numeric = Feature.NUMERIC_DELTAS in lane.features
-            encoded = self.encode(source, span, base, numeric) if place or len(span) <= _SMALL_PIECE else None
+            encoded = self.encode(source, span, base) if place or len(span) <= _SMALL_PIECE else None
             data = dataclasses.replace(
                 raw, size=len(encoded or span), cost=round((time.perf_counter() - started) * 1e6)
             )
@@ -106,13 +104,11 @@ class ChunkSender:
                     return lane.send_with_bytes(data, encoded, buffer or own_buffer)
         self.send_raw(lane, source, span, data, own_buffer)
 
-    def encode(
-        self, source: ChunkSource, span: range, base: tuple[ChunkSource, range] | None, numeric: bool
-    ) -> bytes | None:
+    def encode(self, source: ChunkSource, span: range, base: tuple[ChunkSource, range] | None) -> bytes | None:
         with self._codecs.borrow(wait=True) as codec, source.reading(span) as chunk, contextlib.ExitStack() as stack:
             assert codec is not None
             old = None
             if base is not None:
                 with contextlib.suppress(Gone):
                     old = stack.enter_context(base[0].reading(base[1]))
-            return codec.encode(chunk, source.element(span.start), old, numeric=numeric)
+            return codec.encode(chunk, source.element(span.start), old)

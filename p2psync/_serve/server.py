@@ -17,7 +17,7 @@ from p2psync._net.throttle import Throttle
 from p2psync._options import Settings
 from p2psync._report import Receiver
 from p2psync._serve.admission import Admission
-from p2psync._serve.deltas import Deltas, takes_chains
+from p2psync._serve.deltas import Deltas
 from p2psync._serve.offering import Offering
 from p2psync._serve.receivers import Receivers
 from p2psync._serve.sending import SMALL_RECORD, ChunkSender, record_buffer
@@ -142,7 +142,7 @@ class Server:
                     case Done() as request:
                         self._done(lane, request)
                     case _:
-                        lane.send(Failure(messages.UNSUPPORTED, "this release does not know that request"))
+                        lane.send(Failure(messages.UNSUPPORTED, "that is not a request"))
             except Gone:
                 lane.send(Failure(messages.GONE))
 
@@ -186,7 +186,7 @@ class Server:
         wants_delta = request.encoded and request.count == 1 and request.base and not (request.length or request.offset)
         if isinstance(source, Seed) and request.first in source.encoded:
             encoded = source.encoded[request.first]
-            if wants_delta and encoded.base == request.base and takes_chains(lane.features):
+            if wants_delta and encoded.base == request.base:
                 return self._sender.send_parts(lane, encoded.parts, Data(0, lanes=self._fair_lanes(lane)), buffer)
             if source.span(request.first, request.count) is None:
                 raise Gone
@@ -204,9 +204,7 @@ class Server:
             return self._sender.send_raw(lane, source, span[piece], data, buffer)
         if wants_delta and isinstance(source, Snapshot):
             started, shared = time.perf_counter(), len(self._peers) > 1
-            if parts := self._deltas.find(
-                request.name, source, request.first, request.base, lane.features, shared=shared
-            ):
+            if parts := self._deltas.find(request.name, source, request.first, request.base, shared=shared):
                 data = dataclasses.replace(data, cost=round((time.perf_counter() - started) * 1e6))
                 return self._sender.send_parts(lane, parts, data, buffer)
         base = None
@@ -226,7 +224,7 @@ class Server:
         name, version, peer, now = request.name, request.version, lane.peer_key, time.monotonic()
         if isinstance(source, Seed):
             final = source.final  # first, so that a final list is never one that was still growing
-            bitmap = source.bitmap(deltas=request.base == source.base and takes_chains(lane.features))
+            bitmap = source.bitmap(deltas=request.base == source.base)
             lane.send_with_bytes(Holdings(len(bitmap), final=final), bitmap, buffer)
         elif self._settings.reseed:
             holdings = self._tracker.gossip(lane.key, version, peer, request.ticket, now, name=name, base=request.base)

@@ -33,8 +33,6 @@ class Change(NamedTuple):
 
     base: bytes
     new: bytes
-    numeric: bool
-    """Whether the encoding may use the methods that released peers lack."""
 
 
 class History:
@@ -101,8 +99,7 @@ class History:
         with self._lock:
             self._deltas[change] = delta
             self.size += len(delta) + _ENTRY_BYTES
-            if change.numeric:
-                self._successors[change.base] = change
+            self._successors[change.base] = change
             self._trim(limit)
 
     def _trim(self, limit: int) -> None:

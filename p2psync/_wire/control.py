@@ -133,7 +133,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Unknown:
-    """A message from a later release."""
+    """A message of a type that the protocol lacks."""
 
 
 Control = (

@@ -6,6 +6,7 @@ returns the `Session`.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -14,10 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync._errors import ProtocolError
 from p2psync._packing import pack, unpack_map
-from p2psync._text import printable
-from p2psync._wire import features
-from p2psync._wire.aegis import Aegis
-from p2psync._wire.features import Feature
+from p2psync._wire import aegis
 from p2psync._wire.keys import SELECTOR_BYTES, selector
 from p2psync._wire.noise import PUBLIC_KEY_BYTES, TAG_BYTES, Garbled, SymmetricState, agree, public_key
 from p2psync._wire.records import HEADER_BYTES, RecordCipher, frame, frame_length
@@ -27,7 +25,8 @@ Script = Generator[bytes | int, bytes, T]
 
 # The blank line makes a web server answer at once, where it would otherwise wait for more headers.
 MAGIC = b"P2PSYNC PEER\r\n\r\n"
-VERSION = 1
+# Of all that peers say to each other. Only one is spoken, so any change that an older peer would misread raises it.
+VERSION = 2
 # All that an unauthenticated peer can make us hold.
 MAX_HANDSHAKE_FRAME = 4096
 
@@ -67,14 +66,13 @@ class Session:
     sending: RecordCipher
     receiving: RecordCipher
     peer_key: bytes
-    features: frozenset[Feature]
     key: bytes = field(repr=False)
     role: str = LANE
     """As the initiator named it."""
 
 
 def greeting(role: str = LANE) -> bytes:
-    fields = {"versions": [VERSION], "features": sorted(features.offered()), "requires": []}
+    fields = {"versions": [VERSION], "aegis": aegis.is_available()}
     return MAGIC + frame(pack({**fields, "role": role} if role else fields))
 
 
@@ -83,8 +81,8 @@ def _read_frame() -> Script[bytes]:
     return (yield length)
 
 
-def _greet(role: str) -> Script[tuple[bytes, frozenset[Feature], str]]:
-    """Exchange greetings. Returns the peer's, the features that both sides have, and the role that it names."""
+def _greet(role: str) -> Script[tuple[bytes, bool, str]]:
+    """Exchange greetings. Returns the peer's, whether both sides have AEGIS, and the role that it names."""
     yield greeting(role)
     # Five bytes tell services apart, and the shortest answer (a TLS alert) has seven.
     opening = yield 5
@@ -95,36 +93,32 @@ def _greet(role: str) -> Script[tuple[bytes, frozenset[Feature], str]]:
     body = yield from _read_frame()
     try:
         fields = unpack_map(body)
-        versions = set(fields["versions"])
-        theirs, requires = set(fields.get("features", ())), set(fields.get("requires", ()))
+        version = max(map(operator.index, fields["versions"]))
     except (ValueError, KeyError, TypeError):
         raise Garbled("an unreadable greeting") from None
-    if VERSION not in versions:
+    if version != VERSION:
+        release, side = ("an earlier", "on that machine") if version < VERSION else ("a later", "on this machine")
         raise ProtocolError(
-            f"the peer speaks protocol {printable(', '.join(map(str, versions)))}, and this release speaks {VERSION}. "
-            "Upgrade p2psync."
-        )
-    if lacking := requires - features.offered():
-        raise ProtocolError(
-            f"the peer requires {printable(', '.join(map(str, lacking)))}, which this release lacks. Upgrade p2psync."
+            f"the peer runs {release} release, which speaks protocol {version} where this one speaks {VERSION}. "
+            f"Upgrade p2psync {side}."
         )
     their_role = str(fields.get("role", LANE))
     if (their_role == RELAY) != (role == RELAY):
         raise WrongRole
-    return MAGIC + frame(body), frozenset(feature for feature in features.offered() if feature in theirs), their_role
+    return MAGIC + frame(body), fields.get("aegis") is True and aegis.is_available(), their_role
 
 
-def _split(noise: SymmetricState, shared: frozenset[Feature]) -> list[RecordCipher]:
+def _split(noise: SymmetricState, use_aegis: bool) -> list[RecordCipher]:
     """The initiator's sending cipher, then the responder's."""
     keys = noise.side_keys(_AEGIS_LABEL, 2)
     return [
-        RecordCipher(cipher, Aegis(key) if Feature.AEGIS in shared else None)
+        RecordCipher(cipher, aegis.Aegis(key) if use_aegis else None)
         for cipher, key in zip(noise.split(), keys, strict=True)
     ]
 
 
 def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, role: str = LANE) -> Script[Session]:
-    theirs, shared, _ = yield from _greet(role)
+    theirs, use_aegis, _ = yield from _greet(role)
     noise = SymmetricState(greeting(role) + theirs)
     ephemeral = X25519PrivateKey.generate()
 
@@ -151,17 +145,17 @@ def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, 
     yield frame(message + noise.encrypt_and_hash(b""))
 
     # Only this record shows that the responder holds the key.
-    sending, receiving = _split(noise, shared)
+    sending, receiving = _split(noise, use_aegis)
     proof = yield from _read_frame()
     if not proof:
         raise Refused
     receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
-    return Session(sending, receiving, peer_key, shared, key, role)
+    return Session(sending, receiving, peer_key, key, role)
 
 
 def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None], role: str = LANE) -> Script[Session]:
     """`find_key` gives the key that a selector names, if this node honours it."""
-    theirs, shared, their_role = yield from _greet(role)
+    theirs, use_aegis, their_role = yield from _greet(role)
     noise = SymmetricState(theirs + greeting(role))
 
     # -> e
@@ -190,8 +184,8 @@ def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None],
     noise.mix_key_and_hash(key)
     noise.decrypt_and_hash(message[_SEALED_KEY:])
 
-    receiving, sending = _split(noise, shared)
+    receiving, sending = _split(noise, use_aegis)
     proof = bytearray(HEADER_BYTES + TAG_BYTES)
     sending.seal(b"", memoryview(proof))
     yield bytes(proof)
-    return Session(sending, receiving, peer_key, shared, key, their_role)
+    return Session(sending, receiving, peer_key, key, their_role)

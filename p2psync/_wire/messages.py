@@ -72,9 +72,9 @@ class Read:
     """The hash of bytes that the receiver has, and that the chunk may be encoded against."""
     offset: int = 0
     length: int = 0
-    """If not 0, only so many bytes of the one chunk are wanted, from `offset` on. It takes the feature `pieces`."""
+    """If not 0, only so many bytes of the one chunk are wanted, from `offset` on."""
     rate: int = 0
-    """If not 0, the most bytes a second that this lane should send from now on. It takes that feature too."""
+    """If not 0, the most bytes a second that this lane should send from now on."""
 
 
 @dataclass(frozen=True)
@@ -145,18 +145,6 @@ class Holdings:
 
 
 @dataclass(frozen=True)
-class Share:
-    """A member's values for one chunk of an averaging round, as a payload of `size` bytes. Asks for `Data`."""
-
-    round: bytes
-    layout: bytes
-    """A digest of how the member has cut its tensors into chunks."""
-    chunk: int
-    weight: float
-    size: int
-
-
-@dataclass(frozen=True)
 class Open:
     """Asks that a service take over the lane. The same message comes back if it does."""
 
@@ -219,7 +207,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Unknown:
-    """A message from a later release."""
+    """A message of a type that the protocol lacks."""
 
 
 NO_STATE = "no-state"
@@ -239,7 +227,6 @@ Message = (
     | Done
     | Gossip
     | Holdings
-    | Share
     | Open
     | Attach
     | Piece

@@ -15,10 +15,10 @@ M = TypeVar("M")
 
 
 class Vocabulary(Generic[M]):
-    """The classes of a union, one of which is named `Unknown` and stands for the messages of later releases.
+    """The classes of a union, one of which is named `Unknown` and stands for any other type of message.
 
     A field is a plain value, an `Address`, a `tuple[X, ...]` or an `X | None`. Unknown fields are ignored and missing
-    ones take their defaults, so a message can gain a field with a default and still be read by every release.
+    ones take their defaults.
     """
 
     def __init__(self, union: object) -> None:

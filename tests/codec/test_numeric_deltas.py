@@ -9,10 +9,10 @@ import pytest
 from p2psync import _native
 from p2psync._codec import Codec, CodecError
 from tests.codec import test_codec
-from tests.codec.test_codec import BF16, FP32, MIB, SPARSE, bf16, decode, fp32, nudged, random_case, round_trip, view
+from tests.codec.test_codec import BF16, FP32, MIB, SPARSE, bf16, decode, fp32, nudged, round_trip, view
 
 codec, rng = test_codec.codec, test_codec.rng
-BY_EXPONENT, DIFFERENCE_PLANES = 4, 5
+BY_EXPONENT, DIFFERENCE_PLANES = test_codec.BY_EXPONENT, test_codec.DIFFERENCE_PLANES
 
 
 def as_bf16(values):
@@ -64,26 +64,13 @@ def test_changes_by_exponent_follow_the_specification_under_both_kernels(rng):
     for _ in range(150):
         element = (BF16, FP32)[rng.integers(2)]
         data, base = scattered(rng, element.width, int(rng.integers(1000, 12000)))
-        encoded = round_trip(vectorised, data, element, base, numeric=True)
-        assert encoded == round_trip(portable, data, element, base, numeric=True)
+        encoded = round_trip(vectorised, data, element, base)
+        assert encoded == round_trip(portable, data, element, base)
         if encoded and encoded[0] == BY_EXPONENT:
             assert np.array_equal(as_documented(encoded, base), data)
-            assert len(encoded) <= len(round_trip(vectorised, data, element, base))
+            assert len(encoded) <= len(round_trip(vectorised, data, element._replace(floating=False), base))
             seen += 1
     assert seen > 30
-
-
-def test_any_chunk_comes_back_exactly_and_a_released_peer_gets_no_new_method(rng):
-    vectorised, portable, widths = Codec(), Codec(vectorised=False), set()
-    for _ in range(500):
-        case = random_case(rng)
-        encoded, released = round_trip(vectorised, *case, numeric=True), round_trip(vectorised, *case)
-        assert encoded == round_trip(portable, *case, numeric=True)
-        assert not released or released[0] <= SPARSE
-        if encoded and encoded[0] == DIFFERENCE_PLANES:
-            assert encoded[0] in (BY_EXPONENT, DIFFERENCE_PLANES)
-            widths.add(encoded[1])
-    assert widths == {1, 2, 4, 8}
 
 
 @pytest.mark.parametrize("vectorised", [True, False])
@@ -108,19 +95,23 @@ def test_difference_planes_follow_their_definition_at_every_length(rng, width, v
         pytest.param(1e-6, np.float32, FP32, DIFFERENCE_PLANES, 0.95, id="fp32"),
     ],
 )
-def test_an_optimizer_step_takes_fewer_bytes_than_before(codec, rng, rate, cast, element, method, at_most):
+def test_an_optimizer_step_takes_fewer_bytes_than_by_plain_deltas(codec, rng, rate, cast, element, method, at_most):
     data, base = stepped(rng, MIB // element.width, rate, cast)
-    encoded = round_trip(codec, data, element, base, numeric=True)
+    encoded = round_trip(codec, data, element, base)
     assert encoded[0] == method
-    assert len(encoded) <= at_most * len(round_trip(codec, data, element, base))
+    if method == BY_EXPONENT:
+        plain = round_trip(codec, data, element._replace(floating=False), base)
+    else:
+        plain = round_trip(codec, data.view(np.uint8) ^ base.view(np.uint8), element)
+    assert len(encoded) <= at_most * len(plain)
 
 
 def test_a_handful_of_changes_stays_plainly_sparse(codec, rng):
     base = bf16(rng)
-    assert round_trip(codec, nudged(rng, base, 0.0001), BF16, base, numeric=True)[0] == SPARSE
+    assert round_trip(codec, nudged(rng, base, 0.0001), BF16, base)[0] == SPARSE
 
 
-# Golden bytes, which docs/internals/codec.md explains. Every later release must decode them; never regenerate them.
+# Golden bytes, which docs/internals/codec.md explains. Never regenerate them from the code.
 BASE = struct.pack("<32H", *[0x3F80, 0x3C00] * 16)  # bf16: 1 and 1/128 in turn
 MOVED = struct.pack("<32H", *((0x3F80, 0x3C00)[i % 2] + {1: 2, 3: -1, 20: 1}.get(i, 0) for i in range(32)))
 GOLDEN = {
@@ -173,7 +164,7 @@ def test_malformed_input_is_named(codec, encoded, reason):
 
 def test_damage_raises_only_codec_errors(codec, rng):
     data, base = stepped(rng, 5000, 1e-5)
-    encoded = round_trip(codec, data, BF16, base, numeric=True)
+    encoded = round_trip(codec, data, BF16, base)
     assert encoded[0] == BY_EXPONENT
     for at in range(len(encoded)):
         with pytest.raises(CodecError):

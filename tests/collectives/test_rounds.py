@@ -11,7 +11,6 @@ from p2psync._collectives.averaging.chunks import Exact, Round, TensorPart, cut
 from p2psync._collectives.averaging.member import Member, Outcome
 from p2psync._collectives.averaging.reducer import Reducer
 from p2psync._node import api
-from p2psync._wire import features
 
 PART = 1 << 17
 
@@ -23,7 +22,7 @@ class Group:
         for name, core in self.cores.items():
             dial = functools.partial(self._dialer, name)
             parts = core.network, core.server, core.stager, core.settings
-            self.members[name] = Member("averaging", *parts, Reducer(lambda _: True, None), dial)
+            self.members[name] = Member("averaging", *parts, Reducer(lambda _: True), dial)
 
     def _dialer(self, name, other):
         return self.cores[name].dialer(self.cores[other].ticket(self.members[other].grant(name)))
@@ -47,10 +46,7 @@ def gradients(count, size=3 << 19):
     return [torch.randn(size, generator=torch.Generator().manual_seed(seed)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("has_channels", [True, False], ids=["channels", "as with a released peer"])
-def test_every_member_ends_with_the_mean_and_its_figures(make_node, monkeypatch, has_channels):
-    if not has_channels:
-        monkeypatch.setattr(features, "offered", frozenset)
+def test_every_member_ends_with_the_mean_and_its_figures(make_node):
     group = Group([make_node(compression="off") for _ in range(3)])
     for _ in range(2):
         mean = torch.stack(tensors := gradients(3)).mean(0)

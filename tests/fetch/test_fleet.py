@@ -9,7 +9,6 @@ import p2psync
 from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._serve.sending import ChunkSender
 from p2psync._serve.tracker import PROMPT_S, Tracker
-from p2psync._wire import features
 from tests.fetch.support import SIZE, blank, nudge, weights
 from tests.support import MIB, assert_same, noise, wait_until
 
@@ -67,21 +66,6 @@ def test_deltas_lead_on_from_a_version_that_no_other_follower_came_by(donor, mak
         donor.publish(nudge(state, step), step=step)
     got = next(idle)
     assert got.report.wire_bytes < 4 * SIZE / 50
-    assert_same(got.state, state)
-
-
-def test_a_released_follower_is_sent_no_chain(donor, make_node, monkeypatch):
-    donor.publish(state := weights())
-    fast = follower(make_node(listen=None), donor)
-    with monkeypatch.context() as patch:
-        patch.setattr(features, "offered", frozenset)
-        idle = follower(make_node(listen=None), donor)
-        for step in range(1, 4):
-            settled(donor, 0, step - 1)
-            donor.publish(nudge(state, step), step=step)
-            next(fast)
-        got = next(idle)
-    assert got.report.wire_bytes > SIZE / 2
     assert_same(got.state, state)
 
 

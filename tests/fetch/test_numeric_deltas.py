@@ -1,17 +1,12 @@
-"""The codec's newer deltas, between nodes."""
+"""The codec's numeric deltas, between nodes."""
 
-import pytest
 import torch
 
 from p2psync._codec import Codec
-from p2psync._wire import features
 from tests.support import assert_same
 
 
-@pytest.mark.parametrize(("negotiated", "expected"), [(True, {4, 5}), (False, {2, 3})])
-def test_numeric_deltas_go_only_to_a_peer_that_names_them(make_node, monkeypatch, negotiated, expected):
-    if not negotiated:
-        monkeypatch.setattr(features, "offered", frozenset)
+def test_a_small_step_travels_as_numeric_deltas(make_node, monkeypatch):
     donor, joiner = make_node(compression="on"), make_node(listen=None)
     before, step = torch.randn(2, 1 << 20, generator=torch.Generator().manual_seed(0)) / 50
     donor.publish(target := {"sparse": before.bfloat16(), "dense": before.clone()}, step=1)
@@ -23,4 +18,4 @@ def test_numeric_deltas_go_only_to_a_peer_that_names_them(make_node, monkeypatch
     donor.publish(state := {"sparse": after.bfloat16(), "dense": after}, step=2)
     joiner.fetch(donor.ticket, into=target)
     assert_same(target, state)
-    assert methods == expected
+    assert methods == {4, 5}

@@ -9,7 +9,6 @@ from p2psync._lanes import schedule
 from p2psync._lanes.pieces import MIN_PIECE
 from p2psync._serve.server import Server
 from p2psync._store.assembly import Assembly
-from p2psync._wire import features
 from tests.fetch.test_deltas import nudge, weights
 from tests.support import MIB, assert_same, noise
 
@@ -60,13 +59,6 @@ def test_a_wrong_piece_is_put_down_to_the_peer_that_sent_it(make_node, joiner, l
     got = joiner.fetch([liar.ticket, honest.ticket])
     assert_same(got.state, state)
     assert "does not match the manifest" in got.report.sources[0].error and got.report.sources[1].error is None
-
-
-def test_a_donor_without_the_feature_is_asked_for_whole_chunks(donor, joiner, monkeypatch, lengths):
-    monkeypatch.setattr(features, "offered", frozenset)
-    donor.publish(state := noise(4))
-    assert_same(joiner.fetch(donor.ticket).state, state)
-    assert set(lengths) == {0}
 
 
 def test_progress_moves_within_a_chunk_and_never_back(make_node, joiner):

@@ -94,7 +94,7 @@ def extra_states(data):
         _extra.wanted(skeleton, [])
 
 
-_terms = {"versions": [1], "exact": True, "part_size": 1, "custom": ""}
+_terms = {"protocol": 2, "exact": True, "part_size": 1, "custom": ""}
 
 
 @target(MSGPackSerializer.dumps([1.0, 0, b"", _terms]))

@@ -51,7 +51,6 @@ from p2psync._training.replica import Recovery
 from p2psync._training.state import Capture, parts_for
 from p2psync._wire import aegis, control, handshake, messages, ticket
 from p2psync._wire.address import Address
-from p2psync._wire.features import Feature
 from p2psync._wire.noise import CipherState, Garbled
 from p2psync._wire.records import RecordCipher, frame
 
@@ -128,7 +127,7 @@ def handshakes(data):
     _play(handshake.respond(STATIC, lambda _: KEY), data)
 
 
-@target(pack({"versions": [1], "features": ["a"], "requires": [], "role": "link"}), errors=HANDSHAKE_ERRORS)
+@target(pack({"versions": [handshake.VERSION], "aegis": True, "role": "link"}), errors=HANDSHAKE_ERRORS)
 def greetings(data):
     _play(handshake.respond(STATIC, lambda _: KEY), handshake.MAGIC + frame(data))
 
@@ -147,12 +146,12 @@ def _sealed(payload):
 
 
 @contextlib.contextmanager
-def _lane_holding(data, features=frozenset()):
+def _lane_holding(data):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        yield Lane(ours, handshake.Session(_cipher(), _cipher(), KEY, features, KEY), path="direct", round_trip=0)
+        yield Lane(ours, handshake.Session(_cipher(), _cipher(), KEY, KEY), path="direct", round_trip=0)
 
 
 @target(*map(_sealed, _PAYLOADS), errors=(SyncError, *LANE_FAULTS))
@@ -175,7 +174,6 @@ def records(data):
             messages.Read("a", KEY, 1, 2, True, KEY),
             messages.Digest("a", KEY, 1, (0, 64)),
             messages.Holdings(1, "a b", 1, 2),
-            messages.Share(KEY, KEY, 1, 0.5, 9),
             messages.Failure("gone", "text"),
         ],
     )
@@ -267,7 +265,7 @@ _served.compute_hashes(Stop())
 )
 def requests_to_a_donor(data):
     if isinstance(request := messages.decode(data), messages.Read | messages.Digest | messages.Gossip):
-        with _lane_holding(b"", frozenset(Feature)) as lane:
+        with _lane_holding(b"") as lane:
             _donor.server._answer(lane, _Peer(None), request, record_buffer(SMALL_RECORD))
             assert lane.sent
 
@@ -292,10 +290,10 @@ _halves = _weights.view(torch.int16)
 BASE = memoryview(_weights.numpy().tobytes())
 
 
-def _encoded(values, base=None, cut=0, width=4, numeric=False):
+def _encoded(values, base=None, cut=0, width=4):
     data = values.numpy().tobytes()[: len(BASE) - cut]
     element = Element(width, True)
-    return Codec().encode(memoryview(data), element, base and base[: len(data)], numeric=numeric) + bytes([cut])
+    return Codec().encode(memoryview(data), element, base and base[: len(data)]) + bytes([cut])
 
 
 @target(
@@ -303,8 +301,8 @@ def _encoded(values, base=None, cut=0, width=4, numeric=False):
     _encoded(_weights.bfloat16().float(), cut=28),
     _encoded(_weights * 1.00001, BASE, cut=100),
     _encoded(torch.where(_weights > 2, 0, _weights), BASE),
-    _encoded(_weights * 1.00001, BASE, cut=100, numeric=True),
-    _encoded(_halves + ((_halves >> 7 & 255) == 127), BASE, width=2, numeric=True),
+    _encoded(_weights * 1.00001, BASE, cut=100),
+    _encoded(_halves + ((_halves >> 7 & 255) == 127), BASE, width=2),
     bytes.fromhex("04 04 81 d7 37 00 24 9a bf bf 00 83 90 0a 00"),  # by exponent, 4 bytes wide
 )
 def codecs(data):

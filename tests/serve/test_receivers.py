@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import p2psync
-from p2psync._wire import features
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 
@@ -65,10 +64,7 @@ def model(seed=0):
     return torch.nn.Sequential(torch.nn.Linear(1001, 700), torch.nn.LayerNorm(700), torch.nn.Linear(700, 3))
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_compare_names_exactly_what_differs_and_writes_nothing(donor, joiner, monkeypatch, released):
-    if released:
-        monkeypatch.setattr(features, "offered", frozenset)
+def test_compare_names_exactly_what_differs_and_writes_nothing(donor, joiner):
     donor.publish(model().state_dict())
     ours = model()
     assert joiner.compare(donor.ticket, ours) == []
@@ -77,8 +73,7 @@ def test_compare_names_exactly_what_differs_and_writes_nothing(donor, joiner, mo
     before = {name: tensor.clone() for name, tensor in ours.state_dict().items()}
     assert joiner.compare(donor.ticket, ours) == ["0.weight", "1.bias"]
     assert_same(dict(ours.state_dict()), before)
-    if not released:
-        assert donor.receivers()[0].wire_bytes < 4000
+    assert donor.receivers()[0].wire_bytes < 4000
 
 
 def test_compare_covers_every_kind_of_value(donor, joiner):

@@ -8,8 +8,7 @@ import pytest
 import torch
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from p2psync._wire import aegis, features, handshake, records
-from p2psync._wire.features import Feature
+from p2psync._wire import aegis, handshake, records
 from p2psync._wire.noise import Garbled
 from p2psync._wire.records import MIN_AEGIS_RECORD, frame
 from tests.wire.test_wire import (
@@ -67,7 +66,6 @@ def test_long_records_follow_the_specification_and_short_ones_stay_noise(monkeyp
 def test_the_bytes_are_the_documented_ones(monkeypatch):
     ephemerals = iter(X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (3, 4))
     monkeypatch.setattr(X25519PrivateKey, "generate", lambda: next(ephemerals))
-    monkeypatch.setattr(features, "offered", lambda: frozenset({Feature.AEGIS}))
     record = seal(connected()[0].sending, LONG)
     assert (record[:24] + record[-16:]).hex() == documented("aegis record").hex()
 
@@ -99,9 +97,9 @@ def test_a_damaged_record_leaves_none_of_its_plaintext(position):
     assert b"ssss" not in out
 
 
-def test_striking_the_feature_from_the_greetings_breaks_the_handshake(monkeypatch):
+def test_striking_aegis_from_the_greetings_breaks_the_handshake(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(features, "offered", frozenset)
+        patch.setattr(aegis, "is_available", bool)
         stripped = handshake.greeting()
     alice, bob = initiator(), responder()
     assert alice.feed() == bob.feed() != stripped
@@ -135,7 +133,7 @@ def ignores_the_tag(decrypt):
 )
 def test_a_binding_that_fails_the_test_vectors_is_not_offered(first_use, monkeypatch, caplog, name, spoil):
     monkeypatch.setattr(binding, name, spoil(getattr(binding, name)))
-    assert Feature.AEGIS not in features.offered()
+    assert not aegis.is_available()
     assert "fails AEGIS's test vectors" in caplog.text
 
 

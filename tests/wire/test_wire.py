@@ -1,8 +1,10 @@
 """The wire protocol: its golden bytes, and its handshake against an independent Noise."""
 
+import contextlib
 import hmac
 import itertools
 import re
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -19,7 +21,7 @@ from noise.connection import Keypair, NoiseConnection
 
 from p2psync import ProtocolError
 from p2psync._format import manifest
-from p2psync._wire import features, handshake, messages, records
+from p2psync._wire import aegis, handshake, messages, records
 from p2psync._wire.keys import selector
 from p2psync._wire.noise import Garbled, public_key
 from p2psync._wire.records import frame
@@ -193,37 +195,26 @@ def test_records_cannot_be_replayed_or_reflected():
             unseal(cipher, record)
 
 
-def greet(**fields):
-    alice = initiator()
-    alice.feed()
-    return alice.feed(handshake.MAGIC + frame(msgpack.packb({"versions": [1], **fields})))
+@pytest.mark.parametrize(("version", "side"), [(1, "that"), (3, "this")])
+def test_a_peer_on_another_protocol_gets_one_message_that_says_which_side_to_upgrade(joiner, version, side):
+    def greet():
+        with contextlib.suppress(OSError):
+            while True:
+                with server.accept()[0] as connection:
+                    fields = {"versions": [version], "features": ["pieces"], "requires": []}
+                    connection.sendall(handshake.MAGIC + frame(msgpack.packb(fields)))
+                    while connection.recv(1000):
+                        pass
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=greet, daemon=True).start()
+        with pytest.raises(ProtocolError, match=f"protocol {version} .* Upgrade p2psync on {side} machine") as raised:
+            joiner.fetch(f"127.0.0.1:{server.getsockname()[1]}")
+        server.shutdown(socket.SHUT_RDWR)
+    assert str(raised.value).count("Upgrade") == 1
 
 
-def test_later_releases_can_add_to_the_greeting():
-    assert greet(versions=[1, 2], features=["teleport"], colour="blue")
-    with pytest.raises(ProtocolError, match="requires teleport"):
-        greet(requires=["teleport"])
-    with pytest.raises(ProtocolError, match="speaks protocol 2"):
-        greet(versions=[2])
-
-
-def test_a_connection_has_the_features_that_both_sides_name(monkeypatch):
-    def speaking(end, *names):
-        def feed(data=b"", feed=end.feed):
-            monkeypatch.setattr(features, "offered", lambda: frozenset(names))
-            return feed(data)
-
-        end.feed = feed
-        return end
-
-    monkeypatch.setattr(features, "offered", lambda: frozenset({"a", "b"}))
-    alice = speaking(initiator(), "a", "b")
-    monkeypatch.setattr(features, "offered", lambda: frozenset({"b", "c"}))
-    converse(alice, bob := speaking(responder(), "b", "c"))
-    assert alice.session.features == bob.session.features == {"b"}
-
-
-def test_later_releases_can_add_fields_and_messages():
+def test_unknown_fields_and_messages_are_no_fault():
     assert messages.decode(msgpack.packb({"type": "data", "size": 5, "colour": "blue"})) == messages.Data(5)
     assert messages.decode(msgpack.packb({"type": "teleport"})) == messages.Unknown()
 
@@ -238,7 +229,7 @@ def test_junk_is_a_protocol_error(data):
 
 
 def documented(name):
-    """Released peers depend on these bytes, so the specification holds them and the code must match it."""
+    """The specification holds these bytes, so that no change to them goes unnoticed."""
     text = (Path(__file__).parents[2] / "docs" / "internals" / "protocol.md").read_text()
     return bytes.fromhex(re.search(rf"^# {name}\n([0-9a-f \n]+)", text, re.M)[1])
 
@@ -246,7 +237,7 @@ def documented(name):
 def golden_bytes(monkeypatch):
     ephemerals = iter(X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (3, 4))
     monkeypatch.setattr(X25519PrivateKey, "generate", lambda: next(ephemerals))
-    monkeypatch.setattr(features, "offered", frozenset)
+    monkeypatch.setattr(aegis, "is_available", bool)
     transcript = converse(alice := initiator(), responder())
     head, _, _ = manifest.draft({"w": torch.tensor([1.0, 2.0]), "lr": 0.5})
     chunk = bytes.fromhex("0000803f00000040").ljust(64, b"\0")

@@ -162,7 +162,7 @@ class Member:
             partner.invite(own)
 
         def activity(member: bytes) -> tuple[int, int]:
-            return partners[member].received, partners[member].lanes
+            return partners[member].received, partners[member].channel.lanes
 
         async def watch() -> None:
             with uses:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from p2psync._wire.messages import Share, Unknown
+from p2psync._wire.messages import Unknown
 from p2psync._wire.vocabulary import Vocabulary
 
 
@@ -20,6 +20,18 @@ class Ready:
     """The reducer takes shares."""
 
     round: bytes
+
+
+@dataclass(frozen=True)
+class Share:
+    """A member's values for one chunk of an averaging round, as a payload of `size` bytes."""
+
+    round: bytes
+    layout: bytes
+    """A digest of how the member has cut its tensors into chunks."""
+    chunk: int
+    weight: float
+    size: int
 
 
 @dataclass(frozen=True)

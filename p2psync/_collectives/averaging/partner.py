@@ -12,24 +12,21 @@ import trio
 
 from p2psync._collectives.averaging import messages
 from p2psync._collectives.averaging.chunks import Answer
-from p2psync._collectives.averaging.messages import Finished, Head, Mean, Ready, Refusal, Waiting
+from p2psync._collectives.averaging.messages import Finished, Head, Mean, Ready, Refusal, Share, Waiting
 from p2psync._collectives.averaging.reducer import Reducer, add_share, check_share
 from p2psync._collectives.averaging.reducer_round import ReducerRound
-from p2psync._collectives.averaging.released_reducer import ServedLane
-from p2psync._collectives.averaging.released_sender import send_by_requests
 from p2psync._collectives.averaging.sending import Sending, left_out
-from p2psync._collectives.channel import Channel, NoChannels, Slot, new_buffer
+from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._errors import ProtocolError, StalledError, SyncError, ungrouped
 from p2psync._lanes.health import TICK_S, PeerHealth
 from p2psync._lanes.pool import LanePool
-from p2psync._lanes.traffic import Traffic
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._net.lane import Lane
 from p2psync._options import Settings
 from p2psync._store.served import Gone
 from p2psync._threads import Stop, stoppable
-from p2psync._wire.messages import Attach, Share
+from p2psync._wire.messages import Attach
 
 # A reducer may be ready for a few rounds that this member has yet to begin.
 _ROUNDS_REMEMBERED = 8
@@ -48,19 +45,16 @@ class Partner:
         spawn: Callable[[Callable[[], Awaitable[object]]], None],
     ) -> None:
         self._member, self._reducer, self._settings = member, reducer, settings
-        self._pace, self._spawn = pace, spawn
+        self._spawn = spawn
         self.channel = Channel(self._accept, settings, pace, outlives_peer=True)
         self.channel.in_use = False
         self.used_at = trio.current_time()
         self._pool = LanePool(dialer)
-        self._plain = Traffic()  # the lanes that are not the channel's
-        self._plain_path: str | None = None
         self._counted = (0, 0)
         self._by_path: collections.Counter[str] = collections.Counter()
         self._users = 0
         self._sendings: dict[bytes, Sending] = {}
         self._ready: collections.deque[bytes] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
-        self._has_channels = True
         self._life = trio.CancelScope()
         self._dialling: trio.CancelScope | None = None
 
@@ -90,43 +84,23 @@ class Partner:
             self.channel.in_use &= self.in_use
 
     @property
-    def path(self) -> str | None:
-        return self.channel.path or self._plain_path
-
-    @property
     def received(self) -> int:
-        return self.channel.traffic.received + self._plain.received
-
-    @property
-    def lanes(self) -> int:
-        return self.channel.lanes + sum(not lane.aborted.is_set() for lane in self._plain.open)
+        return self.channel.traffic.received
 
     def busiest_path(self) -> str | None:
         """The one that has brought the most since the last call."""
-        before, self._by_path = self._by_path, self.channel.traffic.received_by_path() + self._plain.received_by_path()
-        return next((path for path, _ in (self._by_path - before).most_common(1)), self.path)
+        before, self._by_path = self._by_path, self.channel.traffic.received_by_path()
+        return next((path for path, _ in (self._by_path - before).most_common(1)), self.channel.path)
 
     def count_bytes(self) -> tuple[int, int]:
         """Those sent and those received since the last call."""
-        before, self._counted = self._counted, (self.channel.traffic.sent + self._plain.sent, self.received)
+        before, self._counted = self._counted, (self.channel.traffic.sent, self.received)
         return self._counted[0] - before[0], self._counted[1] - before[1]
 
     async def serve(self, lane: Lane) -> None:
         """A lane that the member has dialled, until it breaks."""
         if isinstance(first := await lane.run(lane.receive), Attach):
-            return await self.channel.serve(lane, first)
-        self._adopt(lane)
-        try:
-            await ServedLane(self._reducer, self._member, lane).serve(first)
-        finally:
-            lane.abort()
-
-    def _adopt(self, lane: Lane) -> None:
-        """A lane without a channel, which may have served an earlier round."""
-        for broken in [other for other in self._plain.open if other.aborted.is_set()]:
-            self._plain.remove(broken)
-        self._plain.add(lane)
-        self._plain_path, lane.pace = lane.path, lane.pace or self._pace
+            await self.channel.serve(lane, first)
 
     # As its sender
 
@@ -134,11 +108,7 @@ class Partner:
         """Raises a `SyncError` if the member fails. Chunks that it has not answered then stay as they are."""
         timeout = sending.round.reducer_timeout or self._settings.stall_timeout
         with self.using(), contextlib.closing(sending):
-            if self._has_channels:
-                with contextlib.suppress(NoChannels):
-                    return await self._send_on_channel(sending, crowd, timeout)
-                self._has_channels = self.channel.in_use = False
-            await send_by_requests(self._pool, sending, crowd, timeout, self._adopt)
+            await self._send_on_channel(sending, crowd, timeout)
 
     async def _send_on_channel(self, sending: Sending, crowd: int, timeout: float) -> None:
         round_id = sending.round.id
@@ -176,7 +146,7 @@ class Partner:
         done = 1 - len(sending.unanswered) / len(sending.chunks)
         raise StalledError(
             f"no data for {timeout:g} s while averaging, at {done:.0%} of its part. "
-            f"Peer {self._pool.label} ({self.path}) stopped answering."
+            f"Peer {self._pool.label} ({self.channel.path}) stopped answering."
         )
 
     async def _dial(self, scope: trio.CancelScope) -> None:
@@ -186,7 +156,7 @@ class Partner:
             with scope:
                 await self._pool.run(self.channel, health, lambda: "while averaging")
         except SyncError as error:
-            if isinstance(error, NoChannels) or not self.channel.lanes:
+            if not self.channel.lanes:
                 for sending in self._sendings.values():
                     sending.fail(error)
         finally:

@@ -1,4 +1,4 @@
-"""A member's rounds as a reducer: taking shares, however they travel."""
+"""A member's rounds as a reducer, and the shares that it takes for them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable
 
 from p2psync._collectives.averaging.chunks import Answer
+from p2psync._collectives.averaging.messages import Share
 from p2psync._collectives.averaging.reducer_round import ReducerRound
 from p2psync._errors import ProtocolError
 from p2psync._store.served import Gone
-from p2psync._wire.messages import Share
 
 # A sender that asks after one of these is refused at once, and not kept waiting for a round that is yet to begin.
 _ROUNDS_REMEMBERED = 64
@@ -20,31 +20,29 @@ _ROUNDS_REMEMBERED = 64
 class Reducer:
     """Any thread may use it."""
 
-    def __init__(self, is_expecting: Callable[[bytes], bool], patience: float | None) -> None:
-        """A sender waits for an unknown round while one `is_expecting` it, and for at most `patience` seconds."""
+    def __init__(self, is_expecting: Callable[[bytes], bool]) -> None:
+        """A sender waits for an unknown round while one `is_expecting` it."""
         self._is_expecting = is_expecting
-        self.patience = patience or math.inf
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self.rounds: dict[bytes, ReducerRound] = {}
         self._past: collections.deque[bytes] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
 
     def open(self, round_: ReducerRound) -> None:
-        with self._changed:
+        with self._lock:
             self.rounds[round_.round.id] = round_
-            self._changed.notify_all()
 
     def close(self, round_: ReducerRound) -> None:
-        with self._changed:
+        with self._lock:
             if self.rounds.pop(round_.round.id, None):
                 self._past.append(round_.round.id)
         round_.over.set()
 
-    def find(self, round_id: bytes, member: bytes, *, wait: float = 0.0) -> ReducerRound | None:
+    def find(self, round_id: bytes, member: bytes) -> ReducerRound | None:
         """None if the round may yet begin. Raises `Gone` if it is over for this member, or will never be."""
-        with self._changed:
+        with self._lock:
             if round_id not in self.rounds and (round_id in self._past or not self._is_expecting(round_id)):
                 raise Gone
-            round_ = self._changed.wait_for(lambda: self.rounds.get(round_id), wait)
+            round_ = self.rounds.get(round_id)
         if round_ is not None and member not in round_.senders:
             raise Gone
         return round_

@@ -15,7 +15,7 @@ from p2psync._collectives.channel.coder import Coder
 from p2psync._collectives.channel.inbox import Accept, Inbox, Slot
 from p2psync._collectives.channel.outbox import MAX_PIECE, NEAR_S, Outbox, Outgoing, Part
 from p2psync._collectives.channel.worker import PieceWorker
-from p2psync._errors import NoStateError, ProtocolError
+from p2psync._errors import NoStateError
 from p2psync._lanes.health import TICK_S
 from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
 from p2psync._lanes.traffic import Traffic
@@ -25,7 +25,6 @@ from p2psync._net.lane import Lane
 from p2psync._options import Settings
 from p2psync._threads import Stop
 from p2psync._wire import messages
-from p2psync._wire.features import Feature
 from p2psync._wire.messages import Attach, Failure, Message
 
 # While the channel is in use, something is sent this often, so that each end can tell silence from idleness.
@@ -45,10 +44,6 @@ _ORIGIN_BYTES = 8
 
 # The origins of this process's channels that have bulk waiting, and so share the link and the processors.
 _sending: set[bytes] = set()
-
-
-class NoChannels(ProtocolError):
-    """The peer lacks the feature."""
 
 
 class Channel(Transfer):
@@ -237,8 +232,6 @@ class Channel(Transfer):
         return self.gives_way and 0 < sum(w.is_accepted and not w.is_silent(0) for w in self._workers) < self.most
 
     def worker(self, lane: Lane) -> PieceWorker:
-        if Feature.CHANNELS not in lane.features:
-            raise NoChannels("the peer runs an earlier release of p2psync, which cannot do this. Upgrade it.")
         lane.pace = self._pace
         return PieceWorker(self, lane, [*self._opening, self._greeting(lane)], None)
 

@@ -12,9 +12,9 @@ from typing import Any
 from hivemind.averaging.group_info import GroupInfo
 from hivemind.compression import NoCompression
 
+from p2psync._wire.handshake import VERSION
 from p2psync.hivemind._log import logger
 
-VERSION = 1
 _STOCK_ITEMS = 3
 # What hivemind passes to an all-reduce. Anything more is a subclass's, and means something only to hivemind's own.
 OPTIONS = {
@@ -54,7 +54,7 @@ class Negotiator:
     async def __call__(self, step: Any) -> GroupInfo | None:
         options = self._options
         terms = {
-            "versions": [VERSION],
+            "protocol": VERSION,
             "exact": is_exact(options["compression"]),
             "part_size": options["part_size_bytes"],
             "custom": " ".join([*sorted(options.keys() - {*OPTIONS, "min_vector_size"}), *self._overrides]),
@@ -75,8 +75,8 @@ class Negotiator:
         if outsiders and not self._warned:
             self._warned = True
             logger.warning(
-                "Peer %s runs stock hivemind, or has other averaging options, so groups with it average on the "
-                "slow path",
+                "Peer %s runs stock hivemind or another release of p2psync, or has other averaging options, so "
+                "groups with it average on the slow path",
                 outsiders[0],
             )
         gathered = tuple(self._serializer.dumps(entry[:_STOCK_ITEMS]) for entry in entries)
@@ -84,7 +84,4 @@ class Negotiator:
 
 
 def _agrees(entry: list[Any], ours: dict[str, Any]) -> bool:
-    match entry[_STOCK_ITEMS:]:
-        case [{"versions": [*versions], **theirs}, *_]:
-            return VERSION in versions and all(theirs.get(key) == ours[key] for key in ours.keys() - {"versions"})
-    return False
+    return entry[_STOCK_ITEMS:] == [ours]

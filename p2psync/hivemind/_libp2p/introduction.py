@@ -19,10 +19,12 @@ from p2psync._net.interfaces import NO_HOST, host_id, interface_addresses, may_d
 from p2psync._net.sockets import resolve
 from p2psync._packing import pack, unpack_map
 from p2psync._wire.address import Address
+from p2psync._wire.handshake import VERSION
 from p2psync._wire.ticket import MAX_ADDRESSES, Ticket, format_ticket, parse_ticket
 from p2psync.hivemind._libp2p.daemon import Stream
 
-PROTOCOL = "p2psync/1"
+# A peer on another protocol has no handler of this name, and so counts as a stock peer.
+PROTOCOL = f"p2psync/{VERSION}"
 # Under this one, `p2psync relay --hivemind` gives the ticket of its relay.
 RELAY_PROTOCOL = "/p2psync/relay/1"
 TICKET, TUNNEL = "ticket", "tunnel"
