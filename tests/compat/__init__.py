@@ -1,1 +1,4 @@
-"""This tree beside the released build: programs, peers and stored files of either must work with the other."""
+"""What users keep from a release: the files that it stored, and programs that use its names.
+
+`releases/` holds what each release wrote, named for its commit. Never write one again with later code.
+"""

@@ -1,44 +1,79 @@
-"""What the release stored opens whole."""
+"""What each release stored opens whole."""
 
 import json
+from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file
 
-from tests.support import MIB, assert_same, noise
+from p2psync._store.files.hash_cache import KEY_BYTES, HashCache
+from p2psync._wire.ticket import format_ticket, parse_ticket
+from tests.compat.stored import MIB, RELEASES, save_checkpoint, unpack, weights
+from tests.support import assert_same
 
-pytestmark = pytest.mark.heavy
-
-
-def test_an_identity_file_keeps_its_old_ticket_valid(process, tmp_path):
-    old, new = process("old"), process("new")
-    ticket = old.open_node(identity=tmp_path / "identity")
-    old.call("close")
-    stored = (tmp_path / "identity").read_bytes()
-    assert new.open_node(identity=tmp_path / "identity") == ticket
-    assert (tmp_path / "identity").read_bytes() == stored
-    new.call("publish", {"step": 1})
-    for joiner in (old, new):
-        joiner.open_node("joiner")
-        assert joiner.fetch(ticket, "joiner")["state"] == {"step": 1}
+since_watching = pytest.mark.parametrize("stored", ["5186d99"], indirect=True)
 
 
-def test_a_relays_identity_file_keeps_its_old_ticket_valid(process, cli, builds):
-    old, ticket = cli.serve("--identity", "relay.json", command="relay", env=builds["old"].environment())
-    old.terminate()
-    old.wait()
-    _, line = cli.serve("--identity", "relay.json", "--json", command="relay")
-    assert json.loads(line)["ticket"] == ticket
+@pytest.fixture(params=["567e920", "5186d99"])
+def stored(request, tmp_path):
+    unpack(RELEASES / f"{request.param}.tar.xz", tmp_path)
+    return tmp_path
 
 
-@pytest.mark.parametrize("finished", [True, False], ids=["finished", "broken off"])
-def test_a_cache_is_reused(process, tmp_path, finished):
-    old, new = process("old"), process("new")
-    ticket = new.open_node("donor", upload_limit=16 * MIB)
-    new.call("publish", state := noise(32), label="donor")
-    old.open_node(cache_dir=tmp_path)
-    old.fetch(ticket) if finished else old.fetch_part(ticket, 8 * MIB)
-    old.call("close")
-    new.open_node(cache_dir=tmp_path)
-    got = new.fetch(ticket)
-    assert_same(got["state"], state)
-    assert got["reused_bytes"] >= (32 if finished else 8) * MIB
+def moved(old, new):
+    """The stored ticket, for another machine on which its port may be taken."""
+    now = parse_ticket(new)
+    return format_ticket(replace(parse_ticket(old.read_text()), addresses=now.addresses, host=now.host))
+
+
+def test_an_identity_file_keeps_its_ticket_valid(stored, make_node, joiner):
+    before = (stored / "node.json").read_bytes()
+    donor = make_node(identity=stored / "node.json")
+    donor.publish({"step": 1})
+    assert joiner.fetch(moved(stored / "node.ticket", donor.ticket)).state == {"step": 1}
+    assert (stored / "node.json").read_bytes() == before
+    assert parse_ticket((stored / "node.ticket").read_text()).addresses[0].port == json.loads(before)["port"]
+
+
+def test_a_relays_identity_file_keeps_its_ticket_valid(stored, cli, make_node, joiner):
+    _, ticket = cli.serve("--identity", "relay.json", command="relay")
+    donor = make_node(listen=None, relay=moved(stored / "relay.ticket", ticket))
+    donor.publish({"step": 1})
+    assert joiner.fetch(donor.ticket).state == {"step": 1}
+
+
+@pytest.mark.parametrize(("cache", "least"), [("finished", 8 * MIB), ("unfinished", MIB)])
+def test_a_cache_is_reused(stored, donor, make_node, cache, least):
+    donor.publish(weights())
+    got = make_node(listen=None, cache_dir=stored / cache).fetch(donor.ticket)
+    assert_same(got.state, weights())
+    assert got.report.reused_bytes >= least
+
+
+@since_watching
+def test_a_hash_cache_gives_its_hashes(stored, monkeypatch):
+    """Its keys hold inodes, so it cannot be used with a copy of the files."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "xdg"))
+    [file] = (stored / "xdg/p2psync/hashes-v1").iterdir()
+    first = file.read_bytes()[len(b"p2psync hashes 1") :]
+    HashCache(stored).add({bytes(KEY_BYTES): bytes(32)})
+    file.replace(*set(file.parent.iterdir()) - {file})
+    assert HashCache(stored).get(first[:KEY_BYTES]) == first[KEY_BYTES : KEY_BYTES + 32]
+
+
+@pytest.mark.heavy
+def test_an_unfinished_fetch_resumes(stored, cli):
+    save_checkpoint(stored / "model", 5)
+    _, ticket = cli.serve("model")
+    assert json.loads(cli.run("fetch", ticket, "-o", "half", "--json").stdout)["reused_bytes"] >= MIB
+    assert_same(load_file(stored / "half/model.safetensors"), weights(5))
+
+
+@pytest.mark.heavy
+@since_watching
+def test_a_backup_goes_on_without_force(stored, cli):
+    save_checkpoint(stored / "run/checkpoint-6", 6)
+    _, ticket = cli.serve("run", "--watch")
+    fetch = cli.start("fetch", ticket, "--follow", "--json", "-o", "backup")
+    assert fetch.stdout.readline(), fetch.stderr.read()
+    assert_same(load_file(stored / "backup/model.safetensors"), weights(6))
