@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -62,7 +63,7 @@ def _store_with_the_commands():
         _running("serve", "run/checkpoint-5", "--upload-limit", "1MB", "--compression", "off", *LOOPBACK) as serve,
         _running("fetch", serve.stdout.readline().strip(), "-o", "half") as fetch,
     ):
-        assert any(" of 8.4 MB" in line for line in fetch.stderr)
+        assert any(re.search(r"[2-7]\.\d MB of 8.4 MB", line) for line in fetch.stderr)
     if "--watch" in subprocess.check_output([*COMMAND, "serve", "--help"], text=True):
         with (
             _running("serve", "run", "--watch", "--from-disk", *LOOPBACK) as serve,
