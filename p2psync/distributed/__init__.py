@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import datetime
 import operator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from p2psync._collectives.job.invitations import invitation
 from p2psync._collectives.job.messages import MAX_MACHINES
 from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
@@ -21,7 +23,18 @@ from p2psync.distributed._seat import OwnSeat
 if TYPE_CHECKING:
     from p2psync._node.blocking import Node
 
-__all__ = ["init_process_group"]
+__all__ = ["init_process_group", "job_ticket"]
+
+
+def job_ticket(node: Node) -> AbstractContextManager[str]:
+    """A ticket with which peers can join this node's jobs. Unlike `node.ticket`, it opens none of the node's states.
+
+    It works until the block has ended, and any job that is then under way. A node with an `identity` always gives the
+    same one.
+    """
+    core = api.of(node)
+    core.check_usable()
+    return invitation(core.network, core.server.services, is_lasting=core.settings.identity is not None)
 
 
 def init_process_group(
@@ -34,7 +47,7 @@ def init_process_group(
 ) -> None:
     """Make this process a rank of torch.distributed's default group, and wait until all the ranks are there.
 
-    The first peer gives `world_size`, is rank 0, and hands out `node.ticket`. Each other peer gives that ticket as
+    The first peer gives `world_size`, is rank 0, and hands out a `job_ticket`. Each other peer gives that ticket as
     `join`, and may ask for a `rank`. `timeout` limits how long a rank waits for another to call, here and in each
     collective. Without one, it waits for as long as the other is alive.
     """

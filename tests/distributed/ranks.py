@@ -60,7 +60,7 @@ class World:
         return {
             (rank, place): peer.channel.path
             for rank, job in enumerate(self.jobs)
-            for place, peer in job._places.items()
+            for place, peer in job._members.places.items()
         }
 
     def close(self):

@@ -1,12 +1,14 @@
 """A job's last messages get through, and a machine that nobody needs any more cannot make it fail."""
 
 import concurrent.futures
+import contextlib
 import threading
 
 import pytest
 import torch
 import trio
 
+import p2psync
 from p2psync._collectives.job.messages import Bye, Left, encode
 from p2psync._collectives.job.operation import Operation
 from p2psync._net.relay import pipe
@@ -30,7 +32,7 @@ def finish_and_die(world, rank):
     jobs[rank].operations.leave(rank)
     wait_until(lambda: all(rank in job.operations._gone for job in jobs))
     world.nodes[rank]._core._portal.close()
-    peers = [job._places[rank] for job in jobs if rank in job._places]
+    peers = [job._members.places[rank] for job in jobs if rank in job._members.places]
     wait_until(lambda: all(peer.channel.quiet > peer._stall_timeout + 0.5 for peer in peers))
 
 
@@ -71,7 +73,7 @@ def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(
         api.of(world.nodes[0]).run(cut)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         endings = [pool.submit(finish, world, rank) for rank in range(3)]
-        wait_until(lambda: first.operations.have_all_left and second._places[2].channel.quiet > 1)
+        wait_until(lambda: first.operations.have_all_left and second._members.places[2].channel.quiet > 1)
         is_open.set()
     assert [ending.result() for ending in endings] == [None] * 3
 
@@ -80,28 +82,47 @@ def test_a_silent_machine_is_told_no_goodbye_which_could_overtake_what_it_lacks(
     world = tunnelled(make_node, stack, 3)
     _, second, third = world.jobs
     third.operations.leave(2)
-    wait_until(lambda: second.operations.is_done_with(2))
+    wait_until(lambda: second.operations.has_finished(2))
     hold_tunnels(world, monkeypatch)
     monkeypatch.setattr(third, "fail", lambda *_: None)  # as if it were suspended
     api.of(world.nodes[1]).run(second.close)
-    outbox = second._places[2].channel.outbox
+    outbox = second._members.places[2].channel.outbox
     unconfirmed = [bytes(message.payload) for message in (*outbox._urgent, *outbox._begun.values())]
     assert second.failure is None and encode(Left(1, 0)) in unconfirmed and encode(Bye()) not in unconfirmed
 
 
-def test_a_machine_that_dies_after_its_ranks_have_finished_ends_nothing(make_world):
-    world = make_world(3, stall_timeout=2)
-    pair = world.new_group([0, 1])
-    finish_and_die(world, 2)
-    succeeded(together(lambda group: group.barrier().wait(), pair))
-    assert together(lambda rank: finish(world, rank), range(2)) == [None, None]
-
-
-@pytest.mark.parametrize(("dead", "restarts"), [(0, 0), (1, 1)], ids=["it is the first", "a restart is left"])
-def test_a_finished_machine_that_may_yet_be_needed_is_missed(make_world, dead, restarts):
-    world = make_world(2, restarts=restarts, stall_timeout=2)
+@pytest.mark.parametrize(("dead", "restarts"), [(2, 1), (0, 0)], ids=["a restart is left", "it is the first"])
+def test_a_machine_that_dies_after_its_ranks_have_finished_ends_only_what_needs_it(make_world, dead, restarts):
+    world, others = make_world(3, restarts=restarts, stall_timeout=2), sorted({0, 1, 2} - {dead})
+    pair = world.new_group(others)
     finish_and_die(world, dead)
-    assert f"rank {dead}) has not answered for 2 s" in str(world.jobs[1 - dead].failure)
+    succeeded(together(lambda group: group.barrier().wait(), pair))
+    with pytest.raises(RuntimeError, match=f"rank {dead} finished without making the call"):
+        world.groups[1].barrier().wait()
+    with pytest.raises(RuntimeError, match="keeps the store") if dead == 0 else contextlib.nullcontext():
+        world.stores[1].set("key", "value")
+    assert together(lambda rank: finish(world, rank), others) == [None, None]
+
+
+def test_machines_that_met_through_a_finished_first_one_can_end_their_work_without_it(make_node, stack):
+    world = tunnelled(make_node, stack, 2)
+    pair = world.new_group([1, 2])
+    finish_and_die(world, 0)
+    with pytest.raises(RuntimeError, match=r"machine 2 \(.*\) has not answered for 2 s"):
+        pair[0].barrier().wait()
+    assert [job.failure for job in world.jobs[1:]] == [None, None]
+    assert "cannot learn how the job ended" in str(finish(world, 1))
+
+
+def test_a_finished_machine_that_loses_touch_with_one_does_not_stop_the_others(make_world):
+    world = make_world(3, stall_timeout=2)
+    first, _, third = world.jobs
+    third.operations.leave(2)
+    third._note_error(third._members.places[1], p2psync.StalledError("the peer is silent."))
+    assert "cannot learn how the job ended" in str(finish(world, 2))
+    succeeded(together(lambda group: group.barrier().wait(), world.new_group([0, 1])))
+    wait_until(lambda: first.operations.has_finished(2))
+    assert together(lambda rank: finish(world, rank), range(2)) == [None, None]
 
 
 def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_world):

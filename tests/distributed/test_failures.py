@@ -80,7 +80,7 @@ def test_a_timeout_ends_the_wait_for_a_rank_but_not_a_transfer_that_moves(make_w
     for group in world.groups:  # the late one is told too
         with pytest.raises(RuntimeError, match="rank 0 has waited .* for rank 1 in barrier.*timed out"):
             group.barrier().wait()
-        wait_until(lambda: world.jobs[0]._places[1].channel.outbox.is_empty)
+        wait_until(lambda: world.jobs[0]._members.places[1].channel.outbox.is_empty)
 
 
 def test_a_wait_that_times_out_can_be_repeated(make_world):
@@ -125,7 +125,7 @@ def test_a_node_that_closes_first_delivers_its_last_collective(make_world):
 def test_a_collective_resumes_after_every_connection_is_cut(make_node, stack):
     nodes = [make_node(upload_limit=8e6, compression="off") for _ in range(2)]
     stack.callback((world := World(nodes)).close)
-    channel = world.jobs[1]._places[0].channel
+    channel = world.jobs[1]._members.places[0].channel
     given = [torch.randn(2 << 20) for _ in nodes]
     tensors = [tensor.clone() for tensor in given]
     works = [group.allreduce(tensor) for group, tensor in zip(world.groups, tensors, strict=True)]

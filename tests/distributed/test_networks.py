@@ -15,7 +15,7 @@ def test_a_collective_resumes_after_a_reset_a_forgotten_mapping_and_a_blackout(i
     container, home = internet.site("symmetric", ports={41234: 7000}), internet.site("symmetric")
     first = internet.node(container, listen=":7000", announce=f"{container.public_ip}:41234", compression="off")
     world = World([first, internet.node(home, compression="off")])
-    channel = world.jobs[1]._places[0].channel
+    channel = world.jobs[1]._members.places[0].channel
     given = [torch.randn(3 << 20) for _ in range(2)]
 
     @contextlib.contextmanager

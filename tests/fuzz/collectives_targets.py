@@ -45,7 +45,7 @@ def pieces(data):
 
 
 @target(
-    *map(averaging.encode, [messages.Share(b"r", b"l", 0, 1.0, 4), averaging.Mean(b"r", 0), averaging.Refusal(b"r")])
+    *map(averaging.encode, [averaging.Share(b"r", b"l", 0, 1.0, 4), averaging.Mean(b"r", 0), averaging.Refusal(b"r")])
 )
 def averaging_heads(data):
     averaging.decode(data)

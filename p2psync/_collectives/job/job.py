@@ -1,17 +1,18 @@
-"""This machine's part in a job: joining the others, noticing their failure, and leaving."""
+"""This machine's part in a job: joining the others, and passing their messages to whom they concern."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import socket
-import threading
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from p2psync._collectives.channel import FULL, Slot, turn_away
-from p2psync._collectives.job import forwarding
+from p2psync._collectives.job import forwarding, invitations
 from p2psync._collectives.job import roster as rosters
+from p2psync._collectives.job.ending import Ending, Members
 from p2psync._collectives.job.key_value import KeyValueStore, Questions
 from p2psync._collectives.job.messages import (
     FORWARDING,
@@ -47,10 +48,8 @@ from p2psync._text import printable
 from p2psync._wire import messages
 from p2psync._wire.address import Address
 from p2psync._wire.messages import Attach
-from p2psync._wire.ticket import format_ticket, parse_ticket
+from p2psync._wire.ticket import parse_ticket
 
-# The last word to the others, be it a failure or a goodbye, is waited for this long.
-_LAST_WORD_S = 2.0
 # Heartbeats and confirmations come to less than this in a tick.
 _CHATTER_BYTES = 2000
 
@@ -71,33 +70,42 @@ class Job:
         self._terms, self._network, self._server, self._settings = terms, network, server, settings
         self._admit, self._say = admit, say
         self._token = trio.lowlevel.current_trio_token()
-        ticket = format_ticket(network.ticket(network.keyring.swarm_key))
-        self._own = Join(socket.gethostname(), terms.ranks, ticket, terms.place, terms.machines, terms.restarts)
-        self.roster: Roster | None = None
-        self.failure: SyncError | None = None
-        self.status = 1
-        """After a failure, the exit status of the rank that caused it."""
-        self._operations: Operations | None = None
-        self._peers: dict[bytes, Peer] = {}  # by public key
-        self._places: dict[int, Peer] = {}
-        self._lobby = Lobby(terms, self._own, say, self._begin) if terms.first is None else None
+        self._members = Members()
         self._first: Dialer | None = None
         self._store = KeyValueStore()
         self.questions = Questions(self._put_to_store)
         self._forwarder = forwarding.Forwarder(self._ring)
-        self._lock = threading.Lock()
+        self._ending = Ending(self._members, self.questions, self._forwarder, settings.stall_timeout, say)
         self._listed, self._closed = trio.Event(), trio.Event()
         try:
             server.services.register(SERVICE, self._serve)
         except ValueError:
             raise SyncError("this node is already in a job. Call destroy_process_group first.") from None
+        self._keys, ticket = contextlib.ExitStack(), ""  # the others have a ticket of the first machine already
         if terms.first is None:
             server.services.register(FORWARDING, lambda _, lane: self._forwarder.serve(lane))
+            self._keys.enter_context(invitations.keeping(server.services))
+        else:
+            ticket = self._keys.enter_context(invitations.invitation(network, server.services))
+        self._own = Join(socket.gethostname(), terms.ranks, ticket, terms.place, terms.machines, terms.restarts)
+        self._lobby = Lobby(terms, self._own, say, self._begin) if terms.first is None else None
+
+    @property
+    def roster(self) -> Roster | None:
+        return self._members.roster
 
     @property
     def operations(self) -> Operations:
-        assert self._operations is not None
-        return self._operations
+        assert self._members.operations is not None
+        return self._members.operations
+
+    @property
+    def failure(self) -> SyncError | None:
+        return self._ending.failure
+
+    @property
+    def status(self) -> int:
+        return self._ending.status
 
     async def run(self) -> None:
         """Until `close`, or until the node closes."""
@@ -107,7 +115,7 @@ class Job:
             elif (first := self._terms.first) is not None:
                 self._say("Dialling the first machine.")
                 self._first = self._network.dialer(first)
-                self._places[0] = peer = self._add_peer(first.public_key or b"", self._first)
+                self._members.places[0] = peer = self._add_peer(first.public_key or b"", self._first)
                 peer.place, peer.label = 0, "the first machine"
                 peer.tell(self._own)
             await self._watch()
@@ -117,12 +125,13 @@ class Job:
     def _release(self) -> None:
         if not self._closed.is_set():
             self._closed.set()
-            self._end_calls("this rank's node is closed, or its process group has been destroyed.")
+            self._ending.end_calls("this rank's node is closed, or its process group has been destroyed.")
             self._forwarder.close()
-            for peer in self._peers.values():
+            for peer in self._members.peers.values():
                 peer.close()
             for service in (SERVICE, FORWARDING):
                 self._server.services.unregister(service)
+            self._keys.close()
 
     async def _watch(self) -> None:
         paths: dict[Peer, str | None] = {}
@@ -131,7 +140,7 @@ class Job:
             before = trio.current_time()
             await trio.sleep(TICK_S)
             passed = min(trio.current_time() - before, 5 * TICK_S)
-            for peer in list(self._peers.values()):
+            for peer in list(self._members.peers.values()):
                 if error := peer.silence():
                     self._note_error(peer, error)
                 if peer.is_absent and self.roster is None and not has_told_absence:
@@ -140,12 +149,13 @@ class Job:
                 if self.roster and peer.channel.path != paths.get(peer) and not self.failure:
                     paths[peer] = peer.channel.path
                     self._say(f"The path to {peer.label} is {paths[peer]}.")
-            channels = [peer.channel for peer in self._peers.values()]
+            channels = [peer.channel for peer in self._members.peers.values()]
             earlier, traffic = traffic, sum(each.traffic.received + each.traffic.sent for each in channels)
-            if self._operations is not None:
+            if self._members.operations is not None:
                 is_moving = traffic - earlier > _CHATTER_BYTES * len(channels) or any(c.is_busy for c in channels)
-                self._operations.tick(passed, self._settings.stall_timeout, is_moving=is_moving)
+                self._members.operations.tick(passed, self._settings.stall_timeout, is_moving=is_moving)
             self._store.tick(passed)
+            self._ending.review()
 
     # Joining
 
@@ -153,14 +163,14 @@ class Job:
         """Wait until every machine has joined, and this one has reached them all."""
         while not self.failure:
             is_briefing = self._lobby is not None and self._lobby.unbriefed
-            if self.roster and not is_briefing and all(peer.channel.has_peer for peer in self._places.values()):
+            if self.roster and not is_briefing and all(p.channel.has_peer for p in self._members.places.values()):
                 return self.roster
             await trio.sleep(TICK_S / 5)
         raise self.failure
 
     def _add_peer(self, key: bytes, dialer: Dialer | None) -> Peer:
         peer = Peer(self._settings, self._server.pacer(), self._receive, self._accept_chunk, self._note_error)
-        self._peers[key] = peer
+        self._members.peers[key] = peer
         if not self._closed.is_set():  # a roster can be on its way in as the job ends, and nothing would close this
             self._network.spawn(functools.partial(peer.run, dialer))
         return peer
@@ -168,12 +178,13 @@ class Job:
     async def _serve(self, key: bytes, lane: Lane) -> None:
         if not isinstance(attach := await lane.run(lane.receive), Attach):
             raise ProtocolError(f"the peer sent {type(attach).__name__} out of turn.")
+        peers = self._members.peers
         if self._terms.first is not None:
             with trio.move_on_after(self._settings.stall_timeout):
                 await self._listed.wait()
-        elif key not in self._peers and not (self.roster or attach.peer) and len(self._peers) < 2 * MAX_MACHINES:
+        elif key not in peers and not (self.roster or attach.peer) and len(peers) < 2 * MAX_MACHINES:
             self._add_peer(key, None)
-        if peer := self._peers.get(key):
+        if peer := self._members.peers.get(key):
             await peer.channel.serve(lane, attach)
         elif attach.peer or self.failure or not self.roster:
             await turn_away(lane, messages.NO_STATE, "this is a new job.")
@@ -185,7 +196,7 @@ class Job:
     def _dismiss(self, peer: Peer) -> None:
         """One that has no place in the job."""
         peer.close()
-        self._peers = {key: other for key, other in self._peers.items() if other is not peer}
+        self._members.peers = {key: other for key, other in self._members.peers.items() if other is not peer}
         if self._lobby is not None:
             self._lobby.forget(peer)
 
@@ -195,7 +206,7 @@ class Job:
         assert self._first is not None
         if (seen_at := Address(roster.seen_at, 0).ip) and seen_at.is_global:
             self._network.note_outside_host(roster.seen_at)
-        places = {0: self._places[0]}
+        places = {0: self._members.places[0]}
         for place in range(1, len(roster.names)):
             if place != roster.place:
                 ticket = parse_ticket(roster.tickets[place])
@@ -205,30 +216,30 @@ class Job:
         self._begin(roster, places)
 
     def _begin(self, roster: Roster, places: dict[int, Peer]) -> None:
-        self._places = places
-        for place, peer in self._places.items():
-            peer.place, peer.label, peer.channel.crowd = place, rosters.label(roster, place), len(self._places)
+        self._members.places = places
+        for place, peer in places.items():
+            peer.place, peer.label, peer.channel.crowd = place, rosters.label(roster, place), len(places)
         machine_of = [place for place, count in enumerate(roster.ranks) for _ in range(count)]
-        channels = {place: peer.channel for place, peer in self._places.items()}
-        self._operations = Operations(roster.place, machine_of, channels, lambda to, it: self._places[to].tell(it))
-        self.roster = roster
+        channels = {place: peer.channel for place, peer in places.items()}
+        self._members.operations = Operations(roster.place, machine_of, channels, lambda to, it: places[to].tell(it))
+        self._members.roster = roster
         self._listed.set()
 
     def _ring(self, place: int, token: bytes) -> None:
-        if place not in self._places:
+        if place not in self._members.places:
             raise ProtocolError("the peer asked for a machine that is not in the job.")
-        self._places[place].tell(PickUp(token))
+        self._members.places[place].tell(PickUp(token))
 
     # Messages
 
     def _accept_chunk(self, peer: Peer, head: bytes, size: int) -> Slot | None:
-        if self._operations is None or peer.place < 0:
+        if self._members.operations is None or peer.place < 0:
             raise ProtocolError("the peer sent a chunk before the job began.")
-        return self._operations.accept_chunk(peer.place, head, size)
+        return self._members.operations.accept_chunk(peer.place, head, size)
 
     def _receive(self, peer: Peer, message: Control) -> None:
         """On a lane's thread."""
-        operations = self._operations if peer.place >= 0 else None
+        operations = self._members.operations if peer.place >= 0 else None
         match message:
             case Call() if operations:
                 operations.receive_call(peer.place, message)
@@ -266,9 +277,9 @@ class Job:
                 self.fail(kind(printable(reason, 2000)), status if 0 < status < 256 else 1)
             case Bye():
                 peer.has_left = True
-                if self._operations is None:
+                if self._members.operations is None:
                     return self.fail(SyncError("the first machine has stopped waiting for the others."))
-                self._operations.receive_bye(peer.place)
+                self._members.operations.receive_bye(peer.place)
                 if peer.place == 0:
                     self.questions.end("the first machine, which keeps the store, has left the job.")
 
@@ -282,75 +293,25 @@ class Job:
         if self._terms.first is None:
             self._store.ask(query, self.questions.answer)
         else:
-            self._places[0].tell(query)
+            self._members.places[0].tell(query)
 
     # Ending
 
     def _note_error(self, peer: Peer, error: Exception) -> None:
         if peer.place < 0:
             self._token.run_sync_soon(self._dismiss, peer)
-        elif not (peer.has_left or self._can_do_without(peer)):
-            self.fail(peer.explain(error))
-
-    def _can_do_without(self, peer: Peer) -> bool:
-        """While any rank runs, the first machine is needed for the store and the tunnels, and all are for a restart."""
-        if self.roster is None or not self.operations.is_done_with(peer.place):
-            return False
-        return self.operations.have_all_left or not (peer.place == 0 or self.roster.attempt < self.roster.restarts)
+        else:
+            self._ending.note_error(peer, error)
 
     def fail(self, error: SyncError, status: int = 1) -> None:
         """End the job on every machine. Only the first failure counts."""
-        with self._lock:
-            if self.failure:
-                return
-            self.status, self.failure = status, error
-        for peer in list(self._peers.values()):
-            peer.tell(Abort(str(error), status))
-        self._end_calls(str(error))
-
-    def _end_calls(self, reason: str) -> None:
-        if self._operations is not None:
-            self._operations.fail_all(reason)
-        self.questions.end(reason)
+        self._ending.fail(error, status)
 
     async def close(self) -> None:
-        """Finish the collectives that every rank has called, see that the others have what they need, and leave."""
+        """Leave, once the others have what they need."""
         try:
-            if self.roster and not self._closed.is_set():
-                await self._finish(self.roster)
-            with trio.move_on_after(_LAST_WORD_S):
-                reachable = [peer for peer in self._peers.values() if peer.channel.lanes]
-                for peer in reachable if not self.failure else ():
-                    peer.tell(Bye())
-                for peer in reachable:
-                    await peer.flush()
+            if not self._closed.is_set():
+                await self._ending.finish()
+            await self._ending.say_last_word()
         finally:
             self._release()
-
-    async def _finish(self, roster: Roster) -> None:
-        while not (self.operations.is_idle or self.failure):
-            await trio.sleep(TICK_S / 5)
-        own = rosters.ranks_of(roster, roster.place)
-        self.operations.fail_all(f"{rosters.label(roster, roster.place)} left the job meanwhile.", tell_others=True)
-        for rank in own if not self.failure else ():
-            self.operations.leave(rank)
-        for peer in self._places.values():
-            while not (self.failure or peer.is_gone or peer.channel.outbox.is_empty):
-                with trio.move_on_after(TICK_S):
-                    await peer.flush()
-            if peer.is_gone:  # should it come back, a goodbye would tell it that nothing of ours is missing
-                peer.has_left = True
-        with trio.move_on_after(self._settings.stall_timeout):
-            while self._may_have_to_forward and not self.failure:
-                await trio.sleep(TICK_S / 5)
-
-    @property
-    def _may_have_to_forward(self) -> bool:
-        """The others' last collective may pass through here, and so may their word that their ranks have finished.
-
-        Only a machine's goodbye shows that the others have that word. It comes soon once every rank has finished, and
-        is then waited for even with no tunnel open, since one may have just broken.
-        """
-        if self._terms.first is not None or all(peer.is_gone for peer in self._places.values()):
-            return False
-        return bool(self._forwarder.pipes) or self.operations.have_all_left

@@ -23,6 +23,7 @@ class Join:
     name: str
     ranks: int
     ticket: str
+    """For the others to dial it with. Its key opens only the job, and ends with it."""
     place: int | None = None
     """The number that the machine asks for."""
     machines: int | None = None

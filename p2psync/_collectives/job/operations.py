@@ -58,12 +58,6 @@ class Operations:
     def have_all_left(self) -> bool:
         return len(self._gone) == len(self._machine.machine_of)
 
-    def is_done_with(self, machine: int) -> bool:
-        with self._lock:
-            return self.has_finished(machine) and not any(
-                machine in each.others and not each.error for each in self._operations.values()
-            )
-
     def has_finished(self, machine: int) -> bool:
         """Whether all of its ranks have."""
         return all(rank in self._gone for rank, place in enumerate(self._machine.machine_of) if place == machine)

@@ -12,7 +12,15 @@ import trio
 from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.messages import MAX_CONTROL, SERVICE, Control
-from p2psync._errors import NoStateError, ProtocolError, StalledError, SyncError, UnreachableError, naming
+from p2psync._errors import (
+    NoStateError,
+    NotAuthorizedError,
+    ProtocolError,
+    StalledError,
+    SyncError,
+    UnreachableError,
+    naming,
+)
 from p2psync._lanes.health import PeerHealth
 from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
@@ -65,11 +73,13 @@ class Peer:
                     await pool.run(channel, PeerHealth(math.inf, lambda: not channel.has_peer), str)
                 except UnreachableError as error:
                     self._fault = error
-                except NoStateError:
+                except (NoStateError, NotAuthorizedError) as error:  # its keys end with its job
                     if channel.has_peer:
                         return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
                     if self.place > 0:  # it was in the roster, so unlike the first machine it is not yet to come
                         self._fault = SyncError("its node answers, but is in no job.")
+                    elif isinstance(error, NotAuthorizedError):
+                        return self._on_error(self, error)
                     else:
                         self.is_absent, self._fault, channel.quiet = True, None, 0.0
                 except SyncError as error:
