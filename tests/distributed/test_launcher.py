@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -91,6 +92,53 @@ report(total=large.unique().tolist(), names=names, part=part.item(), sources=sor
     ]
     assert "Waiting for 1 more of 2 machines" in first.err and "has joined with 2 ranks, by a direct path" in first.err
     assert "Starting ranks 1, 2 of 3" in second.err and first.ticket not in first.err + second.err
+
+
+LATE_SAVER = """
+import atexit, dataclasses, multiprocessing, os, pathlib, pickle, subprocess, sys, threading
+assert not {"torch", "main", "time"} & set(globals()) and os.path.isabs(__file__)
+
+@dataclasses.dataclass
+class Config:
+    lr: float = 0.1
+
+def save(name, config):
+    pathlib.Path(name).write_bytes(pickle.dumps(config))
+
+def save_later():
+    threading.main_thread().join()
+    save("thread", Config())
+    (child := multiprocessing.get_context("spawn").Process(target=save, args=["spawned", Config()])).start()
+    child.join()
+
+if __name__ == "__main__":
+    assert Config.__annotations__ == {"lr": float}
+    threading.Thread(target=save_later).start()
+    atexit.register(save, "atexit", Config())
+    subprocess.Popen("read go < gate; cp atexit copied", shell=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "command", [["train.py"], pytest.param(["-m", "train"], marks=pytest.mark.heavy)], ids=" ".join
+)
+def test_what_saves_after_the_scripts_last_line_succeeds(tmp_path, launch, command):
+    (tmp_path / "train.py").write_text(LATE_SAVER)
+    os.mkfifo(tmp_path / "gate")
+    with open(tmp_path / "gate", "r+b", buffering=0) as gate:
+        launcher = launch(*command).finish()
+        gate.write(b"go\n")
+        wait_until((tmp_path / "copied").exists)
+    assert "Traceback" not in launcher.err
+    assert all(b"Config" in (tmp_path / name).read_bytes() for name in ("thread", "spawned", "atexit"))
+
+
+@pytest.mark.heavy
+def test_a_folder_runs_as_under_python(tmp_path, launch):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "helper.py").write_text("")
+    (tmp_path / "app" / "__main__.py").write_text("import helper, sys; print(__name__, sys.argv)")
+    assert launch("app", "--fast").finish().out == "__main__ ['app', '--fast']\n"
 
 
 @pytest.mark.heavy

@@ -87,7 +87,7 @@ class Ranks:
                 DefaultLogsSpecs(os.devnull),
             )
             stack.callback(context.close)
-            stack.callback(self._signal, signal.SIGKILL)  # for what the ranks leave behind, such as data loaders
+            stack.callback(self._signal, signal.SIGKILL)  # for what failed ranks leave, such as data loaders
             handlers = cast(SubprocessContext, context).subprocess_handlers
             processes = {numbers[index]: handler.proc for index, handler in handlers.items()}
             self._groups = [process.pid for process in processes.values()]  # each leads a session of its own
@@ -105,6 +105,8 @@ class Ranks:
             for rank, process in list(running.items()):
                 if process.poll() is not None:
                     del running[rank]
+                    if process.returncode == 0:  # as under torchrun, its children go on: one may be copying a save
+                        self._groups.remove(process.pid)
                     reception.see_off(rank)
                     self._note_exit(rank, process.returncode)
             now = time.monotonic()
@@ -116,7 +118,8 @@ class Ranks:
 
     def _note_exit(self, rank: int, code: int) -> None:
         if code == 0:
-            return self._job.operations.leave(rank)
+            # Word that the rank has finished could overtake word of the failure, and another machine exit with 0.
+            return None if self._job.failure else self._job.operations.leave(rank)
         how = f"exited with status {code}" if code > 0 else f"was killed by {_name(-code)}"
         where = f"machine {self._roster.place} ({printable(self._roster.names[self._roster.place], 64)})"
         status = code if code > 0 else 128 - code

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import itertools
 import os
+import pkgutil
 import runpy
 import signal
 import socket
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from typing import cast
 
 import torch
 
@@ -20,6 +25,7 @@ from p2psync._collectives.job import messages
 from p2psync._collectives.job.key_value import OnReply
 from p2psync._collectives.job.messages import Query, Reply
 from p2psync._collectives.job.operation import Submission, Verdict
+from p2psync._command_line import hide_tickets
 from p2psync._staging import Stager
 from p2psync.distributed import _backend
 from p2psync.distributed._launcher import arena
@@ -84,16 +90,40 @@ class LaunchedSeat(Seat):
             self._arena.trim()
 
 
+def _run_as_main(target: str, *, is_module: bool) -> None:
+    """As `python` itself would. `runpy`'s public functions take `__main__` back after the script's last line.
+
+    Pickle and multiprocessing look the script's classes up there, also in threads and `atexit` hooks that outlast it.
+    """
+    sys.modules["__main__"] = module = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    path = os.path.join(os.getcwd(), target)
+    # The launcher starts Python with -P, so that a file in the current folder cannot stand in for one of torch's.
+    if is_module:
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path.insert(0, path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    else:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+        loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+        vars(module).update(__file__=path, __cached__=None, __loader__=loader)
+        # A source loader's own `get_code` would use a cache, which goes by the file's size and second.
+        code = loader.get_code("__main__") if path.endswith(".pyc") else _compile(loader.get_data(path), path)
+        exec(cast(types.CodeType, code), vars(module))
+
+
+def _compile(source: bytes, path: str) -> types.CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
 def main() -> None:
+    hide_tickets()
     _backend.intercept(LaunchedSeat())
     is_module = sys.argv[1] == "-m"
     del sys.argv[: 1 + is_module]
-    # The launcher starts Python with -P, so that a file in the current folder cannot stand in for one of torch's.
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(sys.argv[0])))
-    if is_module:
-        runpy._run_module_as_main(sys.argv[0])  # type: ignore[attr-defined]
-    else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    _run_as_main(sys.argv[0], is_module=is_module)
 
 
 if __name__ == "__main__":
