@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,37 +12,45 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from p2psync._delivery import header, tensors
-from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, why_unwritable
+from p2psync._delivery import tensors
+from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, mismatch, why_unwritable
 from p2psync._delivery.objects import ModuleEntries
 from p2psync._delivery.plan import Create, Load, Misfit, WritePlan, plan_writes
 from p2psync._delivery.received import CPU
+from p2psync._delivery.shares import mark_shares
 from p2psync._errors import StateMismatchError
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._format.tree import Path
 
-logger = logging.getLogger("p2psync")
-
 # What DistributedDataParallel and torch.compile put in front of every name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
-def select(skeleton: Any, include: Sequence[str] | None) -> Any:
-    if header.is_one_ranks_share(skeleton):
-        logger.warning(
-            "this ticket is one rank's, so tensors that the run has split come as that rank's shards. "
-            "For whole tensors, fetch the ticket from the run's sync.gather_ticket(). %s",
-            header.PARTITION_ADVICE,
-        )
-    if include is None:
+def select(skeleton: Any, include: Sequence[str] | None, *, option: str = "include=", hint: str = "") -> Any:
+    """What is asked for, where only whole tensors will do. `option` and `hint` word a pattern that matches nothing."""
+    selected = _included(mark_shares(skeleton), include, option, hint)
+    # Resharding may have left misfits too.
+    misfits = [(path, _new(leaf)) for path, leaf in tree.leaves(selected) if isinstance(leaf, Misfit | tensors.Shard)]
+    if misfits:
+        raise mismatch([f"{tree.show(path)} {misfit.reason}" for path, misfit in misfits], misfits[0][1].advice)
+    return selected
+
+
+def _new(leaf: Any) -> Any:
+    """A shard cannot become a new tensor, which nothing shards alike."""
+    return tensors.create(leaf, CPU, None) if isinstance(leaf, tensors.Shard) else leaf
+
+
+def _included(skeleton: Any, include: Sequence[str] | None, option: str = "include=", hint: str = "") -> Any:
+    if not include:
         return skeleton
     for pattern in include:
         if tree.prune(skeleton, [pattern]) is tree.NOTHING:
             paths = [tree.show(path) for (path, _), _ in zip(tree.leaves(skeleton), range(4), strict=False)]
             raise StateMismatchError(
-                f"the peer has no key that matches include={pattern!r}. Patterns match dotted paths. "
-                f"The peer's first paths are: {', '.join(paths)}."
+                f"the peer has no key that matches {option}{pattern!r}. Patterns match dotted paths. "
+                f"The peer's first paths are: {', '.join(paths)}. {hint}".rstrip()
             )
     return tree.prune(skeleton, include)
 
@@ -101,7 +108,7 @@ class InPlace:
             module.load(entries, undo)
 
     def plan(self, skeleton: Any) -> WritePlan:
-        selected, targets = select(skeleton, self._include), self._targets
+        selected, targets = _included(mark_shares(skeleton), self._include), self._targets
         derived = {(*path, key) for path, entries in self._modules.items() for key in entries.derived}
         if any(map(tensors.is_wrapper, targets.values())):
             with invalid("tensor subclass"):
@@ -111,12 +118,12 @@ class InPlace:
         def place(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, Misfit):
                 theirs[path] = None
-            if not isinstance(leaf, Slot | tensors.Wrapper) or leaf.kind == "bytes":
+            if not (isinstance(leaf, tensors.Wrapper | tensors.Shard) or _is_array(leaf)):
                 return leaf
             if derived and any(path[:length] in derived for length in range(len(path) + 1)):
-                return leaf
+                return _new(leaf)
             theirs[path] = None
-            return tensors.overwrite(leaf, targets[path]) if path in targets else leaf
+            return tensors.overwrite(leaf, targets[path]) if path in targets else _new(leaf)
 
         wanted = tree.map_leaves(selected, place, share=True)
         only_theirs = [path for path in theirs if path not in targets]
@@ -143,6 +150,10 @@ class InPlace:
             return []
         written = {_identity(self._targets[path]) for path in theirs if path in self._targets}
         return [path for path, target in others.items() if _identity(target) not in written]
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, Slot) and leaf.kind != "bytes"
 
 
 def _identity(target: Any) -> object:

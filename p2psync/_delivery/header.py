@@ -6,7 +6,6 @@ Reading an invalid header raises any built-in exception.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -81,15 +80,6 @@ def is_one_ranks_share(skeleton: Any) -> bool:
         return bool(partitioned(skeleton)) or any(layout.box != shards.whole(layout.shape) for layout in shares)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return False
-
-
-def share_count(skeleton: Any) -> int:
-    """How many different shares make up the whole."""
-    with invalid("training state"):
-        if partitioned(skeleton) and (place := rank_of(skeleton)):
-            return place[1]
-        meshes = (zip(layout.placements, layout.mesh, strict=True) for layout in layouts(skeleton).values())
-        return max((math.prod(size for name, size in mesh if name != "Replicate()") for mesh in meshes), default=1)
 
 
 def is_one_share(skeletons: Iterable[Any]) -> bool:

@@ -20,7 +20,8 @@ from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.plan import Misfit, WritePlan
 from p2psync._delivery.received import Received
 from p2psync._delivery.shards import Box, ShardLayout
-from p2psync._delivery.tensors import LOCAL_ADVICE, SHARDING_ADVICE, Spread, is_tensor
+from p2psync._delivery.shares import PARTITION, PLAIN_SHARE
+from p2psync._delivery.tensors import SHARDING_ADVICE, Spread, is_tensor
 from p2psync._errors import ProtocolError
 from p2psync._format import tree
 from p2psync._format.manifest import Manifest, padded
@@ -94,15 +95,15 @@ class Resharding:
             theirs = manifests[self._counterpart].skeleton
             self._partitioned = [] if self._for_rank else header.partitioned(theirs)
             self._owners = header.sharded_owners(theirs)
-            donors = (self._ranks[self._counterpart] or (0, len(manifests)))[1]
+            donors = (self._ranks[self._counterpart] or (0, 1))[1]
             self._uneven = set() if rank and rank[1] == donors else self._unlike_at_other_ranks()
             self._first_cut = len(manifests[self._counterpart].blobs)
             self.skeleton = header.with_layouts(self._merged(theirs, (), None), self._left)
 
     def _counterpart_of(self, rank: int) -> int:
-        """Earlier releases do not say their rank, so their tickets must be in order."""
+        """The first peer stands in for one that was not named, or that is no rank."""
         matches = (source for source, theirs in enumerate(self._ranks) if theirs and theirs[0] == rank % theirs[1])
-        return next(matches, rank % len(self._ranks))
+        return next(matches, 0)
 
     def _unlike_at_other_ranks(self) -> set[tree.Path]:
         """Such plain tensors are shares of something, as the stages of a pipeline are."""
@@ -126,12 +127,12 @@ class Resharding:
                 node, [(key, self._merged(item, (*path, key), owner)) for key, item in tree.children(node)]
             )
         if is_tensor(node) and any(name.startswith(f"{part}.") for part in self._partitioned):
-            return Misfit("is one rank's partition", header.PARTITION_ADVICE)
+            return PARTITION
         if not (isinstance(node, Slot) and node.kind == "tensor"):
             return node
         owner = owner if node.shape else None  # a scalar, such as the step, is of the whole parameter
         if path in self._uneven or (owner and not self._for_rank):
-            return Misfit("is no DTensor, and yet one rank's share", LOCAL_ADVICE)
+            return PLAIN_SHARE
         if not self._for_rank:
             return node
         spread = self._remembered(node, None, [_Piece(self._counterpart, node.blobs[0], shards.whole(node.shape))])

@@ -17,7 +17,7 @@ from p2psync._delivery import header
 from p2psync._delivery.plan import Destination, WritePlan
 from p2psync._delivery.received import Received
 from p2psync._delivery.reshard import Needs, Resharding
-from p2psync._errors import LimitExceededError, NoStateError, StalledError, SyncError, ungrouped
+from p2psync._errors import LimitExceededError, NoStateError, StalledError, ungrouped
 from p2psync._fetch.fetch import Fetch, Notify
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
@@ -132,7 +132,6 @@ class Gather:
         self._started = time.monotonic()
         self._open = contextlib.ExitStack()
         whole = dataclasses.replace(request, destination=_WholeOnly(request.destination))
-        self._known_ranks = known_ranks
         self._ordinary = None if known_ranks else self._fetch(whole, self._resources)
         self._requests = [dataclasses.replace(request, peers=[peer]) for peer in dict.fromkeys(request.peers)]
         self._ranks = [host.peers(one) for one in self._requests]
@@ -183,28 +182,12 @@ class Gather:
                 peers.close(done=done)
         raise StalledError(f"the timeout of {timeout:g} s ran out while {self._sum()[1].phase}.", resumable=True)
 
-    async def _are_stand_ins(self) -> bool:
-        """Whether the peers only hold copies of one share. They may then be at different steps, or down."""
-
-        async def describe(peers: Peers) -> Any:
-            with contextlib.suppress(SyncError):
-                return (await peers.reserve(self._request.step)).manifest.skeleton
-
-        answers = [skeleton for skeleton in await each(self._ranks, describe) if skeleton is not None]
-        self._start_again()
-        if not answers or not header.is_one_share(answers):
-            return False
-        # One that is down may be another rank, unless there are too few of them to make up the whole.
-        return len(answers) == len(self._ranks) or len(self._ranks) < header.share_count(answers[0])
-
     def _start_again(self) -> None:
         for peers in self._ranks:
             peers.close(done=True)
         self._ranks = [self._host.peers(one) for one in self._requests]
 
     async def _from_all_ranks(self) -> bool:
-        if not self._known_ranks and await self._are_stand_ins():
-            return False
         request, manifests = self._request, await self._at_one_step()
         self._version = digest(b"p2psync ranks" + b"".join(sorted(manifest.version for manifest in manifests)))
         if request.rank is None and header.is_one_share(manifest.skeleton for manifest in manifests):

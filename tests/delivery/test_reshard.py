@@ -114,15 +114,7 @@ def test_what_cannot_be_put_together_is_refused(make_node, joiner):
         joiner.fetch(tickets)
 
 
-def test_copies_of_one_shard_stand_in_for_each_other(make_node, joiner):
-    older, newer, whole = make_node(), make_node(), torch.arange(16.0).reshape(4, 4)
-    tickets = serve([older], -whole, ("Shard(0)",), (4,), step=3) + serve([newer], whole, ("Shard(0)",), (4,), step=5)
-    assert_same(joiner.fetch(tickets).state["w"], whole[:1])
-    older.close()
-    assert_same(joiner.fetch(tickets).state["w"], whole[:1])
-
-
-def test_a_rank_that_is_down_is_not_taken_for_a_copy(make_node, joiner):
+def test_a_rank_that_is_down_fails_the_fetch(make_node, joiner):
     nodes = [make_node(), make_node()]
     tickets = serve(nodes, torch.ones(4, 4), ("Shard(0)",), (2,))
     nodes[1].close()
