@@ -77,7 +77,7 @@ def test_a_target_that_is_sharded_alike_takes_its_own_ranks_share_only(make_node
     versions = joiner.follow(serve(same, step=1), **options)
     assert next(versions).step == 1
     serve(same, rank=1, step=2)
-    with pytest.raises(p2psync.StateMismatchError, match="gather_ticket"):
+    with pytest.raises(p2psync.StateMismatchError, match=r"at \[1\] at the peer|another rank's share"):
         next(versions)
     assert_same(first_shard.to_local(), WHOLE[:2] + 1)
 
@@ -92,4 +92,4 @@ def test_the_command_writes_no_share(donor, tmp_path, name, include):
 def test_the_command_writes_no_partition_of_a_whole_run(make_node, tmp_path):
     tickets = [serve(make_node(), rank, partitioned=["master"]) for rank in range(2)]
     with pytest.raises((p2psync.StateMismatchError, CheckpointError), match="master is one rank's partition"):
-        run_fetch(tickets, tmp_path / "m.pt", include=["master"])
+        run_fetch(tickets, tmp_path / "m.pt")

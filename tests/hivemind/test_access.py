@@ -17,7 +17,7 @@ from p2psync.hivemind._state.sharing import state_name
 
 
 def introduce(peer, other, prefix):
-    endpoint, protocol = peer.averager._endpoint, f"{prefix}::DecentralizedAverager.p2psync/1"
+    endpoint, protocol = peer.averager._endpoint, f"{prefix}::DecentralizedAverager.{introduction.PROTOCOL}"
     ticket = endpoint.run(lambda: endpoint.introduce(PeerID.from_base58(other), protocol))
     return ticket, state_name(protocol)
 
@@ -58,7 +58,7 @@ def test_a_donor_leaves_the_closing_to_the_asker(peers, run):
     donor, asker, _ = peers
     for peer in (donor, asker):
         peer.build("plain", run)
-    assert asker.is_left_to_close(donor.id(), f"{run}::DecentralizedAverager.p2psync/1")
+    assert asker.is_left_to_close(donor.id(), f"{run}::DecentralizedAverager.{introduction.PROTOCOL}")
 
 
 def test_a_download_ends_when_sharing_stops(peers, joiner, run):

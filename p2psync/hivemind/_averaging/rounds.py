@@ -18,8 +18,9 @@ from p2psync._collectives.averaging.member import Member, MemberOutcome, Outcome
 from p2psync._collectives.averaging.reducer import Reducer
 from p2psync._errors import SyncError
 from p2psync._net.connection import TUNNEL
+from p2psync._wire.handshake import VERSION
 from p2psync.hivemind._averaging.accounting import Accounts, MemberReport
-from p2psync.hivemind._averaging.agreement import OPTIONS, VERSION, LaneGroup, Negotiator, is_exact
+from p2psync.hivemind._averaging.agreement import OPTIONS, LaneGroup, Negotiator, is_exact
 from p2psync.hivemind._averaging.lossy import Lossy
 from p2psync.hivemind._averaging.parent_rpc import ParentRpc
 from p2psync.hivemind._libp2p.endpoint import Endpoint
@@ -68,7 +69,7 @@ class Rounds:
             core.server,
             core.stager,
             core.settings,
-            Reducer(self._is_expecting, averager.allreduce_kwargs["reducer_timeout"]),
+            Reducer(self._is_expecting),
             lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
         )
         if self._listens:
