@@ -8,17 +8,14 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from p2psync import Node, StateMismatchError
-from p2psync._checkpoints import CheckpointError, names
+from p2psync import Node
+from p2psync._checkpoints import names
 from p2psync._checkpoints.sink.choice import Wish
 from p2psync._checkpoints.sink.output import Output
 from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
 from p2psync._cli.receiving import Receiver, Written
-from p2psync._cli.serve import print_ticket
-from p2psync._delivery import header
 from p2psync._delivery.destinations import select
 from p2psync._display import show_progress
 from p2psync._errors import RESUMABLE
@@ -46,37 +43,30 @@ def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) 
         node = Node(**options)
     with node:
         if not (peers := tickets):
-            print_ticket(node, as_json=flags.as_json)
+            handover.print_ticket(node, as_json=flags.as_json)
             tell(f"Waiting at {', '.join(node.addresses)}. On the other machine, run: p2psync serve PATH --to TICKET")
             peers = [handover.wait_for_offer(node)]
-        wish = Wish(output.path, flags.trust, flags.include, functools.partial(_select, flags.include))
+        hint = "To pick files of a folder, give a folder as the output."
+        pick = functools.partial(select, include=flags.include, option="--include ", hint=hint)
+        wish = Wish(output.path, flags.trust, flags.include, pick)
         request = api.Request(peers=peers, name=flags.name, keep_base=flags.follow, seed=flags.seed)
         receiver = Receiver(node, request, output, wish, flags.cache_dir)
-        if flags.follow:
-            return _follow(receiver, output, flags)
-        _report(output.path, _shown(receiver, receiver.once), flags)
-        if not tickets:
-            handover.say_finished(node, peers[0])
+        with handover.receipts(node, None if tickets else peers[0], follow=flags.follow) as confirm:
+
+            def report(written: Written) -> None:
+                confirm(written.parts)
+                _report(output.path, written, flags)
+
+            if flags.follow:
+                return _follow(receiver, output, report)
+            report(_shown(receiver, receiver.once))
         if flags.seed:
             with contextlib.suppress(Interrupted):
                 tell("Seeding to the donor's other receivers until stopped.")
                 handover.wait_until_finished(node, [])
 
 
-def _select(include: Sequence[str], skeleton: Any) -> Any:
-    if include and header.is_one_ranks_share(skeleton):
-        raise CheckpointError(
-            "the peer is one rank of a sharded run, and holds only a slice of each tensor. Fetch with the ticket of "
-            "the whole run, from gather_ticket(), or have the run save a checkpoint and serve that."
-        )
-    try:
-        return select(skeleton, include or None)
-    except StateMismatchError as error:
-        problem = str(error).replace("include=", "--include ", 1)
-        raise CheckpointError(f"{problem} To pick files of a folder, give a folder as the output.") from None
-
-
-def _follow(receiver: Receiver, output: Output, flags: Flags) -> None:
+def _follow(receiver: Receiver, output: Output, report: Callable[[Written], None]) -> None:
     """Once there is an output, being stopped is no failure."""
     step = None
     versions = receiver.follow()
@@ -84,7 +74,7 @@ def _follow(receiver: Receiver, output: Output, flags: Flags) -> None:
         while True:
             written = _shown(receiver, versions.__next__)
             step = written.parts[-1].step
-            _report(output.path, written, flags)
+            report(written)
     except BaseException as error:
         if step is None:
             raise

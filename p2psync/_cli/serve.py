@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
-import json
 import posixpath
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import trio
 
 from p2psync import Node, SyncError
 from p2psync._checkpoints import CheckpointError
@@ -20,14 +17,11 @@ from p2psync._checkpoints.names import listed, matches
 from p2psync._checkpoints.source.read import EASY_SHARE, Checkpoint, read_checkpoint
 from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
 from p2psync._cli import handover
-from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
+from p2psync._cli.console import allow_open_files, checking_options, tell
 from p2psync._cli.offering import Offering
 from p2psync._node.blocking import open_preparing
 from p2psync._options import NodeOptions
 from p2psync._text import format_bytes, printable
-
-# How often the files are looked at.
-_POLL_S = 0.3
 
 
 def run(
@@ -58,14 +52,14 @@ def run(
                 offering.publish(checkpoint)
                 notes, tend = describe(checkpoint), lambda: _stop_if_overwritten(node, offering)
         del checkpoint
-        finished = [handover.offer_to(node, receiver) for receiver in dict.fromkeys(receivers)]
+        deliveries = [handover.offer_to(node, receiver, patient=watch) for receiver in dict.fromkeys(receivers)]
         notes.append(
             f"Connected. Serving {printable(path)} until the other side has written it."
             if receivers
             else f"Serving {printable(path)} at {', '.join(node.addresses)}. The ticket is a secret. "
             f"On the other machine, run: p2psync fetch TICKET -o PATH{' --follow' * watch}"
         )
-        hand_out_ticket(node, notes, as_json=as_json, until=finished, tend=tend)
+        handover.hand_out_ticket(node, notes, as_json=as_json, until=deliveries, tend=tend)
 
 
 def _own_files(path: Path, options: NodeOptions) -> list[str]:
@@ -144,31 +138,3 @@ class _Watch:
             tell(f"Passed over: {problem}")
             self._told = problem
         return found is not None
-
-
-def print_ticket(node: Node, *, as_json: bool) -> None:
-    print(json.dumps({"ticket": node.ticket, "addresses": node.addresses}) if as_json else node.ticket, flush=True)
-
-
-def hand_out_ticket(
-    node: Node,
-    notes: list[str],
-    *,
-    as_json: bool,
-    until: Sequence[trio.Event] = (),
-    tend: Callable[[], object] = lambda: None,
-) -> None:
-    """Print the ticket, then the notes, and wait for these receivers or to be stopped, which is no failure."""
-    due = 0.0
-
-    def tick() -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            tend()
-            due = time.monotonic() + _POLL_S
-
-    with contextlib.suppress(Interrupted):
-        print_ticket(node, as_json=as_json)
-        for note in notes:
-            tell(note)
-        handover.wait_until_finished(node, until, tick)

@@ -205,7 +205,7 @@ def test_include_writes_the_model_of_a_live_run_as_safetensors(donor, tmp_path):
         optimizer.step()
     with pytest.raises(CheckpointError, match="--include model"):
         run_fetch([donor.ticket], tmp_path / "model.safetensors")
-    with pytest.raises(CheckpointError, match="--include 'modle'"):
+    with pytest.raises(p2psync.StateMismatchError, match="--include 'modle'"):
         run_fetch([donor.ticket], tmp_path / "model.safetensors", include=["modle"])
     got = run_fetch([donor.ticket], tmp_path / "model.safetensors", include=["model"])
     assert (got["step"], got["total_bytes"]) == (1, sum(t.nbytes for t in model.state_dict().values()))
