@@ -21,6 +21,7 @@ from p2psync._report import Report
 from p2psync._staging import Stager, Streams
 from p2psync.hivemind._averaging.accounting import Accounts, RoundReport
 from p2psync.hivemind._averaging.rounds import Rounds, suits_lanes
+from p2psync.hivemind._codecs import check_compression
 from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._dht_requests import settle_requests
 from p2psync.hivemind._libp2p.endpoint import Endpoint, acquire_endpoint, release_endpoint
@@ -165,6 +166,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
             "_running_groups",
             "lock_averaged_tensors",
         )
+        check_compression(self)
         options = resolve_options(options, client_mode=self.client_mode)
         options.setdefault("stall_timeout", max(Settings().stall_timeout, self.next_chunk_timeout or 0))
         self._loading = threading.Lock()

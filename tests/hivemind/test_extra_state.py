@@ -65,9 +65,17 @@ def test_other_peers_load_the_rest_from_such_a_donor(peers, run, stock):
     assert stock or joiner.report().wire_bytes < 300 * 300
 
 
-@pytest.mark.parametrize("stock", [True, False], ids=["stock", "ours, without any"])
-def test_a_donor_that_sends_none_is_warned_of(peers, run, stock):
-    donor, joiner = meet(peers, run, {"stock": stock}, {"extra_state": {"ema": Ema()}})
+@pytest.mark.parametrize("theirs", [None, {"other": Ema()}])
+def test_a_p2psync_donor_that_lacks_it_is_a_mismatch(peers, run, theirs):
+    _, joiner = meet(peers, run, {"extra_state": theirs}, {"extra_state": {"ema": Ema()}})
+    before = joiner.state()
+    with pytest.raises(StateMismatchError, match="extra_state 'ema' is only here"):
+        joiner.load()
+    assert joiner.state() == before
+
+
+def test_a_stock_donor_is_warned_of(peers, run):
+    donor, joiner = meet(peers, run, {"stock": True}, {"extra_state": {"ema": Ema()}})
     before = joiner.run(extras)
     joiner.load()
     assert joiner.state() == donor.state() and joiner.run(extras) == before

@@ -62,7 +62,7 @@ def test_state_travels_between_stock_peers_and_ours(peers, run, stock_donor):
     joiner.await_donors(1)
     joiner.load()
     assert joiner.state() == donor.state()
-    assert (f"{donor.id()} runs stock hivemind, so the slow path is in use" in joiner.log()) == stock_donor
+    assert (f"{donor.id()} runs stock hivemind" in joiner.log()) == stock_donor
 
 
 def average(peer):

@@ -165,6 +165,8 @@ class Rounds:
         finally:
             reports = [_report_of(member, figures) for member, figures in outcome.members.items()]
             size, seconds = sum(tensor.nbytes for tensor in tensors), time.monotonic() - began
+            if isinstance(round_.coding, Lossy) and round_.coding.fault:  # and no member is to blame
+                raise round_.coding.fault
             if reports:
                 self.accounts.record(size, seconds, outcome.averaged_share, reports, lanes=True)
         return [tensors[index] for index in copied], not outcome.averaged_share and any(r.error for r in reports)

@@ -34,7 +34,7 @@ def wrap(
     """What a donor publishes.
 
     `layout` names the optimizer's entries. The tensors at `statistics` are set apart in the shape of an
-    optimizer's state_dict, by which catching up knows them. A peer that does not know `extra` fetches none of it.
+    optimizer's state_dict, by which catching up knows them.
     """
     plain = [t.detach().as_subclass(torch.Tensor).requires_grad_(t.requires_grad) for t in tensors]
     return {
@@ -43,7 +43,7 @@ def wrap(
         "layout": layout,
         "tensors": [None if index in statistics else tensor for index, tensor in enumerate(plain)],
         "optimizer": {"param_groups": None, "state": {i: t for i, t in enumerate(plain) if i in statistics}},
-        **({"extra": dict(extra)} if extra else {}),
+        "extra": dict(extra or {}),
     }
 
 
@@ -82,8 +82,11 @@ class Schema:
         """Of metadata that has been checked."""
         return 0
 
-    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any]) -> WritePlan:
-        """Of a state that has been checked. The commit gives what `load_state_from_peers` returns."""
+    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any] | None) -> WritePlan:
+        """Of a state that has been checked. The commit gives what `load_state_from_peers` returns.
+
+        `extra` is None from a stock peer, which cannot send any.
+        """
         return plan_writes(list(tensors), finish=lambda values: (metadata, values))
 
     def committing(self, patience: Patience) -> contextlib.AbstractContextManager[object]:
@@ -121,7 +124,7 @@ def _unwrap(skeleton: Any) -> tuple[bytes, list[str] | None, list[Any], dict[str
         layout, statistics = skeleton["layout"], skeleton["optimizer"]["state"]
         slots = [statistics.get(index, slot) for index, slot in enumerate(skeleton["tensors"])]
         dense = all(isinstance(slot, Slot) and slot.kind == "tensor" for slot in slots)
-        extra = skeleton.get("extra", {})
+        extra = skeleton["extra"]
         if (
             dense
             and type(extra) is dict

@@ -125,8 +125,12 @@ class ExtraState:
 
     def wanted(self, theirs: Mapping[str, Any], differences: list[str]) -> dict[str, Any]:
         """What to make of a peer's skeletons, as leaves of a write plan."""
-        shared = [name for name in self.objects if name in theirs]
-        return {name: self._wanted(name, theirs[name], differences) for name in shared}
+        differences += [
+            f"the extra_state {name!r} is only here: give it to every peer"
+            for name in self.objects
+            if name not in theirs
+        ]
+        return {name: self._wanted(name, theirs[name], differences) for name in self.objects if name in theirs}
 
     def _wanted(self, name: str, theirs: Any, differences: list[str]) -> Any:
         subject = self.objects[name]

@@ -232,7 +232,7 @@ class Load:
             download = StockDownload(self._endpoint, peer, self._handle_name, self._schema, self._watch)
             metadata, tensors, report = download.run()
             self._schema.check(metadata, None, [(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
-            commit = self._schema.plan(metadata, tensors, {}).prepare(
+            commit = self._schema.plan(metadata, tensors, None).prepare(
                 Received((), self._endpoint.core.stager, self._streams)
             )
             with self._schema.committing(Patience(self.check_wanted)), uninterrupted():

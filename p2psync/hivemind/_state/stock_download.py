@@ -25,6 +25,7 @@ from p2psync._net.sockets import block_for_at_most
 from p2psync._node.api import TICK_S, Meter
 from p2psync._report import Phase, Progress, Report, Source
 from p2psync._text import format_bytes, printable
+from p2psync.hivemind._codecs import fault_in
 from p2psync.hivemind._libp2p.daemon import Stream
 from p2psync.hivemind._libp2p.endpoint import Endpoint
 from p2psync.hivemind._log import logger
@@ -66,8 +67,8 @@ class StockDownload:
         tensors: list[torch.Tensor] = []
         with self._call("rpc_download_state", averaging_pb2.DownloadRequest()) as sock:
             logger.warning(
-                "Peer %s runs stock hivemind, so the slow path is in use: it cannot resume, and the state may be "
-                "torn if that peer steps meanwhile",
+                "Peer %s runs stock hivemind or another release of p2psync, so the slow path is in use: it cannot "
+                "resume, and the state may be torn if that peer steps meanwhile",
                 self._peer,
             )
             messages = self._messages(sock, averaging_pb2.DownloadData)
@@ -107,7 +108,8 @@ class StockDownload:
             if tuple(tensor.shape) != spec[1]:
                 raise ValueError("it does not have the shape that it declared")
         except Exception as error:  # each codec fails in its own way
-            raise ProtocolError(f"the peer sent a tensor that cannot be decoded ({printable(error)}).") from None
+            undecodable = ProtocolError(f"the peer sent a tensor that cannot be decoded ({printable(error)}).")
+            raise fault_in(head.compression) or undecodable from None
         self._specs.append(spec)
         return tensor
 

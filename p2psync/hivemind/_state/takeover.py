@@ -34,10 +34,10 @@ class Takeover(TrainingState):
         # An optimizer may make some tensors of its state_dict on request. Only it can load those.
         self._derived = set(self._not_in(TrainingState(averager)))
 
-    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any]) -> WritePlan:
+    def plan(self, metadata: Any, tensors: Sequence[Incoming], extra: Mapping[str, Any] | None) -> WritePlan:
         writes = [*zip(self.tensors, itertools.count()), *self._mirrors()]
         unfit = [f"{self._names[i]} here {why}" for target, i in writes if (why := why_unwritable(target))]
-        objects = self._extra.wanted(extra, unfit)
+        objects = {} if extra is None else self._extra.wanted(extra, unfit)
         if unfit:
             raise mismatch(unfit, ADVICE)
 
@@ -70,11 +70,11 @@ class Takeover(TrainingState):
                 with self._streams.activate(kept.device):
                     kept.copy_(original)
             self._averager._loads += 1
-            if missing := [name for name in self._extra.objects if name not in objects]:
+            if extra is None and self._extra.objects:
                 logger.warning(
-                    "The donor sent no %s, so this peer keeps its own. It runs stock hivemind or an older p2psync, or "
-                    "was not given that extra_state",
-                    " and no ".join(missing),
+                    "The donor sent no %s, so this peer keeps its own. It runs stock hivemind or another release of "
+                    "p2psync",
+                    " and no ".join(self._extra.objects),
                 )
 
         loads = [Load("the optimizer", load), *self._extra.loads(objects, lambda state: state["extra"])]
