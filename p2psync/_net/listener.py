@@ -25,7 +25,7 @@ logger = logging.getLogger("p2psync")
 
 # With the lanes, this stays well inside the usual limit of 1,024 open files.
 MAX_UNAUTHENTICATED = 256
-# Four round trips on a link that also has to retransmit some of them.
+# A few round trips on a link that also has to retransmit some of them.
 HANDSHAKE_TIMEOUT_S = 10.0
 # When out of descriptors, accepting again at once would only spin.
 _ACCEPT_PAUSE_S = 0.1

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2psync._errors import ProtocolError
 from p2psync._packing import pack, unpack_map
 from p2psync._wire import aegis
-from p2psync._wire.keys import SELECTOR_BYTES, selector
+from p2psync._wire.keys import selector
 from p2psync._wire.noise import PUBLIC_KEY_BYTES, TAG_BYTES, Garbled, SymmetricState, agree, public_key
 from p2psync._wire.records import HEADER_BYTES, RecordCipher, frame, frame_length
 
@@ -36,11 +36,9 @@ LINK = "link"
 CALLBACK = "callback"
 RELAY = "relay"
 
-_SELECTOR_LABEL = b"p2psync 1 selector"
+_REFUSAL_LABEL = b"p2psync 2 refusal"
 _AEGIS_LABEL = b"p2psync 1 aegis-256x2"
-_SEALED_SELECTOR = SELECTOR_BYTES + TAG_BYTES
 _SEALED_KEY = PUBLIC_KEY_BYTES + TAG_BYTES
-_REFUSAL = frame(b"")
 
 
 class Foreign(Exception):
@@ -48,11 +46,11 @@ class Foreign(Exception):
 
 
 class Refused(Exception):
-    """The key was refused. Nothing authenticates a refusal, and damage on the way causes one too."""
+    """The key was refused, by the holder of the static key that was asked for."""
 
 
 class WrongPeer(Exception):
-    """The responder's static key is not the one that was asked for."""
+    """The responder names another static key than the one that was asked for. Damage on the way can cause that too."""
 
 
 class WrongRole(Exception):
@@ -61,7 +59,7 @@ class WrongRole(Exception):
 
 @dataclass(frozen=True)
 class Session:
-    """The outcome of a handshake. Both sides have proved that they hold `key`."""
+    """The outcome of a handshake. The other side has proved that it holds `key`."""
 
     sending: RecordCipher
     receiving: RecordCipher
@@ -81,9 +79,8 @@ def _read_frame() -> Script[bytes]:
     return (yield length)
 
 
-def _greet(role: str) -> Script[tuple[bytes, bool, str]]:
-    """Exchange greetings. Returns the peer's, whether both sides have AEGIS, and the role that it names."""
-    yield greeting(role)
+def _read_greeting(role: str) -> Script[tuple[bytes, bool, str]]:
+    """Returns the peer's greeting, whether both sides have AEGIS, and the role that it names."""
     # Five bytes tell services apart, and the shortest answer (a TLS alert) has seven.
     opening = yield 5
     if opening == MAGIC[:5]:
@@ -117,75 +114,84 @@ def _split(noise: SymmetricState, use_aegis: bool) -> list[RecordCipher]:
     ]
 
 
-def initiate(static: X25519PrivateKey, key: bytes, expected_peer: bytes | None, role: str = LANE) -> Script[Session]:
-    theirs, use_aegis, _ = yield from _greet(role)
-    noise = SymmetricState(greeting(role) + theirs)
-    ephemeral = X25519PrivateKey.generate()
+def _start(prologue: bytes, responder: bytes) -> SymmetricState:
+    noise = SymmetricState(prologue)
+    noise.mix_hash(responder)
+    return noise
 
-    # -> e
-    noise.mix_ephemeral(public_key(ephemeral))
-    yield frame(public_key(ephemeral) + noise.encrypt_and_hash(b""))
 
-    # <- e, ee, s, es
-    message = yield from _read_frame()
-    their_ephemeral, message = message[:PUBLIC_KEY_BYTES], message[PUBLIC_KEY_BYTES:]
-    noise.mix_ephemeral(their_ephemeral)
-    noise.mix_key(agree(ephemeral, their_ephemeral))
-    peer_key = noise.decrypt_and_hash(message[:_SEALED_KEY])
+def initiate(static: X25519PrivateKey, key: bytes, peer_key: bytes | None, role: str = LANE) -> Script[Session]:
+    """It takes one round trip, and one more if the peer has to be asked for its static key."""
+    ours, greeted = greeting(role), None
+    if peer_key is None:
+        yield ours + frame(b"")
+        greeted = yield from _read_greeting(role)
+        peer_key = yield from _read_frame()
+
+    # -> e, es, s, ss
+    noise, ephemeral = _start(ours, peer_key), X25519PrivateKey.generate()
+    noise.mix_ephemeral(message := public_key(ephemeral))
     noise.mix_key(agree(ephemeral, peer_key))
-    noise.decrypt_and_hash(message[_SEALED_KEY:])
-    if expected_peer is not None and peer_key != expected_peer:
-        raise WrongPeer
-
-    # -> s, se, psk. Its payload already depends on the key, so the selector travels in front of it.
-    message = noise.side_cipher(_SELECTOR_LABEL).encrypt(selector(key))
     message += noise.encrypt_and_hash(public_key(static))
+    noise.mix_key(agree(static, peer_key))
+    yield (b"" if greeted else ours) + frame(message + noise.encrypt_and_hash(selector(key)))
+
+    theirs, use_aegis, _ = greeted or (yield from _read_greeting(role))
+    message = yield from _read_frame()
+    if len(message) == PUBLIC_KEY_BYTES:
+        raise Garbled("an opening that the peer could not read") if message == peer_key else WrongPeer
+    if len(message) == TAG_BYTES:
+        noise.side_cipher(_REFUSAL_LABEL).decrypt(message)
+        raise Refused
+
+    # <- e, ee, se, psk
+    noise.mix_ephemeral(their_ephemeral := message[:PUBLIC_KEY_BYTES])
+    noise.mix_key(agree(ephemeral, their_ephemeral))
     noise.mix_key(agree(static, their_ephemeral))
     noise.mix_key_and_hash(key)
-    yield frame(message + noise.encrypt_and_hash(b""))
+    if noise.decrypt_and_hash(message[PUBLIC_KEY_BYTES:]) != theirs:
+        raise Garbled("a greeting that was changed")
 
-    # Only this record shows that the responder holds the key.
     sending, receiving = _split(noise, use_aegis)
-    proof = yield from _read_frame()
-    if not proof:
-        raise Refused
-    receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
+    sending.seal(b"", memoryview(proof := bytearray(HEADER_BYTES + TAG_BYTES)))
+    yield bytes(proof)
     return Session(sending, receiving, peer_key, key, role)
 
 
 def respond(static: X25519PrivateKey, find_key: Callable[[bytes], bytes | None], role: str = LANE) -> Script[Session]:
     """`find_key` gives the key that a selector names, if this node honours it."""
-    theirs, use_aegis, their_role = yield from _greet(role)
-    noise = SymmetricState(theirs + greeting(role))
+    yield (ours := greeting(role))
+    theirs, use_aegis, their_role = yield from _read_greeting(role)
+    if not (message := (yield from _read_frame())):
+        yield frame(public_key(static))
+        message = yield from _read_frame()
 
-    # -> e
-    message = yield from _read_frame()
-    their_ephemeral = message[:PUBLIC_KEY_BYTES]
-    noise.mix_ephemeral(their_ephemeral)
-    noise.decrypt_and_hash(message[PUBLIC_KEY_BYTES:])
+    # -> e, es, s, ss
+    noise = _start(theirs, public_key(static))
+    their_ephemeral, message = message[:PUBLIC_KEY_BYTES], message[PUBLIC_KEY_BYTES:]
+    try:
+        noise.mix_ephemeral(their_ephemeral)
+        noise.mix_key(agree(static, their_ephemeral))
+        peer_key = noise.decrypt_and_hash(message[:_SEALED_KEY])
+        noise.mix_key(agree(static, peer_key))
+        key = find_key(noise.decrypt_and_hash(message[_SEALED_KEY:]))
+    except Garbled:  # this lets the initiator tell damage from a ticket for another node
+        yield frame(public_key(static))
+        raise
+    if key is None:
+        yield frame(noise.side_cipher(_REFUSAL_LABEL).encrypt(b""))
+        raise Refused
 
-    # <- e, ee, s, es
+    # <- e, ee, se, psk
     ephemeral = X25519PrivateKey.generate()
     noise.mix_ephemeral(public_key(ephemeral))
     noise.mix_key(agree(ephemeral, their_ephemeral))
-    message = public_key(ephemeral) + noise.encrypt_and_hash(public_key(static))
-    noise.mix_key(agree(static, their_ephemeral))
-    yield frame(message + noise.encrypt_and_hash(b""))
-
-    # -> s, se, psk
-    message = yield from _read_frame()
-    key = find_key(noise.side_cipher(_SELECTOR_LABEL).decrypt(message[:_SEALED_SELECTOR]))
-    if key is None:
-        yield _REFUSAL
-        raise Refused
-    message = message[_SEALED_SELECTOR:]
-    peer_key = noise.decrypt_and_hash(message[:_SEALED_KEY])
     noise.mix_key(agree(ephemeral, peer_key))
     noise.mix_key_and_hash(key)
-    noise.decrypt_and_hash(message[_SEALED_KEY:])
+    yield frame(public_key(ephemeral) + noise.encrypt_and_hash(ours))
 
+    # Anybody can replay an opening. Only this record shows that the initiator holds the key, and is there now.
     receiving, sending = _split(noise, use_aegis)
-    proof = bytearray(HEADER_BYTES + TAG_BYTES)
-    sending.seal(b"", memoryview(proof))
-    yield bytes(proof)
+    proof = yield from _read_frame()
+    receiving.open(memoryview(proof), memoryview(bytearray(len(proof))))
     return Session(sending, receiving, peer_key, key, their_role)

@@ -1,4 +1,4 @@
-"""The objects of the Noise specification (revision 34), for Noise_XXpsk3_25519_AESGCM_SHA256."""
+"""The objects of the Noise specification (revision 34), for Noise_IKpsk2_25519_AESGCM_SHA256."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-PROTOCOL_NAME = b"Noise_XXpsk3_25519_AESGCM_SHA256"  # exactly HASHLEN bytes, so it is the first hash as it is
+PROTOCOL_NAME = b"Noise_IKpsk2_25519_AESGCM_SHA256"  # exactly HASHLEN bytes, so it is the first hash as it is
 TAG_BYTES = 16
 PUBLIC_KEY_BYTES = 32
 _REKEY_NONCE = 2**64 - 1

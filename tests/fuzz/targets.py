@@ -120,7 +120,7 @@ def _play(script, data):
 HANDSHAKE_ERRORS = (SyncError, EOFError, Garbled, handshake.Foreign, handshake.Refused, handshake.WrongRole)
 
 
-@target(handshake.greeting() + frame(KEY + bytes(16)) + frame(bytes(96)), errors=HANDSHAKE_ERRORS)
+@target(handshake.greeting() + frame(KEY) + frame(KEY + bytes(80)), errors=HANDSHAKE_ERRORS)
 def handshakes(data):
     with contextlib.suppress(*HANDSHAKE_ERRORS):
         _play(handshake.initiate(STATIC, KEY, None), data)

@@ -19,6 +19,7 @@ from tests.wire.test_wire import (
     releases_the_gil,
     responder,
     seal,
+    shake_hands,
     unseal,
 )
 
@@ -45,10 +46,7 @@ def test_long_records_follow_the_specification_and_short_ones_stay_noise(monkeyp
     monkeypatch.setattr(records, "REKEY_BYTES", len(LONG) + 1)
     ours, noise = initiator(), independent_noise(initiates=False)
     state = noise.noise_protocol.symmetric_state
-    ours.feed()
-    noise.read_message(ours.feed(handshake.greeting())[8:])
-    noise.read_message(ours.feed(frame(bytes(noise.write_message())))[8 + 32 :])
-    ours.feed(frame(noise.encrypt(b"")))
+    shake_hands(ours, noise)
     secret = hmac.digest(state.ck, b"p2psync 1 aegis-256x2", "sha256")
     our_key = hmac.digest(secret, b"\1", "sha256")
     their_key = hmac.digest(secret, our_key + b"\2", "sha256")
@@ -56,11 +54,11 @@ def test_long_records_follow_the_specification_and_short_ones_stay_noise(monkeyp
     def nonce(count):
         return struct.pack(">24xQ", count)
 
-    assert unseal(ours.session.receiving, frame(binding.encrypt(their_key, nonce(1), LONG))) == LONG
-    assert binding.decrypt(our_key, nonce(0), seal(ours.session.sending, LONG)[8:]) == LONG
+    assert unseal(ours.session.receiving, frame(binding.encrypt(their_key, nonce(0), LONG))) == LONG
+    assert binding.decrypt(our_key, nonce(1), seal(ours.session.sending, LONG)[8:]) == LONG
     noise.noise_protocol.cipher_state_decrypt.n += 1
     assert noise.decrypt(seal(ours.session.sending, LONG[1:])[8:]) == LONG[1:]
-    assert binding.decrypt(our_key, nonce(2), seal(ours.session.sending, LONG)[8:]) == LONG  # a rekey spares it
+    assert binding.decrypt(our_key, nonce(3), seal(ours.session.sending, LONG)[8:]) == LONG  # a rekey spares it
 
 
 def test_the_bytes_are_the_documented_ones(monkeypatch):
@@ -82,7 +80,9 @@ def test_records_cannot_be_dropped_replayed_or_reflected_whichever_cipher_sealed
     assert unseal(bob.receiving, first) == texts[0]
     with pytest.raises(Garbled):
         unseal(bob.receiving, first)
-    seal(bob.sending, b"")  # the proof has put this direction one record ahead
+
+    alice, bob = connected()
+    unseal(alice.receiving, seal(bob.sending, b""))  # the proof has put the other direction one record ahead
     with pytest.raises(Garbled):
         unseal(alice.receiving, seal(alice.sending, texts[1]))
 
@@ -97,14 +97,18 @@ def test_a_damaged_record_leaves_none_of_its_plaintext(position):
     assert b"ssss" not in out
 
 
-def test_striking_aegis_from_the_greetings_breaks_the_handshake(monkeypatch):
+@pytest.mark.parametrize("whose", ["initiator", "responder"])
+def test_striking_aegis_from_a_greeting_breaks_the_handshake(monkeypatch, whose):
     with monkeypatch.context() as patch:
         patch.setattr(aegis, "is_available", bool)
         stripped = handshake.greeting()
+
+    def passed_on(said, by):
+        return said.replace(handshake.greeting(), stripped) if by == whose else said
+
     alice, bob = initiator(), responder()
-    assert alice.feed() == bob.feed() != stripped
     with pytest.raises(Garbled):
-        alice.feed(bob.feed(stripped + alice.feed(stripped)))
+        alice.feed(passed_on(bob.feed(passed_on(alice.feed(), "initiator")), "responder"))
 
 
 def test_sealing_releases_the_gil_for_long_records_only():

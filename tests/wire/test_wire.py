@@ -1,7 +1,6 @@
 """The wire protocol: its golden bytes, and its handshake against an independent Noise."""
 
 import contextlib
-import hmac
 import itertools
 import re
 import socket
@@ -14,7 +13,6 @@ import pytest
 import torch
 from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
 from noise.connection import Keypair, NoiseConnection
@@ -28,6 +26,7 @@ from p2psync._wire.records import frame
 
 KEY = bytes(range(32))
 ALICE, BOB = (X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2))
+BOBS_KEY = public_key(BOB)
 
 
 class End:
@@ -50,14 +49,15 @@ class End:
                 self.step = self.script.send(reply)
             except StopIteration as end:
                 self.session = end.value
-            except handshake.Refused:
-                if not said:
+            except (handshake.Refused, Garbled):
+                if not said.removeprefix(handshake.greeting()):
                     raise
-                break
+                self.step = 1 << 30  # its last words are heard first
+
         return said
 
 
-def initiator(key=KEY, expected=None):
+def initiator(key=KEY, expected=BOBS_KEY):
     return End(handshake.initiate(ALICE, key, expected))
 
 
@@ -88,19 +88,23 @@ def unseal(cipher, framed):
 
 
 def independent_noise(initiates):
-    noise = NoiseConnection.from_name(b"Noise_XXpsk3_25519_AESGCM_SHA256")
+    noise = NoiseConnection.from_name(b"Noise_IKpsk2_25519_AESGCM_SHA256")
     noise.set_as_initiator() if initiates else noise.set_as_responder()
-    noise.set_keypair_from_private_bytes(Keypair.STATIC, bytes([9]) * 32)
+    noise.set_keypair_from_private_bytes(Keypair.STATIC, (ALICE if initiates else BOB).private_bytes_raw())
+    if initiates:
+        noise.set_keypair_from_public_bytes(Keypair.REMOTE_STATIC, BOBS_KEY)
     noise.set_psks(psk=KEY)
-    noise.set_prologue(handshake.greeting() * 2)
+    noise.set_prologue(handshake.greeting())
     noise.start_handshake()
     return noise
 
 
-def selector_cipher(noise):
-    """As docs/internals/protocol.md derives it."""
-    secret = hmac.digest(noise.noise_protocol.symmetric_state.ck, b"p2psync 1 selector", "sha256")
-    return AESGCM(hmac.digest(secret, b"\1", "sha256"))
+def shake_hands(ours, noise):
+    """Our initiator and an independent responder, in one round trip."""
+    greeting = handshake.greeting()
+    assert noise.read_message(ours.feed().removeprefix(greeting)[8:]) == selector(KEY)
+    assert ours.session is None
+    assert noise.decrypt(ours.feed(greeting + frame(bytes(noise.write_message(greeting))))[8:]) == b""
 
 
 def exchange_records(noise, session, monkeypatch):
@@ -114,23 +118,18 @@ def exchange_records(noise, session, monkeypatch):
 
 def test_our_initiator_talks_to_an_independent_responder(monkeypatch):
     ours, noise = initiator(), independent_noise(initiates=False)
-    assert ours.feed() == handshake.greeting()
-    noise.read_message(ours.feed(handshake.greeting())[8:])
-    third = ours.feed(frame(bytes(noise.write_message())))[8:]
-    assert selector_cipher(noise).decrypt(bytes(12), third[:32], None) == selector(KEY)
-    noise.read_message(third[32:])
-    assert ours.session is None  # the responder has proved nothing yet
-    ours.feed(frame(noise.encrypt(b"")))
-    assert ours.session.peer_key == public_key(X25519PrivateKey.from_private_bytes(bytes([9]) * 32))
+    shake_hands(ours, noise)
     exchange_records(noise, ours.session, monkeypatch)
 
 
 def test_our_responder_talks_to_an_independent_initiator(monkeypatch):
     ours, noise = responder(), independent_noise(initiates=True)
-    assert ours.feed(handshake.greeting()) == handshake.greeting()
-    noise.read_message(ours.feed(frame(bytes(noise.write_message())))[8:])
-    sealed_selector = selector_cipher(noise).encrypt(bytes(12), selector(KEY), None)
-    assert noise.decrypt(ours.feed(frame(sealed_selector + noise.write_message()))[8:]) == b""
+    greeting = handshake.greeting()
+    answer = ours.feed(greeting + frame(bytes(noise.write_message(selector(KEY)))))
+    assert noise.read_message(answer.removeprefix(greeting)[8:]) == greeting
+    assert ours.session is None  # the initiator has proved nothing yet
+    ours.feed(frame(noise.encrypt(b"")))
+    assert ours.session.peer_key == public_key(ALICE)
     exchange_records(noise, ours.session, monkeypatch)
 
 
@@ -161,6 +160,26 @@ def test_a_wrong_key_is_refused():
     with pytest.raises(handshake.Refused):
         converse(alice, bob)
     assert alice.session is bob.session is None
+
+
+def test_a_refusal_cannot_be_forged():
+    (alice := initiator()).feed()
+    with pytest.raises(Garbled):
+        alice.feed(handshake.greeting() + frame(bytes(16)))
+
+
+def test_a_replayed_connection_gets_no_session():
+    alice, bob = initiator(), responder()
+    opening = alice.feed()
+    proof = alice.feed(bob.feed(opening))
+    (again := responder()).feed(opening)
+    with pytest.raises(Garbled):
+        again.feed(proof)
+
+
+def test_a_bare_address_is_asked_for_its_static_key():
+    converse(alice := initiator(expected=None), bob := responder())
+    assert (alice.session.peer_key, bob.session.peer_key) == (BOBS_KEY, public_key(ALICE))
 
 
 def test_knowing_the_selector_is_not_enough():
@@ -244,7 +263,7 @@ def golden_bytes(monkeypatch):
     return {
         "greeting": handshake.greeting(),
         "selector": selector(KEY),
-        "handshake": transcript[2 * len(handshake.greeting()) :],
+        "handshake": transcript,
         "first record": seal(alice.session.sending, b"hello"),
         "manifest": manifest.finish(head, [blake3(chunk).digest()]),
     }

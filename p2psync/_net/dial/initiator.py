@@ -23,7 +23,7 @@ from p2psync._wire.ticket import Ticket
 
 OpenSocket = Callable[[], Awaitable[socket.socket]]
 
-# Nothing said before the handshake ends is authenticated, and one damaged byte looks like a refusal.
+# Little that is said before the handshake ends is authenticated, and one damaged byte can look like another peer.
 _ATTEMPTS = 3
 _RETRY_PAUSE_S = 0.05
 _FAULTS = (*LANE_FAULTS, handshake.Foreign, handshake.Refused, handshake.WrongPeer, handshake.WrongRole, ProtocolError)
@@ -72,7 +72,7 @@ class Initiator:
             except trio.TooSlowError:
                 raise diagnosis.silent(where, self.timeout, connected=True) from None
             except _FAULTS as fault:
-                if not attempts_left:
+                if not attempts_left or isinstance(fault, handshake.Refused):
                     raise self._explain(where, fault, attempt.heard, call.role) from None
             await trio.sleep(_RETRY_PAUSE_S)
 
