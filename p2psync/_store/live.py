@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
 from p2psync._staging import Streams
 
 # How soon a wait for another thread's work notices cancellation.
@@ -17,6 +19,9 @@ POLL_S = 0.05
 COPYING = "copying its state"
 # One count for all waits, so that a peer's never goes back when it takes on another's.
 _ticks = itertools.count(1)
+
+Verify = Callable[[Callable[[Tensor], Tensor]], object]
+"""Raises `Torn` unless a copy is whole. It is given a function from each of the state's tensors to its copy."""
 
 
 class Position(NamedTuple):
@@ -35,6 +40,7 @@ class Still(NamedTuple):
     position: Position
     state: object
     streams: Streams
+    verify: Verify | None = None
 
 
 class Torn(Exception):

@@ -129,7 +129,9 @@ class OnDemand:
                 after.callback(lambda: self._budget.spend(began, *times, time.monotonic()))
                 patience.waiting_for(COPYING)
                 del buffer  # to the pool, where the copy finds it
-                snapshot = self._versions.publish(still.state, still.position.step, still.streams, advance)
+                snapshot = self._versions.publish(
+                    still.state, still.position.step, still.streams, advance, still.verify
+                )
                 on_failure.callback(self._versions.discard, snapshot)
             with self._lock:
                 self._give(snapshot, ask.peer)

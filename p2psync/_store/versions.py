@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from p2psync._format import manifest
+from p2psync._format.slots import memory_key
 from p2psync._staging import ALIGNMENT, Stager, Streams
 from p2psync._store.history import History
 from p2psync._store.leases import choose_victim
+from p2psync._store.live import Verify
 from p2psync._store.served import dtype_runs, in_memory
 from p2psync._store.snapshot import Snapshot
 
@@ -23,6 +25,22 @@ _WINDOW_S = 2.0
 
 def first_gpu(placements: Sequence[tuple[torch.Tensor, int]]) -> torch.device | None:
     return next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
+
+
+def _copies_in(
+    data: memoryview, placements: Sequence[tuple[torch.Tensor, int]]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A tensor that was not copied as it is, such as one of torch's quantized ones, stands for itself."""
+    offsets: dict[object, int] = {}
+
+    def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+        if not offsets:
+            offsets.update((memory_key(placed), at) for placed, at in placements if placed.numel())
+        if (at := offsets.get(memory_key(tensor))) is None:
+            return tensor
+        return torch.frombuffer(data, dtype=tensor.dtype, count=tensor.numel(), offset=at).view(tensor.shape)
+
+    return copy_of
 
 
 class Versions:
@@ -38,7 +56,12 @@ class Versions:
         self._publishing = threading.Lock()
 
     def publish(
-        self, state: object, step: int, streams: Streams, advance: Callable[[], object] = lambda: None
+        self,
+        state: object,
+        step: int,
+        streams: Streams,
+        advance: Callable[[], object] = lambda: None,
+        verify: Verify | None = None,
     ) -> Snapshot:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
         head, bounds, placements = manifest.draft(state)
@@ -52,7 +75,10 @@ class Versions:
                 # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
                 # is given the new version, and waits for its copy.
                 self.remove(victims.__contains__, adding=snapshot)
-                self._copy(placements, snapshot, streams, advance)
+                data = self._copy(placements, snapshot, streams, advance)
+                if verify is not None:
+                    verify(_copies_in(data, placements))
+                snapshot.fill(in_memory(data))
             except BaseException:
                 if earlier and earlier[-1] not in self.snapshots:  # or followers would be rolled back
                     for old in earlier:
@@ -86,7 +112,7 @@ class Versions:
         snapshot: Snapshot,
         streams: Streams,
         advance: Callable[[], object],
-    ) -> None:
+    ) -> memoryview:
         data = self.stager.allocate(snapshot.bounds[-1], pin_for=first_gpu(placements))
         size = FIRST_WINDOW_BYTES
         while (start := snapshot.copied_bytes) < len(data):
@@ -95,4 +121,4 @@ class Versions:
             snapshot.copied_bytes += len(window)
             advance()
             size = max(FIRST_WINDOW_BYTES, int(size * _WINDOW_S / (time.monotonic() - began)) // ALIGNMENT * ALIGNMENT)
-        snapshot.fill(in_memory(data))
+        return data

@@ -11,8 +11,8 @@ import math
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         for name in tensor.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
             if isinstance(inner := getattr(tensor, name), Tensor):
                 yield from _pieces(inner)
+    elif tensor.is_nested or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return  # it cannot travel either
     elif tensor.layout is torch.strided:
         yield tensor
     else:
@@ -95,15 +97,19 @@ def _sum(words: Tensor) -> Tensor:
 
 def _borrowed(view: Tensor) -> Tensor:
     """The same vector, without a claim on its memory: a model that is moved or offloaded must still free that."""
-    span = ((len(view) - 1) * view.stride(0) + 1) * view.itemsize
-    memory = torch._C._construct_storage_from_data_pointer(view.data_ptr(), view.device, span)
-    return view.new_empty(0).set_(memory, 0, view.shape, view.stride())
+    own = view.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(own.data_ptr(), own.device, own.nbytes())
+    return view.new_empty(0).set_(memory, view.storage_offset(), view.shape, view.stride())
+
+
+def _identity(piece: Tensor) -> object:
+    return piece.data_ptr(), piece.dtype, piece.shape, piece.stride(), piece.device
 
 
 class _Tap(NamedTuple):
-    """A way to a piece's sample, for as long as the piece has this address and size."""
+    """A way to a piece's sample, for as long as the piece stays where it is."""
 
-    place: tuple[int, int]
+    identity: object
     recipe: _Recipe
     kind: tuple[torch.device, torch.dtype]
     length: int
@@ -115,8 +121,8 @@ class _Tap(NamedTuple):
         recipe = _Recipe.of(piece, whole=whole)
         sample = recipe.words(piece)[:: recipe.spacing]
         is_view = len(sample) and (piece.is_cpu or piece.is_cuda) and sample.data_ptr() == piece.data_ptr()
-        place, kind = (piece.data_ptr(), piece.nbytes), (sample.device, sample.dtype)
-        return cls(place, recipe, kind, len(sample), _borrowed(sample) if is_view else None)
+        kind = (sample.device, sample.dtype)
+        return cls(_identity(piece), recipe, kind, len(sample), _borrowed(sample) if is_view else None)
 
 
 class _Plan:
@@ -125,11 +131,8 @@ class _Plan:
     def __init__(self, pieces: Sequence[Tensor], places: tuple[list[int], list[int]], earlier: _Plan | None) -> None:
         self.places = places
         self.whole: bool = sum(places[1]) <= _WHOLE_BYTES
-        known = earlier.taps if earlier is not None and earlier.whole == self.whole else []
-        self.taps: list[_Tap] = [
-            known[at] if at < len(known) and known[at].place == place else _Tap.of(pieces[at], whole=self.whole)
-            for at, place in enumerate(zip(*places, strict=True))
-        ]
+        known = {tap.identity: tap for tap in earlier.taps} if earlier and earlier.whole == self.whole else {}
+        self.taps: list[_Tap] = [known.get(_identity(piece)) or _Tap.of(piece, whole=self.whole) for piece in pieces]
         batches: defaultdict[object, list[int]] = defaultdict(list)
         for at, tap in enumerate(self.taps):
             batches[tap.kind].append(at)
@@ -195,9 +198,12 @@ class Fingerprinter:
     def take(self, tensors: Sequence[Tensor]) -> Fingerprint:
         """It queues its work on the current streams, waits for no device, and runs no collective."""
         with torch._C.DisableTorchFunctionSubclass():
-            pieces, places = _located(tensors)
-            if (plan := self._plan) is None or plan.places != places:
-                plan = self._plan = _Plan(pieces, places, plan)
+            pieces, plan = tensors, self._plan
+            if plan is None or not _are_at(tensors, plan.places):
+                pieces = list(itertools.chain.from_iterable(map(_pieces, tensors)))
+                places = _places(pieces)
+                if plan is None or plan.places != places:
+                    plan = self._plan = _Plan(pieces, places, plan)
             now = time.monotonic()
             allowed_s = _FIRST_SUMS_S if self._taken_at is None else _SUMS_SHARE * (now - self._taken_at)
             self._taken_at = now
@@ -206,16 +212,13 @@ class Fingerprinter:
             return Fingerprint(plan, plan.samples(pieces), sums)
 
 
-def _places(pieces: Iterable[Any]) -> tuple[list[int], list[int]]:
+def _places(pieces: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     return list(map(Tensor.data_ptr, pieces)), list(map(_nbytes, pieces))
 
 
-def _located(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], tuple[list[int], list[int]]]:
-    """Their pieces, with the addresses and sizes of those."""
-    if _PLAIN.issuperset(map(type, tensors)):
-        try:
-            return tensors, _places(tensors)
-        except RuntimeError:  # one is sparse, and has no address
-            pass
-    pieces = list(itertools.chain.from_iterable(map(_pieces, tensors)))
-    return pieces, _places(pieces)
+def _are_at(tensors: Sequence[Tensor], places: tuple[list[int], list[int]]) -> bool:
+    """Whether they are their own pieces, and lie there."""
+    try:
+        return _PLAIN.issuperset(map(type, tensors)) and _places(tensors) == places
+    except RuntimeError:  # one is sparse, and has no address
+        return False

@@ -15,18 +15,25 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
 
 from p2psync._errors import SyncError
 from p2psync._format import manifest
 from p2psync._node.api import Patience, Position, Still, Torn
-from p2psync._store.live import COPYING, POLL_S
+from p2psync._store.live import POLL_S
+from p2psync._training.fingerprint import Fingerprinter
 from p2psync._training.state import Capture, Parts
 
 logger = logging.getLogger("p2psync")
 
-# The ranks of a joiner ask for a step just ahead of the run. One that takes longer than this is not near.
-_AHEAD_S = 5.0
+# A peer waits this long for the end of a block that is due, or for a step just ahead of the run.
+_SOON_S = 5.0
+# The next step is due until twice the last one's time has passed, and this much for the shortest steps' jitter.
+_JITTER_S = 0.05
+# A state that has changed outside a block may change back. Looking for that takes at most this share of the time.
+_LOOK_AGAIN_S, _LOOKING_SHARE = 0.5, 0.02
 _FAILED = "yet to complete an update since one failed"
 
 
@@ -113,8 +120,19 @@ def _warn_unless_it_travels(capture: Capture) -> None:
         logger.warning("no peer can join this run: %s", error)
 
 
+class _Change(NamedTuple):
+    """A tensor was found not to be as the last block left it."""
+
+    name: str
+    look_again_at: float
+
+
 class LiveRun:
-    """A live source that is served only as it was at the end of a block."""
+    """A live source that is served only as it was at the end of a block.
+
+    A peer is given the end of the next block, where training waits for the copy. If no block comes soon, the state is
+    copied as it lies, and that copy counts only if it matches the fingerprint from the end of the last one.
+    """
 
     def __init__(self, parts: Parts, step: int) -> None:
         self.step = step
@@ -125,7 +143,11 @@ class LiveRun:
         self._trainers: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes them
         self._outermost: Block | None = None
         self._unfinished: list[Block] = []  # the blocks that are running, and those that have left the state torn
-        self._capture: Capture | None = Capture(parts, step)
+        self._fingerprinter = Fingerprinter()
+        self._capture: Capture | None = Capture(parts, step, self._fingerprinter)
+        self._stepped_at: float | None = None
+        self._due_until = time.monotonic()
+        self._change: _Change | None = None  # of `_capture`
         self._why_no_capture = _FAILED
         self._wanted: list[int | None] = []  # the step that each waiting server thread wants
         self._readers = 0
@@ -152,19 +174,19 @@ class LiveRun:
                 if outer is not None and outer.thread == block.thread:
                     self._unfinished.append(block)
                     return
-                if outer is None and not self._is_being_read():
-                    self._capture, self._why_no_capture = None, _FAILED
+                if outer is None and not self._readers and not self._is_about_to_be_read():
+                    self._capture, self._change, self._why_no_capture = None, None, _FAILED
                     self._outermost = block
                     break
             self._wait()
-        for part in self._parts.values():
-            part.begin()
         self._unfinished.append(block)
 
     def end(self, block: Block, error: BaseException | None) -> None:
         accumulating = True in [part.is_accumulating() for part in self._parts.values()]
         if error is None and block.activity is Activity.UPDATING and not accumulating:
             self.step = self.step + 1 if block.final_step is None else block.final_step
+            now = time.monotonic()
+            self._stepped_at, self._due_until = now, now + 2 * (now - (self._stepped_at or now)) + _JITTER_S
         if error is None and block.mends:
             mended = {Activity.PAUSED} if block.activity is Activity.PAUSED else set(Activity)
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity not in mended]
@@ -174,7 +196,8 @@ class LiveRun:
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity is not block.activity]
         if block is self._outermost:
             self._why_no_capture = _FAILED if self._unfinished or not accumulating else "accumulating gradients"
-            capture = None if self._unfinished or accumulating else Capture(self._parts, self.step)
+            is_whole = not (self._unfinished or accumulating)
+            capture = Capture(self._parts, self.step, self._fingerprinter) if is_whole else None
             if capture is not None and self._checked_step not in (None, self.step):
                 self._checked_step = None
                 _warn_unless_it_travels(capture)
@@ -191,7 +214,7 @@ class LiveRun:
             capture.is_guarded = True
             while True:
                 with self._lock:
-                    if not self._is_being_read():
+                    if not self._readers and {None, capture.step}.isdisjoint(self._wanted):
                         return
                     self._servers.notify_all()
                 self._wait()
@@ -206,9 +229,9 @@ class LiveRun:
         block = self._outermost
         return block if block is not None and block.is_running else None
 
-    def _is_being_read(self) -> bool:
-        capture = self._capture
-        return self._readers > 0 or (capture is not None and (None in self._wanted or capture.step in self._wanted))
+    def _is_about_to_be_read(self) -> bool:
+        """Whether a peer wants this very step, and can have it."""
+        return self._capture is not None and self._capture.step in self._wanted and self._change is None
 
     # Server threads
 
@@ -227,9 +250,8 @@ class LiveRun:
             yield None
             return
         try:
-            self._check(capture, thorough=False)
-            yield Still(self.position, capture.published(), capture.streams)
-            self._check(capture, thorough=not capture.is_guarded)
+            self._check(capture)  # which spares a copy in vain
+            yield Still(self.position, capture.published(), capture.streams, functools.partial(self._check, capture))
         finally:
             with self._lock:
                 self._readers -= 1
@@ -237,43 +259,59 @@ class LiveRun:
 
     def _wait_for(self, step: int | None, patience: Patience) -> Capture | None:
         """Counts the caller among the readers, unless that step is out of reach."""
-        deadline = time.monotonic() + _AHEAD_S
+        deadline = time.monotonic() + _SOON_S
         with self._lock:
             self._wanted.append(step)
             try:
-                while self._capture is None or step not in (None, self._capture.step):
-                    if step is not None and self._is_out_of_reach(step, late=time.monotonic() > deadline):
+                while (capture := self._ready_for(step, deadline)) is None:
+                    if step is not None and self._is_out_of_reach(step, deadline):
                         return None
                     patience.waiting_for(self._obstacle(step))
                     patience.check()
                     self._servers.wait(POLL_S)
+                if step is None and not capture.is_guarded:
+                    self._stepped_at = None  # the run has been idle, and that says nothing of its pace
                 self._readers += 1
-                return self._capture
+                return capture
             finally:
                 self._wanted.remove(step)
                 self._wake_trainers()
+
+    def _ready_for(self, step: int | None, deadline: float) -> Capture | None:
+        capture, now = self._capture, time.monotonic()
+        if capture is None or step not in (None, capture.step):
+            return None
+        if capture.is_guarded:
+            return capture
+        awaits_a_block = step is None and now < min(self._due_until, deadline)
+        return None if awaits_a_block or (self._change is not None and now < self._change.look_again_at) else capture
 
     def _wake_trainers(self) -> None:
         if self._trainers.empty():
             self._trainers.put(None)
 
-    def _is_out_of_reach(self, step: int, *, late: bool) -> bool:
-        updating = (block := self._running()) is not None and block.activity is Activity.UPDATING
-        return step < self.step or (late and step > self.step + updating)
+    def _is_out_of_reach(self, step: int, deadline: float) -> bool:
+        now, block = time.monotonic(), self._running()
+        is_due = now < self._due_until or (block is not None and block.activity is Activity.UPDATING)
+        return step < self.step or (now > deadline and step > self.step + is_due)
 
     def _obstacle(self, step: int | None) -> str:
         if step is not None and step > self.step + 1:
             return f"yet to reach step {step}"
         if block := self._running():
             return block.activity.value
-        return self._why_no_capture if self._capture is None else COPYING
+        if self._change is not None:
+            return f"waiting for an updating() block, as {self._change.name} changed outside one"
+        return self._why_no_capture if self._capture is None else "finishing a step"
 
-    def _check(self, capture: Capture, *, thorough: bool) -> None:
-        """If a tensor has changed since the capture, the end of the next block will have to do."""
-        if (changed := capture.changed(thorough=thorough)) is not None:
-            with self._lock:
-                self._capture, self._why_no_capture = (
-                    None,
-                    f"waiting for an updating() block, as {changed} changed outside one",
-                )
+    def _check(self, capture: Capture, read: Callable[[Tensor], Tensor] | None = None) -> None:
+        """Raises `Torn` unless the tensors, or the copies that `read` gives, are as the block left them."""
+        if capture.is_guarded:
+            return
+        began = time.monotonic()
+        name = capture.changed(read)
+        pause = max(_LOOK_AGAIN_S, (time.monotonic() - began) / _LOOKING_SHARE)
+        with self._lock:
+            self._change = None if name is None else _Change(name, began + pause)
+        if name is not None:
             raise Torn

@@ -10,12 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from p2psync._delivery import header, shards, tensors
-from p2psync._delivery.mismatch import invalid, is_dense, mismatch
+from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.objects import NotUndone
 from p2psync._delivery.plan import Load, WritePlan, plan_writes
 from p2psync._errors import ProtocolError, StateMismatchError
 from p2psync._format import tree
-from p2psync._format.slots import memory_key
 from p2psync._text import printable
 from p2psync._training.part import tensors_in
 from p2psync._training.ranks import Ranks
@@ -79,7 +78,7 @@ class Loading:
         wanted = {}
         for path, part in self._parts.items():
             name = tree.dotted(path)
-            own = self._loose(skeleton) if path == LOOSE else self._own[path]
+            own = self._own[path]
             if path == LOOSE and (differences or not own):
                 continue
             found = [] if name in notes or path == LOOSE else ["is only here"]
@@ -89,15 +88,6 @@ class Loading:
         if differences:
             raise mismatch(differences, _ADVICE)
         return wanted
-
-    def _loose(self, skeleton: Any) -> Any:
-        """An earlier release sends none. That is right as long as other objects have them in their state."""
-        if LOOSE[0] in skeleton or not self._own[LOOSE]:
-            return self._own[LOOSE]
-        others = tensors_in({path: own for path, own in self._own.items() if path != LOOSE}).values()
-        covered = {memory_key(shards.local(tensor)) for tensor in others if is_dense(tensor)}
-        loose = tensors_in(self._own[LOOSE])
-        return tree.nested({path: t for path, t in loose.items() if memory_key(shards.local(t)) not in covered})
 
     def _load(self, path: tree.Path, state: Any, undo: contextlib.ExitStack) -> None:
         self._parts[path].load(tree.subtree(state, path), undo)

@@ -19,11 +19,11 @@ from p2psync._delivery.objects import ModuleEntries
 from p2psync._delivery.plan import Misfit
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
-from p2psync._training.change_tracker import ChangeTracker, Kept, detached
+from p2psync._training.keeper import Keeper, Kept, detached
 from p2psync._training.part import Part
 
-# Above any normalisation layer's statistics, and below masks, tables and queues.
-_SMALL_BUFFER_BYTES = 256 << 10
+# Enough for the statistics of any model's normalisation layers, and copied in half a millisecond.
+_COPIED_BUFFER_BYTES = 4 << 20
 
 
 def _plain_names(module: Module, state: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -77,9 +77,15 @@ class _Scan:
         self._lasts = not self.remade and all(isinstance(table, dict) for table in tables)
         lasting = {name: value for name, value in self.state.items() if name not in self.remade}
         fixed = {id(t): t for name, t in lasting.items() if isinstance(t, Parameter) or name in self.constants}
-        self.parameters = list(fixed.values())
         self.buffers = list({id(tensor): tensor for tensor in lasting.values() if id(tensor) not in fixed}.values())
+        self._fixed = {name: tensor for name, tensor in lasting.items() if id(tensor) in fixed}
+        self._outside: tuple[set[str], list[Tensor]] | None = None
         self.parameter_names = {id(value): name for name, value in reversed(self.state.items())}
+
+    def parameters_outside(self, base: set[str]) -> list[Tensor]:
+        if self._outside is None or self._outside[0] is not base:
+            self._outside = base, list({id(t): t for name, t in self._fixed.items() if name not in base}.values())
+        return self._outside[1]
 
     def is_current(self) -> bool:
         members = list(itertools.chain.from_iterable(self._views))
@@ -97,7 +103,7 @@ class ModelPart(Part):
 
     def __init__(self, subject: Module) -> None:
         super().__init__(subject)
-        self._tracker = ChangeTracker(_SMALL_BUFFER_BYTES, checksums=True)
+        self._keeper = Keeper(_COPIED_BUFFER_BYTES)
 
     def parameter_names(self) -> dict[int, str]:
         """By the parameters' ids."""
@@ -117,9 +123,9 @@ class ModulePart(ModelPart):
     def _scanned(self) -> _Scan:
         if not self._scan.is_current():
             self._scan = _Scan(self.subject)
-        if self._base:
-            state = self._scan.state
-            self._base = {name for name in self._base if name in state and not state[name].requires_grad}
+        state = self._scan.state
+        if thawed := {name for name in self._base if name not in state or state[name].requires_grad}:
+            self._base = self._base - thawed
         return self._scan
 
     def own(self) -> Any:
@@ -136,7 +142,8 @@ class ModulePart(ModelPart):
         made: dict[int, Tensor] = {}
         for name in scan.remade:
             scan.state[name] = detached(scan.state[name], made)
-        return self._tracker.keep(scan.state, [*scan.buffers, *made.values()], scan.parameters)
+        parameters = scan.parameters_outside(self._base)
+        return self._keeper.keep(scan.state, [*scan.buffers, *made.values()], lambda: parameters)
 
     def finished(self, kept: Any) -> Any:
         return _without(kept, self._base)

@@ -11,10 +11,10 @@ from p2psync._delivery import tensors
 from p2psync._delivery.objects import load_undoably
 from p2psync._delivery.received import CPU
 from p2psync._format import tree
-from p2psync._training.change_tracker import ChangeTracker, Kept
+from p2psync._training.keeper import Keeper, Kept
 
-# Counters and seeds are copied on every step. The weights of an EMA, but for the odd bias, are not.
-SMALL_STATE_BYTES = 2 << 10
+# Counters and seeds are copied on every step. The weights of an EMA, but for a few biases, are not.
+_COPIED_BYTES = 64 << 10
 
 
 class Stateful(Protocol):
@@ -39,7 +39,7 @@ class Part:
 
     def __init__(self, subject: Any) -> None:
         self.subject = subject
-        self._tracker = ChangeTracker(SMALL_STATE_BYTES)
+        self._keeper = Keeper(_COPIED_BYTES)
 
     def own(self) -> Any:
         """Its state now, sharing its memory. Only for the training thread, as are all but `finished` and `plan`."""
@@ -49,15 +49,12 @@ class Part:
         """What a joiner needs, besides the state, to tell whether it fits. They are in the published format."""
         return {}
 
-    def begin(self) -> None:
-        self._tracker.begin()
-
     def is_accumulating(self) -> bool:
         """Whether it is part of the way through a step. Gradients do not travel, so that state is not served."""
         return False
 
     def keep(self) -> Kept:
-        return self._tracker.keep_copy(self.own())
+        return self._keeper.keep_copy(self.own())
 
     def finished(self, kept: Any) -> Any:
         """The state to publish. This is the place for work that is too slow for every step."""

@@ -10,7 +10,7 @@ import torch
 
 from p2psync._text import printable
 from p2psync._training.adapters.wrappers import unwrapped
-from p2psync._training.change_tracker import Kept
+from p2psync._training.keeper import Kept
 from p2psync._training.part import Part
 
 
@@ -19,26 +19,15 @@ class ClassedPart(Part):
 
     def __init__(self, subject: Any) -> None:
         super().__init__(unwrapped(subject))
-        self._outermost = type(subject).__name__
 
     def notes(self) -> dict[str, Any]:
-        name = type(self.subject).__name__
-        return {"class": self._outermost} | ({} if name == self._outermost else {"wraps": name})
+        return {"class": type(self.subject).__name__}
 
-    def is_of_class(self, notes: dict[str, Any], own: Any, theirs: Any, differences: list[str]) -> bool:
-        there, here = notes.get("wraps", notes.get("class")), type(self.subject).__name__
-        if there != here and there in (self._outermost, None):  # an earlier release names only the wrapper, or nothing
-            same = self._outermost != here and _keys(theirs) == _keys(own)
-        else:
-            same = there == here
-        if not same:
+    def is_of_class(self, notes: dict[str, Any], differences: list[str]) -> bool:
+        there, here = notes.get("class"), type(self.subject).__name__
+        if there != here:
             differences.append(f"is {printable(there, 80)} at the peer, and {here} here")
-        return same
-
-
-def _keys(state: Any) -> set[object]:
-    """Of an optimizer's settings, or of a scheduler's state. They tell most classes apart."""
-    return set(state["param_groups"][0] if "param_groups" in state else state) - {"initial_lr", "param_names"}
+        return there == here
 
 
 class SchedulerPart(ClassedPart):
@@ -46,7 +35,7 @@ class SchedulerPart(ClassedPart):
         return _without_functions(kept)
 
     def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
-        self.is_of_class(notes, own, theirs, differences)
+        self.is_of_class(notes, differences)
         return super().plan(own, theirs, notes, differences)
 
 
@@ -61,7 +50,7 @@ class ScalerPart(Part):
     """`GradScaler.state_dict` waits for the GPU, so it is put off, and then called on a twin."""
 
     def keep(self) -> Kept:
-        return self._tracker.keep_copy({**vars(self.subject), "_per_optimizer_states": {}})
+        return self._keeper.keep_copy({**vars(self.subject), "_per_optimizer_states": {}})
 
     def finished(self, kept: Any) -> Any:
         twin = object.__new__(type(self.subject))

@@ -12,7 +12,7 @@ outside the modules, and is absent if there is none. `rank` and `partitioned` ar
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from p2psync._staging import Streams
 from p2psync._training.adapters import deepspeed
 from p2psync._training.adapters.partitions import Fsdp1Model, is_fsdp1
 from p2psync._training.adapters.wrappers import unwrapped
+from p2psync._training.fingerprint import Fingerprinter
 from p2psync._training.module_part import ModelPart, ModulePart
 from p2psync._training.optimizer_part import LooseParameters, NamesOf, OptimizerPart
 from p2psync._training.part import Part, is_stateful, tensors_in
@@ -135,17 +136,27 @@ def check_loadable(parts: Parts) -> None:
 class Capture:
     """The state as one block ended. The training thread makes it, and a server thread publishes it."""
 
-    def __init__(self, parts: Parts, step: int) -> None:
+    def __init__(self, parts: Parts, step: int, fingerprinter: Fingerprinter) -> None:
         self.step = step
         self._parts = parts
         self._kept = {path: part.keep() for path, part in parts.items()}
+        self._fingerprint = fingerprinter.take(self._watched())
         self.streams = Streams.capture()
         self.is_guarded = False
         """The training thread has been waiting ever since, so nothing can have changed."""
 
-    def published(self) -> object:
+    def _watched(self) -> list[torch.Tensor]:
+        watched: list[torch.Tensor] = []
+        for kept in self._kept.values():
+            watched += kept.watched()
+        return watched
+
+    def _state(self) -> Any:
         with self._on_training_streams():
-            state = tree.nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
+            return tree.nested({path: self._parts[path].finished(kept.state()) for path, kept in self._kept.items()})
+
+    def published(self) -> object:
+        state = self._state()
         if not state[LOOSE[0]]:
             del state[LOOSE[0]]
         layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
@@ -160,17 +171,19 @@ class Capture:
         state = {**tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)), "step": self.step, header.KEY: fields}
         return manifest.Divisible(state) if fields["shards"] else state
 
-    def changed(self, *, thorough: bool) -> str | None:
-        """The name of a tensor that is no longer as it was, if there is one."""
+    def changed(self, read: Callable[[torch.Tensor], torch.Tensor] | None = None) -> str | None:
+        """The name of a tensor that is not as the block left it: now, or in the copy that `read` gives."""
+        watched = self._watched()
         with self._on_training_streams():
-            for path, kept in self._kept.items():
-                if (inner := kept.changed(thorough=thorough)) is not None:
-                    return tree.show((*path, *inner))
-        return None
+            if (index := self._fingerprint.first_change(watched, read)) is None:
+                return None
+        paths = (path for path, leaf in tree.leaves(self._state()) if watched and leaf is watched[index])
+        return tree.show(next(paths, ()))
 
     @contextlib.contextmanager
     def _on_training_streams(self) -> Iterator[None]:
+        devices = self._fingerprint.devices | {copy.device for kept in self._kept.values() for copy in kept.copies}
         with contextlib.ExitStack() as stack:
-            for device in {device for kept in self._kept.values() for device in kept.devices}:
+            for device in devices:
                 stack.enter_context(self.streams.activate(device))
             yield

@@ -98,14 +98,14 @@ class TestOnARealGpu:
     def test_a_block_never_waits_for_the_gpu(self, donor):
         def model():
             net = on_gpu()
-            net.register_buffer("table", torch.ones(1 << 20, device="cuda"))
+            net.register_buffer("table", torch.ones(1 << 21, device="cuda"))
             return net
 
         old = Run(donor, 0, model=model, scaler=torch.amp.GradScaler("cuda"), rng=True).train(2)
         torch.cuda.set_sync_debug_mode("error")
         try:
             with old.sync.updating():
-                old.model.table += 1  # so that its checksum is taken again
+                old.model.table = old.model.table + 1  # so that it is sampled in a new place
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert old.sync.step == 3

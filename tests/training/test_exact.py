@@ -278,14 +278,12 @@ def test_a_restored_checkpoint_is_served_once_the_step_is_set(donor, joiner):
     assert assert_joins(old, Run(joiner, 1)).step == 40
 
 
-def diloco(node, seed, boxed=False):
+def diloco(node, seed):
     """The outer optimizer steps copies of the weights, which belong to no module."""
     torch.manual_seed(seed)
     model = nn.Linear(8, 8)
     anchors = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
     extra = {"outer": optim.SGD(anchors, lr=0.7, momentum=0.9)}
-    if boxed:
-        extra["anchors"] = Box(anchors=anchors)
     return anchors, p2psync.TrainingSync(node, model=model, extra=extra)
 
 
@@ -295,16 +293,12 @@ def test_parameters_that_only_an_optimizer_holds_travel_too(donor, joiner):
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize("boxed", [False, True])
-def test_a_peer_that_leaves_such_parameters_out_is_refused_unless_another_object_has_them(donor, joiner, boxed):
-    diloco(donor, 0, boxed)
+def test_a_peer_that_leaves_such_parameters_out_is_refused(donor, joiner):
+    diloco(donor, 0)
     state = joiner.fetch(donor.ticket).state
     del state["parameters"]
     donor.unpublish()
     donor.publish(state)
-    _, sync = diloco(joiner, 1, boxed)
-    if boxed:
-        assert_same(sync.load(donor.ticket).state["extra"]["anchors"], state["extra"]["anchors"])
-    else:
-        with pytest.raises(p2psync.StateMismatchError, match="parameters of extra.outer .* no synced module"):
-            sync.load(donor.ticket)
+    _, sync = diloco(joiner, 1)
+    with pytest.raises(p2psync.StateMismatchError, match="parameters of extra.outer .* no synced module"):
+        sync.load(donor.ticket)

@@ -69,6 +69,12 @@ def test_a_copy_matches_and_other_values_do_not(kind):
     assert fingerprint.first_change([torch.empty(0)]) is not None
 
 
+def test_an_empty_shard_is_not_taken_for_the_one_that_had_its_place():
+    taker, later = Fingerprinter(), [torch.empty(0, 5), torch.ones(2)]
+    taker.take([torch.empty(0)])
+    assert taker.take(later).first_change(later) is None
+
+
 def test_memory_that_is_given_up_is_freed_and_never_read_again():
     weight, taker = torch.nn.Parameter(torch.ones(1000, 1000)), Fingerprinter()
     before, memory = taker.take([weight]), StorageWeakRef(weight.untyped_storage())

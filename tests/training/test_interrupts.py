@@ -53,7 +53,7 @@ def test_ctrl_c_at_any_moment_of_a_block_is_raised_and_holds_nothing(threads, do
         threads.submit(update).result(30) if number % 2 else update()
         assert sync.step == before + 1
         if number % 10 < 2 or "Block" in fired[0] or "LiveRun" in fired[0]:
-            assert joiner.fetch(donor.ticket, timeout=30).step == sync.step, fired
+            assert joiner.fetch(donor.ticket, step=sync.step, timeout=30).step == before + 1, fired
     assert number > 50
 
 

@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import p2psync
+from p2psync._node import api
 from p2psync._store.snapshot import Snapshot
 from p2psync._training import live_run
+from p2psync._training.fingerprint import Fingerprint
 from tests.support import assert_same, wait_until
 from tests.training.runs import Box, Ema, Net, Phases, Run, assert_joins
 
@@ -25,14 +28,14 @@ class Tally(nn.Module):
     def __init__(self):
         super().__init__()
         self.weights = nn.ParameterList(torch.zeros(100_000) for _ in range(4))
-        for name, size in {"small": 8, "large": 100_000, "rebound": 100_000, "quiet": 100_000}.items():
+        for name, size in {"small": 8, "large": 100_000, "rebound": 100_000, "quiet": 1_100_000}.items():
             self.register_buffer(name, torch.zeros(size))
 
     def forward(self):
         self.small.data += 1
         self.large += 1
         self.rebound = self.rebound + 1
-        self.quiet.data += 1
+        self.quiet.data += 1  # too large to be copied on every step
 
     @torch.no_grad()
     def update(self):
@@ -83,7 +86,7 @@ def test_what_changes_after_a_block_is_served_as_the_block_left_it(donor, joiner
     assert_same(new.state(), at_block_end)
 
 
-def test_a_large_buffer_that_changes_in_forward_is_kept_too(donor, joiner):
+def test_a_buffer_that_changes_in_forward_is_served_by_an_idle_donor(donor, joiner):
     model = Tally()
     sync = p2psync.TrainingSync(donor, model=model)
     model.large += 1
@@ -106,6 +109,85 @@ def test_an_unannounced_change_makes_the_joiner_wait_for_the_next_block(threads,
     tensor += 1
     got = fetching.result(30)
     assert got.step == 1 and numbers_in({name: got.state["model"][name]}) == {1}
+
+
+@pytest.mark.parametrize("how", ["data", "fused"])
+def test_a_running_loop_that_writes_outside_its_blocks_is_served_as_a_block_left_it(keep_training, donor, joiner, how):
+    model = nn.ParameterList(torch.zeros(250_000) for _ in range(16))
+    for weight in model:
+        weight.grad = -torch.ones_like(weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, fused=True)
+    sync = p2psync.TrainingSync(donor, model=model)
+
+    def step():
+        optimizer.step() if how == "fused" else [weight.data.add_(1) for weight in model]
+        with sync.updating():
+            pass
+
+    with keep_training(step):
+        for _ in range(4):
+            got = joiner.fetch(donor.ticket, timeout=60)
+            assert numbers_in(got.state["model"]) == {got.step}
+
+
+def test_a_block_that_is_due_is_waited_for_and_needs_no_fingerprint(monkeypatch, threads, donor, joiner):
+    monkeypatch.setattr(live_run, "_JITTER_S", 60)
+    monkeypatch.setattr(live_run, "_SOON_S", 60)
+    old, new, phases = Run(donor, 0).train(2), Run(joiner, 1), Phases()
+    loading = threads.submit(new.sync.load, donor.ticket, progress=phases)
+    phases.wait_for("finishing a step")
+    monkeypatch.setattr(Fingerprint, "first_change", lambda *_: 0)
+    at_step_3 = old.train().state()
+    old.train()
+    assert loading.result(30).step == 3
+    assert_same(new.state(), at_step_3)
+
+
+def row_of(model):
+    return model.middle.weight.data[100]
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("model.middle.weight", lambda run: row_of(run.model)),
+        ("optimizer.state.0.exp_avg", lambda run: run.optimizer.state[run.model.first.weight]["exp_avg"].data),
+        ("extra.ema.shadows.0", lambda run: run.extra["ema"].shadows[0].data[:, 5]),
+    ],
+)
+def test_an_idle_donor_is_served_only_while_it_has_the_blocks_values(threads, donor, joiner, name, changed):
+    options = {"model": WIDE, "extra": lambda model: {"ema": Ema(model)}}
+    old, new, phases = Run(donor, 0, **options).train(2), Run(joiner, 1, **options), Phases()
+    changed(old).neg_()
+    loading = threads.submit(new.sync.load, donor.ticket, progress=phases)
+    phases.wait_for(f"{name} changed")
+    changed(old).neg_()
+    assert loading.result(30).step == 2
+    assert_same(new.state(), old.state())
+
+
+def test_a_change_that_lasts_only_as_long_as_the_copy_spoils_that_copy(monkeypatch, donor, joiner, snapshots):
+    old, stager = Run(donor, 0, model=WIDE).train(2), api.of(donor).stager
+    gather, signs = stager.gather, iter([-1])
+
+    def swapped_in_meanwhile(*args, **options):
+        row_of(old.model).mul_(sign := next(signs, 1))
+        gather(*args, **options)
+        row_of(old.model).mul_(sign)
+
+    monkeypatch.setattr(stager, "gather", swapped_in_meanwhile)
+    assert_joins(old, Run(joiner, 1, model=WIDE), timeout=30)
+    assert snapshots == [2, 2]
+
+
+def test_an_offloaded_state_is_freed_and_still_served(donor, joiner):
+    old = Run(donor, 0, model=WIDE).train(2)
+    weight = old.model.middle.weight
+    statistics = old.optimizer.state[weight]
+    memories = [StorageWeakRef(tensor.untyped_storage()) for tensor in (weight, statistics["exp_avg"])]
+    weight.data, statistics["exp_avg"] = weight.data.clone(), statistics["exp_avg"].clone()
+    assert all(memory.expired() for memory in memories)
+    assert_joins(old, Run(joiner, 1, model=WIDE), timeout=30)
 
 
 def test_layers_added_later_are_served(donor, joiner):
@@ -166,10 +248,12 @@ class Reads(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def test_a_block_copies_only_small_state_and_reads_no_value(donor, snapshots):
+def test_a_block_reads_little_of_the_state_and_waits_for_no_value(monkeypatch, donor, snapshots):
+    monkeypatch.setattr("p2psync._training.fingerprint._SUMS_SHARE", 0)  # as in a fast loop
+
     def model():
         net = WIDE()
-        net.register_buffer("table", torch.randn(5 << 20))  # too large to be summed on every step
+        net.register_buffer("table", torch.randn(5 << 20))
         return net
 
     def extra(model):
@@ -178,8 +262,8 @@ def test_a_block_copies_only_small_state_and_reads_no_value(donor, snapshots):
     old = Run(donor, 0, model=model, extra=extra, scaler=torch.amp.GradScaler("cpu")).train(2)
     with Reads() as reads, old.sync.updating():
         pass
-    assert 0 < reads.bytes < 100_000
-    assert reads.names == {"_foreach_copy_"}  # and not `item`, which would wait for a GPU
+    assert 0 < reads.bytes < 200_000  # of 52 MB
+    assert reads.names == {"_foreach_copy_", "cat"}  # and not `item`, which would wait for a GPU
     assert snapshots == []
 
 
@@ -326,7 +410,7 @@ def test_a_step_just_ahead_is_waited_for_and_a_distant_one_is_not(threads, monke
     phases.wait_for("yet to reach step 3")
     old.train(5)
     assert fetching.result(30).state["scheduler"]["last_epoch"] == 3
-    monkeypatch.setattr(live_run, "_AHEAD_S", 0.1)
+    monkeypatch.setattr(live_run, "_SOON_S", 0.1)
     with pytest.raises(p2psync.NoStateError, match="not step 99"):
         joiner.fetch(donor.ticket, step=99)
 

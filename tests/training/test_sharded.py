@@ -9,7 +9,6 @@ import trio
 from safetensors.torch import load_file
 
 import p2psync
-from p2psync._checkpoints import CheckpointError
 from tests.checkpoints.support import assert_equal, run_fetch
 from tests.support import assert_same
 from tests.training import sharded_rank
@@ -195,7 +194,7 @@ def ranks_and_whole(sides, make_node):
     return tickets, ticket, alone.model.state_dict()
 
 
-def test_fetch_gives_whole_tensors_from_all_ranks_and_warns_of_one(ranks_and_whole, joiner, caplog):
+def test_fetch_gives_whole_tensors_from_all_ranks_and_refuses_one(ranks_and_whole, joiner, caplog):
     async def fetch_in_trio():
         async with p2psync.open_node(listen=None) as node:
             return await node.fetch(ticket)
@@ -213,8 +212,8 @@ def test_fetch_gives_whole_tensors_from_all_ranks_and_warns_of_one(ranks_and_who
     assert joiner.fetch(ticket, into={"model": model}, include="model").report.reused_bytes > 0
     assert not caplog.records
     for same_rank in (tickets[1], [tickets[1], tickets[1].upper()]):
-        assert joiner.fetch(same_rank).state["model"]["0.weight"].shape == (18, sharded_rank.WIDTH)
-        assert "gather_ticket" in caplog.records.pop().message
+        with pytest.raises(p2psync.StateMismatchError, match="gather_ticket"):
+            joiner.fetch(same_rank)
     with pytest.raises(ValueError, match="only fetch and TrainingSync.load"):
         next(joiner.follow(ticket))
 
@@ -237,8 +236,6 @@ def test_tickets_that_lack_a_rank_are_refused(side, joiner):
 
 def test_the_fetch_command_writes_whole_tensors_from_all_ranks(ranks_and_whole, tmp_path):
     tickets, ticket, whole = ranks_and_whole
-    with pytest.raises(CheckpointError, match="one rank of a sharded run"):
-        run_fetch(tickets[:1], tmp_path / "model.safetensors", include=["model"])
     run_fetch([ticket], tmp_path / "model.safetensors", include=["model"])
     run_fetch(tickets, tmp_path / "run.pt")
     assert_equal(load_file(tmp_path / "model.safetensors"), dict(whole))

@@ -13,7 +13,7 @@ from p2psync._delivery import tensors
 from p2psync._format import tree
 from p2psync._text import printable
 from p2psync._training.adapters.wrappers import derives_from
-from p2psync._training.change_tracker import Kept
+from p2psync._training.keeper import Kept
 from p2psync._training.module_part import ModelPart
 
 
@@ -56,8 +56,9 @@ class PartitionedModel(ModelPart):
 
     def keep(self) -> Kept:
         own = self.own()
+        partitions = [own[name] for name in self._contents]
         buffers = {id(own[name]): own[name] for name, _, _ in self._buffers}
-        return self._tracker.keep(own, list(buffers.values()), [own[name] for name in self._contents])
+        return self._keeper.keep(own, list(buffers.values()), lambda: partitions)
 
     def plan(self, own: Any, theirs: Any, notes: dict[str, Any], differences: list[str]) -> Any:
         if (contents := notes.get("partitions")) is None:

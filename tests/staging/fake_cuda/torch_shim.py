@@ -1,8 +1,8 @@
 """Makes enough of torch work on the fake driver that a test reads the same on a real GPU.
 
 A fake CUDA tensor is a plain tensor, over memory that faults when touched, whose `device` says "cuda". Views
-work as ever, and so do `torch.empty`, `to`, `cpu`, `copy_` and streams. Any other operation must be given
-`shim.bytes_behind(tensor)` instead, or it crashes the process.
+work as ever, and so do `torch.empty`, `to`, `cpu`, `copy_`, `sum`, `torch.cat` of vectors, and streams.
+Any other operation must be given `shim.bytes_behind(tensor)` instead, or it crashes the process.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import torch
 DEVICES = 2
 
 _real = torch._C.TensorBase
-_real_empty = torch.empty
+_real_empty, _real_cat = torch.empty, torch.cat
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class TorchShim:
             "to": lambda tensor, *args, **options: self._to(tensor, *args, **options),
             "cpu": lambda tensor: tensor.to("cpu"),
             "copy_": lambda target, source: self._copy(target, source),
+            "sum": lambda tensor, *args, **options: _real.sum(self.bytes_behind(tensor), *args, **options),
             "__repr__": lambda tensor: f"<{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}>",
         }.items():
             monkeypatch.setattr(torch.Tensor, name, value)
@@ -61,6 +62,7 @@ class TorchShim:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch, "empty", self._empty)
+        monkeypatch.setattr(torch, "cat", self._cat)
 
     def bytes_behind(self, tensor):
         """A CPU alias of the tensor, after the work on its device's current stream."""
@@ -86,6 +88,15 @@ class TorchShim:
         if device is None or torch.device(device).type != "cuda":
             return _real_empty(*size, device=device, **options)
         return self._allocate(_real_empty(*size, **options), self._index(device))
+
+    def _cat(self, tensors, *args, **options):
+        if not tensors[0].is_cuda:
+            return _real_cat(tensors, *args, **options)
+        sizes = [len(tensor) for tensor in tensors]
+        whole = self._empty(sum(sizes), dtype=tensors[0].dtype, device=tensors[0].device)
+        for part, tensor in zip(whole.split(sizes), tensors, strict=True):
+            part.copy_(tensor)
+        return whole
 
     def _allocate(self, like, index):
         size, behind = max(like.nbytes, 1), ctypes.c_void_p()
