@@ -31,10 +31,22 @@ def _convolutional() -> nn.Module:
     return nn.Sequential(*itertools.chain.from_iterable(layers))
 
 
+def _small_tensors() -> nn.Module:
+    """A thousand parameters, with almost no work between them."""
+    return nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()) for _ in range(250)))
+
+
+def _lora(pairs: int) -> nn.Module:
+    same_base = torch.Generator().manual_seed(0)
+    return nn.Sequential(*(_Adapted(*shape, same_base) for shape in [(WIDTH, 6 * WIDTH), (6 * WIDTH, WIDTH)] * pairs))
+
+
 def step_overhead(settings: Settings) -> Iterator[Result]:
     for label, model, batch in (
         ("transformer", _transformer(4), torch.randn(1, 64, WIDTH)),
         ("BatchNorm", _convolutional(), torch.randn(8, 64, 16, 16)),
+        ("small tensors", _small_tensors(), torch.randn(256, 32)),
+        ("LoRA", _lora(4), torch.randn(64, WIDTH)),
     ):
         whole, bare = _step_times(model, batch, settings.runs * STEPS_PER_RUN)
         yield Result(f"step, {label}", whole, "without the block", bare, "us", at_most=1.01)
@@ -120,9 +132,7 @@ class _Adapted(nn.Module):
 
 def lora_join(settings: Settings) -> Iterator[Result]:
     def start(node: Node) -> tuple[nn.Module, torch.optim.Optimizer, TrainingSync]:
-        same_base = torch.Generator().manual_seed(0)
-        shapes = [(WIDTH, 6 * WIDTH), (6 * WIDTH, WIDTH)] * max(1, settings.size // LAYER_BYTES)
-        model = nn.Sequential(*(_Adapted(*shape, same_base) for shape in shapes))
+        model = _lora(max(1, settings.size // LAYER_BYTES))
         optimizer = torch.optim.AdamW(model.parameters())
         return model, optimizer, TrainingSync(node, model=model, optimizer=optimizer)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import logging
 import operator
 from collections import OrderedDict
 from typing import Any
@@ -21,6 +22,9 @@ from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._training.keeper import Keeper, Kept, detached
 from p2psync._training.part import Part
+from p2psync._training.strides import Strides
+
+logger = logging.getLogger("p2psync")
 
 # Enough for the statistics of any model's normalisation layers, and copied in half a millisecond.
 _COPIED_BUFFER_BYTES = 4 << 20
@@ -104,10 +108,24 @@ class ModelPart(Part):
     def __init__(self, subject: Module) -> None:
         super().__init__(subject)
         self._keeper = Keeper(_COPIED_BUFFER_BYTES)
+        self._base: set[str] = set()
+        """What `trainable_only` leaves out: parameters that so far have been frozen, and held by no optimizer."""
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self._base)
 
     def parameter_names(self) -> dict[int, str]:
         """By the parameters' ids."""
         raise NotImplementedError
+
+    def count_as_trained(self, held: set[int]) -> None:
+        """Take the parameters with these ids out of the base for good. Their turn may be yet to come."""
+        raise NotImplementedError
+
+    def strides_in(self, state: Any) -> dict[str, Strides]:
+        """Its tensors are overwritten, and keep the joiner's."""
+        return {}
 
 
 class ModulePart(ModelPart):
@@ -115,8 +133,6 @@ class ModulePart(ModelPart):
         super().__init__(subject)
         self._trainable_only = trainable_only
         self._scan = _Scan(subject)
-        # The base: parameters that have been frozen at the end of every block so far.
-        self._base: set[str] = set()
         if trainable_only:
             self._base = {name for name, value in self._scan.state.items() if _is_frozen(value)} | self._scan.constants
 
@@ -127,6 +143,18 @@ class ModulePart(ModelPart):
         if thawed := {name for name in self._base if name not in state or state[name].requires_grad}:
             self._base = self._base - thawed
         return self._scan
+
+    def count_as_trained(self, held: set[int]) -> None:
+        scan = self._scanned()
+        if names := {name for name in self._base if id(scan.state[name]) in held}:
+            # A quantised weight means nothing without the scales that its layer keeps beside it.
+            layers = tuple(name[: name.rfind(".") + 1] for name in names if type(scan.state[name]) is not Parameter)
+            self._base = self._base - names - {name for name in scan.constants if name.startswith(layers)}
+            if not self._base:
+                logger.warning(
+                    "trainable_only leaves nothing out, as an optimizer holds all the frozen parameters. Give the "
+                    "optimizer only those that it is going to train."
+                )
 
     def own(self) -> Any:
         return self._scanned().state

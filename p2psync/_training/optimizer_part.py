@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +16,9 @@ from p2psync._delivery.plan import Misfit, can_write
 from p2psync._delivery.received import CPU
 from p2psync._format import tree
 from p2psync._text import printable
+from p2psync._training import strides
 from p2psync._training.keeper import Kept, detached
-from p2psync._training.part import Part, tensors_in
+from p2psync._training.part import Part, noted_layout, tensors_in
 from p2psync._training.small_parts import ClassedPart
 
 # Torch reads these on every step, so it keeps them on the host unless its kernels read them instead.
@@ -55,6 +56,26 @@ class OptimizerPart(ClassedPart):
         names = self._parameter_names()
         groups = [[names.get(id(p), f"a tensor of shape {list(p.shape)}") for p in group] for group in self._groups]
         return super().notes() | {"parameters": groups}
+
+    def strides_in(self, state: Any) -> dict[str, strides.Strides]:
+        """A statistic that lies as its parameter does follows the joiner's parameter, as fused kernels demand."""
+        owners = self._owners(state)
+
+        def noted(path: tree.Path, leaf: object) -> strides.Strides | None:
+            return strides.noted(leaf, owners[path[1]][0] if _is_statistic(path, owners) else None)
+
+        return {tree.dotted(path): found for path, leaf in tree.leaves(state) if (found := noted(path, leaf))}
+
+    def _owners(self, state: Any) -> dict[int, tuple[Tensor, dict[str, Any]]]:
+        """Each parameter and its group, by its number. None if the optimizer saves itself in a form of its own."""
+        return {
+            number: (parameter, group)
+            for parameters, group in zip(self._groups, state.get("param_groups", ()), strict=False)
+            for parameter, number in zip(parameters, group.get("params", ()), strict=False)
+        }
+
+    def stepped(self) -> Iterable[Tensor]:
+        return itertools.chain.from_iterable(self.current_groups())
 
     def keep(self) -> Kept:
         """Learning rates are set from anywhere, so the settings are copied."""
@@ -107,28 +128,28 @@ class OptimizerPart(ClassedPart):
         in_place = self._is_stock
         if in_place:
             _check_form(theirs, own)
-        owners = {  # none if the optimizer saves itself in a form of its own
-            number: (parameter, group)
-            for parameters, group in zip(self._groups, theirs.get("param_groups", ()), strict=False)
-            for parameter, number in zip(parameters, group["params"], strict=True)
-        }
+        owners = self._owners(theirs)
         existing = tensors_in(own)
         targets: dict[object, object] = {}  # by the peer's tensor, so that what is tied there is tied here
         taken: set[object] = set()
 
         def target(path: tree.Path, leaf: Any) -> object:
             old = like = existing.get(path)
+            parameter = None
             device = CPU if old is None else old.device
-            if len(path) > 2 and path[0] == "state" and path[1] in owners:
+            if _is_statistic(path, owners):
                 like, group = owners[path[1]]
+                parameter = like
                 device = CPU if self._stays_on_host(path[-1], group) else like.device
                 if tensors.owner_of(leaf) not in (None, shards.layout_of(like)):
                     return Misfit("is no DTensor, and belongs to a shard that is another here", tensors.LOCAL_ADVICE)
-            if in_place and old is not None and old.device == device:
+            pattern = noted_layout(notes, path, leaf, like)
+            lies_alike = strides.noted(old, parameter) == strides.noted(pattern, parameter)
+            if in_place and old is not None and old.device == device and lies_alike:
                 overwrite = tensors.overwrite(leaf, old)
                 if can_write(overwrite, taken):
                     return overwrite
-            return tensors.create(leaf, device, like, old)
+            return tensors.create(leaf, device, like if pattern is None else pattern, old)
 
         def replace(path: tree.Path, leaf: Any) -> Any:
             if not tensors.is_tensor(leaf):
@@ -195,6 +216,10 @@ class LooseParameters(Part):
 
     def load(self, state: Any, undo: contextlib.ExitStack) -> None:
         """They are all overwritten."""
+
+
+def _is_statistic(path: tree.Path, owners: Mapping[int, object]) -> bool:
+    return len(path) > 2 and path[0] == "state" and path[1] in owners
 
 
 def _tensors_among(container: Any) -> list[Tensor]:

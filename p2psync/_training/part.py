@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from p2psync._delivery import tensors
+from p2psync._delivery import shards, tensors
 from p2psync._delivery.objects import load_undoably
 from p2psync._delivery.received import CPU
 from p2psync._format import tree
+from p2psync._training import strides
 from p2psync._training.keeper import Keeper, Kept
 
 # Counters and seeds are copied on every step. The weights of an EMA, but for a few biases, are not.
@@ -31,6 +33,16 @@ def tensors_in(state: Any) -> dict[tree.Path, Tensor]:
     return {path: leaf for path, leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
 
 
+def noted_layout(notes: dict[str, Any], path: tree.Path, leaf: Any, beside: Tensor | None) -> Tensor | None:
+    """What lends the peer's strides to a new tensor, if it noted any. One that will be sharded here takes none."""
+    pattern = strides.pattern(leaf, notes.get("strides", {}).get(tree.dotted(path)))
+    return (
+        None
+        if pattern is None or (beside is not None and shards.is_sharded(beside) and beside.shape == pattern.shape)
+        else pattern
+    )
+
+
 class Part:
     """An object that is known only by its `state_dict` and `load_state_dict`."""
 
@@ -49,6 +61,14 @@ class Part:
         """What a joiner needs, besides the state, to tell whether it fits. They are in the published format."""
         return {}
 
+    def strides_in(self, state: Any) -> dict[str, strides.Strides]:
+        """For the note `strides`: by their dotted paths, those that `plan` should give to new tensors."""
+        return {tree.dotted(path): noted for path, leaf in tree.leaves(state) if (noted := strides.noted(leaf))}
+
+    def stepped(self) -> Iterable[Tensor]:
+        """The parameters that it holds as an optimizer."""
+        return ()
+
     def is_accumulating(self) -> bool:
         """Whether it is part of the way through a step. Gradients do not travel, so that state is not served."""
         return False
@@ -65,10 +85,11 @@ class Part:
         existing = tensors_in(own)
 
         def target(path: tree.Path, leaf: Any) -> Any:
+            if not tensors.is_tensor(leaf):
+                return leaf
             old = existing.get(path)
-            return (
-                tensors.create(leaf, CPU if old is None else old.device, old, old) if tensors.is_tensor(leaf) else leaf
-            )
+            like = noted_layout(notes, path, leaf, old)
+            return tensors.create(leaf, CPU if old is None else old.device, old if like is None else like, old)
 
         return tree.map_leaves(theirs, target)
 

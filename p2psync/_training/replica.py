@@ -15,12 +15,16 @@ from p2psync._delivery.received import CPU
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
 from p2psync._format.slots import checked_shape
+from p2psync._training import strides
 
 FORMAT = 1
 
 
 def wrap(state: object) -> dict[str, Any]:
-    """What a replica publishes: each DTensor as its local shard, and by its path its layout, strides and mesh."""
+    """What a replica publishes: each DTensor as its local shard, and by its path its layout, strides and mesh.
+
+    Of other tensors it notes the strides that are not row-major.
+    """
     notes: dict[tree.Path, Any] = {}
 
     def localise(path: tree.Path, leaf: Any) -> Any:
@@ -30,7 +34,8 @@ def wrap(state: object) -> dict[str, Any]:
             notes[path] = {"layout": tuple(layout), "stride": leaf.stride(), "mesh": _mesh_key(leaf.device_mesh)}
         return tensors.plain(leaf)
 
-    return {"format": FORMAT, "state": tree.map_leaves(state, localise), "sharded": notes}
+    unusual = {path: noted for path, leaf in tree.leaves(state) if (noted := strides.noted(leaf))}
+    return {"format": FORMAT, "state": tree.map_leaves(state, localise), "sharded": notes, "strides": unusual}
 
 
 def _mesh_key(mesh: Any) -> tuple[Any, ...]:
@@ -52,6 +57,10 @@ class Recovery:
             layouts = {path: shards.ShardLayout.parse(note["layout"]) for path, note in notes.items()}
             meshes = {path: (note["mesh"], checked_shape(note["stride"])) for path, note in notes.items()}
             state = tensors.recognise(skeleton["state"], layouts.get)
+            patterns = {
+                path: strides.pattern(tree.subtree(state, path), note)
+                for path, note in skeleton.get("strides", {}).items()
+            }
         own = self._tensors_for(state)
 
         def place(path: tree.Path, leaf: Any) -> Any:
@@ -61,7 +70,9 @@ class Recovery:
                 # Through `data`: the trainer may be in a forward pass whose backward must not fail.
                 return tensors.overwrite(leaf, own[path], lambda tensor: tensor.data if is_dense(tensor) else tensor)
             if not isinstance(leaf, tensors.Shard):
-                return tensors.create(leaf, CPU, None) if isinstance(leaf, tensors.Wrapper) else leaf
+                pattern = patterns.get(path)
+                is_as_it_arrives = pattern is None and not isinstance(leaf, tensors.Wrapper)
+                return leaf if is_as_it_arrives else tensors.create(leaf, CPU, pattern)
             key, stride = meshes[path]
             if (mesh := self._mesh(key, own)) is None:
                 reason = f"is {shards.describe(leaf.layout)} at the peer, and this process has no such mesh"

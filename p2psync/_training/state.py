@@ -133,14 +133,21 @@ def check_loadable(parts: Parts) -> None:
             )
 
 
+def _notes(part: Part, state: Any) -> dict[str, Any]:
+    strides = part.strides_in(state)
+    return part.notes() | ({"strides": strides} if strides else {})
+
+
 class Capture:
     """The state as one block ended. The training thread makes it, and a server thread publishes it."""
 
-    def __init__(self, parts: Parts, step: int, fingerprinter: Fingerprinter) -> None:
+    def __init__(self, parts: Parts, step: int, fingerprinter: Fingerprinter | None = None) -> None:
         self.step = step
         self._parts = parts
+        if isinstance(model := parts["model",], ModelPart) and model.has_base:
+            model.count_as_trained({id(parameter) for part in parts.values() for parameter in part.stepped()})
         self._kept = {path: part.keep() for path, part in parts.items()}
-        self._fingerprint = fingerprinter.take(self._watched())
+        self._fingerprint = (fingerprinter or Fingerprinter()).take(self._watched())
         self.streams = Streams.capture()
         self.is_guarded = False
         """The training thread has been waiting ever since, so nothing can have changed."""
@@ -162,7 +169,11 @@ class Capture:
         layouts = {tree.dotted(path): shards.layout_of(tensor) for path, tensor in tensors_in(state).items()}
         fields: dict[str, Any] = {
             "format": header.FORMAT,
-            "parts": {tree.dotted(path): part.notes() for path, part in self._parts.items() if path != LOOSE},
+            "parts": {
+                tree.dotted(path): _notes(part, tree.subtree(state, path))
+                for path, part in self._parts.items()
+                if path != LOOSE
+            },
             "shards": {name: layout._asdict() for name, layout in layouts.items() if layout},
         }
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:

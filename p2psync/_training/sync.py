@@ -13,9 +13,10 @@ import torch.distributed as dist
 from p2psync._errors import UnreachableError
 from p2psync._node import api
 from p2psync._node.blocking import Node
-from p2psync._options import DEFAULT_NAME, checked_name, checked_step, strings
+from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout, strings
 from p2psync._report import Fetched
 from p2psync._signals import uninterrupted
+from p2psync._training.ddp import Meeting, widest_ddp
 from p2psync._training.live_run import Activity, Block, LiveRun
 from p2psync._training.loading import Loading
 from p2psync._training.part import Stateful
@@ -29,6 +30,12 @@ def gather_ticket(node: Node, group: dist.ProcessGroup | None) -> str:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     return join_tickets(Ranks(group).gather(node.ticket))
+
+
+def _since(started: float, request: api.Request) -> api.Request:
+    """With what is left of its timeout."""
+    left = request.timeout and round(max(request.timeout - (time.monotonic() - started), 0), 2)
+    return dataclasses.replace(request, timeout=left)
 
 
 class TrainingSync:
@@ -45,11 +52,12 @@ class TrainingSync:
         scaler: A `GradScaler`.
         extra: Further objects with `state_dict` and `load_state_dict`, by name.
         rng: Include the global random number generators of Python, numpy and torch.
-        trainable_only: Leave out the model's frozen parameters, which are then neither sent nor checked.
+        trainable_only: Leave out the model's frozen parameters that no optimizer holds. They are then neither sent
+            nor checked.
         step: The number of updates made so far.
         name: The name under which the state is served and loaded.
         group: The ranks that call `load` together and end on one step. Default: all of them if the state
-            is sharded, and else this process alone.
+            is sharded, those of a DDP model if they all call it, and else this process alone.
     """
 
     def __init__(
@@ -79,6 +87,7 @@ class TrainingSync:
             subjects["rng",] = Generators(model)
         self._name = checked_name(name)
         self._group = group
+        self._subjects = list(subjects.values())
         self._parts = parts_for(subjects, trainable_only=trainable_only)
         self._run = LiveRun(self._parts, checked_step(step))
         self._core.serve_live(name, self._run)
@@ -129,9 +138,7 @@ class TrainingSync:
             catch_up: As for `Node.fetch`. Not with several ranks.
         """
         loading = Loading(self._parts, self._group)
-        ranks = loading.ranks
-        if catch_up and ranks.size > 1:
-            raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
+        ddp = widest_ddp(self._subjects) if self._group is None and loading.ranks.size == 1 else None
         request = api.Request(
             peers=strings("the ticket", ticket),
             destination=loading,
@@ -142,10 +149,22 @@ class TrainingSync:
             catch_up=catch_up,
         )
         with contextlib.ExitStack() as stack:
-            if ranks.size == 1:
+            meeting = None if ddp is None else Meeting(ddp.process_group, self._name)
+            if ddp is not None and meeting is not None:
+                started = time.monotonic()
+                if meeting.all_come(checked_timeout(timeout)):
+                    loading.ranks, meeting = Ranks(ddp.process_group), None
+                    if ddp.device.type == "cuda":  # NCCL gathers on the current one, which DDP does not need set
+                        stack.enter_context(torch.cuda.device(ddp.device))
+                request = _since(started, request)
+            if loading.ranks.size == 1:
                 prepared = stack.enter_context(self._core.prepare(request))
+            elif catch_up:
+                raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
             else:
-                prepared = self._prepare_from_ranks(stack, ranks, request)
+                prepared = self._prepare_from_ranks(stack, loading.ranks, request)
+            if meeting is not None:
+                meeting.load_alone(prepared.step)
             with uninterrupted(), self._run.block(Activity.LOADING, undone=loading.was_undone):
                 fetched = prepared.commit()
                 self._run.jump(fetched.step)
@@ -171,8 +190,7 @@ class TrainingSync:
         request = dataclasses.replace(request, peers=tickets, rank=(ranks.rank, ranks.size))
 
         def at(step: int | None) -> api.Request:
-            left = request.timeout and round(max(request.timeout - (time.monotonic() - started), 0), 2)
-            return dataclasses.replace(request, step=step, timeout=left)
+            return dataclasses.replace(_since(started, request), step=step)
 
         def prepare(step: int) -> api.Prepared:
             with ranks.together():  # so that no rank downloads a step that another has missed

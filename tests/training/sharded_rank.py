@@ -50,6 +50,10 @@ def mlp(sharding=None, width=WIDTH):
     return model if sharding == "tp" else fully_shard(model, mesh=mesh["dp"])
 
 
+def two_layers():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+
+
 def whole_digest(run):
     """The step, and a hash of the whole state, however it is sharded. A collective."""
     hashed = hashlib.sha256()
@@ -75,7 +79,7 @@ class Rank:
     def model(self, sharding):
         if sharding not in ("fsdp", "ddp", 0, 1):
             return mlp(sharding)
-        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+        model = two_layers()
         if sharding == "fsdp":
             model.extend([nn.Linear(WIDTH, 1), nn.Linear(1, WIDTH)])  # of which one rank holds nothing
             model.insert(1, nn.BatchNorm1d(WIDTH))
@@ -100,7 +104,6 @@ class Rank:
             seed,
             model=lambda: self.model(sharding),
             extra=extras(seed),
-            group=dist.group.WORLD if sharding == "ddp" else None,
         )
         return self.node.ticket
 
@@ -168,6 +171,20 @@ class Rank:
                 return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes
             except (p2psync.SyncError, ValueError) as error:
                 return error
+
+    def load_in_turns(self, ticket, turns):
+        """Only these ranks call it, each after the one before has finished, while the others wait in a collective."""
+        result = None
+        for turn in turns:
+            if dist.get_rank() == turn:
+                with mock.patch("p2psync._training.ddp.MEETING_S", 0.1):
+                    result = self.load(ticket)
+            dist.barrier()
+        return result
+
+    def load_after(self, delays, ticket):
+        time.sleep(delays[dist.get_rank()])
+        return self.load(ticket)
 
     def load_from_counterpart(self, tickets):
         return self.load(tickets[dist.get_rank()])

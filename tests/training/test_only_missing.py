@@ -1,5 +1,7 @@
 """What the joiner already holds does not travel."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -26,13 +28,13 @@ class Adapted(nn.Module):
         return self.base(x) + self.adapter(x)
 
 
-def lora(node, seed, **options):
+def lora(node, seed, held="adapter", **options):
     same_base = torch.Generator().manual_seed(0)
     return Run(
         node,
         seed,
         model=lambda: nn.Sequential(*(Adapted(same_base) for _ in range(3))),
-        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+        optimizer=lambda model: torch.optim.AdamW(p for name, p in model.named_parameters() if re.search(held, name)),
         **options,
     )
 
@@ -83,9 +85,35 @@ def test_a_joiner_that_expects_the_base_is_told_that_it_is_left_out(donor, joine
         lora(joiner, 1).sync.load(donor.ticket)
 
 
-def test_a_parameter_that_was_once_trained_is_no_part_of_the_base(donor, joiner, make_node):
+def test_a_parameter_that_was_once_trainable_is_no_part_of_the_base(donor, joiner, make_node):
     old, new = lora(donor, 0, trainable_only=True), lora(make_node(), 1, trainable_only=True)
     old.model[2].base.requires_grad_(True)
-    old.train(2).model[2].base.requires_grad_(False)
+    with old.sync.paused():
+        old.model[2].base.bias.data += 1
+    old.model[2].base.requires_grad_(False)
     assert_joins(old.train(), new)
     assert_joins(new, lora(joiner, 2, trainable_only=True))
+
+
+@pytest.mark.parametrize("added_later", [False, True])
+def test_a_frozen_parameter_that_an_optimizer_holds_travels(donor, joiner, added_later):
+    def run(node, seed):
+        model = nn.ParameterDict({name: torch.full((4,), seed) for name in ("base", "early", "late")})
+        model.requires_grad_(False)["early"].requires_grad_()
+        optimizer = torch.optim.SGD([model["early"]] if added_later else [model["early"], model["late"]])
+        sync = p2psync.TrainingSync(node, model=model, extra={"second": optimizer}, trainable_only=True)
+        if added_later:
+            with sync.paused():
+                optimizer.add_param_group({"params": [model["late"]]})
+        return model, sync
+
+    run(donor, 1.0)
+    model, sync = run(joiner, 2.0)
+    sync.load(donor.ticket)
+    assert {name: value[0].item() for name, value in model.items()} == {"base": 2, "early": 1, "late": 1}
+
+
+def test_an_optimizer_that_holds_the_whole_base_is_pointed_out(donor, joiner, caplog):
+    old = lora(donor, 0, held=".", trainable_only=True)
+    assert "leaves nothing out" in caplog.text
+    assert joiner.fetch(donor.ticket).state["model"].keys() == old.model.state_dict().keys()

@@ -58,6 +58,36 @@ def test_all_ranks_end_on_one_step_of_a_run_that_never_stops(sides, sharding, la
     assert ours == [(step, history[step]) for history in histories]
 
 
+def test_ddp_ranks_that_come_at_different_times_load_one_step(sides, donor, keep_training):
+    _, joiners = sides
+    joiners.build(1, "ddp")
+    old = Run(donor, 0, model=sharded_rank.two_layers, extra=sharded_rank.extras(0))
+    with keep_training(old.train):
+        sizes = joiners.load_after([0, 0.5], donor.ticket)
+    assert all(isinstance(size, int) for size in sizes), sizes
+    assert len(set(joiners.digest())) == 1
+
+
+def test_a_ddp_rank_may_load_alone_but_two_never_end_on_different_steps(sides, donor):
+    _, joiners = sides
+    joiners.build(1, "ddp")
+    old = Run(donor, 0, model=sharded_rank.two_layers, extra=sharded_rank.extras(0))
+
+    def steps():
+        return [step for step, _ in joiners.digest()]
+
+    joiners.load_in_turns(old.train().node.ticket, [1, 0])
+    assert steps() == [1, 1]
+    joiners.load_in_turns(old.train().node.ticket, [0])
+    assert steps() == [2, 1]
+    _, error = joiners.load_in_turns(old.train().node.ticket, [1])
+    assert "has loaded step 2 alone, and rank 1 would load step 3" in str(error) and steps() == [2, 1]
+    joiners.load(donor.ticket)
+    assert steps() == [3, 3]
+    joiners.load_in_turns(old.train().node.ticket, [1])
+    assert steps() == [3, 4]
+
+
 def test_no_rank_changes_if_one_cannot(sides, make_node):
     donors, joiners = sides
     tickets = donors.build(0, "fsdp")

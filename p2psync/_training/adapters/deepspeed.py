@@ -94,7 +94,7 @@ class _Stage3Model(PartitionedModel):
             engine.module,
             lambda: {name: parameter.ds_tensor for name, parameter in parameters.items()},
             {name: f"part of a tensor of shape {list(parameter.ds_shape)}" for name, parameter in parameters.items()},
-            {name for name, parameter in parameters.items() if trainable_only and not parameter.requires_grad},
+            {name: [one] for name, one in parameters.items() if trainable_only and not one.requires_grad},
         )
 
     def settle(self) -> None:
@@ -132,6 +132,7 @@ class _EnginePart(Part):
         self._scaler = getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
         kinds = ("round_robin_bit16_groups", "fp16_groups", "bf16_groups")
         groups: Any = next((getattr(zero, kind) for kind in kinds if hasattr(zero, kind)), ())
+        self._stepped: list[Tensor] = [parameter for group in groups for parameter in group]
         self._notes = {
             "ZeRO stage": int(engine.zero_optimization_stage()),
             "order of parameters": [[engine.param_names.get(parameter) for parameter in group] for group in groups],
@@ -141,6 +142,10 @@ class _EnginePart(Part):
     def own(self) -> dict[str, Any]:
         scale = {name: getattr(self._scaler, name) for name in _LOSS_SCALE if hasattr(self._scaler, name)}
         return {name: getattr(self.subject, name) for name in _COUNTERS} | scale
+
+    def stepped(self) -> list[Tensor]:
+        """The optimizer itself holds only master copies of these."""
+        return self._stepped
 
     def is_accumulating(self) -> bool:
         """Accelerate counts micro steps otherwise than a bare loop, so only a change in the counts tells."""

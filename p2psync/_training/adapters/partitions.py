@@ -23,12 +23,19 @@ class PartitionedModel(ModelPart):
     is_partitioned = True
 
     def __init__(
-        self, module: Module, partitions: Callable[[], dict[str, Tensor]], contents: dict[str, str], frozen: set[str]
+        self,
+        module: Module,
+        partitions: Callable[[], dict[str, Tensor]],
+        contents: dict[str, str],
+        frozen: dict[str, list[Tensor]],
     ) -> None:
-        """`contents` says for each partition what it is a part of. Those that are `frozen` are left out."""
+        """`contents` says for each partition what it is a part of. Those that are `frozen` are left out.
+
+        `frozen` gives for each of them the parameters by which an optimizer could hold it.
+        """
         super().__init__(module)
         self._partitions = partitions
-        self._contents = {name: text for name, text in contents.items() if name not in frozen}
+        self._all_contents, self._frozen, self._base = contents, frozen, set(frozen)
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         self._buffers = [
             (f"{prefix}.{key}".lstrip("."), child, key)
@@ -42,6 +49,13 @@ class PartitionedModel(ModelPart):
                     f"{prefix or 'the model'} has extra state, which cannot be read from a model that FSDP1 or ZeRO-3 "
                     "has partitioned. Use fully_shard (FSDP2) or ZeRO-2, or make it a buffer"
                 )
+
+    @property
+    def _contents(self) -> dict[str, str]:
+        return {name: text for name, text in self._all_contents.items() if name not in self._base}
+
+    def count_as_trained(self, held: set[int]) -> None:
+        self._base = {name for name in self._base if held.isdisjoint(map(id, self._frozen[name]))}
 
     def own(self) -> dict[str, Tensor]:
         partitions = self._partitions()
@@ -104,7 +118,11 @@ class Fsdp1Model(PartitionedModel):
             module,
             lambda: {name: one._local_shard for name, one in flat.items()} | ignored,
             contents | dict.fromkeys(ignored, "a whole parameter"),
-            {name for name, one in (flat | ignored).items() if trainable_only and _is_frozen(one)},
+            {
+                name: [one, *_originals(one)]
+                for name, one in (flat | ignored).items()
+                if trainable_only and _is_frozen(one)
+            },
         )
 
     def settle(self) -> None:
@@ -115,5 +133,9 @@ class Fsdp1Model(PartitionedModel):
                 handle.post_reshard()
 
 
-def _is_frozen(parameter: Any) -> bool:
-    return not any(one.requires_grad for one in getattr(parameter, "_params", None) or [parameter])
+def _originals(parameter: Any) -> list[Tensor]:
+    return list(getattr(parameter, "_params", None) or [parameter])
+
+
+def _is_frozen(parameter: Tensor) -> bool:
+    return not any(one.requires_grad for one in _originals(parameter))
