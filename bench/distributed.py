@@ -105,6 +105,14 @@ def small_collectives(_: Settings) -> Iterator[Result]:
         yield Result(what, 1000 * ours, "gloo", 1000 * gloo, "ms")
 
 
+def calls_in_flight(_: Settings) -> Iterator[Result]:
+    """Keeping their order must not cost them a round trip each."""
+    with _two_sites(LINK, BBR_REFUSED) as hosts:
+        times = _job(hosts, "overlap")
+    for what, seconds in times.items():
+        yield Result(what, 1000 * seconds, "a round trip", ROUND_TRIP_MS, "ms", at_most=2.5)
+
+
 def fine_tune(_: Settings) -> Iterator[Result]:
     from huggingface_hub import snapshot_download
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 TOKENS = 32
 SMALL_CALLS = 9
+IN_FLIGHT, BUCKETS = 100, 20
 
 
 def gloo_group() -> Any:
@@ -85,6 +86,26 @@ def latency() -> dict[str, list[float]]:
     return times
 
 
+def overlap() -> dict[str, float]:
+    """The median seconds for many small collectives, which would take half a round trip each if they went in turn."""
+    flat = torch.zeros(IN_FLIGHT, 4)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in range(BUCKETS)))
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=layers[0].weight.nbytes / 2**20)
+
+    def step() -> None:
+        model(torch.ones(16)).sum().backward()
+
+    for _ in range(3):  # DDP settles its buckets in the second
+        step()
+    if len(model._get_ddp_logging_data()["rebuilt_bucket_sizes"].split(",")) != BUCKETS:
+        raise AssertionError("DDP has not made a bucket of each layer")
+    works = {
+        f"{IN_FLIGHT} all-reduces in one buffer": lambda: [dist.all_reduce(r, async_op=True) for r in flat][-1].wait(),
+        f"a DDP step with {BUCKETS} buckets": step,
+    }
+    return {what: statistics.median(timed(work) for _ in range(SMALL_CALLS)) for what, work in works.items()}
+
+
 def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
     """The last block alone, since gloo would take ten minutes for each step of the whole model."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -118,6 +139,6 @@ def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
 
 if __name__ == "__main__":
     dist.init_process_group()
-    report = {task.__name__: task for task in (all_reduce, link_bytes, latency, fine_tune)}[sys.argv[1]](*sys.argv[2:])
-    print(json.dumps(report))
+    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, fine_tune)}
+    print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))
     dist.barrier()

@@ -47,6 +47,7 @@ class Ending:
         self._stall_timeout, self._say = stall_timeout, say
         self._lock = threading.Lock()
         self._lost: dict[Peer, SyncError] = {}
+        self._has_told_finish = False
         self.failure: SyncError | None = None
         self.status = 1
         """After a failure, the exit status of the rank that caused it."""
@@ -82,11 +83,16 @@ class Ending:
         They are not told: they may be at work still, and can see for themselves who is silent.
         """
         roster, operations = self._members.roster, self._members.operations
-        if self._lost and roster and operations and operations.has_finished(roster.place):
-            for peer, reason in list(self._lost.items()):
-                if not operations.has_finished(peer.place):
-                    unknown = "This machine's ranks have all exited with 0, but it cannot learn how the job ended."
-                    self.fail(SyncError(f"{reason} {unknown}"), tell_others=False)
+        if not (roster and operations and operations.has_finished(roster.place)) or operations.have_all_left:
+            return
+        for peer, reason in list(self._lost.items()):
+            if not operations.has_finished(peer.place):
+                unknown = "This machine's ranks have all exited with 0, but it cannot learn how the job ended."
+                self.fail(SyncError(f"{reason} {unknown}"), tell_others=False)
+        is_delivered = all(peer.is_gone or peer.channel.outbox.is_empty for peer in self._members.places.values())
+        if is_delivered and not (self._has_told_finish or self.failure):
+            self._has_told_finish = True
+            self._say("This machine's ranks have finished. Waiting for the other machines' ranks.")
 
     def fail(self, error: SyncError, status: int = 1, *, tell_others: bool = True) -> None:
         """Only the first failure counts."""
