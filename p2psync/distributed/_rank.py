@@ -13,7 +13,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
-import trio
 
 from p2psync._collectives.job.exchange import lay_out, segments
 from p2psync._collectives.job.matching import is_message, sequence_of
@@ -22,6 +21,7 @@ from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import out_of_threads
 from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
+from p2psync.distributed import _background
 from p2psync.distributed._order import Order, Region, Step, regions
 from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work
@@ -125,7 +125,12 @@ class Rank:
 
     def _submit_all(self) -> None:
         while not (self._has_all and self._is_all_submitted()):
-            self._tasks.get()()
+            task = self._tasks.get()
+            with _background.at_work():
+                task()
+                del task  # or its tensors would stay alive until the next call
+                while not self._tasks.empty():
+                    self._tasks.get()()
         self._submitted.set()
 
     def _is_all_submitted(self) -> bool:
@@ -181,9 +186,10 @@ class Rank:
                 awaited = self._order.oldest(sequence_of(awaited.request.call)) or awaited
             else:
                 return
+            number = awaited.request.number
         if not awaited.is_told_blocked:
             awaited.is_told_blocked = True
-            self.seat.note_blocked(awaited.request.number)
+            self.seat.note_blocked(number)
 
     # Ending, on any thread but the script's
 
@@ -198,10 +204,11 @@ class Rank:
         with self._lock:
             progress.error = error
             is_due = write.release()
-            progress.has_ended = is_early = bool(error) and not is_due
+            progress.has_ended = error is not None and not is_due
+            tell = functools.partial(progress.request.work.finish_part, error) if progress.has_ended else None
         if is_due:
             self._write_soon(write)
-        elif is_early and not _start(tell := functools.partial(progress.request.work.finish_part, error)):
+        elif tell and not _background.start(tell):
             self._soon(tell)
 
     def _pass_on(self, step: Step[_Progress]) -> None:
@@ -209,9 +216,10 @@ class Rank:
         with self._lock:
             if step is (progress := step.call).write:
                 del self._progress[progress.request.number]
-                progress.write = None  # the circle would keep its tensors alive
                 self._under_way.remove(progress)
                 self._unfinished_like(progress.request.call).discard(progress.request.number)
+                progress.write = None
+                del progress.request  # its tensors are freed on this thread, whoever still holds the rest
             for due in self._order.finish(step):
                 if due is due.call.write:
                     writes.append(due)
@@ -223,7 +231,7 @@ class Rank:
 
     def _write_soon(self, step: Step[_Progress]) -> None:
         """The callbacks of its futures may wait for further collectives, so no other call waits for that thread."""
-        if not _start(functools.partial(self._write, step)):
+        if not _background.start(functools.partial(self._write, step)):
             step.call.error = step.call.error or out_of_threads()
             self._soon(self._write, step)
 
@@ -246,12 +254,3 @@ class Rank:
             pass_on()
         else:
             request.work.finish_part(error, pass_on)
-
-
-def _start(work: Callable[[], object]) -> bool:
-    """Returns whether there was a thread for it."""
-    try:
-        trio.lowlevel.start_thread_soon(work, lambda _: None, "p2psync collective")
-    except RuntimeError:
-        return False
-    return True

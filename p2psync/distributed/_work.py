@@ -126,7 +126,7 @@ class Work(dist.Work):
         # To C++, an exception that is set looks like a result, and DDP crashes on it. One that is raised does not.
         raising = future.then(lambda settled: settled.value())
         next_steps: list[_Then] = []
-        raising.add_done_callback(lambda _: next_steps.pop()())  # the first, so it runs before any of the script's
+        raising.add_done_callback(lambda _: _take_all(next_steps))  # the first, so it runs before any of the script's
         self._when_done(functools.partial(self._settle, future, next_steps))
         return raising
 
@@ -138,5 +138,9 @@ class Work(dist.Work):
             else:
                 future.set_exception(error)
         finally:
-            while next_steps:
-                next_steps.pop()()
+            _take_all(next_steps)
+
+
+def _take_all(steps: list[_Then]) -> None:
+    while steps:
+        steps.pop()()

@@ -1,6 +1,8 @@
-"""Under `p2psync run`, a rank that is still saving outlives the machines that have finished."""
+"""A rank that is still saving outlives the machines that have finished, and its exit waits for its own threads."""
 
 import contextlib
+import subprocess
+import sys
 
 import pytest
 
@@ -36,3 +38,26 @@ def test_a_final_save_is_finished_though_a_restart_is_left(tmp_path, stack, save
     wait_until(lambda: "Going on without" in saving.err or "error" in saving.err, 60)
     (tmp_path / "go on").touch()
     assert "error" not in saving.err and saving.finish() and (tmp_path / "final.bin").read_text() == "whole"
+
+
+ENDS_IN_A_CALLBACK = """
+import threading, torch, torch.distributed as dist, p2psync, p2psync.distributed
+p2psync.distributed.init_process_group(p2psync.Node(listen="127.0.0.1:0"), world_size=1)
+begun = threading.Event()
+def work(_):
+    begun.set()
+    if threading.current_thread() is not threading.main_thread():
+        threading.main_thread().join()
+        for _ in range(3000): torch.ones(10_000).sum()
+        print("finished", flush=True)
+    else:
+        begun.clear()
+while not begun.wait(0.05):
+    dist.all_reduce(torch.ones(1 << 20), async_op=True).get_future().then(work)
+"""
+
+
+@pytest.mark.heavy
+def test_a_script_that_ends_while_a_future_is_being_completed_is_not_aborted():
+    result = subprocess.run([sys.executable, "-c", ENDS_IN_A_CALLBACK], capture_output=True, text=True)
+    assert (result.returncode, result.stdout.split()[:1]) == (0, ["finished"]), result.stderr
