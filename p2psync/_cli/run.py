@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from torch.distributed.run import determine_local_world_size
@@ -13,6 +14,7 @@ from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
 from p2psync._options import NodeOptions
 from p2psync._wire.ticket import parse_ticket
+from p2psync.distributed import job_ticket
 from p2psync.distributed._launcher.launch import launch
 
 
@@ -25,6 +27,7 @@ def run(
     processes: str,
     place: int | None,
     restarts: int,
+    allow_drift: bool = False,
 ) -> int:
     """Returns the exit status."""
     try:
@@ -36,8 +39,8 @@ def run(
     terms = Terms(None if join is None else parse_ticket(join), machines, ranks, place, restarts)
     with checking_options():
         node = Node(**options)
-    with node:
+    with node, contextlib.ExitStack() as stack:
         if join is None and machines != 1:
-            print(node.ticket, flush=True)
+            print(stack.enter_context(job_ticket(node)), flush=True)
             tell("The ticket is a secret. On each other machine, run: p2psync run --join TICKET SCRIPT")
-        return launch(api.of(node), terms, command, tell)
+        return launch(api.of(node), terms, [*["--allow-drift"] * allow_drift, *command], tell)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 from urllib.parse import parse_qs, urlparse
@@ -12,9 +13,12 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 from torch.distributed import constants
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.algorithms.join import Join
 
 from p2psync._collectives.job.roster import Terms
+from p2psync._errors import SyncError
 from p2psync._signals import uninterrupted
+from p2psync.distributed._drift.check import Check
 from p2psync.distributed._group import NAME, ProcessGroup, device_types
 from p2psync.distributed._rank import Rank
 from p2psync.distributed._seat import OwnSeat, Seat
@@ -28,7 +32,7 @@ _BACKEND_ARGUMENT = 3
 class _Takeover:
     """While it lasts, every group is ours. A group of gloo's or NCCL's could not connect across NAT."""
 
-    def __init__(self, seat: Seat, *, is_final: bool) -> None:
+    def __init__(self, seat: Seat, *, is_final: bool, allow_drift: bool) -> None:
         """One that `is_final` outlasts its default group, and serves the next."""
         self._rank, self.store, self._is_final = Rank(seat), Store(seat), is_final
         self._timeout: float | None = None
@@ -37,16 +41,41 @@ class _Takeover:
         self._replace(c10d, "_new_process_group_helper", self._new_group)
         for module in (c10d, dist):
             self._replace(module, "monitored_barrier", _monitored_barrier)
+        self._check = None if allow_drift else self._check_for_drift(seat)
+
+    def _check_for_drift(self, seat: Seat) -> Check:
+        check = Check(seat, sys.argv[1:], is_launched=self._is_final)
+        self._rank.on_call = check.note
+        count_others: Callable[[Join], int] = Join._get_num_nonjoined_procs
+
+        def count_others_after_joining(join: Join) -> int:
+            if others := count_others(join):  # this rank's inputs have run out before theirs
+                check.excuse()
+            return others
+
+        self._replace(Join, "_get_num_nonjoined_procs", count_others_after_joining)
+        return check
 
     def _replace(self, owner: object, name: str, value: object) -> None:
         self._undo.append(functools.partial(setattr, owner, name, getattr(owner, name)))
         setattr(owner, name, value)
 
-    def end(self) -> None:
-        if not self._is_final:
+    def end(self) -> SyncError | None:
+        """Returns the error, if the ranks have drifted apart."""
+        if self._is_final:
+            return None
+        try:
+            return self._check.finish() if self._check else None
+        finally:
             while self._undo:
                 self._undo.pop()()
             self._rank.close()
+
+    def _shut_down(self) -> None:
+        """Drift in the last steps has no later collective to fail."""
+        if (drift := self.end()) and sys.exception() is None:
+            dist.destroy_process_group()  # the call that we are in gets no further
+            raise drift
 
     def _new_group(self, *args: Any, **options: Any) -> Any:
         if args[_BACKEND_ARGUMENT] == "fake":  # for tracing, with no ranks behind it
@@ -69,7 +98,7 @@ class _Takeover:
             )
         group = ProcessGroup(self._rank, ranks or range(seat.world_size), options.store, self._timeout)
         if not ranks:
-            group.on_shutdown = self.end
+            group.on_shutdown = self._shut_down
         return group
 
     def rendezvous(self, url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
@@ -93,7 +122,7 @@ def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: b
 _current: list[_Takeover] = []
 
 
-def initialize(seat: OwnSeat, terms: Terms, timeout: datetime.timedelta | None) -> None:
+def initialize(seat: OwnSeat, terms: Terms, timeout: datetime.timedelta | None, *, allow_drift: bool = False) -> None:
     """Make the default group now. Torch is left as it was once that is destroyed.
 
     After any failure this rank has left the job. The others would take it for busy, and wait without limit.
@@ -102,7 +131,7 @@ def initialize(seat: OwnSeat, terms: Terms, timeout: datetime.timedelta | None) 
     try:
         seat.join(terms, timeout)
         with uninterrupted("the making of the process group"):
-            _current.append(takeover := _Takeover(seat, is_final=False))
+            _current.append(takeover := _Takeover(seat, is_final=False, allow_drift=allow_drift))
         takeover.store.set_timeout(timeout or constants.default_pg_timeout)
         # Any backend that torch knows will do, as ours takes its place.
         dist.init_process_group(store=takeover.store, rank=seat.rank, world_size=seat.world_size, timeout=timeout)
@@ -120,8 +149,8 @@ def _end_takeovers() -> None:
         _current.pop()
 
 
-def intercept(seat: Seat) -> None:
+def intercept(seat: Seat, *, allow_drift: bool) -> None:
     """Whenever the script makes the default group, and however, it gets ours."""
-    _current.append(takeover := _Takeover(seat, is_final=True))
+    _current.append(takeover := _Takeover(seat, is_final=True, allow_drift=allow_drift))
     for scheme in ("env", "tcp", "file"):
         _rendezvous._rendezvous_handlers[scheme] = takeover.rendezvous

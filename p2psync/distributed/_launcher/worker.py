@@ -1,4 +1,4 @@
-"""A rank's process: `python -m p2psync.distributed._launcher.worker [-m] SCRIPT ARGUMENTS`."""
+"""A rank's process: `python -m p2psync.distributed._launcher.worker [--allow-drift] [-m] SCRIPT ARGUMENTS`."""
 
 from __future__ import annotations
 
@@ -120,9 +120,10 @@ def _compile(source: bytes, path: str) -> types.CodeType:
 
 def main() -> None:
     hide_tickets()
-    _backend.intercept(LaunchedSeat())
-    is_module = sys.argv[1] == "-m"
-    del sys.argv[: 1 + is_module]
+    allow_drift = sys.argv[1] == "--allow-drift"
+    is_module = sys.argv[1 + allow_drift] == "-m"
+    del sys.argv[: 1 + allow_drift + is_module]
+    _backend.intercept(LaunchedSeat(), allow_drift=allow_drift)
     _run_as_main(sys.argv[0], is_module=is_module)
 
 

@@ -1,0 +1,1 @@
+"""Noticing that ranks which should be equal are not. See docs/drift.md."""

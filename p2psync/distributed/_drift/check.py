@@ -1,0 +1,182 @@
+"""A rank's drift check: the hooks on the training thread, and the thread that compares samples.
+
+Samples meet in the job's key-value store, and no collective is involved. The first member of a process group to have
+its sample of a step leaves it there. Each later one gets that sample back, and judges. So nobody waits for anybody, and
+a sample that no other rank takes is simply never compared.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import datetime
+import logging
+import os
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from p2psync._collectives.job.messages import Call, Query
+from p2psync._signals import Flag, start_thread
+from p2psync.distributed._drift import command, sample
+from p2psync.distributed._drift.verdict import HEADLINE, judge
+from p2psync.distributed._drift.watch import Draft, Reductions, Watch
+from p2psync.distributed._seat import Seat
+from p2psync.distributed._store import Store, StoreError
+from p2psync.distributed._work import CollectiveError
+
+logger = logging.getLogger("p2psync")
+
+_PREFIX = "p2psync/drift/"
+_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+# A script that has more makes them for each step or for each parameter, and watching all would slow it.
+_MAX_OPTIMIZERS = 64
+_MAX_QUEUED = 64
+# A rank removes its sample from the store once it has offered this many later ones.
+_KEPT = 32
+# An ending rank waits this long for the store to answer about its last samples.
+_FLUSH_S = 60.0
+# Without a launcher to outlast it, it then waits this long for the others to have judged theirs.
+_OTHERS = datetime.timedelta(seconds=5)
+
+
+class Check:
+    """It watches every optimizer of the process, from now until `finish` or the process's exit."""
+
+    def __init__(self, seat: Seat, arguments: Sequence[str], *, is_launched: bool) -> None:
+        self._seat, self._store, self._arguments, self._is_launched = seat, Store(seat), list(arguments), is_launched
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._reductions: dict[bytes, Reductions] = {}
+        self._watching: weakref.WeakKeyDictionary[Optimizer, Watch] = weakref.WeakKeyDictionary()
+        self._watches: list[Watch] = []  # these outlast their optimizers
+        self._drafts: queue.SimpleQueue[Draft | None] = queue.SimpleQueue()
+        self._judged = Flag()
+        self._is_comparing = self._is_excused = self._is_finished = False
+        self._verdict: str | None = None
+        self._hooks = register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)
+        atexit.register(self._at_exit)
+
+    def note(self, call: Call) -> None:
+        """Any thread tells of each collective as it calls it."""
+        if call.kind in _REDUCTIONS and len(call.ranks) > 1:
+            with self._lock:
+                if (group := self._reductions.get(call.group)) is None:
+                    group = self._reductions[call.group] = Reductions(call.group, call.ranks)
+                group.calls += 1
+                group.values += sum(call.input_sizes) // getattr(torch, call.dtype).itemsize
+                group.scatters |= call.kind == "reduce_scatter"
+
+    def excuse(self) -> None:
+        """This rank is meant to miss steps. Its optimizer and its schedule will never be the others' again."""
+        self._is_excused = True
+
+    def _before(self, optimizer: Optimizer, *_: object) -> None:
+        if not (torch.compiler.is_compiling() or self._is_idle()):
+            try:
+                if optimizer not in self._watching and len(self._watches) < _MAX_OPTIMIZERS:
+                    self._watching[optimizer] = Watch(optimizer)
+                    self._watches.append(self._watching[optimizer])
+                if watch := self._watching.get(optimizer):
+                    watch.before_step(optimizer)
+            except Exception as error:
+                self._give_up(error)
+
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        if not (torch.compiler.is_compiling() or self._is_idle()):
+            try:
+                watch = self._watching.get(optimizer)
+                if watch and (draft := watch.after_step(optimizer, list(self._reductions.values()))):
+                    self._offer(draft)
+            except Exception as error:
+                self._give_up(error)
+
+    def _is_idle(self) -> bool:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return self._is_excused or is_capturing or os.getpid() != self._process
+
+    def _give_up(self, error: Exception) -> None:
+        """An optimizer may be anything, and one that we cannot read must still work."""
+        self._is_excused = True
+        logger.warning("Rank %d is no longer checked for drift: %r", self._seat.rank, error, exc_info=error)
+
+    def _offer(self, draft: Draft) -> None:
+        if not self._is_comparing:
+            self._is_comparing = True
+            script = getattr(sys.modules["__main__"], "__file__", None)
+            start_thread(threading.Thread(target=self._compare_all, args=[script], name="p2psync drift", daemon=True))
+        if self._drafts.qsize() < _MAX_QUEUED:
+            self._drafts.put(draft)
+
+    def _compare_all(self, script: str | None) -> None:
+        offered: collections.deque[str | None] = collections.deque()
+        try:
+            started_by = command.describe(script, self._arguments)
+            while self._verdict is None and (draft := self._drafts.get()):
+                for name, own in draft.samples(self._seat.rank, started_by):
+                    with contextlib.suppress(StoreError):  # it is full, or the job is over
+                        offered.append(name if self._compare(name, own) else None)
+                    if len(offered) > _KEPT and (old := offered.popleft()):
+                        self._seat.ask(Query("delete", (_PREFIX + old,)), lambda _: None)
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._judged.set()
+
+    def _compare(self, name: str, own: sample.Sample) -> bool:
+        """Returns whether it was the first, and is now in the store."""
+        data = sample.encode(own)
+        if (first := self._store.compare_set(_PREFIX + name, b"", data)) == data:
+            return True
+        if self._verdict is None and (verdict := judge(sample.decode(first), own)):
+            switch = "--allow-drift" if self._is_launched else "allow_drift=True"
+            self._verdict = (
+                f"{verdict} Give every machine the same code, settings and checkpoint. "
+                f"If the ranks are meant to differ, give {switch} on every machine."
+            )
+            self._seat.fail(self._verdict)
+        return False
+
+    def finish(self) -> CollectiveError | None:
+        """Remove the hooks, and see the last steps judged. Returns the verdict, if there is one and no launcher."""
+        if self._is_finished or os.getpid() != self._process:
+            return None
+        self._is_finished = True
+        atexit.unregister(self._at_exit)
+        for hook in self._hooks:
+            hook.remove()
+        if self._is_comparing:
+            try:
+                for watch in () if self._is_excused else self._watches:
+                    if draft := watch.last_draft():
+                        self._drafts.put(draft)
+            except Exception as error:
+                self._give_up(error)
+            self._drafts.put(None)
+            self._judged.wait(_FLUSH_S)
+        if self._is_launched:
+            return None
+        verdict = self._verdict or self._await_others()
+        return CollectiveError(verdict) if verdict else None
+
+    def _await_others(self) -> str | None:
+        """A rank that finds drift fails the job in place of saying that it is done."""
+        self._seat.ask(Query("set", (f"{_PREFIX}done/{self._seat.rank}",), (b"",)), lambda _: None)
+        try:
+            if self._is_comparing:
+                self._store.wait([f"{_PREFIX}done/{rank}" for rank in range(self._seat.world_size)], _OTHERS)
+        except StoreError as error:
+            if str(error).startswith(HEADLINE):
+                return str(error)
+        return None
+
+    def _at_exit(self) -> None:
+        if verdict := self.finish():
+            logger.error("%s", verdict)
