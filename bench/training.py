@@ -32,8 +32,8 @@ def _convolutional() -> nn.Module:
 
 
 def _small_tensors() -> nn.Module:
-    """A thousand parameters, with almost no work between them."""
-    return nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()) for _ in range(250)))
+    """A deep and narrow transformer, with a thousand parameters."""
+    return nn.Sequential(*(nn.TransformerEncoderLayer(32, 2, 128, batch_first=True) for _ in range(84)))
 
 
 def _lora(pairs: int) -> nn.Module:
@@ -45,8 +45,8 @@ def step_overhead(settings: Settings) -> Iterator[Result]:
     for label, model, batch in (
         ("transformer", _transformer(4), torch.randn(1, 64, WIDTH)),
         ("BatchNorm", _convolutional(), torch.randn(8, 64, 16, 16)),
-        ("small tensors", _small_tensors(), torch.randn(256, 32)),
-        ("LoRA", _lora(4), torch.randn(64, WIDTH)),
+        ("small tensors", _small_tensors(), torch.randn(4, 64, 32)),
+        ("LoRA", _lora(4), torch.randn(256, WIDTH)),
     ):
         whole, bare = _step_times(model, batch, settings.runs * STEPS_PER_RUN)
         yield Result(f"step, {label}", whole, "without the block", bare, "us", at_most=1.01)

@@ -22,6 +22,8 @@ from p2psync._format.slots import parts_of_sparse
 
 # Tensors that are this small in all are recorded whole, in under 0.1 ms.
 _WHOLE_BYTES = 1 << 20
+# Copying this many elements is faster than sampling them.
+_WHOLE_TENSOR = 1 << 10
 # Biases and the weights of normalisation layers are recorded whole. Longer vectors are flattened matrices.
 _WHOLE_VECTOR = 1 << 14
 _FLAT_SPACING = 1021
@@ -54,8 +56,10 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 def _spacing(shape: Sequence[int]) -> int:
     """Taking every so many elements meets each row, as no row is shorter, and each column, as they share no factor."""
     count = math.prod(shape)
+    if count <= _WHOLE_TENSOR:
+        return 1
     splits = ((rows, count // rows) for rows in itertools.accumulate(shape, operator.mul))
-    rows, columns = max(splits, key=min, default=(1, 1))
+    rows, columns = max(splits, key=min)
     if min(rows, columns) == 1:
         return 1 if count <= _WHOLE_VECTOR else min(math.isqrt(count), _FLAT_SPACING)
     widest = max(min(rows, columns), min(count // _MOST_ROWS, _FLAT_SPACING))
@@ -135,7 +139,7 @@ class _Plan:
         self.taps: list[_Tap] = [known.get(_identity(piece)) or _Tap.of(piece, whole=self.whole) for piece in pieces]
         batches: defaultdict[object, list[int]] = defaultdict(list)
         for at, tap in enumerate(self.taps):
-            batches[tap.kind].append(at)
+            batches[tap.kind, tap.recipe.spacing == 1].append(at)  # `cat` is far faster if none has gaps
         self.batches = list(batches.values())
         self._views = [[view for at in batch if (view := self.taps[at].sample) is not None] for batch in self.batches]
         self.sampled = [at for at, tap in enumerate(self.taps) if tap.recipe.spacing > 1]

@@ -71,7 +71,8 @@ class _Scan:
         self.state = OrderedDict((self._names[key], value) for key, value in entries.state.items())
         self.state._metadata = metadata  # type: ignore[attr-defined]
         tables = [table for m in module.modules() for table in (m._modules, m._parameters, m._buffers)]
-        self._views = [table.values() for table in tables]
+        self._empty_tables = [table for table in tables if not len(table)]
+        self._views = [table.values() for table in tables if len(table)]
         self._members = list(itertools.chain.from_iterable(self._views))
         self.derived = {self._names[key] for key in entries.derived}
         self.constants = {self._names[key] for key in entries.constants}
@@ -92,8 +93,10 @@ class _Scan:
         return self._outside[1]
 
     def is_current(self) -> bool:
+        if not self._lasts or any(self._empty_tables):
+            return False
         members = list(itertools.chain.from_iterable(self._views))
-        return self._lasts and len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
 
     def load(self, state: dict[str, Any], undo: contextlib.ExitStack) -> None:
         entries = {key: state[name] for key, name in self._names.items() if name in self.derived and name in state}

@@ -24,7 +24,8 @@ from p2psync._training.small_parts import ClassedPart
 # Torch reads these on every step, so it keeps them on the host unless its kernels read them instead.
 _HOST_SCALARS = ("step", "mu_product")
 # Every weight is watched. What changes statistics and no weight, such as a reset, changes them throughout.
-_WATCHED_PARAMETERS = 16
+# So the statistics of about this many parameters are enough.
+_WATCHED_PARAMETERS = 4
 
 NamesOf = Callable[[], dict[int, str]]
 """Gives the dotted path of each parameter that a synced module holds, by its id."""
@@ -87,7 +88,7 @@ class OptimizerPart(ClassedPart):
             state = {key: value if key == "state" else detached(value, settings) for key, value in self.own().items()}
         statistics = state.get("by_parameter" if self._is_stock else "state", {})
         entries = list(statistics.values()) if isinstance(statistics, Mapping) else [statistics]
-        watched = entries[:: len(entries) // _WATCHED_PARAMETERS + 1]
+        watched = entries[:: max(1, len(entries) // _WATCHED_PARAMETERS)]
         # Only their containers are held, so that statistics which are offloaded meanwhile free their memory.
         return self._keeper.keep(state, list(settings.values()), functools.partial(_tensors_among, watched))
 

@@ -113,6 +113,15 @@ def test_a_frozen_parameter_that_an_optimizer_holds_travels(donor, joiner, added
     assert {name: value[0].item() for name, value in model.items()} == {"base": 2, "early": 1, "late": 1}
 
 
+@pytest.mark.heavy
+def test_a_quantised_weight_that_an_optimizer_holds_travels_with_its_scales(donor, joiner):
+    linear = pytest.importorskip("bitsandbytes.nn").Linear4bit
+    model = nn.Sequential(*(linear(64, 64, bias=False).to("cpu") for _ in range(2)))
+    p2psync.TrainingSync(donor, model=model, optimizer=torch.optim.SGD(model[0].parameters()), trainable_only=True)
+    sent = list(joiner.fetch(donor.ticket).state["model"])
+    assert "0.weight.absmax" in sent and sent == [name for name in model.state_dict() if name.startswith("0.")]
+
+
 def test_an_optimizer_that_holds_the_whole_base_is_pointed_out(donor, joiner, caplog):
     old = lora(donor, 0, held=".", trainable_only=True)
     assert "leaves nothing out" in caplog.text

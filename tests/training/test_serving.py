@@ -166,6 +166,23 @@ def test_an_idle_donor_is_served_only_while_it_has_the_blocks_values(threads, do
     assert_same(new.state(), old.state())
 
 
+@pytest.mark.heavy
+def test_a_joiner_waits_while_an_adapter_is_merged(threads, donor, joiner):
+    peft = pytest.importorskip("peft")
+
+    def adapted():
+        base = nn.Sequential(nn.Linear(1024, 1024))
+        return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"]))
+
+    old, phases = Run(donor, 0, model=adapted).train(2), Phases()
+    old.model.merge_adapter()
+    fetching = threads.submit(joiner.fetch, donor.ticket, progress=phases)
+    phases.wait_for("base_layer.weight changed")
+    old.model.unmerge_adapter()
+    old.train()
+    assert_same(list(fetching.result(30).state["model"].values()), list(old.model.parameters()))
+
+
 def test_a_change_that_lasts_only_as_long_as_the_copy_spoils_that_copy(monkeypatch, donor, joiner, snapshots):
     old, stager = Run(donor, 0, model=WIDE).train(2), api.of(donor).stager
     gather, signs = stager.gather, iter([-1])
