@@ -34,6 +34,8 @@ _SOON_S = 5.0
 _JITTER_S = 0.05
 # A state that has changed outside a block may change back. Looking for that takes at most this share of the time.
 _LOOK_AGAIN_S, _LOOKING_SHARE = 0.5, 0.02
+# A peer shows 80 characters of what it waits for, and the end of a name says the most.
+_NAME_SHOWN = 36
 _FAILED = "yet to complete an update since one failed"
 
 
@@ -301,7 +303,9 @@ class LiveRun:
         if block := self._running():
             return block.activity.value
         if self._change is not None:
-            return f"waiting for an updating() block, as {self._change.name} changed outside one"
+            name = self._change.name
+            shown = name if len(name) <= _NAME_SHOWN else "..." + name[3 - _NAME_SHOWN :]
+            return f"waiting for a block, as {shown} changed outside one"
         return self._why_no_capture if self._capture is None else "finishing a step"
 
     def _check(self, capture: Capture, read: Callable[[Tensor], Tensor] | None = None) -> None:
