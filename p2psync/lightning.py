@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.optim.swa_utils import AveragedModel
 
+from p2psync._errors import StateMismatchError
 from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
 from p2psync._text import printable
 from p2psync._training.adapters.attachment import Attachment, logger
+from p2psync._training.adapters.lightning_checkpoint import HookState
+from p2psync._training.adapters.lightning_feed import Feed, samplers_of
 from p2psync._training.adapters.wrappers import derives_from
 from p2psync._training.part import Stateful, is_stateful
 from p2psync._training.small_parts import Generators
@@ -24,6 +28,7 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 # Their state is about this machine's files and clock.
 _LOCAL_CALLBACKS = ("Checkpoint", "Timer")
 _BATCHES = "epoch_loop.batch_progress"
+_LOOP_MEMBERS = ("_data_fetcher", "_load_combined_loader_states", "_last_train_dl_reload_epoch", "on_iteration_done")
 
 
 def attach(
@@ -51,36 +56,42 @@ def attach(
         raise TypeError(
             f"trainer must be a Lightning Trainer, not a {type(trainer).__name__}. Fabric uses TrainingSync"
         )
-    missing = [name for name in ("_data_fetcher", "on_iteration_done") if not hasattr(trainer.fit_loop, name)]
+    missing = [name for name in _LOOP_MEMBERS if not hasattr(trainer.fit_loop, name)]
     if join is not None and missing:
         raise TypeError(f"this Lightning lacks the fit_loop.{missing[0]} that a join needs. Install lightning 2.6")
     kind = type("P2PSync", (_Hooks, package.Callback), {})
-    callback: Attachment = kind(node, join, extra, trainable_only, name, timeout, progress)
+    callback: _Hooks = kind(node, join, extra, trainable_only, name, timeout, progress)
     callback._check_ahead(trainer.callbacks, _further_objects(trainer))  # the module comes only with `fit`
+    callback._feed, callback._version = Feed(trainer), package.__version__
     trainer.callbacks.insert(0, callback)  # first, so that the block opens before the others change anything
     return callback
 
 
-def _loaders(trainer: Any) -> list[Any]:
-    return list(trainer.fit_loop._combined_loader.flattened)
+def _counts(trainer: Any) -> dict[str, float]:
+    """With other values of these, the same step is another batch."""
+    names = ("num_training_batches", "accumulate_grad_batches", "world_size")
+    return {name: getattr(trainer, name) for name in names}
 
 
 class _Progress:
     """Where the loop and its loaders stand, as a part of the state. The hooks keep it up to date."""
 
-    def __init__(self, trainer: Any) -> None:
-        self.state: dict[str, Any] = {"in_epoch": True, "loaders_are_spent": False}
-        self.note_loaders(trainer)
-        self.note_loop(trainer)
+    def __init__(self, trainer: Any, feed: Feed) -> None:
+        self._trainer, self._feed = trainer, feed
+        self.state: dict[str, Any] = {}
+        self.note_loaders()
+        self.note_loop(in_epoch=True)
 
-    def note_loaders(self, trainer: Any) -> None:
-        self.state["loaders"] = [loader.state_dict() if is_stateful(loader) else None for loader in _loaders(trainer)]
+    def note_loaders(self) -> None:
+        self.state["loaders"] = [loader.state_dict() if is_stateful(loader) else None for loader in self._feed.loaders]
         self.state["loaders_are_spent"] = False
 
-    def note_loop(self, trainer: Any) -> None:
-        self.state["loop"] = loop = trainer.fit_loop.state_dict()
+    def note_loop(self, *, in_epoch: bool) -> None:
+        self.state["loop"] = loop = self._trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)  # by now the loaders are one batch further
-        self.state["batches"] = (trainer.num_training_batches, trainer.accumulate_grad_batches, trainer.world_size)
+        self.state["counts"] = _counts(self._trainer)
+        self.state["reloaded_at"] = getattr(self._trainer.fit_loop, "_last_train_dl_reload_epoch", 0)
+        self.state["in_epoch"], self.state["feed"] = in_epoch, self._feed.state(in_epoch=in_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
@@ -95,12 +106,32 @@ def _overrides(subject: object, method: str, *but: str) -> bool:
     return bool(owners - {"Callback", "CheckpointHooks", "LightningDataModule", *but})
 
 
+def _callbacks(trainer: Any) -> list[Any]:
+    return [one for one in trainer.callbacks if not any(derives_from(one, kind) for kind in _LOCAL_CALLBACKS)]
+
+
+def _hook_state(trainer: Any, version: str) -> HookState | None:
+    """None if nothing would restore it. The hooks that save are then left alone, as they may write files."""
+    module, callbacks = trainer.lightning_module, _callbacks(trainer)
+    # In Lightning's order. The averaged model of WeightAveraging travels by itself.
+    savers = [one for one in (*callbacks, module) if _overrides(one, "on_save_checkpoint", "WeightAveraging")]
+    loaders = [one for one in (module, *callbacks) if _overrides(one, "on_load_checkpoint", "WeightAveraging")]
+    return HookState(trainer, version, savers, loaders) if loaders else None
+
+
+def _cannot_go_on(reason: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"cannot go on from the peer's batch: {reason}. Give both sides the same data and settings, or a loader that "
+        "saves its place, such as torchdata's StatefulDataLoader."
+    )
+
+
 def _further_objects(trainer: Any) -> dict[str, Any]:
     """What a checkpoint of Lightning's holds besides the module, the loop, and the first optimizer and scheduler."""
     objects = {f"optimizer {number}": one for number, one in enumerate(trainer.optimizers) if number}
     objects |= {f"scheduler {n}": config.scheduler for n, config in enumerate(trainer.lr_scheduler_configs) if n}
-    for callback in trainer.callbacks:
-        if _overrides(callback, "state_dict") and not any(derives_from(callback, kind) for kind in _LOCAL_CALLBACKS):
+    for callback in _callbacks(trainer):
+        if _overrides(callback, "state_dict"):
             objects[callback.state_key] = callback
         averages = {name: one for name, one in vars(callback).items() if isinstance(one, AveragedModel)}
         objects |= {f"{callback.state_key} {name}": one for name, one in averages.items()}
@@ -112,43 +143,43 @@ def _further_objects(trainer: Any) -> dict[str, Any]:
 class _Hooks(Attachment):
     """The state is served as a batch begins. Only then have validation and all others' hooks done their work."""
 
+    _feed: Feed
+    _version: str
     _where: _Progress
+    _hook_state: HookState | None
     _served_step: int | None = None
     _generators: Any = None
     """A joiner's, until its first batch begins."""
+    _replays = _has_warned = False
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._where, self._served_step = _Progress(trainer), None
-        batches = self._where.state["batches"]
+        self._where, self._served_step = _Progress(trainer, self._feed), None
+        self._hook_state = _hook_state(trainer, self._version)
+        extra = {"lightning": self._where, **_further_objects(trainer)}
+        if self._hook_state is not None:
+            extra["on_load_checkpoint"] = self._hook_state
         subjects = {
             "model": trainer.strategy.model,
             "optimizer": next(iter(trainer.optimizers), None),
             "scheduler": next((config.scheduler for config in trainer.lr_scheduler_configs), None),
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
         }
-        if self._start(trainer.global_step, {"lightning": self._where, **_further_objects(trainer)}, **subjects):
-            generators = Generators(module)
-            drawn = generators.state_dict()
+        if not self._start(trainer.global_step, extra, **subjects):
+            return
+        drawn = Generators(module).state_dict()
+        with self._joining():
             self._resume_loop(trainer)
-            if reason := self._why_data_differs(trainer, batches):
-                self._warn_of_difference(reason)
-            self._resume_loaders(trainer, generators, drawn)
-            if 0 <= trainer.max_epochs <= trainer.current_epoch or 0 <= trainer.max_steps <= trainer.global_step:
-                logger.warning("joined at step %d, where max_epochs or max_steps ends this run.", trainer.global_step)
-            hooked = [
-                type(one).__name__
-                for one in (module, *trainer.callbacks)
-                if _overrides(one, "on_load_checkpoint", "WeightAveraging")  # whose averaged model travels anyway
-            ]
-            if hooked and not self._extra:
-                logger.warning(
-                    "joined without what %s restores in on_load_checkpoint. Give that to attach in extra=.",
-                    " and ".join(hooked),
-                )
-            self._generators = drawn if self._where.state["in_epoch"] else None
+            if self._hook_state is not None:
+                self._hook_state.restore()
+            self._resume_data(trainer, drawn)
+        if 0 <= trainer.max_epochs <= trainer.current_epoch or 0 <= trainer.max_steps <= trainer.global_step:
+            logger.warning("joined at step %d, where max_epochs or max_steps ends this run.", trainer.global_step)
+        self._generators = drawn if self._where.state["in_epoch"] else None
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: object) -> None:
         if self._generators is not None:  # this is the moment at which the peer's state was taken
+            with self._joining():
+                self._check_batch()
             loop, theirs = trainer.fit_loop, self._where.state["loop"]
             loop.epoch_loop.batch_progress.total.load_state_dict(theirs[_BATCHES]["total"])
             loop.epoch_loop.on_load_checkpoint(theirs["epoch_loop.state_dict"])
@@ -167,7 +198,7 @@ class _Hooks(Attachment):
 
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
         if trainer.global_step != self._served_step:
-            self._where.note_loaders(trainer)
+            self._where.note_loaders()
 
     def on_train_epoch_end(self, *_: object) -> None:
         self._open()
@@ -178,8 +209,10 @@ class _Hooks(Attachment):
 
     def _offer(self, trainer: Any, *, in_epoch: bool) -> None:
         self._open()
-        self._where.note_loop(trainer)
-        self._where.state["in_epoch"], self._served_step = in_epoch, trainer.global_step
+        self._where.note_loop(in_epoch=in_epoch)
+        if self._hook_state is not None:
+            self._hook_state.save()
+        self._served_step = trainer.global_step
         self._close(trainer.global_step, last=not in_epoch)
 
     def _resume_loop(self, trainer: Any) -> None:
@@ -188,41 +221,80 @@ class _Hooks(Attachment):
         loop.load_state_dict({**theirs, _BATCHES: {**theirs[_BATCHES], "is_last_batch": False}})
         if self._where.state["in_epoch"]:
             loop.reset()
+            loop.setup_data()  # which reloads the loaders now, if that is due
+            loop._last_train_dl_reload_epoch = self._where.state["reloaded_at"]
         else:
             loop.on_iteration_done()
             loop.epoch_loop.restarting = False
 
-    def _why_data_differs(self, trainer: Any, batches: tuple[float, int, int]) -> str | None:
-        state, loaders = self._where.state, _loaders(trainer)
-        if not all(map(is_stateful, loaders)) or None in state["loaders"] or len(loaders) != len(state["loaders"]):
-            return "Lightning begins a plain DataLoader anew. On both sides, use torchdata's StatefulDataLoader"
-        counts = zip(
-            ("the number of batches", "accumulate_grad_batches", "world_size"), state["batches"], batches, strict=False
+    def _resume_data(self, trainer: Any, drawn: Any) -> None:
+        state, loaders = self._where.state, self._feed.loaders
+        all_save = all(map(is_stateful, loaders)) and None not in state["loaders"]
+        self._replays = not (all_save and len(loaders) == len(state["loaders"]))
+        reason = ", ".join(
+            f"{name} is {printable(theirs, 20)} there and {ours} here"
+            for name, ours in _counts(trainer).items()
+            if (theirs := state["counts"][name]) != ours
         )
-        if differences := [f"{name} is {printable(a, 20)} there and {b} here" for name, a, b in counts if a != b]:
-            return ", ".join(differences)
-        if math.isinf(batches[0]):
+        if not self._replays:
+            reason = reason or self._why_loaders_miss(trainer)
+            self._resume_loaders(trainer, drawn)
+        elif state["feed"]["batch"] is None:
+            raise _cannot_go_on("its module fetches for itself, with dataloader_iter")
+        elif reason and state["in_epoch"]:
+            raise _cannot_go_on(reason)
+        else:
+            self._set_epoch(trainer.current_epoch)
+            self._feed.replay(state["feed"])
+            _spare_the_resume_warning(trainer.fit_loop.epoch_loop)
+        trainer.fit_loop._resuming_from_checkpoint = True  # or it would begin the loaders once more
+        if reason:
+            self._warn_of_difference(reason)
+        self._has_warned = bool(reason)
+
+    def _why_loaders_miss(self, trainer: Any) -> str:
+        if math.isinf(trainer.num_training_batches):
             return "Lightning reads one batch ahead in a loader that has no length, and that batch is skipped"
-        if state["loaders_are_spent"] and trainer.reload_dataloaders_every_n_epochs:
+        if self._where.state["loaders_are_spent"] and trainer.reload_dataloaders_every_n_epochs:
             return "the peer had just reloaded its loaders"
-        return None
+        return ""
 
-    def _resume_loaders(self, trainer: Any, generators: Generators, drawn: Any) -> None:
-        state, loaders = self._where.state, _loaders(trainer)
-        resumes = len(loaders) == len(state["loaders"]) and state["batches"][2] == trainer.world_size
-
-        def begin(epoch: int) -> None:
-            for loader in loaders:
-                for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
-                    if set_epoch := getattr(getattr(sampler, "sampler", sampler), "set_epoch", None):
-                        set_epoch(epoch)
-            generators.load_state_dict(drawn)
-            iter(trainer.fit_loop._data_fetcher)
-
-        for loader, theirs in zip(loaders, state["loaders"] if resumes else (), strict=False):
-            if theirs is not None and is_stateful(loader):
+    def _resume_loaders(self, trainer: Any, drawn: Any) -> None:
+        state = self._where.state
+        if state["counts"]["world_size"] == trainer.world_size:
+            for loader, theirs in zip(self._feed.loaders, state["loaders"], strict=True):
                 loader.load_state_dict(theirs)
-        if state["loaders_are_spent"]:
-            begin(trainer.current_epoch - 1)
-        begin(trainer.current_epoch)
-        trainer.fit_loop._resuming_from_checkpoint = True  # or it would begin them once more
+        for epoch in range(trainer.current_epoch - bool(state["loaders_are_spent"]), trainer.current_epoch + 1):
+            self._set_epoch(epoch)
+            Generators(trainer.lightning_module).load_state_dict(drawn)
+            iter(trainer.fit_loop._data_fetcher)
+        self._feed.resume(state["feed"])
+
+    def _set_epoch(self, epoch: int) -> None:
+        for loader in self._feed.loaders:
+            for sampler in samplers_of(loader):
+                if set_epoch := getattr(sampler, "set_epoch", None):
+                    set_epoch(epoch)
+
+    def _check_batch(self) -> None:
+        if self._feed.has_fetched(self._where.state["feed"]) or self._has_warned:
+            return
+        if self._replays:
+            raise _cannot_go_on(
+                "this loader gives another batch in that place. Its data differs, or it keeps state from epoch to "
+                "epoch, as persistent workers do with their random numbers"
+            )
+        self._warn_of_difference("this loader gives another batch than the peer's")
+
+
+def _spare_the_resume_warning(epoch_loop: Any) -> None:
+    """As its epoch begins, Lightning would say that the loader begins anew."""
+    reset = epoch_loop.reset
+
+    def reset_once() -> None:
+        del epoch_loop.reset
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
+            reset()
+
+    epoch_loop.reset = reset_once

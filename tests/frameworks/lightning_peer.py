@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import random
 
 import lightning
 import torch
@@ -56,11 +57,28 @@ class ShuffledBatches:
         self.epoch, self.done, self.resumed = state["epoch"], state["done"], True
 
 
+class Noisy(torch.utils.data.Dataset):
+    """It draws random numbers for each sample, as augmentations do."""
+
+    def __len__(self):
+        return len(data())
+
+    def __getitem__(self, index):
+        return data()[index] + torch.rand(()) + random.random()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in torch.randperm(len(data())))
+
+
 def loader_of(kind):
     if kind == "own":
         return ShuffledBatches()
     if kind == "plain":
-        return DataLoader(data(), BATCH, shuffle=True)
+        return DataLoader(Noisy(), BATCH, shuffle=True, drop_last=True)
+    if kind == "no length":
+        return DataLoader(Stream(), BATCH)
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     if dist.is_initialized():
@@ -120,7 +138,7 @@ class LightningPeer(Peer):
         averaging = [package.callbacks.WeightAveraging()] if averages else []
         module = module_of(package, seed, plateau=averages)
         options = {"accelerator": "cpu", "max_epochs": -1, "accumulate_grad_batches": 2, **QUIET, **ranks(), **options}
-        trainer = package.Trainer(callbacks=[*averaging, Watch()], use_distributed_sampler=False, **options)
+        trainer = package.Trainer(callbacks=[*averaging, Watch()], **{"use_distributed_sampler": False, **options})
         attachment = p2psync.lightning.attach(trainer, self.node, join=join, timeout=60)
         trainer.fit(module, loader_of(loader), DataLoader(data()[:8], BATCH))
 

@@ -41,10 +41,13 @@ def test_a_donor_that_keeps_stepping_is_joined(side, loop, ranks):
     assert_joins(side(ranks), side(ranks, "other"), loop=loop)
 
 
-def test_a_plain_loader_is_said_once_to_begin_anew(pair):
-    _, [[(digests, warnings)]] = join_at(*pair, holds=[5], loader="plain")
-    assert min(digests) == 6
-    assert len(warnings) == 1 and "StatefulDataLoader" in warnings[0]
+@pytest.mark.parametrize("loader", ["plain", "no length"])
+def test_a_plain_loader_goes_on_from_the_donors_batch(pair, loader):
+    assert_joins(*pair, holds=[0, 1, 3, 4, 7], loader=loader)
+
+
+def test_plain_loaders_of_several_ranks_go_on_too(side):
+    assert_joins(side(2), side(2, "other"), loader="plain", use_distributed_sampler=True)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -80,19 +83,6 @@ def test_fsdp1_refuses_other_ranks_or_units(side, ranks, joiner, words):
 def test_on_a_gpu_with_a_scaler(side):
     options = {"accelerator": "cuda", "precision": "16-mixed", "loader": "own"}
     assert_joins(side(1, "gpu"), side(1, "other gpu"), holds=[1, 4], **options)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_state_that_only_a_checkpoint_hook_restores_is_pointed_out(donor, joiner, caplog):
-    class Ema(lightning.Callback):
-        def on_load_checkpoint(self, trainer, module, checkpoint):
-            self.shadows = checkpoint["ema"]
-
-    for node, join in ((donor, None), (joiner, donor.ticket)):
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, callbacks=[Ema()], **QUIET)
-        p2psync.lightning.attach(trainer, node, join=join)
-        trainer.fit(module_of(lightning.pytorch, 0), loader_of("stateful"))
-    assert caplog.text.count("joined without what Ema restores") == 1
 
 
 def test_a_donor_whose_state_cannot_travel_is_told_as_it_attaches(donor):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from p2psync._options import checked_name, checked_timeout, strings
 from p2psync._report import Report
 from p2psync._training.live_run import Block
 from p2psync._training.part import Stateful, is_stateful
+from p2psync._training.ranks import Ranks
 from p2psync._training.state import check_ahead, subjects_by_path
 from p2psync._training.sync import TrainingSync, gather_ticket
 from p2psync._wire.ticket import parse_ticket, split_tickets
@@ -26,6 +28,10 @@ logger = logging.getLogger("p2psync")
 # Loading a model and preparing its data can take minutes.
 _BEGINNING_S = 600.0
 _ASK_AGAIN_S = 0.5
+
+
+def _all_ranks() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 class Attachment:
@@ -81,7 +87,6 @@ class Attachment:
 
     def _start(self, step: int, extra: Mapping[str, Stateful], **subjects: Any) -> bool:
         """Serve the run, from inside an open block. Returns whether it has joined another, which it does once."""
-        several = dist.is_available() and dist.is_initialized()
         self.sync, self._block = None, None
         self.sync = TrainingSync(
             self._node,
@@ -91,19 +96,30 @@ class Attachment:
             trainable_only=self._trainable_only,
             step=step,
             name=self._name,
-            group=dist.group.WORLD if several else None,
+            group=_all_ranks(),
         )
         self._open()
         if self._join is None:
             return False
-        try:
+        with self._unpublishing_on_failure():
             timeout = self._wait_for_the_peer(self._join)
             self.last_report = self.sync.load(self._join, timeout=timeout, progress=self._progress).report
+        self._join = None
+        return True
+
+    @contextlib.contextmanager
+    def _unpublishing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             api.of(self._node).unpublish(self._name)  # nobody should join a run that never began
             raise
-        self._join = None
-        return True
+
+    @contextlib.contextmanager
+    def _joining(self) -> Iterator[None]:
+        """For what a join does after its load. If that fails on one rank, it fails on all."""
+        with self._unpublishing_on_failure(), Ranks(_all_ranks()).together():
+            yield
 
     def _wait_for_the_peer(self, tickets: list[str]) -> float | None:
         """A peer prints its ticket well before it begins to train. Returns what is left of the timeout."""

@@ -1,0 +1,206 @@
+"""What a Lightning joiner resumes besides the weights: checkpoint hooks' state, and the place in the data."""
+
+import random
+import threading
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import p2psync
+from tests.frameworks.lightning_peer import QUIET, Noisy
+from tests.frameworks.peers import BATCH, data, network
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:You're resuming")
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, seed, loader):
+        super().__init__()
+        self.network, self.loader = network(seed), loader
+        self.seen = []
+
+    def train_dataloader(self):
+        return self.loader()
+
+    def training_step(self, batch, _):
+        batch = sum(batch) if isinstance(batch, list) else batch
+        self.seen.append(batch.tolist())
+        return (self.network(batch) - batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+class Counting(Module):
+    total = 0.0
+
+    def on_train_batch_end(self, output, *_):
+        self.total += output["loss"].item()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["total"] = self.total
+        del checkpoint["optimizer_states"]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.total, self.loaded_at = checkpoint["total"], checkpoint["global_step"]
+
+
+class Ema(lightning.Callback):
+    """It keeps its shadows among the module's weights, as some do."""
+
+    shadows = None
+
+    def on_train_batch_end(self, trainer, module, *_):
+        weights = [parameter.detach().clone() for parameter in module.parameters()]
+        self.shadows = [old.lerp(new, 0.1) for old, new in zip(self.shadows or weights, weights, strict=True)]
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["state_dict"]["ema"] = self.shadows
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        self.shadows = checkpoint["state_dict"].pop("ema")
+        assert checkpoint["state_dict"].keys() == module.state_dict().keys()
+
+
+def shuffled(**options):
+    return lambda: DataLoader(Noisy(), BATCH, shuffle=True, **options)
+
+
+def fit(node, module, join=None, callbacks=(), **options):
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=list(callbacks), **QUIET, **{"max_epochs": 3, **options})
+    p2psync.lightning.attach(trainer, node, join=join, timeout=60)
+    trainer.fit(module)
+    return module
+
+
+@pytest.fixture
+def joiner(make_node):
+    """One that others can reach."""
+    return make_node()
+
+
+@pytest.fixture
+def hand_over(donor, joiner):
+    """The joiner runs to its end while the donor waits before a step. Returns the error that refused it, if any."""
+
+    def hand_over(first, second, step, callbacks=((), ()), **options):
+        errors = []
+
+        def join():
+            try:
+                fit(joiner, second, donor.ticket, callbacks[1], **options)
+            except Exception as error:
+                errors.append(error)
+
+        class Wait(lightning.Callback):
+            def on_train_batch_start(self, trainer, *_):
+                if trainer.global_step == step:
+                    drawn = torch.get_rng_state(), random.getstate()
+                    (thread := threading.Thread(target=join)).start()
+                    thread.join()
+                    torch.set_rng_state(drawn[0])
+                    random.setstate(drawn[1])
+
+        fit(donor, first, None, [Wait(), *callbacks[0]], **options)
+        if errors:
+            raise errors[0]
+
+    return hand_over
+
+
+def test_what_checkpoint_hooks_save_travels(hand_over, caplog):
+    ours, theirs = Counting(1, shuffled()), Counting(0, shuffled())
+    emas = Ema(), Ema()
+    hand_over(theirs, ours, 9, callbacks=[[ema] for ema in emas])
+    assert (ours.total, ours.loaded_at) == (theirs.total, 9)
+    assert all(torch.equal(*pair) for pair in zip(emas[0].shadows, emas[1].shadows, strict=True))
+    assert not [record for record in caplog.records if record.name == "p2psync"]
+
+
+def test_a_donor_without_the_joiners_hooks_is_a_mismatch(hand_over):
+    with pytest.raises(p2psync.StateMismatchError, match="on_load_checkpoint is only here"):
+        hand_over(Module(0, shuffled()), Counting(1, shuffled()), 1)
+
+
+def test_a_hook_that_saves_what_nothing_restores_is_not_called(donor):
+    class Exporting(Module):
+        def on_save_checkpoint(self, checkpoint):
+            raise AssertionError("it would write files")
+
+    assert len(fit(donor, Exporting(0, shuffled())).seen) == 21
+
+
+@pytest.mark.parametrize(
+    ("loader", "options"),
+    [
+        (lambda: shuffled(generator=torch.Generator().manual_seed(5))(), {}),
+        (shuffled(num_workers=2, multiprocessing_context="fork"), {}),
+        (shuffled(), {"reload_dataloaders_every_n_epochs": 1}),
+        (lambda: [shuffled()(), shuffled()()], {"limit_train_batches": 6}),
+        (lambda: StatefulDataLoader(Noisy(), BATCH, shuffle=True), {}),
+    ],
+    ids=["own generator", "workers", "reloaded", "two", "stateful"],
+)
+def test_a_joiner_gets_the_donors_batches_with_their_augmentations(hand_over, loader, options):
+    ours, theirs = Module(1, loader), Module(0, loader)
+    hand_over(theirs, ours, 10, **options)
+    assert ours.seen == theirs.seen[10:]
+
+
+@pytest.mark.parametrize("step", [3, 10])
+def test_persistent_workers_give_the_donors_order(hand_over, step):
+    def loader():
+        return DataLoader(data(), BATCH, True, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+    ours, theirs = Module(1, loader), Module(0, loader)
+    hand_over(theirs, ours, step)
+    assert ours.seen == theirs.seen[step:]
+
+
+def test_a_finished_run_goes_on_in_its_own_order(donor, joiner, make_node):
+    def loader():
+        return shuffled(generator=torch.Generator().manual_seed(5))()
+
+    random.seed(0)
+    fit(donor, Module(0, loader), max_epochs=1)
+    ours = fit(joiner, Module(1, loader), donor.ticket)
+    random.seed(0)
+    assert ours.seen == fit(make_node(), Module(0, loader)).seen[7:]
+
+
+class Secretive(torch.utils.data.Sampler):
+    def __init__(self):
+        self.order = random.Random(0)
+
+    def __len__(self):
+        return len(data())
+
+    def __iter__(self):
+        return iter(self.order.sample(range(len(self)), len(self)))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "reason"),
+    [
+        (lambda: DataLoader(data(), BATCH, sampler=Secretive()), None, "gives another batch"),
+        (lambda: DataLoader(data(), BATCH), lambda: DataLoader(data().flip(0), BATCH), "gives another batch"),
+        (shuffled(), lambda: DataLoader(data(), 2), "num_training_batches is 7 there and 14 here"),
+    ],
+    ids=["a sampler's own state", "other data", "other batches"],
+)
+def test_a_loader_that_cannot_find_the_donors_batch_is_refused(hand_over, joiner, make_node, theirs, ours, reason):
+    module = Module(1, ours or theirs)
+    with pytest.raises(p2psync.StateMismatchError, match=f"{reason}.*StatefulDataLoader"):
+        hand_over(Module(0, theirs), module, 16)
+    assert not module.seen
+    with pytest.raises(p2psync.NoStateError):
+        make_node().fetch(joiner.ticket)
+
+
+def test_data_that_differs_only_by_rounding_is_the_same_batch(hand_over):
+    module = Module(1, lambda: DataLoader(data().bfloat16().float(), BATCH))
+    hand_over(Module(0, lambda: DataLoader(data(), BATCH)), module, 16)
+    assert len(module.seen) == 5
