@@ -30,7 +30,7 @@ from p2psync.hivemind._log import logger
 from p2psync.hivemind._state.envelope import Schema, wrap
 from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.load import Abandoned, Load
-from p2psync.hivemind._state.sharing import AVERAGING, Sharing
+from p2psync.hivemind._state.sharing import AVERAGING, HeldState, Sharing
 
 default_options: NodeOptions = {}
 """What `install` was given."""
@@ -196,13 +196,13 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         return 0
 
     @contextlib.contextmanager
-    def _held_state(self, patience: Patience) -> Iterator[tuple[int, object]]:
+    def _held_state(self, patience: Patience) -> Iterator[HeldState]:
         """The epoch and the state to publish, whose tensors stand still until the block ends."""
         with patience.holding(self.lock_averaged_tensors, AVERAGING):
             pass  # get_current_state takes the lock itself, and cannot be stopped while it waits
         metadata, tensors, *_ = self.get_current_state()
         with patience.holding(self.lock_averaged_tensors, AVERAGING):
-            yield self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors)
+            yield HeldState(self._shared_epoch, wrap(self.serializer.dumps(metadata), tensors))
 
     @property
     def _sends_custom_state(self) -> bool:

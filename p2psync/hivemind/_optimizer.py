@@ -127,7 +127,7 @@ class Optimizer(_Stock):
             self.scheduled_grads = None
         self.state_averager.step(wait_for_delayed_updates=True)
 
-        with self.tracker.pause_updates():
+        with self._extra.resting(), self.tracker.pause_updates():
             self.state_averager._least_epoch = self.tracker.global_epoch - 1
             self._load_persistently(self.state_averager, timeout)
             self._fetch_last_deltas()

@@ -21,7 +21,7 @@ from p2psync.hivemind._compatibility import require
 from p2psync.hivemind._state.envelope import wrap
 from p2psync.hivemind._state.extra import ExtraState
 from p2psync.hivemind._state.schemas import TrainingState
-from p2psync.hivemind._state.sharing import AVERAGING, STEPPING
+from p2psync.hivemind._state.sharing import AVERAGING, STEPPING, HeldState
 from p2psync.hivemind._state.step_ledger import StepLedger
 from p2psync.hivemind._state.takeover import Takeover
 
@@ -127,20 +127,20 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
             yield
 
     @contextlib.contextmanager
-    def _held_state(self, patience: Patience) -> Iterator[tuple[int, object]]:
+    def _held_state(self, patience: Patience) -> Iterator[HeldState]:
         stepped, deadline = self.step_executor.waiter(), time.monotonic() + _DELAYED_STEP_S
         patience.until(lambda seconds: stepped(seconds) or time.monotonic() > deadline, STEPPING)
         group_bits = self.get_group_bits()
         with patience.holding(self.lock_optimizer, STEPPING):
             custom = self.get_current_state() if self._sends_custom_state else None
-            with self._standing_still(patience), self._extra.still(patience) as extra:
+            with self._standing_still(patience), self._extra.still(patience) as (extra, verify):
                 state = TrainingState(self)
                 metadata, tensors, *_ = custom or (
                     self._metadata(state, group_bits),
                     [t.detach() for t in state.tensors],
                 )
                 data = self.serializer.dumps(metadata)
-                yield self._true_epoch(), wrap(data, tensors, state.layout, state.statistics, extra)
+                yield HeldState(self._true_epoch(), wrap(data, tensors, state.layout, state.statistics, extra), verify)
 
     def _true_epoch(self) -> int:
         return self.step_executor.epoch(lambda: int(self.local_epoch))

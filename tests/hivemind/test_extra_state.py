@@ -9,9 +9,8 @@ import torch
 
 import p2psync.hivemind
 from p2psync import StateMismatchError, UnsupportedValueError
-from p2psync._node.api import Patience, Torn
-from p2psync.hivemind._state.extra import ExtraState
 from tests.hivemind.peer import digest, random_tensors
+from tests.support import wait_until
 
 
 class Ema:
@@ -140,9 +139,77 @@ def test_one_that_training_keeps_updating_arrives_whole(peers, run, in_closure):
         seen.add(count)
 
 
-def test_one_that_changes_while_training_is_away_is_copied_again():
-    with pytest.raises(Torn), ExtraState(ema := Ema()).still(Patience()):
-        ema.state["shadow"][0].mul_(2)
+def shadows(peer):
+    return peer.averager._extra.objects["extra_state"].state["shadow"]
+
+
+def add_to(peer, which, amount):
+    """Through `data`, which moves no version counter."""
+    for tensor in shadows(peer)[which]:
+        tensor.data.add_(amount)
+
+
+def fill(peer):
+    for tensor in shadows(peer):
+        tensor.fill_(0)
+    peer.batch()
+
+
+def values(peer):
+    return set(torch.cat(shadows(peer)).tolist())
+
+
+@pytest.mark.parametrize(("rest", "then_steps", "expected"), [((slice(2, 4), 1), True, 1), ((slice(2), -1), False, 0)])
+def test_one_that_is_half_changed_is_not_served_until_a_step_or_until_it_is_back(
+    peers, run, rest, then_steps, expected
+):
+    donor, joiner, _ = peers
+    for peer in (donor, joiner):
+        peer.build("optimizer", run, target_batch_size=10**9, extra_state=Ema(shapes=[(50_000,)] * 4))
+    donor.run(fill)
+    donor.run(add_to, slice(2), 1)
+    joiner.await_donors(1)
+    loading = joiner.begin("load")
+    wait_until(lambda: "has changed since the last" in donor.run(obstacle))
+    donor.run(add_to, *rest)
+    if then_steps:
+        donor.keep_stepping()
+    loading.result()
+    assert joiner.run(values) == {expected}
+
+
+def obstacle(peer):
+    return peer.averager._extra._obstacle
+
+
+def change_during_the_next_copy(peer):
+    """And change it back, so that only a look at the copy can tell."""
+    stager = peer.averager._endpoint.core.stager
+    peer.copies = 0
+
+    def gather(*args, **options):
+        del stager.gather
+        add_to(peer, slice(2), 1)
+        stager.gather(*args, **options)
+        add_to(peer, slice(2), -1)
+        peer.copies += 1
+
+    stager.gather = gather
+
+
+def copies(peer):
+    return peer.copies
+
+
+def test_a_copy_that_tears_while_training_is_away_is_made_again(peers, run):
+    donor, joiner, _ = peers
+    for peer in (donor, joiner):
+        peer.build("optimizer", run, target_batch_size=10**9, extra_state=Ema(shapes=[(50_000,)] * 4))
+    donor.run(fill)
+    donor.run(change_during_the_next_copy)
+    joiner.await_donors(1)
+    joiner.load()
+    assert donor.run(copies) == 1 and joiner.run(values) == {0}
 
 
 def install_with_a_function(peer, seed):

@@ -18,10 +18,19 @@ from p2psync._delivery.plan import Create, Load
 from p2psync._format import manifest, tree
 from p2psync._format.slots import Slot, signature
 from p2psync._node.api import Patience, Torn
+from p2psync._staging import Streams
+from p2psync._store.live import Verify
 from p2psync._text import printable
+from p2psync._training.fingerprint import Fingerprinter
+from p2psync._training.keeper import Keeper, Kept
 
 # A training loop that has not come back to its optimizer in twice its usual time is doing something else.
 _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 1.0, 20.0
+# Weights that were swapped out come back. Looking for that takes at most this share of the time.
+_LOOKING_SHARE = 0.02
+# Enough for counters. These are copied on every step, and may then change freely.
+_COPIED_BYTES = 64 << 10
+_IN_A_BATCH = "waiting for its batch to end"
 
 
 @runtime_checkable
@@ -57,13 +66,33 @@ def _by_name(given: Any) -> dict[str, Stateful]:
     return objects
 
 
-def _versions(state: object) -> list[int]:
-    """torch raises these with each change in place."""
-    return [t._version for _, t in tree.leaves(state) if isinstance(t, torch.Tensor) and not t.is_inference()]
+class _Mark:
+    """The objects' states at a moment when training was known to leave them alone."""
+
+    def __init__(self, kept: Kept, fingerprinter: Fingerprinter) -> None:
+        self._kept = kept
+        self._fingerprint = fingerprinter.take(kept.watched())
+        self._streams = Streams.capture()
+
+    def state(self) -> dict[str, Any]:
+        return dict(self._kept.state())
+
+    def changed(self, read: Callable[[torch.Tensor], torch.Tensor] | None = None) -> str | None:
+        """The name of a tensor that is not as it was: now, or in the copy that `read` gives."""
+        watched = self._kept.watched()
+        with contextlib.ExitStack() as stack:
+            for device in self._fingerprint.devices:
+                stack.enter_context(self._streams.activate(device))
+            if (index := self._fingerprint.first_change(watched, read)) is None:
+                return None
+        return tree.show(next(path for path, leaf in tree.leaves(self.state()) if leaf is watched[index]))
 
 
 class ExtraState:
-    """The training loop changes these objects whenever it likes, so they are copied while it is in `step`."""
+    """The training loop changes these objects whenever it likes, except while it is in `step` or in a load.
+
+    So they are copied then. If it stays away, a copy counts only if it matches the fingerprint from when it left.
+    """
 
     def __init__(self, option: Any = None) -> None:
         self.objects = _by_name(option() if _is_function(option) else option)
@@ -73,16 +102,29 @@ class ExtraState:
         self._resting = False
         self._readers = 0
         self._left_at, self._longest_away = -math.inf, 0.0
+        self._look_again_at, self._obstacle = -math.inf, _IN_A_BATCH
+        self._keeper, self._fingerprinter = Keeper(_COPIED_BYTES), Fingerprinter()
+        self._mark = self._marked()
 
     def state(self) -> dict[str, Any]:
         return {name: subject.state_dict() for name, subject in self.objects.items()}
 
+    def _marked(self) -> _Mark:
+        return _Mark(self._keeper.keep_copy(self.state()), self._fingerprinter)
+
     @contextlib.contextmanager
     def resting(self, resting: bool = True) -> Iterator[None]:
         """In the training thread: the objects do not change during the block, or for once do."""
-        self._rest(resting)
-        try:
+        if not self.objects or resting == self._resting:
             yield
+            return
+        try:
+            self._rest(resting)
+            yield
+            if resting:
+                with self._lock:  # the keeper writes over the copies of the mark before
+                    self._changed.wait_for(lambda: not self._readers)
+                    self._mark = self._marked()
         finally:
             self._rest(not resting)
 
@@ -92,36 +134,43 @@ class ExtraState:
                 self._longest_away = max(self._longest_away, time.monotonic() - self._left_at)
             if not resting:
                 self._changed.wait_for(lambda: not self._readers)
-                self._left_at = time.monotonic()
+                self._left_at, self._obstacle = time.monotonic(), _IN_A_BATCH
             self._resting = resting
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def still(self, patience: Patience) -> Iterator[dict[str, Any]]:
-        """The states, which stay as they are during the block. Take every other lock first: training waits for this."""
+    def still(self, patience: Patience) -> Iterator[tuple[dict[str, Any], Verify | None]]:
+        """The states, and the check that their copy must pass. Take every other lock first: training waits for this."""
 
-        def is_still(seconds: float) -> bool:
+        def is_time(seconds: float) -> bool:
             with self._lock:
                 usual = min(max(2 * self._longest_away, _SHORTEST_WAIT_S), _LONGEST_WAIT_S)
-                return time.monotonic() > self._left_at + usual or self._changed.wait_for(
-                    lambda: self._resting, seconds
-                )
+                is_away = time.monotonic() > max(self._left_at + usual, self._look_again_at)
+                return is_away or self._changed.wait_for(lambda: self._resting, seconds)
 
         if not self.objects:
-            yield {}
+            yield {}, None
             return
         with self._lock:
             self._readers += 1
         try:
-            patience.until(is_still, "waiting for its batch to end")
-            versions = _versions(state := self.state())
-            yield state
-            if _versions(state) != versions:  # training was away, and busy with them after all
-                raise Torn
+            patience.until(is_time, self._obstacle)
+            if self._resting:
+                yield self.state(), None
+            else:
+                self._check()  # which spares a copy in vain
+                yield self._mark.state(), self._check
         finally:
             with self._lock:
                 self._readers -= 1
                 self._changed.notify_all()
+
+    def _check(self, read: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
+        began = time.monotonic()
+        if (name := self._mark.changed(read)) is not None:
+            self._look_again_at = began + max(_SHORTEST_WAIT_S, (time.monotonic() - began) / _LOOKING_SHARE)
+            self._obstacle = f"waiting for its next step(), as the extra_state {name} has changed since the last"
+            raise Torn
 
     def wanted(self, theirs: Mapping[str, Any], differences: list[str]) -> dict[str, Any]:
         """What to make of a peer's skeletons, as leaves of a write plan."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 
 from p2psync._errors import NoStateError
 from p2psync._node.api import Patience, Position, Still
 from p2psync._staging import Streams
+from p2psync._store.live import Verify
 from p2psync.hivemind._libp2p.endpoint import Endpoint
 
 AVERAGING = "waiting for an averaging round to end"
@@ -23,6 +24,13 @@ TOLERATED_LAG = 1
 def state_name(protocol: str) -> str:
     """What all peers of a run publish under. A prefix can be longer than a name may be."""
     return f"{protocol[:200]}#{blake3(protocol.encode()).hexdigest(8)}"
+
+
+class HeldState(NamedTuple):
+    epoch: int
+    state: object
+    verify: Verify | None = None
+    """For a part of the state that no lock holds still."""
 
 
 class Sharing:
@@ -72,6 +80,6 @@ class Sharing:
     def hold_still(self, step: int | None, patience: Patience) -> Iterator[Still | None]:
         if not (self._averager.allow_state_sharing and self._averager.is_alive()):
             raise NoStateError("it has stopped sharing its state")
-        with self._averager._held_state(patience) as (epoch, state):
-            still = Still(self.position._replace(step=epoch), state, Streams.capture())
+        with self._averager._held_state(patience) as (epoch, state, verify):
+            still = Still(self.position._replace(step=epoch), state, Streams.capture(), verify)
             yield still if step in (None, epoch) else None
