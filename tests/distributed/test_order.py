@@ -13,6 +13,8 @@ import torch.distributed as dist
 import p2psync
 from p2psync._collectives.job.matching import Matching
 from p2psync._collectives.job.messages import Call
+from p2psync._collectives.job.operation import Submission
+from p2psync._collectives.job.waits import Waits
 from p2psync.distributed import _rank
 from p2psync.distributed._order import Order, regions
 from tests.distributed.ranks import World, options
@@ -213,6 +215,16 @@ def test_ordering_costs_in_proportion_to_the_calls_in_flight(tensors):
         return lines_run(lambda: [order.add(None, "group", each, each, is_message=False) for each in used])
 
     assert cost(400) < 4.5 * cost(100)
+
+
+def test_a_backlog_of_old_calls_is_logged_once(caplog):
+    waits, call = Waits(), Call("barrier", b"", (0, 1))
+    for submission in (submissions := [Submission(number, call, None, None, None) for number in range(50)]):
+        waits.add(submission, None)
+    for passed, submission in zip([30] + [0.1] * 49, submissions, strict=True):
+        assert not list(waits.tick(passed, 30, is_moving=True))
+        waits.discard(submission)
+    assert caplog.messages == ["rank 0 has waited 30 s for any rank in barrier()."]
 
 
 def calls_of(kind, count):

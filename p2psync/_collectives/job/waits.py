@@ -29,7 +29,7 @@ class Waits:
 
     def __init__(self) -> None:
         self._by_timeout: dict[float | None, OrderedDict[tuple[int, int], Wait]] = {}
-        self._now = self._moved_at = 0.0
+        self._now = self._moved_at = self._told_at = 0.0
 
     def add(self, submission: Submission, operation: Operation | None) -> None:
         waits = self._by_timeout.setdefault(submission.timeout, OrderedDict())
@@ -44,7 +44,7 @@ class Waits:
     def tick(self, passed: float, tell_after: float, *, is_moving: bool) -> Iterator[tuple[Wait, str]]:
         """Yields each that has timed out, with its error. Time in which tensors move does not count for that.
 
-        The oldest of the others is logged after `tell_after`, and whenever it has doubled.
+        The oldest of the others is logged after `tell_after`, and whenever it has doubled. Never more often.
         """
         self._now += passed
         if is_moving:
@@ -60,8 +60,9 @@ class Waits:
                 yield wait, f"{self._account(wait)}, and has timed out. {remedy}"
         if wait := min(oldest, key=lambda each: each.since, default=None):
             waited = self._now - wait.since
-            if waited >= max(tell_after, wait.told + min(wait.told, _TELL_EVERY_S)):
-                wait.told = waited
+            is_news = waited >= wait.told + min(wait.told, _TELL_EVERY_S)
+            if is_news and self._now >= max(wait.since, self._told_at) + tell_after:
+                wait.told, self._told_at = waited, self._now
                 logger.warning("%s.", self._account(wait))
 
     def _oldest(self, timeout: float | None) -> Wait | None:
