@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from p2psync._delivery import header
+from p2psync._delivery import tensors
+from p2psync._delivery.shares import check_comparable
 from p2psync._errors import NoStateError, ProtocolError
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import Described, RemotePeer
@@ -44,7 +45,8 @@ class Comparison:
     def __init__(self, state: object, stager: Stager, streams: Streams) -> None:
         """Call it in the user's thread. Modules stand for their `state_dict`."""
         state = tree.map_leaves(state, lambda _, v: v.state_dict() if isinstance(v, torch.nn.Module) else v)
-        head, bounds, placements = manifest.draft(state)
+        self._values = dict(tree.leaves(state))
+        head, bounds, placements = manifest.draft(tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)))
         self._ours = manifest.parse(manifest.finish(head, [digest(b"%d" % at) for at in bounds[1:]]))
         self._tensors = {offset: tensor for tensor, offset in placements if tensor.nbytes}
         self._stager, self._streams = stager, streams
@@ -54,8 +56,7 @@ class Comparison:
             for _ in range(_ATTEMPTS):
                 try:
                     described = await peer.describe(step, lambda: "0 B")
-                    if len(peers.named) > 1 and header.is_one_ranks_share(described.manifest.skeleton):
-                        raise ValueError("these are the ranks of a sharded run. Compare each share with its own rank")
+                    check_comparable(described.manifest.skeleton, self._values)
                     return await self._compare(peer, described)
                 except Gone:
                     continue

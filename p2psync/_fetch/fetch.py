@@ -264,8 +264,6 @@ class Fetch:
         )
 
     def _plan_whole(self, manifest: Manifest) -> WritePlan:
-        if self._series is not None:
-            self._series.check_share(manifest.skeleton)
         return self._destination.plan(manifest.skeleton)
 
     def _plan_newer(self, manifest: Manifest) -> WritePlan:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from p2psync._delivery import header
 from p2psync._delivery.patching import Pending
-from p2psync._errors import StateMismatchError
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import RemotePeer
 
@@ -16,7 +14,6 @@ class Series:
         self._rollback = rollback
         self._seen: tuple[RemotePeer, int] | None = None
         self._looked_at: tuple[RemotePeer, int] | None = None
-        self._share: object = None
         self._step: int | None = None
         self._version: bytes | None = None
 
@@ -31,17 +28,6 @@ class Series:
         if step < self._step and not self._rollback:
             return False
         return self._seen is None or (peer is self._seen[0] and peer.serial != self._seen[1])
-
-    def check_share(self, skeleton: object) -> None:
-        """Ranks are not donors that can stand in for each other."""
-        if not header.is_one_ranks_share(skeleton):
-            return
-        if self._share is not None and not header.is_one_share([self._share, skeleton]):
-            raise StateMismatchError(
-                "the peer holds another rank's share than the one that was followed so far. Follow one rank, or have "
-                "the run publish a whole state."
-            )
-        self._share = skeleton
 
     def is_news(self, step: int, version: bytes) -> bool:
         """The same state may have been published again, or fetched already because it came while we looked."""

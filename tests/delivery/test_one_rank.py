@@ -7,7 +7,6 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import p2psync
-from p2psync._checkpoints import CheckpointError
 from tests.checkpoints.support import run_fetch
 from tests.support import assert_same
 
@@ -77,19 +76,29 @@ def test_a_target_that_is_sharded_alike_takes_its_own_ranks_share_only(make_node
     versions = joiner.follow(serve(same, step=1), **options)
     assert next(versions).step == 1
     serve(same, rank=1, step=2)
-    with pytest.raises(p2psync.StateMismatchError, match=r"at \[1\] at the peer|another rank's share"):
+    with pytest.raises(p2psync.StateMismatchError, match=r"at \[1\] at the peer"):
         next(versions)
     assert_same(first_shard.to_local(), WHOLE[:2] + 1)
 
 
+def test_a_share_is_compared_only_with_one_that_is_sharded_alike(donor, joiner, first_shard):
+    ticket = serve(donor)
+    for plain in (WHOLE, WHOLE[:2]):
+        with pytest.raises(p2psync.StateMismatchError, match=REMEDY):
+            joiner.compare(ticket, {"model": {"w": plain}})
+    assert "model.w" in joiner.compare(ticket, {"model": {"w": first_shard}})
+    first_shard.to_local().copy_(WHOLE[:2])
+    assert "model.w" not in joiner.compare(ticket, {"model": {"w": first_shard}})
+
+
 @pytest.mark.parametrize(("name", "include"), [("m.pt", []), ("m.safetensors", ["model"])])
 def test_the_command_writes_no_share(donor, tmp_path, name, include):
-    with pytest.raises((p2psync.StateMismatchError, CheckpointError), match="gather_ticket"):
+    with pytest.raises(p2psync.StateMismatchError, match="gather_ticket"):
         run_fetch([serve(donor)], tmp_path / name, include=include)
     assert not (tmp_path / name).exists()
 
 
 def test_the_command_writes_no_partition_of_a_whole_run(make_node, tmp_path):
     tickets = [serve(make_node(), rank, partitioned=["master"]) for rank in range(2)]
-    with pytest.raises((p2psync.StateMismatchError, CheckpointError), match="master is one rank's partition"):
+    with pytest.raises(p2psync.StateMismatchError, match="master is one rank's partition"):
         run_fetch(tickets, tmp_path / "m.pt")

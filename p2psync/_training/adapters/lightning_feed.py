@@ -147,7 +147,8 @@ def _is_readable(leaf: object) -> bool:
 
 def _sample_of(batch: Any) -> list[Any]:
     """Shapes and some values of its arrays. Text counts only without any, since it may be this machine's paths."""
-    sample, plain = [], []
+    sample = []
+    plain: list[object] = []
     for leaf in _leaves(batch):
         if _is_readable(leaf):
             flat = leaf.reshape(-1)
