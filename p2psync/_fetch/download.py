@@ -90,7 +90,7 @@ class Download:
         """If the version is evicted, or its holders fail, it moves to the best one left and keeps what matches."""
 
         async def describe(peer: RemotePeer) -> tuple[RemotePeer, Described]:
-            nursery.start_soon(peer.pool.dial_ahead)
+            nursery.start_soon(functools.partial(peer.pool.dial_ahead, few=self._peers.asker.following))
             described = await peer.describe(step, self.position)
             if version not in (None, described.offer.version):
                 raise NoStateError(

@@ -184,7 +184,9 @@ class Peers:
         """Unless we are `done`, the peers keep their versions for a while, in case we resume."""
         if done:
             self.release(keep=False)
-        for pool in (*(peer.pool for peer in self.named), *self._neighbours.values()):
+        for peer in self.named:
+            peer.pool.close(warm=peer.is_released)
+        for pool in self._neighbours.values():
             pool.close()
         if (seeder := self.asker.seeder) and not seeder.is_announcing:
             seeder.close()

@@ -43,7 +43,7 @@ class ChunkTransfer(ScheduledTransfer):
         assembly: Assembly,
         resources: Resources,
     ) -> None:
-        super().__init__(schedule, source, peer.standing.health)
+        super().__init__(schedule, source, peer.standing.health, peer.pool.round_trip)
         self.peer, self.version, self.bbr = peer, offer.version, offer.bbr
         self.assembly, self.pace, compression = assembly, resources.pace, resources.compression
         # Deltas are kept and passed on by the chunk, so a follower's update comes in pieces only if nobody shares it
@@ -59,6 +59,8 @@ class ChunkTransfer(ScheduledTransfer):
             size=assembly.total_bytes - assembly.done_bytes,
             deltas=bool(assembly.bases),
         )
+        with schedule.changed:
+            self._set_window(peer.pool.path, peer.pool.round_trip)
 
     async def receive(self, position: HowFar) -> None:
         """Returns when nothing is missing any more, whoever brought it."""
@@ -67,7 +69,7 @@ class ChunkTransfer(ScheduledTransfer):
     def worker(self, lane: Lane) -> LaneWorker:
         lane.receive_pace = self.pace
         with self.schedule.changed:
-            self._set_window(lane)
+            self._set_window(lane.path, lane.round_trip)
         return _ChunkWorker(lane, self)
 
     def note_size(self, lane: Lane, raw: int, wire: int) -> None:
@@ -75,18 +77,18 @@ class ChunkTransfer(ScheduledTransfer):
         self._raw_bytes, self._wire_bytes = self._raw_bytes + raw, self._wire_bytes + wire
         if self._is_alone and self._wire_bytes > max(_DENSE_BYTES, self._raw_bytes // 4):
             self._in_pieces = True
-        self._set_window(lane)
+        self._set_window(lane.path, lane.round_trip)
 
-    def _set_window(self, lane: Lane) -> None:
+    def _set_window(self, path: str | None, round_trip: float) -> None:
         """What was learnt on a detour does not hold for the path that replaces it."""
-        is_detour = lane.path in DETOURS
+        is_detour = path in DETOURS
         is_due = self.source.window is None or (self._is_on_detour and not is_detour)
         if (self.schedule.crowd or 1) > 1:
             # Receivers that trade chunks fill each other's links in both directions. Every window would take that queue
             # for its own and shrink to nothing, the donor's too, on which they all depend.
             self.source.window = None
         elif is_due and self._in_pieces:
-            self.source.window = Window(lane.round_trip, bbr=bool(self.bbr) and not is_detour)
+            self.source.window = Window(round_trip, bbr=bool(self.bbr) and not is_detour)
             self._is_on_detour = is_detour
 
     def most_lanes(self, target: int) -> int:

@@ -76,6 +76,8 @@ class RemotePeer:
         self.standing = table.add(named=named)
         self.serial = 0
         """From the last `peek`. It changes with every publication."""
+        self.is_released = False
+        """Whether it has been told that we are through with its last version."""
         self.asker = asker
         self._table = table
         self._version: bytes | None = None
@@ -113,7 +115,7 @@ class RemotePeer:
             data = await run_sync(difference.decode, data, asker.manifest, abandon_on_cancel=True)
         if manifest.digest(data) != offer.version:
             raise ProtocolError("the peer sent a manifest that is not the version it named.")
-        self._version = offer.version
+        self._version, self.is_released = offer.version, False
         return Described(offer, await run_sync(manifest.parse, data, abandon_on_cancel=True), data)
 
     def release(self, *, keep: bool) -> None:
@@ -123,6 +125,7 @@ class RemotePeer:
             done = Done(self.name, self._version, keep, whole, seeding=bool(whole and seeder and seeder.lasting))
             self.asker.farewells.note(self._key, done)
             self.pool.tell(done)
+            self.is_released = True
 
     async def _ask(self, request: Describe, position: HowFar) -> tuple[Offer, memoryview]:
         answer = await self.pool.ask(

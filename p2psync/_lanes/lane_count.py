@@ -46,6 +46,10 @@ class _Trial(NamedTuple):
     queue: float
 
 
+def usual_count(round_trip: float, *, bbr: bool) -> int:
+    return START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
+
+
 def start_for_cores(round_trip: float, cores: int) -> int | None:
     """A lower count to start with, where the CPU and not the link will be the limit."""
     return max(_FEWEST, cores) if round_trip < _NEAR_S and cores < START else None
@@ -55,9 +59,7 @@ class LaneCount:
     """Doubles the lanes while the link has room, and halves them when it is crowded. Each change is on trial."""
 
     def __init__(self, now: float, round_trip: float, *, bbr: bool, start: int | None = None) -> None:
-        self._usual = usual = (
-            START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
-        )
+        self._usual = usual = usual_count(round_trip, bbr=bbr)
         self._most = MAX_WITH_BBR if bbr else MAX_WITHOUT_BBR
         self.target = min(start or usual, self._most)
         self.bbr = bbr

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from p2psync._lanes.pieces import Split
-from p2psync._lanes.requests import LaneState, mean_rate, sound_lanes
+from p2psync._lanes.requests import ChunkRequest, LaneState, mean_rate, sound_lanes
 
 # Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
 _OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25
+# With no more than this share of the lanes at work, the link has room for a piece to come twice.
+_TAIL_SHARE = 0.5
 
 
 def overdue(
@@ -46,3 +48,17 @@ def overdue(
             if not sound or (theirs and is_late(split.size, (split.size - split.written) / theirs)):
                 late |= 1 << split.chunk
     return useful & late & ~timely
+
+
+def late_pieces(idle: LaneState, lanes: Sequence[LaneState], now: float) -> Iterator[ChunkRequest]:
+    """Those that the same peer owes on a silent lane, or at the end of a fetch on one that a lost packet holds up."""
+    siblings = [lane for lane in lanes if lane.source is idle.source]
+    busy = [lane for lane in siblings if lane.pending]
+    is_tail = idle.is_far and len(busy) <= _TAIL_SHARE * len(siblings)
+    for other in busy:
+        if other.silent:
+            yield from other.pending
+        elif is_tail and idle.rate and other.throttled_until() < now:
+            for request, seconds in other.arrivals(now):
+                if seconds > max(idle.round_trip, request.size / idle.rate) + idle.round_trip / 2:
+                    yield request

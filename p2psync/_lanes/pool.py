@@ -14,7 +14,7 @@ import trio
 from p2psync._backoff import Backoff
 from p2psync._errors import Blame, NotAuthorizedError, SyncError, UnreachableError, shortage, ungrouped
 from p2psync._lanes.health import REFUSAL_BYTES, TICK_S, PeerHealth
-from p2psync._lanes.lane_count import START, Sample
+from p2psync._lanes.lane_count import START, Sample, usual_count
 from p2psync._lanes.learner import Learner
 from p2psync._lanes.traffic import Traffic
 from p2psync._lanes.worker import LaneWorker, Transfer
@@ -37,9 +37,7 @@ _MOST_DIALS = 60
 _QUEUE_SAMPLES = 9
 # After a lane has failed there is no hurry while others work. With none, the pause is a tenth of the outage so far.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _URGENT_PAUSE_S = 1.0, 30.0, 0.2
-# To a nearer peer a lane opens so soon that it may as well wait until it is known to be needed.
-_FAR_S = 0.02
-# A dial takes four round trips. One that takes this many is given up, since a borrower may be waiting for it.
+# A dial takes two round trips. One that takes this many is given up, since a borrower may be waiting for it.
 _AHEAD_ROUND_TRIPS = 12
 
 
@@ -130,7 +128,7 @@ class LanePool:
 
         A lane that is `aside` is always new and never kept, and what it brings is no sign that a transfer moves.
         """
-        self._close_idle(before=trio.current_time() - _IDLE_S)
+        self._drop_stale()
         if not (aside or self._idle) and self._coming > len(self._waiting):
             await self._waiting.park()
         traffic = self._side_traffic if aside else self.traffic
@@ -147,8 +145,11 @@ class LanePool:
             else:
                 self._idle.append((lane, trio.current_time()))
 
-    async def dial_ahead(self) -> None:
-        """Once a lane shows the peer to be far, open the others, so that they are there when a transfer begins."""
+    async def dial_ahead(self, *, few: bool = False) -> None:
+        """Once a lane shows the peer to be far, open the others, so that they are there when a transfer begins.
+
+        With `few`, only as many as suit a transfer that is known to be small or shared.
+        """
 
         async def dial(patience: float) -> None:
             try:
@@ -160,9 +161,9 @@ class LanePool:
 
         await self._opened.wait()
         lane = self._newest
-        if lane and lane.round_trip >= _FAR_S and lane.path not in DETOURS and self._failing_since is None:
+        if lane and lane.is_far and lane.path not in DETOURS and self._failing_since is None:
             async with trio.open_nursery() as nursery:
-                for _ in range(START - self.lanes - self._coming):
+                for _ in range(usual_count(lane.round_trip, bbr=few or lane.bbr) - self.lanes - self._coming):
                     self._coming += 1
                     nursery.start_soon(dial, _AHEAD_ROUND_TRIPS * lane.round_trip)
 
@@ -174,16 +175,25 @@ class LanePool:
             with contextlib.suppress(*LANE_FAULTS):
                 lane.send(message)
 
-    def close(self) -> None:
-        """Hang up. A later transfer dials again."""
-        self._close_idle(before=float("inf"))
-        self._dialer.close()
-
-    def _close_idle(self, before: float) -> None:
-        while self._idle and self._idle[0][1] < before:
-            lane, _ = self._idle.pop(0)
+    def close(self, *, warm: bool = False) -> None:
+        """Hang up, or let the dialer keep the lanes `warm`. A later transfer dials again."""
+        while self._idle and not warm:
+            self._close(self._idle.pop()[0])
+        spare, self._idle = [lane for lane, _ in self._idle], []
+        for lane in spare:
             self.traffic.remove(lane)
-            lane.close()
+        self._dialer.close(spare)
+
+    def _drop_stale(self) -> None:
+        """Leave a lane that is worth borrowing on top, or none."""
+        while self._idle and self._idle[0][1] < trio.current_time() - _IDLE_S:
+            self._close(self._idle.pop(0)[0])
+        while self._idle and not self._idle[-1][0].is_sound:
+            self._close(self._idle.pop()[0])
+
+    def _close(self, lane: Lane) -> None:
+        self.traffic.remove(lane)
+        lane.close()
 
     async def _dial(self, traffic: Traffic) -> Lane:
         traffic.add(lane := await self._dialer.dial())
@@ -259,7 +269,9 @@ class LanePool:
             for worker in set(sound) - set(best[:target] or sound):
                 worker.retire()
 
-            wanted = min(target, transfer.useful_lanes())
+            transfer.expect(wanted := min(target, transfer.useful_lanes()))
+            while len(self._idle) > max(START, target):
+                self._close(self._idle.pop(0)[0])
             starts = wanted - len(best) - self._starting
             if sound or starts > 0:
                 rescue_at = now + _RESCUE_S + 5 * self.round_trip

@@ -44,6 +44,8 @@ class Availability:
         """The chunks to ask of it first, because other receivers see to the rest."""
         self.window: Window | None = None
         """If it has one, it can also send pieces of chunks."""
+        self.lanes = 1
+        """How many are open to it, or soon will be. The first ones leave work for the others."""
         self.largest_piece = MAX_RECORD
         """Halved when a lane breaks in the middle of an answer, so that something fits between a link's faults."""
 
@@ -73,6 +75,7 @@ class LaneState:
     round_trip: float
     received: Callable[[], int]
     """The running total of its bytes."""
+    is_far: bool = False
     silent: bool = False
     """Whether it has been owed an answer for a while, and has brought nothing."""
     throttled_until: Callable[[], float] = lambda: -math.inf

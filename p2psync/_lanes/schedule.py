@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from p2psync._lanes.overtaking import overdue
+from p2psync._lanes.overtaking import late_pieces, overdue
 from p2psync._lanes.pieces import MIN_PIECE, Split, piece_size
 from p2psync._lanes.requests import Availability, ChunkRequest, LaneState, bits, mean_rate, sound_lanes
 from p2psync._wire.records import MAX_RECORD
@@ -33,6 +34,8 @@ _RARITIES = 4
 _NEAR_S = 0.01
 # Enough for all lanes together to keep TCP's slow start fed until their rates are known.
 _FIRST_BYTES = 512 << 10
+# Each of many far lanes has doubled its window twice before a second request can reach the donor.
+_SLOW_START_BYTES = 96 << 10
 
 
 def _lowest(chunks: int) -> int:
@@ -166,7 +169,7 @@ class Schedule:
         if not (usual := mean_rate(siblings)):
             return lane.source.largest_piece if lane.round_trip < _NEAR_S else MIN_PIECE
         rate = lane.rate or (usual if lane.round_trip < _NEAR_S else 0.0)  # over a long way, TCP starts slowly
-        size = piece_size(rate, usual * len(siblings), self._left() * rate / usual / len(self._lanes))
+        size = piece_size(rate, usual * len(siblings), self.left * rate / usual / len(self._lanes))
         return min(size, lane.source.largest_piece)
 
     def _has_room(self, lane: LaneState) -> bool:
@@ -176,13 +179,16 @@ class Schedule:
         enough = (
             (_HEADROOM_IN_WINDOW if window and window.bbr else _HEADROOM) * lane.rate * (lane.round_trip + _SLACK_S)
         )
-        if behind >= max(enough, _FIRST_BYTES / len(self._lanes) if window else 0):
+        if window and not window.bbr and lane.is_far and window.limit == math.inf:
+            enough = max(enough, _SLOW_START_BYTES)
+        if behind >= max(enough, _FIRST_BYTES / max(len(self._lanes), lane.source.lanes) if window else 0):
             return False
         if window and window.bbr and lane.backlog * len(sound_lanes(self._lanes, lane.source)) >= window.limit:
             return False
         return (window is None or self.on_order(lane.source) < window.limit) and not self._has_its_share(lane)
 
-    def _left(self) -> int:
+    @property
+    def left(self) -> int:
         return self._missing_bytes - sum(split.written for split in self._splits.values())
 
     def on_order(self, source: Availability) -> int:
@@ -194,9 +200,11 @@ class Schedule:
             return False
         busy = [other for other in self._lanes if other.pending]
         usual = mean_rate(busy) or 1.0
-        share = (lane.rate or usual) / sum(other.rate or usual for other in busy)
+        begun = sum(other.source is lane.source and bool(other.pending or other.rate) for other in self._lanes)
+        coming = max(0, lane.source.lanes - begun) * usual
+        share = (lane.rate or usual) / sum((other.rate or usual for other in busy), coming)
         last = lane.pending[-1]
-        return lane.backlog + last.size / len(last.chunks) / 2 > share * self._left()
+        return lane.backlog + last.size / len(last.chunks) / 2 > share * self.left
 
     def _others_keep_up(self, source: Availability, now: float) -> bool:
         """Whether other peers bring chunks as fast as this one would.
@@ -213,9 +221,9 @@ class Schedule:
 
     def _relieve(self, idle: LaneState, useful: int, now: float, most: int) -> ChunkRequest | None:
         """Something that is asked for already, but that this idle lane would bring much sooner."""
-        silent = [lane for lane in self._lanes if lane.silent and lane.source is idle.source]
-        for piece in (request for lane in silent for request in lane.pending if self._is_wanted(request)):
-            if not self._asked_of(piece, sound_lanes(self._lanes, idle.source)):
+        for piece in filter(self._is_wanted, late_pieces(idle, self._lanes, now)):
+            others = (lane for lane in sound_lanes(self._lanes, idle.source) if piece not in lane.pending)
+            if not self._asked_of(piece, others):
                 return dataclasses.replace(piece)
         late = overdue(idle, useful, self._lanes, self._splits.values(), now, has_rivals=len(self._sources) > 1)
         return self._cut(idle, late, most) if late else None

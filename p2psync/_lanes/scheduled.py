@@ -6,7 +6,8 @@ import abc
 from collections.abc import Callable
 
 from p2psync._lanes.health import PeerHealth
-from p2psync._lanes.lane_count import START
+from p2psync._lanes.lane_count import START, usual_count
+from p2psync._lanes.pieces import MIN_PIECE
 from p2psync._lanes.pool import LanePool
 from p2psync._lanes.requests import Availability
 from p2psync._lanes.schedule import Schedule
@@ -22,11 +23,12 @@ _LANES_PER_SHARED_CHUNK = 2
 class ScheduledTransfer(Transfer):
     """Finished when nothing is missing any more, whoever brought it."""
 
-    def __init__(self, schedule: Schedule, source: Availability, health: PeerHealth) -> None:
+    def __init__(self, schedule: Schedule, source: Availability, health: PeerHealth, round_trip: float) -> None:
         self.schedule = schedule
         self.source = source
         self._health = health
         self._fair_lanes = 0
+        self._first_flights = min(schedule.left // MIN_PIECE, usual_count(round_trip, bbr=False))
 
     async def run(self, pool: LanePool, where: Callable[[], str]) -> None:
         with self.schedule.changed:
@@ -56,10 +58,14 @@ class ScheduledTransfer(Transfer):
         sources = max(self.schedule.crowd, self.schedule.sources)
         return min(target, 2 * target // sources, self._fair_lanes or target)
 
+    def expect(self, lanes: int) -> None:
+        self.source.lanes = lanes
+
     def useful_lanes(self) -> int:
         chunks = (self.schedule.missing & self.source.chunks).bit_count()
         if self.source.window is not None and self.bbr is False:
-            return chunks * _LANES_PER_SHARED_CHUNK if chunks > 1 else chunks
+            # Slow start doubles what a lane carries in each round trip, so a short fetch is over sooner on many.
+            return max(chunks * _LANES_PER_SHARED_CHUNK if chunks > 1 else chunks, self._first_flights if chunks else 0)
         return min(-(-chunks // _CHUNKS_PER_LANE), max(START, chunks // _CHUNKS_PER_FURTHER_LANE))
 
     def note_answer(self, fair_lanes: int = 0) -> None:
@@ -75,6 +81,7 @@ class ScheduledWorker(LaneWorker):
         self.schedule = transfer.schedule
         with self.schedule.changed:
             self.state = self.schedule.open_lane(transfer.source, lane.round_trip, lambda: lane.received)
+            self.state.is_far = lane.is_far
             self.state.throttled_until = lambda: lane.throttled_until
 
     @abc.abstractmethod

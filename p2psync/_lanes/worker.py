@@ -40,6 +40,9 @@ class Transfer(abc.ABC):
         """How many lanes it may have, if `target` would fill the link. The pool retires the rest."""
         return target
 
+    def expect(self, lanes: int) -> None:  # noqa: B027
+        """The pool has so many lanes for it, or is opening them."""
+
     @abc.abstractmethod
     def useful_lanes(self) -> int:
         """How many lanes the work that is left is worth opening. While that is 0, the peer may be out of reach."""

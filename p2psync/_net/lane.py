@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from p2psync import _native
-from p2psync._net.sockets import block_for_at_most, limit_rate, queueing_delay, shut_down, tune
+from p2psync._net.sockets import block_for_at_most, is_readable, limit_rate, round_trips, shut_down, tune
 from p2psync._threads import Stop, in_thread
 from p2psync._wire import messages
 from p2psync._wire.address import Address
@@ -25,6 +25,8 @@ from p2psync._wire.records import HEADER_BYTES, MAX_RECORD, MIN_AEGIS_RECORD, MI
 T = TypeVar("T")
 Lend = Callable[[range], AbstractContextManager[memoryview]]
 
+# To a nearer peer a lane opens so soon that it may as well wait until it is known to be needed.
+_FAR_S = 0.02
 # A blocked call comes back this often, so that progress is seen in bytes and not in whole records.
 _TICK_S = 0.2
 # One read then takes in a batch of requests, or a message and the header after it.
@@ -77,11 +79,12 @@ class Lane:
         self._ahead = bytearray()
         self.peer_key = session.peer_key
         self.key = session.key
-        """The optional parts of the protocol that both ends have."""
         self.path = path
         self.round_trip = round_trip
         # Where both ends dial at once, the kernel takes the other's SYN for an answer, and that for its shortest trip.
         self._least_round_trip = round_trip if punched else 0.0
+        self.is_far = max(round_trips(sock)[1], self._least_round_trip) >= _FAR_S
+        """By the network's round trip. That of the handshake also counts the time that a busy peer takes."""
         self.bbr = tune(sock)
         self.aborted = Stop()
         self.patience = float("inf")
@@ -97,7 +100,13 @@ class Lane:
     @property
     def queue(self) -> float:
         """The seconds that packets now wait in queues, there and back, as far as this end's socket can see."""
-        return queueing_delay(self._sock, self._least_round_trip)
+        smoothed, shortest = round_trips(self._sock)
+        return max(0.0, smoothed - max(shortest, self._least_round_trip))
+
+    @property
+    def is_sound(self) -> bool:
+        """For a lane that is owed nothing: whether the peer has neither closed it nor turned it away."""
+        return not (self.aborted.is_set() or self._ahead or is_readable(self._sock))
 
     @property
     def peer_host(self) -> str:

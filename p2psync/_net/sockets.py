@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import select
 import socket
 import struct
 import sys
@@ -121,7 +122,6 @@ def tune(sock: socket.socket) -> bool:
     own algorithm replaces one chosen before the connection is made. Many hosts refuse it to ordinary users.
     """
     with contextlib.suppress(OSError):  # a tunnel need not be TCP
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if hasattr(socket, "TCP_KEEPIDLE"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_S)
@@ -131,12 +131,12 @@ def tune(sock: socket.socket) -> bool:
     return False
 
 
-def queueing_delay(sock: socket.socket, at_least: float) -> float:
-    """By how many seconds the round trip exceeds the shortest, which is known to be `at_least`. 0 if none is told."""
+def round_trips(sock: socket.socket) -> tuple[float, float]:
+    """The smoothed one and the shortest, in seconds. Both are 0 if the kernel tells none."""
     with contextlib.suppress(OSError, AttributeError, struct.error):
         smoothed, shortest = _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
-        return max(0.0, float(smoothed / 1e6 - max(shortest / 1e6, at_least)))
-    return 0.0
+        return smoothed / 1e6, shortest / 1e6
+    return 0.0, 0.0
 
 
 def limit_rate(sock: socket.socket, bytes_per_second: int) -> None:
@@ -158,6 +158,11 @@ def block_for_at_most(sock: socket.socket, seconds: float) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
 
+def is_readable(sock: socket.socket) -> bool:
+    (poll := select.poll()).register(sock, select.POLLIN)
+    return bool(poll.poll(0))
+
+
 def shut_down(sock: socket.socket) -> None:
     """End the connection, even if a forked child holds it too, and wake the threads blocked on it."""
     with contextlib.suppress(OSError):
@@ -172,6 +177,8 @@ class Handshake:
         self.heard = b""
         self.round_trip = 0.0
         """How long the last answer took."""
+        with contextlib.suppress(OSError):  # a tunnel need not be TCP
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def run(self, script: Script[Session]) -> Session:
         """Raises `EOFError` if the other side hangs up, `OSError`, or what the script raises."""

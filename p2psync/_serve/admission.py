@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from p2psync import _limits
 from p2psync._net.lane import Lane
@@ -27,8 +28,12 @@ class Admission:
         self._lock = threading.Lock()
         self._lanes: set[Lane] = set()
 
-    def admit(self, lane: Lane) -> bool:
+    def admit(self, lane: Lane, is_spare: Callable[[Lane], bool]) -> bool:
+        """Lanes that are only kept warm are closed to make room."""
         with self._lock:
+            while not self._has_room(lane.key, lane.peer_key) and (spare := next(filter(is_spare, self._lanes), None)):
+                self._lanes.remove(spare)
+                spare.abort()
             if admitted := self._has_room(lane.key, lane.peer_key):
                 self._lanes.add(lane)
         return admitted
@@ -36,7 +41,7 @@ class Admission:
     def leave(self, lane: Lane) -> int:
         """Returns how many lanes its peer still has."""
         with self._lock:
-            self._lanes.remove(lane)
+            self._lanes.discard(lane)
             return sum(other.peer_key == lane.peer_key for other in self._lanes)
 
     def lanes_under(self, key: bytes) -> list[Lane]:

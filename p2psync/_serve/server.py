@@ -43,6 +43,8 @@ _SHARED_WITH_BBR = 48
 class _Peer:
     pace: Callable[[int, Stop], int] | None
     read_at: float = float("-inf")
+    is_done: bool = False
+    """It has finished a fetch, and its lanes are open only in case it begins another."""
 
 
 class Server:
@@ -61,6 +63,7 @@ class Server:
         self.published = self._offering.published
         """Call it in the trio thread, to wake the followers."""
         self._peers: dict[bytes, _Peer] = {}
+        self._fetching: dict[Lane, _Peer] = {}  # the lanes that no service has
         self._admission = Admission(keyring.swarm_key)
         self.services = Services(keyring)
         keyring.on_revoke = self._shut_out
@@ -68,6 +71,13 @@ class Server:
     @property
     def is_idle(self) -> bool:
         return not self._peers
+
+    @property
+    def _is_shared(self) -> bool:
+        return sum(not peer.is_done for peer in list(self._peers.values())) > 1
+
+    def _is_spare(self, lane: Lane) -> bool:
+        return lane in self._fetching and self._fetching[lane].is_done
 
     def receivers(self, name: str) -> list[Receiver]:
         return self._receivers.report(name, time.monotonic())
@@ -89,7 +99,7 @@ class Server:
 
     async def serve(self, lane: Lane) -> None:
         """Answer requests until the lane breaks, which raises."""
-        if not self._admission.admit(lane):
+        if not self._admission.admit(lane, self._is_spare):
             lane.patience = 0
             lane.send(Failure(messages.BUSY))  # a new socket's buffer is empty, so this cannot block
             return
@@ -100,6 +110,7 @@ class Server:
                 service = self.services.granted(lane.key)
                 await (service or await self._serve_states(lane, receiver))(lane)
         finally:
+            self._fetching.pop(lane, None)
             self._receivers.closed(lane, time.monotonic())
             if not self._admission.leave(lane):
                 self._catalog.note_away(lane.peer_key)
@@ -115,6 +126,7 @@ class Server:
     async def _serve_states(self, lane: Lane, receiver: _Peer) -> Callable[[Lane], Awaitable[None]]:
         """Returns only if the peer opens a service, which is to have the lane from then on."""
         buffer = record_buffer(SMALL_RECORD)
+        self._fetching[lane] = receiver
         may_read = functools.partial(self._keyring.may_read, lane.key)
         while True:
             request = await lane.run(functools.partial(self._answer_at_once, lane, receiver, buffer))
@@ -122,11 +134,13 @@ class Server:
                 service = self.services.opened(request.service, lane)
                 await lane.run(functools.partial(lane.send, request if service else Failure(messages.NO_SERVICE)))
                 if service:
+                    del self._fetching[lane]
                     return service
                 continue
+            receiver.is_done = False
             answer, payload = await self._offering.answer(lane, request, may_read)
             if isinstance(answer, Offer):
-                encode, alone = self._settings.compression == "on", len(self._peers) == 1
+                encode, alone = self._settings.compression == "on", not self._is_shared
                 answer = dataclasses.replace(answer, encode=encode, alone=alone)
             await lane.run(functools.partial(lane.send_with_bytes, answer, payload, buffer))
 
@@ -140,6 +154,7 @@ class Server:
                     case Read() | Gossip() | Digest() as request:
                         self._answer(lane, receiver, request, buffer)
                     case Done() as request:
+                        receiver.is_done = not request.keep
                         self._done(lane, request)
                     case _:
                         lane.send(Failure(messages.UNSUPPORTED, "that is not a request"))
@@ -149,7 +164,7 @@ class Server:
     def _answer(self, lane: Lane, receiver: _Peer, request: Read | Gossip | Digest, buffer: memoryview) -> None:
         source, before = self._source(lane, request), lane.sent
         if isinstance(request, Read):
-            receiver.read_at = time.monotonic()
+            receiver.read_at, receiver.is_done = time.monotonic(), False
             self._read(lane, source, request, buffer)
         elif isinstance(request, Gossip):
             self._gossip(lane, source, request, buffer)
@@ -203,7 +218,7 @@ class Server:
         if not (request.encoded and request.count == 1 and self._settings.compression != "off"):
             return self._sender.send_raw(lane, source, span[piece], data, buffer)
         if wants_delta and isinstance(source, Snapshot):
-            started, shared = time.perf_counter(), len(self._peers) > 1
+            started, shared = time.perf_counter(), self._is_shared
             if parts := self._deltas.find(request.name, source, request.first, request.base, shared=shared):
                 data = dataclasses.replace(data, cost=round((time.perf_counter() - started) * 1e6))
                 return self._sender.send_parts(lane, parts, data, buffer)

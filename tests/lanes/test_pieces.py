@@ -4,6 +4,7 @@ import collections
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ from p2psync._lanes.window import Window
 CHUNK, CHUNKS, TICK = 8 * MIN_PIECE, 12, 0.05
 
 
-def fetch(rng, peers, lanes_each, mishaps):
+def fetch(rng, peers, lanes_each, mishaps, is_far=False):
     """Lanes answer at random paces. Returns how many bytes were sent."""
     schedule = Schedule(range(0, CHUNK * CHUNKS + 1, CHUNK), range(CHUNKS))
     sources = [Availability({chunk: chunk for chunk in range(CHUNKS)}) for _ in range(peers)]
@@ -54,6 +55,7 @@ def fetch(rng, peers, lanes_each, mishaps):
                 else:
                     schedule.answered(lane, tick * TICK, stored=False)
             else:
+                lane.is_far = is_far
                 schedule.top_up(lane, tick * TICK)
     raise AssertionError("it never ends")
 
@@ -65,9 +67,27 @@ def test_a_single_donor_sends_no_byte_twice_however_uneven_its_lanes(seed, lanes
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 2**32), st.integers(1, 3), st.integers(1, 6))
-def test_every_chunk_is_put_together_once_while_lanes_break_and_freeze(seed, peers, lanes):
-    fetch(random.Random(seed), peers, lanes, mishaps=0.01)
+@given(st.integers(0, 2**32), st.integers(1, 3), st.integers(1, 6), st.booleans())
+def test_every_chunk_is_put_together_once_while_lanes_break_and_freeze(seed, peers, lanes, is_far):
+    fetch(random.Random(seed), peers, lanes, mishaps=0.01, is_far=is_far)
+
+
+@pytest.mark.parametrize("is_far", [True, False])
+def test_the_last_piece_from_a_far_peer_is_asked_for_once_more_when_it_is_late(is_far):
+    schedule = Schedule([0, CHUNK], [0])
+    source = Availability({0: 0})
+    source.window, source.lanes = Window(0.1, bbr=False), 8
+    schedule.add_source(source)
+    late, *others = lanes = [schedule.open_lane(source, 0.1) for _ in range(8)]
+    for lane in lanes:
+        lane.is_far = is_far
+        assert len(schedule.top_up(lane, 0.0)) == 1  # the first lanes leave work for the others
+    for lane in others:
+        assert schedule.claim(lane) and not schedule.completes(lane.pending[0])
+        schedule.answered(lane, 0.2, stored=True)
+    assert not schedule.top_up(others[0], 0.21)
+    again = [piece.offset for lane in others for piece in schedule.top_up(lane, 0.4)]
+    assert again == [late.pending[0].offset] * is_far
 
 
 def test_pieces_shrink_until_they_fit_between_the_faults_of_a_link_and_then_grow_again():

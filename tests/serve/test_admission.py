@@ -16,7 +16,8 @@ Seat = collections.namedtuple("Seat", "key peer_key number")
 
 
 def take_all(admission, key, peer=None):
-    return sum(admission.admit(Seat(key, peer or os.urandom(32), number)) for number in range(MAX_LANES))
+    seats = (Seat(key, peer or os.urandom(32), number) for number in range(MAX_LANES))
+    return sum(admission.admit(seat, lambda _: False) for seat in seats)
 
 
 def test_one_grant_cannot_take_every_lane_under_many_static_keys():

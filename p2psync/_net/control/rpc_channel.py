@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import socket
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -53,8 +52,6 @@ class RpcChannel:
         self._numbers = itertools.count()
         self._waiting: dict[int, trio.MemorySendChannel[Control]] = {}
         self._requests = 0
-        with contextlib.suppress(OSError):  # a tunnel need not be TCP
-            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def close(self) -> None:
         """End `run`, and fail every question. The socket is closed by `run`, or else by its owner."""

@@ -32,8 +32,8 @@ class Dialer(Protocol):
     def note_silence(self, lane: Lane) -> None:
         """This lane owes data and brings none, so its path may have died."""
 
-    def close(self) -> None:
-        """No more lanes will be asked for."""
+    def close(self, spare: Sequence[Lane] = ()) -> None:
+        """No more lanes will be asked for. It takes over the `spare` ones, which owe nothing."""
 
 
 class KeyRefusedError(NotAuthorizedError):

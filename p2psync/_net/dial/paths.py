@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import trio
@@ -77,6 +78,8 @@ class PathDialer:
         self._doubted_until = float("-inf")
 
     async def dial(self) -> Lane:
+        if lane := self._context.warm.take(self.routes.initiator.ticket):
+            return lane
         if self._spare is not None:
             spare, self._spare = self._spare, None
             return spare.lane()
@@ -107,7 +110,9 @@ class PathDialer:
         if lane.received < _PROVEN_BYTES and not self._in_doubt():
             self._doubted_until = trio.current_time() + self._doubt.next()
 
-    def close(self) -> None:
+    def close(self, spare: Sequence[Lane] = ()) -> None:
+        for lane in spare:
+            self._context.warm.keep(self.routes.initiator.ticket, lane, trio.current_time())
         self._closings += 1
         if self._search is not None:
             self._search.cancel()

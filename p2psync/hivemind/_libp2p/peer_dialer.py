@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import trio
 from hivemind.p2p import PeerID
 
@@ -43,7 +45,9 @@ class PeerDialer:
         if self._dialer is not None:
             self._dialer.note_silence(lane)
 
-    def close(self) -> None:
+    def close(self, spare: Sequence[Lane] = ()) -> None:
+        for lane in spare:
+            lane.close()
         if self._dialer is not None:
             self._dialer.close()
             self._dialer = None

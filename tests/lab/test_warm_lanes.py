@@ -1,0 +1,63 @@
+"""Lanes to a far peer outlive a fetch, within bounds."""
+
+import pytest
+
+from netlab import Link
+from p2psync import UnreachableError
+from p2psync._net.dial import warm
+from p2psync._node import api
+from p2psync._serve import admission
+from tests.support import wait_until
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture
+def far(internet):
+    """A donor without BBR, to which a fetch opens about twenty lanes."""
+    site = internet.site(link=Link(100, 100, delay_ms=30), congestion="lock cubic")
+    return internet.donor(site, 2), site
+
+
+@pytest.fixture
+def home(internet):
+    site = internet.site(link=None, congestion="lock cubic")
+    return lambda: internet.node(site, listen=None)
+
+
+def test_the_next_fetch_dials_nothing_and_counts_only_its_own_bytes(internet, far, home):
+    (donor, site), joiner = far, home()
+    donor.publish({"step": 1}, name="small")
+    assert internet.path_of(joiner.fetch(donor.ticket)) == "direct"
+    site.nft("table inet shut {\nchain in { type filter hook input priority 0; tcp flags == syn drop; }\n}")
+    got = joiner.fetch(donor.ticket, name="small")
+    assert got.state == {"step": 1} and got.report.wire_bytes < 1000
+
+
+def test_they_close_after_a_while_and_with_the_node(far, home, monkeypatch):
+    (donor, _), joiner = far, home()
+    joiner.fetch(donor.ticket)
+    assert not api.of(donor).is_idle
+    joiner.close()
+    wait_until(lambda: api.of(donor).is_idle)
+    monkeypatch.setattr(warm, "_KEPT_S", 0)
+    home().fetch(donor.ticket)
+    wait_until(lambda: api.of(donor).is_idle)
+
+
+def test_a_donor_that_has_gone_since_is_reported_as_on_first_contact(far, home):
+    (donor, _), joiner = far, home()
+    joiner.fetch(ticket := donor.ticket)
+    donor.close()
+    with pytest.raises(UnreachableError, match="the port is closed"):
+        home().fetch(ticket)  # by the end of this, the news has travelled
+    with pytest.raises(UnreachableError, match="the port is closed"):
+        joiner.fetch(ticket)
+
+
+def test_they_give_way_to_a_receiver_that_is_fetching(internet, far, home, monkeypatch):
+    donor, _ = far
+    monkeypatch.setattr(admission, "MAX_LANES", 2)
+    monkeypatch.setattr(warm, "_KEPT_S", float("inf"))
+    home().fetch(donor.ticket)
+    assert internet.path_of(home().fetch(donor.ticket, timeout=60)) == "direct"
