@@ -233,6 +233,9 @@ def run(
         ),
     ] = 0,
     standalone: Annotated[bool, Option("--standalone", help="Run on this machine alone, as by default.")] = False,
+    allow_drift: Annotated[
+        bool, Option("--allow-drift", help="Do not stop the job when ranks that should be equal drift apart.")
+    ] = False,
     module: Annotated[bool, Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     listen: Listen = None,
     announce: Announce = None,
@@ -284,6 +287,7 @@ def run(
             processes=nproc_per_node,
             place=node_rank,
             restarts=max_restarts,
+            allow_drift=allow_drift,
         )
     )
 
