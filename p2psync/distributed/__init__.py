@@ -44,12 +44,15 @@ def init_process_group(
     join: str | None = None,
     rank: int | None = None,
     timeout: datetime.timedelta | None = None,
+    allow_drift: bool = False,
 ) -> None:
     """Make this process a rank of torch.distributed's default group, and wait until all the ranks are there.
 
     The first peer gives `world_size`, is rank 0, and hands out a `job_ticket`. Each other peer gives that ticket as
     `join`, and may ask for a `rank`. `timeout` limits how long a rank waits for another to call, here and in each
     collective. Without one, it waits for as long as the other is alive.
+
+    Replicas that drift apart fail the job, unless `allow_drift`.
     """
     if dist.is_initialized():
         raise ValueError("torch.distributed already has a default group. Call destroy_process_group first")
@@ -62,4 +65,4 @@ def init_process_group(
     if not (timeout is None or isinstance(timeout, datetime.timedelta)):
         raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
     terms = Terms(None if join is None else parse_ticket(join), world_size, 1, rank)
-    _backend.initialize(OwnSeat(api.of(node)), terms, timeout)
+    _backend.initialize(OwnSeat(api.of(node)), terms, timeout, allow_drift=allow_drift)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from p2psync._wire.ticket import parse_ticket
 from tests.distributed.launching import Launcher
 from tests.support import wait_until
 
@@ -25,11 +26,13 @@ if os.environ["RANK"] == sys.argv[1]:
 @pytest.mark.parametrize("saver", [0, 1], ids=["a joiner dies", "the first machine dies"])
 def test_a_final_save_is_finished_though_a_restart_is_left(tmp_path, stack, saver):
     def launch(*arguments):
-        launcher = Launcher(tmp_path, "--stall-timeout", 5, "--max-restarts", 1, *arguments, "train.py", saver)
+        words = "--stall-timeout", 5, "--max-restarts", 1, *arguments, "train.py", saver
+        launcher = Launcher(tmp_path, *words, environment={"P2PSYNC_KEY": "ab" * 32})
         return stack.enter_context(contextlib.closing(launcher))
 
     (tmp_path / "train.py").write_text(SCRIPT)
     first = launch("--nnodes", 2)
+    assert parse_ticket(first.ticket).key.hex() != "ab" * 32
     launchers = [first, launch("--join", first.ticket)]
     saving, finished = launchers[saver], launchers[1 - saver]
     finished.wait_for("trained")
