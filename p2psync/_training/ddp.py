@@ -40,7 +40,8 @@ class Meeting:
     """One rank's attendance, for one load of the state with this name."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
-        self._store = dist.PrefixStore(f"p2psync/load/{name}", dist.distributed_c10d._get_process_group_store(group))
+        self._store = dist.distributed_c10d._get_process_group_store(group)
+        self._meeting, self._alone = f"p2psync/meeting/{name}", f"p2psync/alone/{name}"
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
 
     def all_come(self, timeout: float | None) -> bool:
@@ -56,17 +57,17 @@ class Meeting:
                 return {**record, "ranks": [*record["ranks"], self._rank]}
             return {"id": secrets.token_hex(8), "ranks": [self._rank]}
 
-        record = self._update("meeting", enter)
+        record = self._update(self._meeting, enter)
         ours = record["id"]
         try:
             while record.get("id") == ours and is_open(record) and time.monotonic() < deadline:
                 time.sleep(_POLL_S)
-                record = json.loads(self._store.get("meeting"))
+                record = json.loads(self._store.get(self._meeting))
         finally:
             # A full meeting's record stays until its ranks have been through a collective, so each of them sees it.
-            record = self._update("meeting", lambda now: {} if now.get("id") == ours and is_open(now) else now)
+            record = self._update(self._meeting, lambda now: {} if now.get("id") == ours and is_open(now) else now)
         if record.get("id") == ours:
-            self._update("alone", lambda _: {})
+            self._update(self._alone, lambda _: {})
             return True
         logger.warning(
             "rank %d loads alone, as some ranks of its DDP model did not call load in time. Call it on every rank, "
@@ -83,7 +84,7 @@ class Meeting:
                 return {"step": step, "ranks": [self._rank]}
             return {**record, "ranks": [*record["ranks"], self._rank]} if record["step"] == step else record
 
-        if (record := self._update("alone", claim))["step"] != step:
+        if (record := self._update(self._alone, claim))["step"] != step:
             raise SyncError(
                 f"rank {record['ranks'][0]} of this DDP model has loaded step {record['step']} alone, and rank "
                 f"{self._rank} would load step {step}, so the two would train different models. Give TrainingSync "

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -171,6 +171,20 @@ class Rank:
                 return self.run.sync.load(tickets, timeout=60, **options).report.total_bytes
             except (p2psync.SyncError, ValueError) as error:
                 return error
+
+    def fsdp1_with_an_idle_adapter(self, seed, ticket=None):
+        """A donor returns its ticket, and a joiner a weight of the base, of the trained layer and of the idle one."""
+        layers = [nn.Linear(4, 4, bias=False).requires_grad_(number == 1) for number in range(3)]
+        for layer in layers:
+            nn.init.constant_(layer.weight, seed)
+        units = [FullyShardedDataParallel(layer, device_id=torch.device("cpu")) for layer in layers]
+        model = FullyShardedDataParallel(nn.Sequential(*units), device_id=torch.device("cpu"))
+        optimizer = torch.optim.SGD([*units[1].parameters(), *units[2].parameters()])
+        sync = p2psync.TrainingSync(self.node, model=model, optimizer=optimizer, trainable_only=True)
+        if ticket is None:
+            return sync.gather_ticket()
+        sync.load(ticket, timeout=60)
+        return [parameter[0].item() for parameter in model.parameters()]
 
     def load_in_turns(self, ticket, turns):
         """Only these ranks call it, each after the one before has finished, while the others wait in a collective."""

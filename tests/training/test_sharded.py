@@ -88,6 +88,12 @@ def test_a_ddp_rank_may_load_alone_but_two_never_end_on_different_steps(sides, d
     assert steps() == [3, 4]
 
 
+def test_a_frozen_partition_that_the_optimizer_holds_travels(sides):
+    donors, joiners = sides
+    ticket, _ = donors.fsdp1_with_an_idle_adapter(1)
+    assert joiners.fsdp1_with_an_idle_adapter(2, ticket) == [[2, 1, 1]] * 2
+
+
 def test_no_rank_changes_if_one_cannot(sides, make_node):
     donors, joiners = sides
     tickets = donors.build(0, "fsdp")
