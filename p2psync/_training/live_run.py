@@ -36,6 +36,7 @@ _JITTER_S = 0.05
 _LOOK_AGAIN_S, _LOOKING_SHARE = 0.5, 0.02
 # A peer shows 80 characters of what it waits for, and the end of a name says the most.
 _NAME_SHOWN = 36
+_STEPPING = "finishing a step"
 _FAILED = "yet to complete an update since one failed"
 
 
@@ -75,6 +76,7 @@ class Block(contextlib.ContextDecorator):
         self.thread: int | None = None
         self.statement: Callable[[], object] | None = None
         self.final_step: int | None = None
+        self.serves = True
         self._ended = False
 
     def _recreate_cm(self) -> Block:
@@ -100,8 +102,13 @@ class Block(contextlib.ContextDecorator):
         finally:
             self._ended = True
 
-    def finish_at(self, step: int, *, jump: bool) -> None:
-        """End a block whose steps a framework has counted."""
+    def is_awaited(self, step: int) -> bool:
+        """Whether a peer is waiting for a state that this block would leave at that step."""
+        return self._run.is_wanted(step)
+
+    def finish_at(self, step: int, *, jump: bool, serve: bool = True) -> None:
+        """End a block whose steps a framework has counted. Without `serve`, peers wait for the end of a later one."""
+        self.serves = serve
         if jump:
             self._run.jump(step)
         self.final_step = step
@@ -169,6 +176,10 @@ class LiveRun:
         self._jumps += 1
         self.step = step
 
+    def is_wanted(self, step: int) -> bool:
+        with self._lock:
+            return None in self._wanted or step in self._wanted
+
     def begin(self, block: Block) -> None:
         while True:
             with self._lock:
@@ -197,8 +208,10 @@ class LiveRun:
         else:  # one of each kind is enough to remember
             self._unfinished = [b for b in self._unfinished if b.is_running or b.activity is not block.activity]
         if block is self._outermost:
-            self._why_no_capture = _FAILED if self._unfinished or not accumulating else "accumulating gradients"
-            is_whole = not (self._unfinished or accumulating)
+            self._why_no_capture = (
+                _FAILED if self._unfinished else "accumulating gradients" if accumulating else _STEPPING
+            )
+            is_whole = block.serves and not (self._unfinished or accumulating)
             capture = Capture(self._parts, self.step, self._fingerprinter) if is_whole else None
             if capture is not None and self._checked_step not in (None, self.step):
                 self._checked_step = None
@@ -306,7 +319,7 @@ class LiveRun:
             name = self._change.name
             shown = name if len(name) <= _NAME_SHOWN else "..." + name[3 - _NAME_SHOWN :]
             return f"waiting for a block, as {shown} changed outside one"
-        return self._why_no_capture if self._capture is None else "finishing a step"
+        return self._why_no_capture if self._capture is None else _STEPPING
 
     def _check(self, capture: Capture, read: Callable[[Tensor], Tensor] | None = None) -> None:
         """Raises `Torn` unless the tensors, or the copies that `read` gives, are as the block left them."""

@@ -143,6 +143,21 @@ def test_a_block_that_is_due_is_waited_for_and_needs_no_fingerprint(monkeypatch,
     assert_same(new.state(), at_step_3)
 
 
+def test_a_framework_may_serve_only_the_blocks_that_a_peer_awaits(threads, donor, joiner):
+    sync, phases, awaited = p2psync.TrainingSync(donor, model=Net()), Phases(), []
+
+    def step():
+        (block := sync.updating()).__enter__()
+        awaited.append(block.is_awaited(sync.step + 1))
+        block.finish_at(sync.step + 1, jump=False, serve=awaited[-1])
+
+    step()
+    fetching = threads.submit(joiner.fetch, donor.ticket, progress=phases)
+    phases.wait_for("finishing a step")
+    step()
+    assert fetching.result(30).step == 2 and awaited == [False, True]
+
+
 def row_of(model):
     return model.middle.weight.data[100]
 
