@@ -210,10 +210,13 @@ class _Hooks(Attachment):
     def _offer(self, trainer: Any, *, in_epoch: bool) -> None:
         self._open()
         self._where.note_loop(in_epoch=in_epoch)
-        if self._hook_state is not None:
-            self._hook_state.save()
-        self._served_step = trainer.global_step
-        self._close(trainer.global_step, last=not in_epoch)
+        self._served_step = step = trainer.global_step
+        hooks = self._hook_state
+        # A hook may hold a collective, so several ranks must all call it, whichever of them is asked.
+        spared = hooks and hooks.is_costly and in_epoch and trainer.world_size == 1 and not self._is_awaited(step)
+        if hooks and not spared:
+            hooks.save()
+        self._close(step, last=not in_epoch, serve=not spared)
 
     def _resume_loop(self, trainer: Any) -> None:
         loop, theirs = trainer.fit_loop, self._where.state["loop"]

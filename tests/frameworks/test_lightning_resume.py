@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 
 import lightning
 import pytest
@@ -118,6 +119,28 @@ def test_what_checkpoint_hooks_save_travels(hand_over, caplog):
     assert (ours.total, ours.loaded_at) == (theirs.total, 9)
     assert all(torch.equal(*pair) for pair in zip(emas[0].shadows, emas[1].shadows, strict=True))
     assert not [record for record in caplog.records if record.name == "p2psync"]
+
+
+def test_a_slow_hook_is_called_only_for_a_peer_and_gives_that_steps_state(donor, joiner):
+    calls, fetched = [], []
+    fetching = threading.Thread(target=lambda: fetched.append(joiner.fetch(donor.ticket, timeout=60)))
+
+    class Slow(Counting):
+        def on_save_checkpoint(self, checkpoint):
+            time.sleep(0.2)
+            calls.append(self.global_step)
+            checkpoint["saved_at"] = self.global_step
+
+        def on_train_batch_end(self, *_):
+            if self.global_step == 10:
+                fetching.start()
+            self.trainer.should_stop = bool(fetched)
+
+    fit(donor, Slow(0, shuffled()), max_epochs=-1)
+    fetching.join()
+    (got,) = fetched
+    assert got.state["extra"]["on_load_checkpoint"]["saved_at"][1] == got.step >= 10
+    assert not set(calls) & set(range(6, 10))
 
 
 def test_a_donor_without_the_joiners_hooks_is_a_mismatch(hand_over):

@@ -147,11 +147,14 @@ class Attachment:
             self._block = self.sync.updating()
             self._block.__enter__()
 
-    def _close(self, step: int, *, last: bool = False) -> None:
+    def _is_awaited(self, step: int) -> bool:
+        return self._block is not None and self._block.is_awaited(step)
+
+    def _close(self, step: int, *, last: bool = False, serve: bool = True) -> None:
         """The state is whole again, at this step. After the `last`, no newcomer is given an earlier snapshot."""
         block, self._block = self._block, None
         if block is not None:
-            block.finish_at(step, jump=last)
+            block.finish_at(step, jump=last, serve=serve)
 
     @staticmethod
     def _warn_of_difference(reason: str) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from p2psync._format import tree
 
 _Change = tuple[tree.Path, Any]
+# Hooks are costly once they have taken this long, and this share of a step, this often in a row.
+_COSTLY_S, _COSTLY_SHARE, _COSTLY_CALLS = 0.002, 0.005, 3
 
 
 class _Checkpoint(MutableMapping[str, Any]):
@@ -81,9 +84,19 @@ class HookState:
         self._trainer, self._version = trainer, version
         self._savers, self._loaders = savers, loaders
         self._changes: list[_Change] = []
+        self._saved_at, self._slow_calls = time.monotonic(), 0
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether `save` should wait until a peer asks."""
+        return self._slow_calls >= _COSTLY_CALLS
 
     def save(self) -> None:
+        began = time.monotonic()
         self._changes = self._call(self._savers, "on_save_checkpoint", self._checkpoint()).changes()
+        allowed, self._saved_at = max(_COSTLY_S, _COSTLY_SHARE * (began - self._saved_at)), time.monotonic()
+        if not self.is_costly:
+            self._slow_calls = self._slow_calls + 1 if self._saved_at - began > allowed else 0
 
     def restore(self) -> None:
         """Call it once all else is loaded, so that the hooks find the peer's weights and step in the checkpoint."""

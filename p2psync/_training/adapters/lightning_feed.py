@@ -149,11 +149,11 @@ def _sample_of(batch: Any) -> list[Any]:
     """Shapes and some values of its arrays. Text counts only without any, since it may be this machine's paths."""
     sample = []
     plain: list[object] = []
-    for leaf in _leaves(batch):
+    for leaf in itertools.islice(_leaves(batch), _SAMPLED_VALUES):
         if _is_readable(leaf):
             flat = leaf.reshape(-1)
             sample.append((tuple(leaf.shape), flat[:: len(flat) // _SAMPLED_VALUES | 1].real.tolist()))
-        elif isinstance(leaf, str | bytes | int | float) and len(plain) < _SAMPLED_VALUES:
+        elif isinstance(leaf, str | bytes | int | float):
             plain.append(leaf)
         if len(sample) == _SAMPLED_ARRAYS:
             break
