@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -13,7 +14,10 @@ from p2psync._errors import ProtocolError
 from p2psync._text import printable
 
 # The states that `serve` publishes, beside the default one.
-LAYOUT, OTHERS, MORE, RAW = (f"p2psync.{name}" for name in ("layout", "others", "more", "raw"))
+LAYOUT, OTHERS, RAW = (f"p2psync.{name}" for name in ("layout", "others", "raw"))
+_VERSION = 3
+SAVES = "save"
+"""The unit of a checkpoint that tells neither its step nor its epoch: the saves that `serve` has seen are counted."""
 
 
 class Kind(enum.StrEnum):
@@ -36,6 +40,37 @@ class Entry(NamedTuple):
     size: int
     needed: bool = False
     """It holds weights, training state or an index, so a copy without it is of no use."""
+    mode: int = 0o666
+
+
+class Origin(NamedTuple):
+    """Where a checkpoint stands among those of a watched folder."""
+
+    name: str = ""
+    source: str = ""
+    """Stands for the folder, also after a restart of `serve`."""
+    run: str = ""
+    """It stays the same only while each checkpoint is known to go on from the last."""
+    finished: float = 0.0
+    """By the donor's clock."""
+    unit: str = SAVES
+    reached: int = 0
+    """How far training had come, in that unit."""
+    only_file: str = ""
+    """The file that is the checkpoint by itself, if there is one."""
+
+    @classmethod
+    def parse(cls, fields: Any) -> Origin:
+        """Raises `ValueError` or `TypeError`."""
+        origin = cls(*fields)
+        if list(map(type, origin)) != list(map(type, cls())) or not 0 <= origin.reached < 2**63:
+            raise ValueError
+        if not math.isfinite(origin.finished) or max(len(field) for field in origin if type(field) is str) > 4096:
+            raise ValueError
+        return origin
+
+    def __str__(self) -> str:
+        return f"{printable(self.unit)} {self.reached}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,46 +78,44 @@ class Layout:
     """Which files a checkpoint consists of. It is small, so that a receiver can refuse before data moves."""
 
     folder: bool
-    shards: dict[str, list[str] | None]
-    """The files that hold the weights, each with its keys. `None` means that one file holds them all."""
-    others: list[str] = field(default_factory=list)
-    """The rest of a folder's files."""
+    files: dict[str, Entry] = field(default_factory=dict)
+    shards: dict[str, list[str] | None] = field(default_factory=dict)
+    """The files that hold the main weights, each with its keys. `None` means that one file holds them all."""
     headers: dict[str, bytes] = field(default_factory=dict)
     """Each safetensors file's own header, so that the file comes back byte for byte."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """Of the folders. The top one has the empty path."""
     skipped: list[str] = field(default_factory=list)
-    """The folder's files that are in neither of those."""
+    """The folder's files that are not served."""
     fits_safetensors: bool = False
     """Whether one safetensors file can hold the weights."""
-    files: dict[str, Entry] | None = None
-    """Every file that is served. None from a donor that serves only `shards` and `others`."""
+    origin: Origin | None = None
+    newer: list[str] = field(default_factory=list, compare=False)
+    """A sentence for each save that is newer, and why it is not offered."""
     unavailable: str = ""
     """Why there is no checkpoint just now, if there is none."""
 
-    @property
-    def paths(self) -> list[str]:
-        return [*self.shards, *self.others]
-
     def to_state(self) -> dict[str, Any]:
-        """A receiver that knows only version 1 ignores `files`. It is told 2 if its copy would then be of no use."""
         state = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        known = set(self.paths)
-        lost = any(entry.needed and path not in known for path, entry in (self.files or {}).items())
-        if self.files is not None:
-            state["files"] = {path: [kind.value, size, needed] for path, (kind, size, needed) in self.files.items()}
-        return {"version": 2 if lost or not known else 1, **state}
+        state["files"] = {path: [entry.kind.value, *entry[1:]] for path, entry in self.files.items()}
+        return {"version": _VERSION, **state, "origin": self.origin and list(self.origin)}
 
     @classmethod
     def from_state(cls, state: object) -> Layout:
         """Check a layout that came from a peer."""
         if not isinstance(state, dict) or type(state.get("version")) is not int:
             raise invalid("its layout has no version")
-        if state["version"] not in (1, 2):
+        if state["version"] != _VERSION:
             raise ProtocolError(
                 "the peer describes its checkpoint in a form that this release cannot read. "
                 "Install the same release of p2psync on both machines."
             )
         fields: dict[str, Any] = {each.name: state.get(each.name) for each in dataclasses.fields(cls)}
-        fields.update(files=_entries(fields["files"]), unavailable=state.get("unavailable", ""))
+        try:
+            fields["files"] = {path: Entry(Kind(kind), *rest) for path, (kind, *rest) in fields["files"].items()}
+            fields["origin"] = None if fields["origin"] is None else Origin.parse(fields["origin"])
+        except (AttributeError, TypeError, ValueError):
+            raise invalid("its layout is malformed") from None
         layout = cls(**fields)
         if not layout._is_well_formed():
             raise invalid("its layout is malformed")
@@ -90,41 +123,29 @@ class Layout:
         return layout
 
     def _is_well_formed(self) -> bool:
+        entries = self.files.values()
         return (
-            _all_are(bool, [self.folder, self.fits_safetensors])
-            and _all_are(dict, [self.shards, self.headers])
-            and _all_are(str, self.others)
+            _all_are(bool, [self.folder, self.fits_safetensors, *(entry.needed for entry in entries)])
+            and _all_are(dict, [self.shards, self.headers, self.modes])
             and _all_are(str, self.skipped)
-            and _all_are(str, [*self.shards, *self.headers, self.unavailable])
+            and _all_are(str, self.newer)
+            and _all_are(str, [*self.files, *self.shards, *self.headers, *self.modes, self.unavailable])
             and _all_are(bytes, list(self.headers.values()))
+            and all(type(entry.size) is int and 0 <= entry.size < 2**63 for entry in entries)
+            and all(type(it) is int and 0 <= it <= 0o777 for it in (*self.modes.values(), *(e.mode for e in entries)))
             and all(keys is None or _all_are(str, keys) for keys in self.shards.values())
             and all(map(format_of, self.shards))
-            and (self.files is None or self.files.keys() >= set(self.paths))
-            and (self.folder or (len(self.files or self.shards) == 1 and not self.others))
+            and self.files.keys() >= self.shards.keys()
+            and (self.origin is None or self.origin.unit in ("step", "epoch", SAVES))
+            and (self.folder or len(self.files) == 1)
         )
 
     def _check_paths(self) -> None:
-        paths = self.paths + list((self.files or {}).keys() - set(self.paths))
-        for path in paths:
+        for path in self.files:
             if not stays_inside(path):
                 raise invalid(f"the file name '{printable(path)}' could lead outside the output folder")
-        folders = {str(parent) for path in paths for parent in PurePosixPath(path).parents}
-        if len(set(paths) - folders) != len(paths):
+        if any(str(parent) in self.files for path in self.files for parent in PurePosixPath(path).parents):
             raise invalid("it uses a file name twice")
-
-
-def _entries(files: Any) -> dict[str, Entry] | None:
-    if files is None:
-        return None
-    try:
-        entries = {path: Entry(Kind(kind), size, bool(needed)) for path, (kind, size, needed, *_) in files.items()}
-        if all(
-            type(path) is str and type(entry.size) is int and 0 <= entry.size < 2**63 for path, entry in entries.items()
-        ):
-            return entries
-    except (AttributeError, TypeError, ValueError):
-        pass
-    raise invalid("its layout is malformed")
 
 
 def invalid(problem: str) -> ProtocolError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import fnmatch
 import os
@@ -19,12 +20,13 @@ class Format(enum.Enum):
     TORCH = (".pt", ".pth", ".bin", ".ckpt")
 
 
-# The files, other than weights, that a receiver of layout 1 writes: those that `from_pretrained` reads as data, and
-# those that a licence asks to pass on.
-_DATA_FILES = (
-    *("*.json", "*.jinja", "*.md", "license", "license.txt", "notice", "notice.txt"),
+_VOCABULARIES = (
+    *("tokenizer.json", "tekken.json", "*vocab*.json", "added_tokens.json", "special_tokens_map.json"),
     *("*.model", "*.spm", "*.tiktoken", "*vocab*.txt", "*tokens*.txt", "merges.txt", "dict.txt", "bpe.codes"),
 )
+# The files, other than weights, that `from_pretrained` reads as data, and those that a licence asks to pass on.
+_DESCRIPTIONS = ("*.json", "*.jinja", "*.md", "license", "license.txt", "notice", "notice.txt", *_VOCABULARIES)
+_VOCABULARY, _DESCRIPTION = (re.compile("|".join(map(fnmatch.translate, it))) for it in (_VOCABULARIES, _DESCRIPTIONS))
 # What an interpreter, a shell or a loader runs for its name alone.
 _CODE_SUFFIXES = (
     *(".py", ".pyc", ".pyo", ".pyw", ".pyz", ".ipynb", ".whl", ".egg", ".so", ".dylib", ".dll", ".pyd", ".exe"),
@@ -68,11 +70,13 @@ def is_hidden_index(path: str) -> bool:
     return PurePath(path).name in _HIDDEN_AND_NEEDED
 
 
-def is_in_layout_1(path: str) -> bool:
-    """Whether a receiver that knows only the first layout's fields would write a file of this name."""
-    name = PurePath(path).name.lower()
-    known = format_of(name) is not None or any(fnmatch.fnmatchcase(name, pattern) for pattern in _DATA_FILES)
-    return known and stays_inside(path) and not is_hidden(path)
+def is_description(path: str) -> bool:
+    """A configuration, a tokenizer, an index or a licence."""
+    return bool(_DESCRIPTION.match(path.rpartition("/")[2].lower()))
+
+
+def is_vocabulary(path: str) -> bool:
+    return bool(_VOCABULARY.match(path.rpartition("/")[2].lower()))
 
 
 def is_index(path: str) -> bool:
@@ -123,3 +127,18 @@ def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     shown = ", ".join(map(printable, ordered[:MAX_LISTED]))
     return f"{shown} and {len(ordered) - MAX_LISTED} more" if len(ordered) > MAX_LISTED else shown
+
+
+def accounted(paths: Iterable[str]) -> str:
+    """Like `listed`, but every file is named or counted. A file that is unlike the others is the last to be counted."""
+    groups = {path: [path] for path in paths}
+    for pattern in (r"\d+", r"(?<=/)[^/]*?(?=(\.[^./]*)?$)", r"(?<=/).*"):
+        if len(groups) > MAX_LISTED:
+            merged: dict[str, list[str]] = collections.defaultdict(list)
+            for name, members in groups.items():
+                merged[re.sub(r"\*+", "*", re.sub(pattern, "*", name))] += members
+            groups = merged
+    return ", ".join(
+        printable(members[0]) if len(members) == 1 else f"{printable(name)} ({len(members)} files)"
+        for name, members in sorted(groups.items())
+    )

@@ -12,6 +12,7 @@ from pathlib import Path
 from p2psync import Node
 from p2psync._checkpoints import names
 from p2psync._checkpoints.sink.choice import Wish
+from p2psync._checkpoints.sink.keeping import furthest
 from p2psync._checkpoints.sink.output import Output
 from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
@@ -68,19 +69,35 @@ def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) 
 
 def _follow(receiver: Receiver, output: Output, report: Callable[[Written], None]) -> None:
     """Once there is an output, being stopped is no failure."""
-    step = None
+    origin, told = None, ""
     versions = receiver.follow()
     try:
         while True:
             written = _shown(receiver, versions.__next__)
-            step = written.parts[-1].step
+            origin = written.origin
+            if output.kept and told != (told := _where_kept(output)):
+                tell(told)
             report(written)
     except BaseException as error:
-        if step is None:
+        if origin is None:
             raise
+        holds = f"{printable(output.path)} holds {origin}, whole."
+        more = [_where_kept(output)] if output.kept else []
+        more += [f"Newer at the peer, and not offered: {sentence}" for sentence in receiver.newer]
         if not isinstance(error, Interrupted):
-            error.add_note(f"{printable(output.path)} holds step {step}, whole. The same command goes on from there.")
+            error.add_note(" ".join([holds, "The same command goes on from there.", *more]))
             raise
+        if more:
+            tell(" ".join([holds, *more]))
+
+
+def _where_kept(output: Output) -> str:
+    kept = output.kept
+    places = (
+        printable(output.shelf.path_of(copy), 1000) + " (the furthest of these)" * (copy in furthest(kept))
+        for copy in kept
+    )
+    return f"Kept, since what replaced them may not be a later save of the same run: {', '.join(places)}."
 
 
 def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:
@@ -94,7 +111,7 @@ def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:
 
 
 def _report(path: Path, written: Written, flags: Flags) -> None:
-    parts, size, skipped, seconds, untrusted, omitted = written
+    parts, size, skipped, seconds, untrusted, omitted, origin = written
     total = sum(part.report.total_bytes for part in parts)
     wire = sum(part.report.wire_bytes for part in parts)
     reused = sum(part.report.reused_bytes for part in parts)
@@ -106,9 +123,9 @@ def _report(path: Path, written: Written, flags: Flags) -> None:
         tell(f"warning: this is only part of the checkpoint. --include leaves out: {names.listed(omitted)}")
     saved = f", of which {format_bytes(reused)} did not need to travel" if reused > total / 100 else ""
     route = max((source for part in parts for source in part.report.sources), key=lambda s: s.wire_bytes).path
-    what = f"step {parts[-1].step} to " if flags.follow else ""
+    what = f"{origin} to " if flags.follow else ""
     tell(f"Wrote {what}{printable(path)}: {format_bytes(size)} in {seconds:.1f} s{saved}. The path was {route}.")
     if flags.as_json:
-        identity = {"output": str(path), "step": parts[-1].step, "version": parts[-1].version}
+        identity = {"output": str(path), "step": written.step, "version": parts[-1].version}
         cost = {"total_bytes": total, "wire_bytes": wire, "reused_bytes": reused, "seconds": seconds}
         print(json.dumps({**identity, **cost, "path": route, "skipped": skipped}), flush=True)

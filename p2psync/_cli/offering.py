@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from p2psync import Node
 from p2psync._checkpoints import CheckpointError
-from p2psync._checkpoints.layout import LAYOUT, MORE, OTHERS, RAW, Layout
+from p2psync._checkpoints.layout import LAYOUT, OTHERS, RAW, Layout
 from p2psync._checkpoints.source.read import Checkpoint
 from p2psync._format.manifest import digest
 from p2psync._node import api
@@ -46,6 +46,7 @@ class Offering:
         self._core = api.of(node)
         self._served = served
         self._offered: list[_Offered] = []
+        self._layout: tuple[dict[str, Any], int] | None = None
         self._last_step = self._last_given = -1
 
     def publish(self, checkpoint: Checkpoint, step: int | None = 0) -> int:
@@ -53,10 +54,8 @@ class Offering:
         step = self._step_for(step)
         layout, files = checkpoint.layout, checkpoint.files
         states = {DEFAULT_NAME: checkpoint.weights} if layout.shards else {}
-        if layout.others:
+        if checkpoint.others:
             states[OTHERS if layout.shards else DEFAULT_NAME] = checkpoint.others
-        if checkpoint.more:
-            states[MORE] = checkpoint.more
         cache = HashCache(self._served) if self._served and checkpoint.is_on_disk else None
         snapshots = {name: FileSnapshot(state, step, files.values(), cache) for name, state in states.items()}
         try:
@@ -66,17 +65,26 @@ class Offering:
             raise CheckpointError("the checkpoint was written to while it was read. Wait until it is whole.") from None
         versions = {name: snapshot.version for name, snapshot in snapshots.items()}
         # Few ask for the raw files, so they are hashed only then. They name what they belong with.
-        mark = digest(pack([versions, layout.to_state()]))
+        mark = digest(pack([versions, {path: [entry.kind.value, entry.size] for path, entry in layout.files.items()}]))
         if checkpoint.raw:
             snapshots[RAW] = FileSnapshot({"of": mark, "files": checkpoint.raw}, step, files.values(), cache)
         for name, snapshot in snapshots.items():
             self._core.catalog.adopt(name, snapshot)
         self._offered.append(_Offered(step, snapshots, files))
-        self._core.publish(LAYOUT, {**layout.to_state(), "versions": versions, "mark": mark}, step)
+        self._describe({**layout.to_state(), "versions": versions, "mark": mark}, step)
         return step
 
+    def name_newer(self, newer: list[str]) -> None:
+        """Tell receivers what is newer than the checkpoint on offer, and why it is not offered."""
+        if self._layout is not None and self._layout[0]["newer"] != newer:
+            self._describe({**self._layout[0], "newer": newer}, self._layout[1])
+
+    def _describe(self, layout: dict[str, Any], step: int) -> None:
+        self._layout = layout, step
+        self._core.publish(LAYOUT, layout, step)
+
     def _step_for(self, given: int | None) -> int:
-        """It falls only if the run has started over, since a follower passes over a step below the one it holds."""
+        """It names one checkpoint among those held. It falls only if the run has started over."""
         step = given if given is not None and given < self._last_given else max(given or 0, self._last_step + 1)
         if step in (taken := [old.step for old in self._offered]):
             step = max(taken) + 1
@@ -85,7 +93,7 @@ class Offering:
 
     def announce_absence(self, reason: str) -> None:
         """Tell receivers that this is a `serve`, and why it has nothing for them. Then withdraw the checkpoint."""
-        self._core.publish(LAYOUT, Layout(folder=True, shards={}, unavailable=reason).to_state(), 0)
+        self._describe(Layout(folder=True, unavailable=reason).to_state(), 0)
         if self._offered:
             self._drop(self._offered[-1])
 

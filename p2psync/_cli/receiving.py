@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from p2psync import Fetched, Node, NoStateError, Progress
+from p2psync import Fetched, LimitExceededError, Node, NoStateError, Progress
 from p2psync._checkpoints import CheckpointError, names
-from p2psync._checkpoints.layout import LAYOUT, RAW, Layout, invalid
+from p2psync._checkpoints.layout import LAYOUT, RAW, SAVES, Layout, Origin, invalid
+from p2psync._checkpoints.sink import keeping
 from p2psync._checkpoints.sink.assembler import Assembler
 from p2psync._checkpoints.sink.choice import Choice, Wish, choose
 from p2psync._checkpoints.sink.output import Output
 from p2psync._cli.console import tell
 from p2psync._delivery.plan import WritePlan
 from p2psync._delivery.received import Received
+from p2psync._format.manifest import digest
 from p2psync._node import api
 from p2psync._options import DEFAULT_NAME
 from p2psync._store.disk_cache import DiskCache
@@ -52,6 +55,11 @@ class Written(NamedTuple):
     seconds: float
     untrusted: set[str]
     omitted: list[str]
+    origin: Origin
+
+    @property
+    def step(self) -> int:
+        return self.parts[-1].step if self.origin.unit == SAVES else self.origin.reached
 
 
 class _IntoFiles(NamedTuple):
@@ -81,6 +89,8 @@ class Receiver:
         self._wish = wish
         self._cache_dir = cache_dir
         self._parts: list[Fetched] = []
+        self.newer: list[str] = []
+        """What the peer last named as newer than its offer."""
         self.show: Callable[[Progress], None] = lambda _: None
         self.progress = Progress(phase="connecting", done_bytes=0, total_bytes=0, rate=0, eta=None, peers=())
 
@@ -97,7 +107,8 @@ class Receiver:
         request = api.Request(peers=self._request.peers, name=LAYOUT, wait=True)
         for contents in map(Contents.of, self._core.follow(request)):
             assert contents.layout is not None
-            if contents != written and not contents.layout.unavailable and not self._goes_back(contents.step):
+            self._heed(contents.layout)
+            if contents != written and not contents.layout.unavailable and not self._is_behind(contents.layout):
                 try:
                     written, result = self._write(contents)
                 except _Unavailable:
@@ -108,20 +119,27 @@ class Receiver:
         choice = self._begin(None)
         [(name, wanted)] = choice.states.items()
         assembler = Assembler(self._output, wanted, self._cache(name))
+        origin = Origin()
         for fetched in self._core.follow(dataclasses.replace(self._part(name, assembler), wait=True)):
-            if self._goes_back(fetched.step):
-                continue
+            run = origin.run if origin.run and fetched.step > origin.reached else secrets.token_hex(8)
+            origin = Origin(run=run, unit="step", reached=fetched.step)
             self._parts = [fetched]
-            yield self._finish(choice, [assembler], time.monotonic() - fetched.report.seconds)
+            yield self._finish(choice, [assembler], time.monotonic() - fetched.report.seconds, origin)
             self._begin(None)
 
-    def _goes_back(self, step: int | None) -> bool:
-        if (held := self._output.would_go_back(step or 0)) is not None:
-            tell(
-                f"warning: passed over the peer's step {step}, since the output holds step {held}. To follow a run "
-                "that has started over, give another output, or --force."
-            )
-        return held is not None
+    def _heed(self, layout: Layout) -> None:
+        newer = [printable(sentence, 1000) for sentence in layout.newer[: names.MAX_LISTED]]
+        for sentence in newer:
+            if sentence not in self.newer:
+                tell(f"Newer at the peer, and not offered: {sentence}")
+        self.newer = newer
+
+    def _is_behind(self, layout: Layout) -> bool:
+        held, offered = self._output.held, layout.origin
+        if held is None or offered is None or not keeping.is_behind(held.origin, offered):
+            return False
+        tell(f"The peer offers {offered}, which it saved before the {held.origin} that the output holds. Waiting.")
+        return True
 
     def _ask(self) -> Contents:
         def show_if_busy(phase: api.Phase, now: Progress) -> None:
@@ -132,11 +150,13 @@ class Receiver:
         if self._request.name != DEFAULT_NAME:
             return Contents()
         try:
-            return Contents.of(
-                self._core.fetch(api.Request(peers=self._request.peers, name=LAYOUT, watch=show_if_busy))
-            )
+            fetched = self._core.fetch(api.Request(peers=self._request.peers, name=LAYOUT, watch=show_if_busy))
         except NoStateError:
             return Contents()
+        contents = Contents.of(fetched)
+        assert contents.layout is not None
+        self._heed(contents.layout)
+        return contents
 
     def _write(self, contents: Contents) -> tuple[Contents, Written]:
         began = time.monotonic()
@@ -152,21 +172,27 @@ class Receiver:
                     self._parts.append(self._core.fetch(request))
             except NoStateError:  # the donor may have moved on, or have been restarted with other files
                 tried, contents = contents, self._ask()
-                if contents.layout is not None and not contents.layout.unavailable and self._goes_back(contents.step):
+                if contents.layout is not None and self._is_behind(contents.layout):
                     raise _Unavailable from None
                 if contents.layout is not None and contents.layout.unavailable:
                     raise _unavailable(contents.layout) from None
                 if contents == tried:
                     raise
             else:
-                return contents, self._finish(choice, assemblers, began)
+                return contents, self._finish(choice, assemblers, began, contents.layout and contents.layout.origin)
 
     def _begin(self, layout: Layout | None) -> Choice:
         choice = choose(layout, self._wish, self._request.name)
         self._parts = []
         taken = self._output.begin(choice.paths, is_folder=choice.is_folder)
-        check_space(self._output.path.parent, choice.size - taken)
-        return choice
+        while True:
+            try:
+                check_space(self._output.path.parent, choice.size - taken)
+                return choice
+            except LimitExceededError:
+                if (spare := self._output.make_room()) is None:
+                    raise
+                tell(f"The disk is full, so {printable(self._output.shelf.path_of(spare))} is no longer kept.")
 
     def _cache(self, name: str) -> DiskCache | None:
         folder = self._cache_dir or (self._output.cache if self._output.cache.exists() else None)
@@ -186,7 +212,7 @@ class Receiver:
         destination = _IntoFiles(assembler, mark)
         return dataclasses.replace(self._request, name=name, destination=destination, cache=assembler, progress=update)
 
-    def _finish(self, choice: Choice, assemblers: list[Assembler], began: float) -> Written:
+    def _finish(self, choice: Choice, assemblers: list[Assembler], began: float, origin: Origin | None) -> Written:
         self.show(dataclasses.replace(self.progress, phase="writing", rate=0, eta=None, peers=()))
         refused = [path for assembler in assemblers for path in assembler.finish(trust=self._wish.trust)]
         if lost := [path for path in refused if not path or names.is_torch_weights(path) or path in choice.needed]:
@@ -196,7 +222,13 @@ class Receiver:
                 "If you trust the peer, fetch with --trust."
             )
         size = sum(self._output.staged(path).stat().st_size for path in set(choice.paths) - set(refused))
-        self._output.commit(self._parts[-1].step)
+        origin = origin or Origin()
+        # With other options, the same checkpoint makes other files, and the next one may lack what this one has.
+        options = digest(repr((self._wish.trust, list(self._wish.include))).encode())[:8].hex()
+        contents = digest(repr((options, choice.paths, size, [part.version for part in self._parts])).encode()).hex()
+        self._output.commit(
+            choice.modes, keeping.Copy(origin._replace(run=origin.run and origin.run + options), contents)
+        )
         self.progress = dataclasses.replace(self.progress, done_bytes=0, total_bytes=0)
         return Written(
             self._parts,
@@ -205,6 +237,7 @@ class Receiver:
             time.monotonic() - began,
             {*refused, *choice.untrusted},
             choice.omitted,
+            origin,
         )
 
 

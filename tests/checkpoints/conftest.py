@@ -3,13 +3,18 @@ import json
 import pytest
 import safetensors.torch
 
-from tests.checkpoints.support import WEIGHTS
+from tests.checkpoints.support import WEIGHTS, Backup
 from tests.cli.conftest import cli  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def _own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def backup(tmp_path, donor, joiner):
+    return Backup(tmp_path, donor, joiner)
 
 
 @pytest.fixture

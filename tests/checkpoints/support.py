@@ -4,14 +4,23 @@ import contextlib
 import io
 import json
 import os
+import shutil
+import time
 
 import torch
 
 import p2psync
+from p2psync._checkpoints.layout import Entry, Kind, Layout
+from p2psync._checkpoints.sink.choice import Wish
 from p2psync._checkpoints.sink.output import Output
-from p2psync._checkpoints.source.read import read_checkpoint
+from p2psync._checkpoints.source.lookout import SETTLE_S
+from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
+from p2psync._checkpoints.source.watch import Watcher
 from p2psync._cli import fetch
 from p2psync._cli.offering import Offering
+from p2psync._cli.receiving import Receiver
+from p2psync._node import api
+from p2psync._store.files.hash_cache import cache_home
 
 WEIGHTS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.arange(3, dtype=torch.bfloat16)}
 
@@ -32,11 +41,55 @@ def run_fetch(tickets, target, *, force=False, **flags):
     return json.loads(printed.getvalue())
 
 
-def carry(source, target, *, from_disk=False, exclude=(), **flags):
-    checkpoint = read_checkpoint(source, exclude=exclude, share=0 if from_disk else 0.5)
+def carry(source, target, *, from_disk=False, exclude=(), secrets=(), **flags):
+    checkpoint = read_checkpoint(source, exclude=exclude, secrets=secrets, share=0 if from_disk else 0.5)
     with p2psync.Node(listen="127.0.0.1:0") as donor:
         Offering(donor).publish(checkpoint)
         return run_fetch([donor.ticket], target, **flags)
+
+
+def claim(donor, weights, others=(), shard="model.bin", **layout):
+    """Publish what no real folder gives. The others are torch files if they are tensors, and else data."""
+    kinds = {path: Kind.TORCH if isinstance(held, torch.Tensor) else Kind.DATA for path, held in dict(others).items()}
+    entries = {path: Entry(kind, 0) for path, kind in {shard: Kind.TORCH, **kinds}.items()}
+    fields = {"folder": True, "shards": {shard: None}, "files": entries} | layout
+    Offering(donor).publish(Checkpoint(Layout(**fields), weights, dict(others)))
+
+
+class Backup:
+    """`serve --watch` on `run` and `fetch --follow` to `path`, a turn at a time, with a clock that skips ahead."""
+
+    def __init__(self, folder, donor, joiner):
+        self.run, self.path = folder / "run", folder / "backup"
+        self.run.mkdir()
+        self._donor, self._joiner, self._skipped = donor, joiner, 0
+        self.restart()
+
+    def restart(self, *, forgetting=False, exclude=()):
+        if forgetting:
+            shutil.rmtree(cache_home(), ignore_errors=True)
+        self._watcher, self._offering = Watcher(self.run, exclude, 0.5), Offering(self._donor)
+
+    def look(self):
+        """The name of what is newly offered once the folder has been left alone, and is then in the backup."""
+        found = []
+        for skip in (0, SETTLE_S, 10**6):
+            self._skipped += skip
+            found += filter(None, [self._watcher.poll(lambda: time.time() + self._skipped, self._offering.publish)])
+        assert len(found) <= 1
+        if not found:
+            return None
+        with (output := Output(self.path, replace=False, follow=True)).claimed():
+            Receiver(self._joiner, api.Request(peers=[self._donor.ticket]), output, Wish(self.path, True), None).once()
+        return found[0].layout.origin.name
+
+    @property
+    def newer(self):
+        return "\n".join(self._watcher.newer)
+
+    @property
+    def kept(self):
+        return sorted(path.name for path in self.path.parent.glob(f"{self.path.name}.kept/*"))
 
 
 def files(folder):

@@ -1,6 +1,5 @@
 """Checkpoints taken apart and put together again. tests/cli has the same between processes."""
 
-import dataclasses
 import os
 import pickle
 import shutil
@@ -17,13 +16,13 @@ import torch
 from p2psync import ProtocolError
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.formats import safetensors_file
-from p2psync._checkpoints.layout import Layout
-from p2psync._checkpoints.sink import output
+from p2psync._checkpoints.layout import Entry, Kind, Layout
+from p2psync._checkpoints.sink import moving
 from p2psync._checkpoints.sink.choice import Wish, choose
 from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
 from p2psync._cli.offering import Offering
-from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, files, run_fetch
+from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, claim, files, run_fetch
 
 
 def as_array(data):
@@ -134,13 +133,8 @@ def test_a_trainers_folder_travels_without_its_code(sharded, tmp_path):
     (sharded / ".git").mkdir()
     (sharded / "loop").symlink_to(sharded)
     checkpoint = read_checkpoint(sharded)
-    assert checkpoint.layout.skipped == [
-        ".git/",
-        "loop/",
-        "modeling.py",
-        "tokenizer.model",
-        "training_args.bin",
-    ]
+    assert checkpoint.layout.skipped == [".git/", "loop/"]
+    assert list(checkpoint.raw) == ["modeling.py", "optimizer.pt", "tokenizer.model", "training_args.bin"]
     assert list(checkpoint.others) == ["model.safetensors.index.json", "optimizer.pt"]
     assert_equal(checkpoint.weights, WEIGHTS)
     assert not (tmp_path / "ran").exists()
@@ -149,7 +143,6 @@ def test_a_trainers_folder_travels_without_its_code(sharded, tmp_path):
 @pytest.mark.parametrize("content", [b"", b"(raw weights", b"\x00raw weights"])
 def test_another_runtimes_weights_travel_as_data(sharded, tmp_path, content):
     (sharded / "openvino_model.bin").write_bytes(content)
-    assert read_checkpoint(sharded).layout.skipped == ["openvino_model.bin"]  # by a receiver of layout 1
     carry(sharded, tmp_path / "out")
     assert files(tmp_path / "out") == files(sharded)
 
@@ -224,27 +217,26 @@ def test_what_safetensors_cannot_hold_is_named(donor, tmp_path, state, obstacle)
 
 # What a peer may claim
 
-LAYOUT_1 = {
-    "version": 1,
+FILES = {"model.bin": ["torch", 1, True, 0o644], "config.json": ["data", 2, False, 0o644]}
+LAYOUT = {
+    "version": 3,
     "folder": True,
+    "files": FILES,
     "shards": {"model.bin": None},
-    "others": ["config.json"],
     "headers": {},
+    "modes": {"": 0o755},
     "skipped": ["run.py"],
     "fits_safetensors": True,
+    "origin": ["checkpoint-5", "source", "run", 1.5, "step", 5, ""],
+    "newer": [],
+    "unavailable": "",
 }
 
 
-def test_the_first_layout_version_is_fixed(tmp_path):
-    torch.save(WEIGHTS, tmp_path / "model.bin")
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "run.py").touch()
-    layout = read_checkpoint(tmp_path).layout
-    assert {field: layout.to_state()[field] for field in LAYOUT_1} == LAYOUT_1
-    assert Layout.from_state(layout.to_state()) == layout
-    assert Layout.from_state(LAYOUT_1 | {"from a later release": 1}) == dataclasses.replace(layout, files=None)
+def test_a_layout_is_as_specified_and_another_version_is_refused():
+    assert Layout.from_state(LAYOUT).to_state() == LAYOUT
     with pytest.raises(ProtocolError, match="Install the same release"):
-        Layout.from_state(LAYOUT_1 | {"version": 3})
+        Layout.from_state(LAYOUT | {"version": 2})
 
 
 @pytest.mark.parametrize(
@@ -263,31 +255,31 @@ def test_the_first_layout_version_is_fixed(tmp_path):
 )
 def test_a_name_that_could_leave_the_folder_is_refused(name):
     with pytest.raises(ProtocolError, match="outside the output folder") as caught:
-        Layout.from_state(LAYOUT_1 | {"others": [name]})
+        Layout.from_state(LAYOUT | {"files": FILES | {name: FILES["config.json"]}})
     assert str(caught.value).isprintable()
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        *({field: 7} for field in LAYOUT_1 if field != "version"),
+        *({field: 7} for field in LAYOUT if field != "version"),
         {"version": None},
-        {"others": [b"x.json"]},
-        {"others": ["model.bin"]},
-        {"others": ["model.bin/x.json"]},
+        *({"files": FILES | {name: FILES["config.json"]}} for name in (b"x.json", "model.bin/x.json")),
         {"shards": {"x.py": None}},
         {"shards": {"x.bin": [0]}},
         {"headers": {"x": "text"}},
         {"folder": False},
-        {"files": 7},
         {"files": {}},
-        {"files": {"model.bin": ["torch", -1, True], "config.json": ["data", 0, False]}},
-        {"files": {"model.bin": ["torch", 1, True], "config.json": ["data", 0, False], "../x": ["code", 0, False]}},
+        {"files": {"model.bin": ["torch", -1, True, 0o644]}},
+        {"files": {"model.bin": ["torch", 1, True, 0o4755]}},
+        {"modes": {"": 0o2777}},
+        {"origin": ["", "", "", 1.5, "../..", 5, ""]},
+        {"origin": ["", "", "", float("nan"), "step", 5, ""]},
     ],
 )
 def test_a_malformed_layout_is_refused(change):
     with pytest.raises(ProtocolError, match="invalid"):
-        Layout.from_state(LAYOUT_1 | change)
+        Layout.from_state(LAYOUT | change)
 
 
 def test_the_receiver_writes_no_code_and_no_pickle(donor, tmp_path):
@@ -295,8 +287,8 @@ def test_the_receiver_writes_no_code_and_no_pickle(donor, tmp_path):
     code = ["modeling.py", "x.so", "x.pkl", ".vscode/tasks.json"]
     others = {name: as_array(b"text") for name in code}
     others |= {"config.json": as_array(evil), "raw.bin": as_array(evil), "vocab.txt": as_array(b"hello")}
-    layout = Layout.from_state(LAYOUT_1 | {"others": list(others)})
-    Offering(donor).publish(Checkpoint(layout, WEIGHTS, others))
+    entries = {path: Entry(Kind.TORCH if path.endswith(".bin") else Kind.DATA, 0) for path in ["model.bin", *others]}
+    claim(donor, WEIGHTS, others, files=entries, skipped=["run.py"])
     assert run_fetch([donor.ticket], tmp_path / "out")["skipped"] == sorted([*code, "config.json", "run.py"])
     assert sorted(files(tmp_path / "out")) == ["model.bin", "raw.bin", "vocab.txt"]
     assert torch.load(tmp_path / "out/raw.bin", weights_only=False).tobytes() == evil
@@ -304,9 +296,13 @@ def test_the_receiver_writes_no_code_and_no_pickle(donor, tmp_path):
 
 
 def test_contents_that_contradict_the_layout_are_refused(donor, tmp_path):
-    cases = [({}, {}), ({}, {"config.json": "text"}), ({"shards": {"x.bin": ["absent"]}}, {})]
+    cases = [
+        ({}, {"other.json": as_array(b"{}")}),
+        ({}, {"config.json": "text"}),
+        ({"shards": {"model.bin": ["absent"]}}, {"config.json": as_array(b"{}")}),
+    ]
     for number, (change, others) in enumerate(cases):
-        Offering(donor).publish(Checkpoint(Layout.from_state(LAYOUT_1 | change), WEIGHTS, others))
+        Offering(donor).publish(Checkpoint(Layout.from_state(LAYOUT | change), WEIGHTS, others))
         with pytest.raises(ProtocolError, match="invalid"):
             run_fetch([donor.ticket], tmp_path / str(number))
 
@@ -363,7 +359,7 @@ def test_replacing_a_link_leaves_what_it_pointed_at(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_folder_is_replaced_whole(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(output, "_exchange", lambda *_: False)
+        monkeypatch.setattr(moving, "exchange", lambda *_: False)
     fill(tmp_path / "out", a="old")
     place = Output(tmp_path / "out", replace=True)
     with place.claimed():

@@ -7,14 +7,16 @@ import random
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import p2psync
 from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.source.lookout import SETTLE_S
 from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._checkpoints.source.watch import SETTLE_S, Watcher
+from p2psync._checkpoints.source.watch import Watcher
 from p2psync._cli.offering import Offering
 from tests.checkpoints import producers
 from tests.checkpoints.support import assert_equal, carry, files, run_fetch
@@ -41,9 +43,9 @@ def wait_for_line(process, start):
 
 def carry_newest(root, target, **flags):
     watcher = Watcher(root, [], 0)
-    candidate, checkpoint = watcher.poll(0) or watcher.poll(SETTLE_S)
     with p2psync.Node(listen="127.0.0.1:0") as donor:
-        Offering(donor).publish(checkpoint, candidate.step)
+        publish = Offering(donor).publish
+        assert watcher.poll(time.time, publish) or watcher.poll(lambda: time.time() + SETTLE_S, publish)
         return run_fetch([donor.ticket], target, **flags)
 
 
@@ -77,6 +79,86 @@ def test_a_trainer_with_a_named_adapter(tmp_path):
     assert carry(tmp_path / "run/checkpoint-2", tmp_path / "out")["skipped"] == ["training_args.bin"]
     loaded = PeftModel.from_pretrained(producers.gpt2(), tmp_path / "out/mine")
     assert_equal(get_peft_model_state_dict(loaded), get_peft_model_state_dict(model, adapter_name="mine"))
+
+
+def test_a_trainers_final_model_follows_its_checkpoints_and_the_last_of_those_is_kept(backup):
+    from transformers import GPT2LMHeadModel, TrainerCallback
+
+    class Watching(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            assert (backup.look(), backup.kept) == (f"checkpoint-{state.global_step}", [])
+
+    (trainer := producers.trainer(backup.run, steps=6, callbacks=[Watching()])).train()
+    trainer.save_model()
+    assert (backup.look(), backup.kept) == ("", ["1-step-6"])
+    assert_equal(GPT2LMHeadModel.from_pretrained(backup.path).state_dict(), trainer.model.state_dict())
+    assert not list(backup.path.glob("checkpoint-*"))
+    trainer.save_state()
+    assert (backup.look(), backup.kept) == ("", ["1-step-6"]) and (backup.path / "trainer_state.json").exists()
+
+
+def test_a_sharded_save_pretrained_that_breaks_off_is_never_offered(backup, monkeypatch):
+    from transformers import modeling_utils
+
+    model, real = producers.gpt2(), modeling_utils.safe_save_file
+    model.save_pretrained(backup.run, max_shard_size="100KB")
+    assert backup.look() == ""
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            modeling_utils, "safe_save_file", lambda *a, **k: (real(*a, **k), exec("raise KeyboardInterrupt"))
+        )
+        model.save_pretrained(backup.run, max_shard_size="100KB")
+    for _ in range(2):
+        assert backup.look() is None and "mix of two saves" in backup.newer
+        backup.restart(forgetting=True)
+    model.save_pretrained(backup.run, max_shard_size="100KB")
+    assert backup.look() == ""
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_accelerate(backup, in_place):
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
+    project = ProjectConfiguration(str(backup.run), automatic_checkpoint_naming=not in_place, total_limit=1)
+    accelerator, model = Accelerator(cpu=True, project_config=project), torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    for number in range(3):
+        accelerator.backward(model(torch.ones(4)).sum())
+        optimizer.step()
+        accelerator.save_state(str(backup.run))
+        assert (backup.look(), backup.kept) == ("" if in_place else f"checkpoints/checkpoint_{number}", [])
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer.step()
+    accelerator.load_state(str(backup.path))
+    assert_equal(model.state_dict(), expected)
+
+
+def test_lightning_with_a_falling_loss_in_its_names_and_a_start_from_nothing(backup):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            self.log("val_loss", 0.9 / (1 + self.current_epoch))
+            return self.layer(batch).square().mean()
+
+        def on_train_epoch_start(self):
+            backup.look()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    for epochs, kept in ((3, []), (1, ["1-step-12"])):
+        saver = ModelCheckpoint(backup.run, "{epoch}-{val_loss:.2f}", monitor="val_loss", save_last=True)
+        trainer = lightning.Trainer(max_epochs=epochs, logger=False, enable_progress_bar=False, callbacks=[saver])
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.eye(4)))
+        assert backup.look() and backup.kept == kept
+        assert [torch.load(path)["global_step"] for path in backup.path.iterdir()] == [4 * epochs]
 
 
 def test_lightning_and_fabric(tmp_path):

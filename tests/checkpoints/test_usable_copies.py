@@ -1,6 +1,5 @@
 """A fetch that succeeds has written a usable copy. What would not be one is refused, by the donor or the receiver."""
 
-import dataclasses
 import io
 import json
 import os
@@ -91,7 +90,6 @@ def test_a_pickle_with_tensors_is_never_left_out_in_silence(tmp_path, name):
     with pytest.raises(CheckpointError, match=f"{name}.*fetch with --trust"):
         carry(source, tmp_path / "out")
     assert os.listdir(tmp_path) == ["in"]
-    assert read_checkpoint(source).layout.to_state()["version"] == 2  # which an earlier receiver refuses
     assert carry(source, tmp_path / "out", include=["*.safetensors"])["skipped"] == []
     assert list(files(tmp_path / "out")) == ["model.safetensors"]
 
@@ -173,24 +171,31 @@ def test_a_link_to_a_folder_of_weights_is_followed(tmp_path):
     assert files(tmp_path / "out")["vae/model.safetensors"] == SAFE
 
 
-@pytest.mark.parametrize(
-    "lost", ["global_step3/zero_pp_rank_0_mp_rank_00_optim_states.pt", ".metadata", "lit_model.pth.lora"]
-)
-def test_an_earlier_donor_that_leaves_out_weights_is_refused(donor, tmp_path, lost):
-    layout = Layout(folder=True, shards={"model.bin": None}, skipped=["training_args.bin", lost])
-    Offering(donor).publish(Checkpoint(layout, WEIGHTS, {}))
-    with pytest.raises(CheckpointError, match=f"needs: {lost}.*Have it upgrade"):
-        run_fetch([donor.ticket], tmp_path / "out")
-    Offering(donor).publish(Checkpoint(dataclasses.replace(layout, skipped=["training_args.bin"]), WEIGHTS, {}))
-    with pytest.raises(CheckpointError, match="cannot send model.bin byte for byte"):
-        run_fetch([donor.ticket], tmp_path / "out", trust=True)
-    assert run_fetch([donor.ticket], tmp_path / "out")["skipped"] == ["training_args.bin"]
+CUSTOM = {
+    "model.safetensors": SAFE,
+    "config.json": {"auto_map": {"AutoModel": "modeling.Mine", "AutoConfig": "them/theirs--elsewhere.Config"}},
+    "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["words.Slow", None]}},
+    "modeling.py": b"from .layers import Block",
+    "layers.py": b"",
+    "words.py": b"",
+    "elsewhere.py": b"",
+}
+
+
+def test_a_model_never_arrives_without_the_code_that_its_auto_map_names(tmp_path):
+    source = make(tmp_path / "in", CUSTOM)
+    with pytest.raises(CheckpointError, match=": layers.py, modeling.py, words.py. .*fetch with --trust"):
+        carry(source, tmp_path / "out")
+    with pytest.raises(CheckpointError, match="auto_map of .*config.json needs layers.py.*Exclude less"):
+        read_checkpoint(source, exclude=["layers.py"])
+    carry(source, tmp_path / "out", trust=True, exclude=["elsewhere.py"])
+    assert files(tmp_path / "out").keys() == CUSTOM.keys() - {"elsewhere.py"}
 
 
 def test_a_donor_cannot_pass_a_pickle_off_as_data(donor, tmp_path):
     evil = torch.frombuffer(bytearray(saved(torch.save, RunsCode(tmp_path / "ran"))), dtype=torch.uint8)
     layout = Layout(folder=True, shards={}, files={"model.pt": Entry(Kind.DATA, len(evil))})
-    Offering(donor).publish(Checkpoint(layout, {}, {}, more={"model.pt": [evil]}))
+    Offering(donor).publish(Checkpoint(layout, {}, {"model.pt": [evil]}))
     with pytest.raises(CheckpointError, match="as if it were data: model.pt"):
         run_fetch([donor.ticket], tmp_path / "out")
     assert not (tmp_path / "out").exists()

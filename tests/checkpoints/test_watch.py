@@ -1,38 +1,40 @@
 """Which checkpoint of a growing folder is offered, and following it."""
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import pytest
 import safetensors.torch
 import torch
 
+from p2psync import LimitExceededError
 from p2psync._checkpoints import CheckpointError
-from p2psync._checkpoints.sink.choice import Wish
-from p2psync._checkpoints.sink.output import Output
+from p2psync._checkpoints.sink import moving
 from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._checkpoints.source.watch import SETTLE_S, SUSPECT_S, Watcher
+from p2psync._checkpoints.source.watch import Watcher
 from p2psync._cli import receiving
 from p2psync._cli.offering import Offering
 from p2psync._node import api
-from tests.checkpoints.support import assert_equal, run_fetch
+from p2psync._store.files.store import check_space
+from p2psync._wire.ticket import parse_ticket
+from tests.checkpoints.support import assert_equal, files, run_fetch
 from tests.support import MIB, noise
 
 
 @pytest.fixture
-def look(tmp_path):
-    """The name of what is newly offered, once the folder has been left alone for long enough."""
-    watcher, clock = Watcher(tmp_path, [], 0.5), iter(range(0, 10**6, int(SETTLE_S)))
+def look(backup):
+    return backup.look
 
-    def look():
-        found = [result[0].name for _ in range(3) if (result := watcher.poll(next(clock)))]
-        assert len(found) <= 1
-        return found[0] if found else None
 
-    return look
+@pytest.fixture
+def run(backup):
+    return backup.run
 
 
 def save_as_trainer(root, step, weights=None, finish=True):
@@ -45,20 +47,20 @@ def save_as_trainer(root, step, weights=None, finish=True):
     return folder
 
 
-def test_a_trainers_checkpoint_is_offered_only_once_it_is_finished(tmp_path, look):
-    save_as_trainer(tmp_path, 5, finish=False)
+def test_a_trainers_checkpoint_is_offered_only_once_it_is_finished(run, look):
+    save_as_trainer(run, 5, finish=False)
     assert look() is None
-    for step in (10, 5):  # as a copy of the folder would have them
-        save_as_trainer(tmp_path, step)
+    for step in (5, 10):
+        save_as_trainer(run, step)
     assert look() == "checkpoint-10"
-    (save_as_trainer(tmp_path, 15, finish=False) / "trainer_state.json").write_text('{"global')
+    (save_as_trainer(run, 15, finish=False) / "trainer_state.json").write_text('{"global')
     assert look() is None
-    save_as_trainer(tmp_path, 15)
+    save_as_trainer(run, 15)
     assert look() == "checkpoint-15"
 
 
-def test_a_checkpoint_that_is_being_rotated_out_is_never_offered(tmp_path, look):
-    old, new = (save_as_trainer(tmp_path, step) for step in (1, 2))
+def test_a_checkpoint_that_is_being_rotated_out_is_never_offered(run, look):
+    old, new = (save_as_trainer(run, step) for step in (1, 2))
     assert look() == "checkpoint-2"
     for folder in (old, new):
         (folder / "optimizer.pt").unlink()
@@ -67,26 +69,26 @@ def test_a_checkpoint_that_is_being_rotated_out_is_never_offered(tmp_path, look)
     assert look() is None
 
 
-def test_a_run_that_starts_over_is_newer_whatever_its_step(tmp_path, look):
-    save_as_trainer(tmp_path, 1000)
+def test_a_run_that_starts_over_is_newer_whatever_its_step(run, look):
+    save_as_trainer(run, 1000)
     assert look() == "checkpoint-1000"
-    save_as_trainer(tmp_path, 10)
+    save_as_trainer(run, 10)
     assert look() == "checkpoint-10"
 
 
-def test_a_file_is_offered_when_its_end_has_been_written(tmp_path, look):
-    (folder := tmp_path / "lightning_logs/version_0/checkpoints").mkdir(parents=True)
+def test_a_file_is_offered_when_its_end_has_been_written(run, look):
+    (folder := run / "lightning_logs/version_0/checkpoints").mkdir(parents=True)
     torch.save(torch.ones(9), path := folder / "epoch=0-step=9.ckpt")
     whole = path.read_bytes()
     path.write_bytes(whole[:-30])
     assert look() is None
     path.write_bytes(whole)
-    assert look() == path.name
+    assert run / look() == path
 
 
-def test_a_plain_folder_is_offered_again_when_it_is_saved_again(tmp_path, look):
+def test_a_plain_folder_is_offered_again_when_it_is_saved_again(run, look):
     for number in range(2):
-        torch.save(torch.ones(number + 1), tmp_path / "model.pt")
+        torch.save(torch.ones(number + 1), run / "model.pt")
         assert (look(), look()) == ("", None)
 
 
@@ -158,12 +160,12 @@ def test_follow_keeps_a_file_on_a_programs_newest_state(cli, donor, tmp_path):
         assert_equal(safetensors.torch.load_file(tmp_path / "m.safetensors"), model)
 
 
-def test_a_checkpoint_that_is_saved_again_in_place_is_never_offered_as_a_mix(tmp_path, look):
-    folder = save_as_trainer(tmp_path, 5)
+def test_a_checkpoint_that_is_saved_again_in_place_is_never_offered_as_a_mix(run, look):
+    folder = save_as_trainer(run, 5)
     assert look() == "checkpoint-5"
     safetensors.torch.save_file({"w": torch.ones(2)}, folder / "model.safetensors")
     assert look() is None
-    os.utime(save_as_trainer(tmp_path, 5) / "trainer_state.json", ns=(1, 1))
+    save_as_trainer(run, 5)
     assert look() == "checkpoint-5"
 
 
@@ -172,29 +174,196 @@ def make_older(paths, seconds):
         os.utime(path, (time.time() - seconds,) * 2)
 
 
-def test_a_watch_that_starts_in_the_middle_of_a_second_save_waits_for_its_end(tmp_path, look):
-    make_older((folder := save_as_trainer(tmp_path, 5)).iterdir(), 3600)
+def test_a_watch_that_starts_after_a_second_save_broke_off_names_it_until_it_is_mended(run, backup):
+    make_older(save_as_trainer(run, 4).iterdir(), 7200)
+    make_older((folder := save_as_trainer(run, 5)).iterdir(), 3600)
     safetensors.torch.save_file({"w": torch.ones(2)}, folder / "model.safetensors")
-    assert look() is None
-    save_as_trainer(tmp_path, 5)
-    assert look() == "checkpoint-5"
+    assert (backup.look(), backup.look()) == ("checkpoint-4", None)
+    assert "checkpoint-5 may be a mix" in backup.newer and "touch trainer_state.json" in backup.newer
+    (folder / "trainer_state.json").touch()
+    assert (backup.look(), backup.newer) == ("checkpoint-5", "")
 
 
-@pytest.mark.parametrize(("age", "waits"), [(0, True), (2 * SUSPECT_S, False)])
-def test_a_copy_whose_weights_came_last_is_offered_once_it_has_stood_still(tmp_path, age, waits):
-    make_older((folder := save_as_trainer(tmp_path, 5)).iterdir(), 3600)
-    make_older([folder / "model.safetensors"], age)
-    watcher = Watcher(tmp_path, [], 0.5)
-    if waits:
-        assert watcher.poll(0) is None and "checkpoint-5 has weights that are newer" in watcher.problem
-    assert watcher.poll(SUSPECT_S)[0].name == "checkpoint-5"
+def save(run, **values):
+    """Each file a little after the last, whatever the clock of the file system."""
+    for name, value in values.items():
+        (path := run / f"{name}.pt").parent.mkdir(exist_ok=True)
+        torch.save(value if isinstance(value, dict) else {"w": torch.tensor(value)}, path)
+        os.utime(path, ns=(time.time_ns(),) * 2)
 
 
-def test_a_step_is_not_offered_before_the_parts_that_the_last_one_had(tmp_path, look):
+def values(folder):
+    return {path.stem: torch.load(path)["w"].item() for path in folder.glob("*.pt")}
+
+
+def test_files_with_one_number_are_one_checkpoint(run, backup):
+    save(run, model_100=1, optimizer_100=1, ema_100=1, model_200=2, optimizer_200=2)
+    assert backup.look() == "model_100.pt" and "model_200.pt lacks ema_#.pt" in backup.newer
+    save(run, ema_200=2)
+    assert backup.look() == "model_200.pt" and backup.kept == []
+    assert values(backup.path) == {"model_200": 2, "optimizer_200": 2, "ema_200": 2}
+
+
+def test_offers_go_on_beside_a_best_file_a_growing_log_and_a_folder_of_samples(run, backup):
+    save(run, last=0, best=0)
+    for number in range(4):
+        (run / f"samples_epoch{number}").mkdir()
+        (run / f"samples_epoch{number}/0.png").write_bytes(b"\0")
+        (run / "train.log").write_text("step\n" * number)
+        save(run, last=number)
+        assert backup.look() == "" and values(backup.path) == {"last": number, "best": 0}
+    (run / "train.log").write_text("more")
+    assert backup.look() is None
+
+
+def test_a_file_that_is_never_saved_again_holds_up_one_save_and_says_so(run, backup):
+    save(run, vae=0, model=0)
+    assert backup.look() == ""
+    save(run, model=1)
+    assert backup.look() is None and "vae.pt was not saved with the rest" in backup.newer
+    for number in (2, 3):
+        save(run, model=number)
+        assert backup.look() == "" and values(backup.path) == {"model": number, "vae": 0}
+
+
+def test_suspicion_survives_a_restart_and_the_remedies_work(run, backup):
+    save(run, model=0, optimizer=0)
+    assert backup.look() == ""
+    for number in (1, 2, 3):
+        save(run, model=number)
+        backup.restart()
+        assert backup.look() is None and "optimizer.pt was not saved with the rest" in backup.newer
+    backup.restart(exclude=["optimizer.pt"])
+    assert backup.look() == "" and values(backup.path) == {"model": 3}
+    assert values(backup.path.with_suffix(".kept") / backup.kept[0]) == {"model": 0, "optimizer": 0}
+
+
+@pytest.mark.parametrize(
+    ("saved", "offered"),
+    [
+        ("model_v1.pt model_v2.pt model_v3.pt", "model_v3.pt"),
+        ("net9.pt opt9.pt net10.pt opt10.pt", "net10.pt opt10.pt"),
+        ("opt-125m_1.pt opt-125m_2.pt", "opt-125m_2.pt"),
+        ("loss_0.91.pt loss_0.30.pt", "loss_0.30.pt"),
+        ("step_1.pt step_2.pt final.pt", "final.pt step_2.pt"),
+        ("model_and_optimizer_5.pt", "model_and_optimizer_5.pt"),
+        ("model_1.ckpt optimizer_1.ckpt", "model_1.ckpt optimizer_1.ckpt"),
+        ("consolidated.00.pth consolidated.01.pth", "consolidated.00.pth consolidated.01.pth"),
+        ("epoch_1/a.pt final/b.pt", "b.pt"),
+        ("step_1/a.pt tmp-step_2/b.pt c.pt.tmp", "a.pt"),
+        ("modules.json model.pt 2_Dense/model.pt", "2_Dense/model.pt model.pt modules.json"),
+    ],
+)
+def test_what_is_one_checkpoint(run, backup, saved, offered):
+    for name in saved.split():
+        (path := run / name).parent.mkdir(exist_ok=True)
+        path.write_text("{}") if name.endswith(".json") else torch.save(torch.ones(1), path)
+        os.utime(path, ns=(time.time_ns(),) * 2)
+    assert backup.look() is not None and sorted(files(backup.path)) == offered.split()
+
+
+def test_a_file_from_the_future_does_not_outrank_the_saves_to_come(run, backup):
+    save(run, step_1=1)
+    make_older([run / "step_1.pt"], -(10**9))
+    watcher = Watcher(run, [], 0.5)
+    assert watcher.poll(lambda: time.time() - 9, id) is None and watcher.poll(time.time, id)
+    save(run, step_2=2)
+    assert watcher.poll(time.time, id).layout.origin.name == "step_2.pt"
+
+
+def test_a_job_that_starts_from_nothing_never_destroys_the_furthest_checkpoint(run, backup):
+    backup.path = backup.path.with_suffix(".pt")
+    (run / "config.json").write_text("{}")
+    for step in (900, 1000, 100, 200, 100, 100, 100, 100):
+        save(run, last={"step": step, "w": torch.rand(1)})
+        assert backup.look() == "" and torch.load(backup.path)["step"] == step
+    assert backup.kept == ["1-step-1000.pt", "4-step-100.pt", "5-step-100.pt"]
+    assert torch.load(run.parent / "backup.pt.kept/1-step-1000.pt")["step"] == 1000
+    backup.restart()
+    assert backup.look() == "" and len(backup.kept) == 3 and backup.kept[-1] == "5-step-100.pt"
+
+
+def test_a_higher_step_of_another_trainer_run_is_not_taken_for_a_later_one(run, backup):
+    for step, losses, kept in ((1, [9], []), (2, [9, 8], []), (3, [7, 6, 5], ["1-step-2"])):
+        state = {"global_step": step, "log_history": [{"loss": loss} for loss in losses]}
+        (save_as_trainer(run, step, finish=False) / "trainer_state.json").write_text(json.dumps(state))
+        assert backup.look() and backup.kept == kept
+
+
+def test_a_full_disk_costs_a_kept_copy_but_never_the_furthest(run, backup, monkeypatch):
+    for step in (9, 1, 1):
+        save(run, last={"step": step, "w": torch.rand(1)})
+        backup.look()
+    assert backup.kept == ["1-step-9", "2-step-1"]
+    monkeypatch.setattr(receiving, "check_space", lambda folder, _: check_space(folder, 2**62))
+    save(run, last={"step": 2})
+    with pytest.raises(LimitExceededError):
+        backup.look()
+    assert backup.kept == ["1-step-9"]
+
+
+@pytest.mark.parametrize("lacking", ["nothing", "links", "links and exchange"])
+def test_the_users_own_files_stay_in_place_while_they_are_open(run, backup, monkeypatch, lacking):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    if "links" in lacking:
+        monkeypatch.setattr(os, "link", refuse)
+    if "exchange" in lacking:
+        monkeypatch.setattr(moving, "exchange", lambda *_: False)
+    save(run, step_5=5)
+    backup.look()
+    for name in ("plots", "empty"):
+        (backup.path / name).mkdir()
+    with (backup.path / "eval.log").open("a", buffering=1) as log, (backup.path / "plots/a").open("ab", 0) as plot:
+        for step in (6, 1):
+            save(run, **{f"step_{step}": step})
+            assert backup.look() and values(backup.path) == {f"step_{step}": step}
+            print(step, file=log)
+            plot.write(b".")
+    assert (backup.path / "eval.log").read_text() == "6\n1\n" and (backup.path / "plots/a").read_text() == ".."
+    assert (backup.path / "empty").is_dir() and os.listdir(run.parent / "backup.kept/1-step-6") == ["step_6.pt"]
+
+
+def test_a_follower_that_is_killed_anywhere_in_a_swap_loses_nothing(run, backup, monkeypatch):
+    countdown = -1
+
+    def mortal(real):
+        def call(*arguments, **options):
+            nonlocal countdown
+            in_sink = sys._getframe(1).f_globals["__name__"].startswith(("p2psync._checkpoints.sink", "pathlib"))
+            if in_sink and (countdown := countdown - 1) == -1:
+                raise KeyboardInterrupt
+            return real(*arguments, **options)
+
+        return call
+
+    for name in ("rename", "replace", "link", "unlink", "rmdir"):
+        monkeypatch.setattr(os, name, mortal(getattr(os, name)))
+    save(run, last={"step": 99, "w": torch.tensor(99)})
+    backup.look()
+    with (backup.path / "notes").open("a", buffering=1) as notes:
+        for moment in itertools.count():
+            save(run, last={"step": 1, "w": torch.tensor(moment)})
+            countdown = moment
+            with contextlib.suppress(KeyboardInterrupt):
+                backup.look()
+            survived, countdown = countdown >= 0, -1
+            backup.restart()
+            assert backup.look() == "" and values(backup.path) == {"last": moment}
+            assert values(run.parent / "backup.kept/1-step-99") == {"last": 99}
+            notes.write(".\n")
+            if survived:
+                break
+    assert moment > 8 and (backup.path / "notes").read_text() == ".\n" * (moment + 1)
+    assert len(backup.kept) <= 3
+
+
+def test_a_step_is_not_offered_before_the_parts_that_the_last_one_had(run, look):
     def save(part):
-        (tmp_path / part).mkdir(parents=True)
-        torch.save(torch.ones(1), tmp_path / part / "__0_0.distcp")
-        (tmp_path / part / ".metadata").write_bytes(b"__0_0.distcp")
+        (run / part).mkdir(parents=True)
+        torch.save(torch.ones(1), run / part / "__0_0.distcp")
+        (run / part / ".metadata").write_bytes(b"__0_0.distcp")
 
     save("step-1/model")
     save("step-1/optimizer")
@@ -205,22 +374,26 @@ def test_a_step_is_not_offered_before_the_parts_that_the_last_one_had(tmp_path, 
     assert look() == "step-2"
 
 
-def test_follow_never_replaces_a_backup_by_an_earlier_step_and_keeps_the_users_files(
-    donor, joiner, tmp_path, monkeypatch
-):
-    def publish(step):
-        Offering(donor).publish(read_checkpoint(save_as_trainer(tmp_path / "run", step)), step)
+@pytest.mark.heavy
+def test_both_commands_name_what_is_not_offered_and_a_restart_needs_no_force(cli, run, tmp_path):
+    def says(process, words):
+        assert any(words in line for line in process.stderr)
 
-    def follow():
-        output = Output(tmp_path / "out", replace=False, follow=True)
-        with output.claimed():
-            receiver = receiving.Receiver(joiner, api.Request(peers=[donor.ticket]), output, Wish(output.path), None)
-            return next(receiver.follow()).parts[-1].step
-
-    publish(11)
-    assert follow() == 11
-    (tmp_path / "out/notes.txt").write_text("mine")
-    publish(1)
-    monkeypatch.setattr(receiving, "tell", lambda warning: "holds step 11" in warning and publish(12))
-    assert follow() == 12
-    assert (tmp_path / "out/notes.txt").read_text() == "mine" and torch.load(tmp_path / "out/optimizer.pt") == 12
+    save(run, model_8=8, optimizer_8=8, model_9=9, optimizer_9=9)
+    server, ticket = cli.serve(run, "--watch", "--identity", "keys")
+    follower = cli.start("fetch", ticket, "-o", "out", "--follow")
+    says(follower, "Wrote step 9 to")
+    save(run, model_9=90)
+    for process in (server, follower):
+        says(process, "not offered: model_9.pt may be a mix of two saves")
+    server.kill()
+    server.wait()
+    cli.start("serve", run, "--watch", "--identity", "keys", "--listen", parse_ticket(ticket).addresses[0])
+    says(follower, "offers step 8, which it saved before the step 9 that the output holds")
+    save(run, model_1=1, optimizer_1=1)
+    says(follower, "out.kept/1-step-9")
+    says(follower, "Wrote step 1 to")
+    follower.terminate()
+    assert "out.kept/1-step-9" in follower.stderr.read() and follower.wait() == 0
+    assert values(tmp_path / "out") == {"model_1": 1, "optimizer_1": 1}
+    assert values(tmp_path / "out.kept/1-step-9") == {"model_9": 9, "optimizer_9": 9}

@@ -16,14 +16,14 @@ import safetensors.torch
 import torch
 
 from p2psync import Node
-from p2psync._checkpoints.layout import LAYOUT, OTHERS, Layout
-from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
+from p2psync._checkpoints.layout import LAYOUT, OTHERS
+from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._cli.offering import Offering
 from p2psync._node import api
 from p2psync._store.files.snapshot import FileSnapshot
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import parse_ticket
-from tests.checkpoints.support import carry, run_fetch
+from tests.checkpoints.support import carry, claim, run_fetch
 from tests.net.support import RunningRelay
 from tests.support import MIB, holding_port, noise, once, rewrite, wait_until
 
@@ -195,8 +195,7 @@ def test_a_failed_write_leaves_the_old_output(cli, donor, tmp_path):
 
 def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor, tmp_path):
     def offer(name):
-        layout = Layout(folder=True, shards={"model.bin": None}, others=[name], skipped=["\x1b[2J"])
-        Offering(donor).publish(Checkpoint(layout, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}))
+        claim(donor, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}, skipped=["\x1b[2J"])
 
     offer("../../../escape.json")
     assert "outside the output folder" in cli.fails("fetch", donor.ticket, "-o", "out")
@@ -210,8 +209,7 @@ def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor,
 
 
 def publish_number(node, number):
-    layout = Layout(folder=True, shards={"model.bin": None}, others=["optimizer.pt"])
-    Offering(node).publish(Checkpoint(layout, torch.tensor(number), {"optimizer.pt": torch.tensor(number)}))
+    claim(node, torch.tensor(number), {"optimizer.pt": torch.tensor(number)})
 
 
 def fetch_numbers(tickets, folder):

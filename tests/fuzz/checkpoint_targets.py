@@ -18,11 +18,16 @@ import torch
 from p2psync import SyncError
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.formats import pieces, safetensors_file, sniff, torch_file
-from p2psync._checkpoints.layout import Entry, Kind, Layout
+from p2psync._checkpoints.layout import Entry, Kind, Layout, Origin
+from p2psync._checkpoints.sink import keeping
 from p2psync._checkpoints.sink.choice import Wanted, Wish, choose
 from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.sink.targets import Target
+from p2psync._checkpoints.source import memory
+from p2psync._checkpoints.source.lookout import Lookout, Memory
 from p2psync._checkpoints.source.read import read_checkpoint
+from p2psync._checkpoints.source.saves import Stamp, find_saves
+from p2psync._checkpoints.source.suspicion import judge
 from p2psync._cli.receiving import Contents
 from p2psync._format import manifest
 from p2psync._packing import pack, unpack_map
@@ -44,7 +49,7 @@ _ZERO = "global_step1/zero_pp_rank_0_mp_rank_00_"
 _FOLDERS = {
     "model.safetensors": (_SAFETENSORS, {}),
     "model.pt": (_saved({"w": torch.eye(3), "step": 1}), {}),
-    "config.json": (b'{"a": [1]}', {"model.safetensors": _SAFETENSORS}),
+    "config.json": (b'{"auto_map": {"a": ["m.A"]}}', {"model.safetensors": _SAFETENSORS, "m.py": b"from .m import A"}),
     "model.safetensors.index.json": (
         b'{"weight_map": {"w": "model-00001-of-00001.safetensors", "e": "model-00001-of-00001.safetensors"}}',
         {"model-00001-of-00001.safetensors": _SAFETENSORS},
@@ -84,8 +89,7 @@ def _as_lists(value):
 
 
 @target(
-    pack(Layout(folder=True, shards={"a/b.safetensors": ["w"]}, others=["c.json"], headers={"a": b"{}"}).to_state()),
-    pack(Layout(folder=True, shards={}, files={"d/e": Entry(Kind.CODE, 1)}).to_state()),
+    pack(Layout(folder=True, files={"d/e": Entry(Kind.CODE, 1)}, origin=Origin(only_file="d/e")).to_state()),
     pack({**_read("config.json", b"{}").layout.to_state(), "versions": {"default": KEY}, "mark": KEY}),
 )
 def checkpoint_layouts(data):
@@ -94,7 +98,7 @@ def checkpoint_layouts(data):
     except ValueError:
         return
     layout = Contents.of(types.SimpleNamespace(state=fields, step=0)).layout
-    paths = [*layout.paths, *(layout.files or ())]
+    paths = list(layout.files)
     for name, trust in itertools.product(["out", "out.pt", "out.safetensors"], [False, True]):
         with contextlib.suppress(CheckpointError):
             paths += choose(layout, Wish(Path(name), trust)).paths
@@ -135,11 +139,37 @@ _followed = Path(FOLDER.name, "followed.pt")
 _followed.touch()
 
 
+_stamps = [["", 0, _followed.stat().st_mtime_ns]]
+_copy = [Origin(), "contents", _stamps, "1-step-5.pt"]
+
+
 @target(
-    json.dumps({"version": 1, "step": 5, "files": [["", 0, _followed.stat().st_mtime_ns]]}).encode(), errors=REFUSALS
+    json.dumps({"version": 1, "step": 5, "files": _stamps}).encode(),
+    json.dumps({"version": 2, "written": [_copy], "kept": [_copy]}).encode(),
+    errors=REFUSALS,
 )
 def records_of_a_follow(data):
     (output := Output(_followed, replace=False, follow=True))._record.parent.mkdir(exist_ok=True)
     output._record.write_bytes(data)
-    output.would_go_back(1)
+    keeping.worth_keeping(output.kept)
     output.check([""])
+
+
+def _look(lookout, paths):
+    saves = find_saves({path: Stamp(1, number * 10**10) for number, path in enumerate(paths)}, {"latest": "a"})
+    return [list(lookout.candidates(saves, now)) for now in (1e9, 2e9)]
+
+
+[_save] = find_saves({"model.pt": Stamp(1, 5), "optimizer.pt": Stamp(1, 6)}, {})
+
+
+@target(memory.encode(Memory("source", habits={"": judge(_save, None)[1]})))
+def memories_of_a_watch(data):
+    _look(Lookout(memory.decode(data)), ["model.pt", "optimizer.pt"])
+
+
+@target(
+    b"model_1.pt ema_0.5.pt best.pt checkpoint-2/model.safetensors latest a/x_model_states.pt e=1.ckpt s-3/m/.metadata"
+)
+def names_in_a_watched_folder(data):
+    _look(Lookout(Memory()), [path for path in os.fsdecode(data).split() if all(path.split("/"))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import struct
@@ -24,6 +25,7 @@ _ALIGNMENT = 64
 # Before each storage, for a header with a name and 64-bit sizes.
 _HEADER_ROOM = 128
 _READ_BYTES = 4 << 20
+MAX_PICKLE_BYTES = 64 << 20
 
 
 def records(file: BinaryIO) -> dict[str, range]:
@@ -38,6 +40,15 @@ def records(file: BinaryIO) -> dict[str, range]:
     except (struct.error, ValueError, OverflowError, NotImplementedError, OSError) as error:
         raise zipfile.BadZipFile(error) from None
     return found
+
+
+def pickle_of(file: HeldFile) -> bytes:
+    """The start of an archive's pickle, to be searched and never loaded. Nothing if it is no archive."""
+    with contextlib.suppress(zipfile.BadZipFile):
+        for name, span in records(file.reader()).items() if file.read(0, 2) == b"PK" else ():
+            if name.endswith("/data.pkl"):
+                return file.read(span.start, min(len(span), MAX_PICKLE_BYTES))
+    return b""
 
 
 def read(file: HeldFile) -> Any:

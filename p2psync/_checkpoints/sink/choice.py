@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.formats import safetensors_file
-from p2psync._checkpoints.layout import MORE, OTHERS, RAW, Entry, Kind, Layout, invalid
+from p2psync._checkpoints.layout import OTHERS, RAW, Entry, Kind, Layout, invalid
 from p2psync._checkpoints.names import Format
 from p2psync._text import printable
 
 DEFAULT = "default"
 _FORMATS = {Format.SAFETENSORS: Kind.SAFETENSORS, Format.TORCH: Kind.TORCH, None: Kind.DATA}
-_UPGRADE = "It runs an earlier release of p2psync, which cannot send them. Have it upgrade, and fetch with --trust."
 
 
 class Wanted(NamedTuple):
@@ -42,6 +41,8 @@ class Choice:
     """Those of `skipped` that `--trust` would write."""
     omitted: list[str] = field(default_factory=list)
     """The weights and training state that `--include` leaves out."""
+    modes: dict[str, int] = field(default_factory=dict)
+    """The most that each file and folder of the output may allow, by its path."""
 
     @property
     def paths(self) -> list[str]:
@@ -66,33 +67,9 @@ def choose(layout: Layout | None, wish: Wish, name: str = DEFAULT) -> Choice:
         if wanted is None:
             raise CheckpointError("the peer serves one state, not a folder. Give an output that ends in .pt.")
         return Choice(False, {name: {"": Wanted(_FORMATS[wanted], functools.partial(_whole_state, wish))}})
-    files = layout.files or {path: Entry(_FORMATS[names.format_of(path)], 0) for path in layout.paths}
-    if layout.files is None:
-        _check_earlier_donor(layout, files, wish)
     if wanted is None and layout.folder:
-        return _folder(layout, files, wish)
-    return _single_file(layout, files, wish, wanted)
-
-
-def _check_earlier_donor(layout: Layout, files: dict[str, Entry], wish: Wish) -> None:
-    """It tells only the names of what it left out."""
-    has_model = any(names.format_of(path) and not names.is_training_state(path) for path in files)
-    lost = [
-        path
-        for path in layout.skipped
-        if names.is_torch_weights(path)
-        or names.is_hidden_index(path)
-        or (names.is_other_weights(path) and not has_model)
-    ]
-    if wish.include:
-        lost = [path for path in lost if names.format_of(wish.output) is None and names.matches(path, wish.include)]
-    if lost:
-        raise CheckpointError(f"the peer left out files that the checkpoint needs: {names.listed(lost)}. {_UPGRADE}")
-    if wish.trust and (altered := [path for path, entry in files.items() if entry.kind is Kind.TORCH]):
-        raise CheckpointError(
-            f"the peer runs an earlier release of p2psync, which cannot send {names.listed(altered)} byte for byte. "
-            "Have it upgrade, or fetch without --trust."
-        )
+        return _folder(layout, layout.files, wish)
+    return _single_file(layout, layout.files, wish, wanted)
 
 
 def _folder(layout: Layout, files: dict[str, Entry], wish: Wish) -> Choice:
@@ -105,18 +82,18 @@ def _folder(layout: Layout, files: dict[str, Entry], wish: Wish) -> Choice:
     included = [path for path in files if not wish.include or names.matches(path, wish.include)]
     untrusted = {path for path in included if not wish.trust and _needs_trust(path, files[path])}
     _refuse_without_trust([path for path in untrusted if files[path].needed or len(untrusted) == len(included)])
-    choice = Choice(True, {name: {} for name in (RAW, MORE, OTHERS, DEFAULT)})
+    choice = Choice(True, {name: {} for name in (RAW, OTHERS, DEFAULT)})
     choice.needed = {path for path in included if files[path].needed}
     choice.untrusted = untrusted
     choice.omitted = sorted({path for path, entry in files.items() if entry.needed} - set(included))
-    others = set(layout.others)
+    choice.modes = layout.modes | {path: files[path].mode for path in included}
     for path in included:
         if path not in untrusted:
-            state, wanted = _source(layout, others, path, files[path], wish.trust)
+            state, wanted = _source(layout, path, files[path], wish.trust)
             choice.states[state][path] = wanted
             choice.size += files[path].size
     choice.states = {name: wanted for name, wanted in choice.states.items() if wanted}
-    choice.skipped = sorted(untrusted | (set(layout.skipped) - files.keys()))
+    choice.skipped = sorted(untrusted | set(layout.skipped))
     return choice
 
 
@@ -140,7 +117,7 @@ def _refuse_without_trust(paths: list[str]) -> None:
         )
 
 
-def _source(layout: Layout, others: set[str], path: str, entry: Entry, trust: bool) -> tuple[str, Wanted]:
+def _source(layout: Layout, path: str, entry: Entry, trust: bool) -> tuple[str, Wanted]:
     """The state that a file comes in."""
     if entry.kind.needs_trust or (trust and entry.kind is Kind.TORCH):
         return RAW, Wanted(Kind.DATA, lambda raw: _item(path, _item("files", raw)))
@@ -148,19 +125,21 @@ def _source(layout: Layout, others: set[str], path: str, entry: Entry, trust: bo
     if path in layout.shards:
         return DEFAULT, Wanted(entry.kind, functools.partial(_shard, path, layout.shards[path]), header)
     # A folder with no main weights still gives `node.fetch(ticket)` something: its files by path.
-    state = MORE if path not in others else OTHERS if layout.shards else DEFAULT
+    state = OTHERS if layout.shards else DEFAULT
     return state, Wanted(entry.kind, functools.partial(_item, path), header)
 
 
 def _single_file(layout: Layout, files: dict[str, Entry], wish: Wish, wanted: Format | None) -> Choice:
-    skipped = sorted(set(layout.skipped) - files.keys())
-    if len(files) == 1 and not wish.include:
-        [(path, entry)] = files.items()
+    skipped = layout.skipped
+    only = next(iter(files)) if len(files) == 1 else layout.origin and layout.origin.only_file
+    if only and only in files and not wish.include:
+        path, entry = only, files[only]
         same_kind = wanted is names.format_of(path) and (wanted or wish.output.suffix == PurePath(path).suffix)
         if same_kind:
             _refuse_without_trust([path] if _may_be_pickle_or_code(path, entry) and not wish.trust else [])
-            state, source = _source(layout, set(layout.others), path, entry, wish.trust)
-            return Choice(False, {state: {"": source}}, skipped, entry.size)
+            state, source = _source(layout, path, entry, wish.trust)
+            skipped = sorted({*skipped, *files} - {path})
+            return Choice(False, {state: {"": source}}, skipped, entry.size, modes=_mode_of_one(layout, [path]))
         if wanted is None or not layout.shards:
             ending = f"ends in {printable(suffix)}" if (suffix := PurePath(path).suffix) else "has no suffix"
             what = "one state, not a folder" if layout.shards else f"one file, {printable(path)}"
@@ -168,17 +147,38 @@ def _single_file(layout: Layout, files: dict[str, Entry], wish: Wish, wanted: Fo
     if not layout.shards or wanted is None:
         remedy = "Give a folder as the output" if layout.folder else "Fetch it whole, without --include"
         raise CheckpointError(f"the peer serves no single set of weights that could be written so. {remedy}.")
-    header = layout.headers.get(layout.paths[0]) if wanted is Format.SAFETENSORS and len(layout.shards) == 1 else None
+    header = (
+        layout.headers.get(next(iter(layout.shards)))
+        if wanted is Format.SAFETENSORS and len(layout.shards) == 1
+        else None
+    )
     if not wish.include:
         _check_lossless(layout, files, wanted, header)
-        skipped = sorted(layout.skipped)
+        skipped = sorted(
+            {*skipped, *(path for path in files if path not in layout.shards and not names.is_index(path))}
+        )
     source = Wanted(_FORMATS[wanted], functools.partial(_whole_state, wish), None if wish.include else header)
-    return Choice(False, {DEFAULT: {"": source}}, skipped)
+    return Choice(False, {DEFAULT: {"": source}}, skipped, modes=_mode_of_one(layout, layout.shards))
+
+
+def _mode_of_one(layout: Layout, paths: Iterable[str]) -> dict[str, int]:
+    """A file that is made from these is as private as any of them, and as the folders that they lie in."""
+    mode = 0o777
+    for path in paths:
+        mode &= layout.files[path].mode
+        for parent in PurePath(path).parents:
+            entered = layout.modes.get(parent.as_posix() if parent.parts else "", 0o777)
+            mode &= 0o700 | (0o070 if entered & 0o010 else 0) | (0o007 if entered & 0o001 else 0)
+    return {"": mode}
 
 
 def _check_lossless(layout: Layout, files: dict[str, Entry], wanted: Format, header: bytes | None) -> None:
-    lost = {path for path in layout.others if not names.is_index(path)}
-    if lost := lost | {path for path, entry in files.items() if entry.needed and path not in layout.shards}:
+    lost = {
+        path
+        for path, entry in files.items()
+        if entry.needed or (names.is_description(path) and not names.is_index(path))
+    }
+    if lost := lost - layout.shards.keys():
         raise CheckpointError(
             f"the peer serves a folder, and one file would lose {names.listed(lost)}. Give a folder as the output."
         )

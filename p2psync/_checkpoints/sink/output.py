@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
-import json
+import logging
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from p2psync._checkpoints import CheckpointError, names
+from p2psync._checkpoints.sink import keeping, moving
+from p2psync._checkpoints.sink.keeping import Copy
+from p2psync._checkpoints.sink.moving import files_in, stamps_of
+from p2psync._checkpoints.sink.record import Record
+from p2psync._checkpoints.sink.shelf import Shelf
 from p2psync._text import printable
 
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
+_log = logging.getLogger("p2psync")
 
 
 class Output:
@@ -36,6 +39,8 @@ class Output:
         self._work = self.path.parent / f".{self.path.stem if named_as_file else self.path.name}.p2psync"
         self._staging = self._work / "staging"
         self._record = self._work / "written.json"
+        self._outgoing = self._work / "outgoing"
+        self.shelf = Shelf(self.path)
         self._alike: dict[str, str] | None = None
         self.spare = self._work / "spare"
         self.cache = self._work / "cache"
@@ -50,7 +55,7 @@ class Output:
         if not self.is_folder or (self.path / path).is_file():
             return self.path / path
         if self._alike is None:
-            self._alike = {_without_step(old): old for old in sorted(_files(self.path))}
+            self._alike = {_without_step(old): old for old in sorted(files_in(self.path))}
         return self.path / old if (old := self._alike.get(_without_step(path))) else None
 
     @contextlib.contextmanager
@@ -74,6 +79,7 @@ class Output:
             except OSError:
                 pass  # some cluster file systems have no locks
             try:
+                self._finish_a_swap()
                 yield
             except BaseException:
                 if not any(path.is_file() and path.stat().st_size for path in self._work.rglob("*")):
@@ -112,8 +118,8 @@ class Output:
                 f"{shown} is in use as a mount point or the current folder, so it cannot be replaced. "
                 f"Give a new folder inside it, such as {printable(self.path / 'model')}."
             )
-        ours = self._written()
-        foreign = (_files(self.path) if is_folder else {""}) - ours
+        ours = self._ours()
+        foreign = (files_in(self.path) if is_folder else {""}) - ours
         if foreign and not self._replace and not ours:
             raise CheckpointError(f"{shown} exists. Give another output, or --force to replace it.")
         if is_folder and incoming is not None and ours:
@@ -126,41 +132,95 @@ class Output:
         if foreign and incoming is not None and not self._replace:
             raise CheckpointError(f"{shown} has changed since it was fetched. Give another output, or --force.")
 
-    def would_go_back(self, step: int) -> int | None:
-        """The later step that a `follow` has left here, if it has. A restarted run must not replace its own backup."""
-        held = self._recorded().get("step") if self._written() and not self._replace else None
-        return held if isinstance(held, int) and held > step else None
+    @property
+    def held(self) -> Copy | None:
+        """What a `follow` has left here, with those of its files that are still as they were."""
+        stamps = stamps_of(self.path) if (written := self._recorded().written) else frozenset()
+        found = [copy._replace(stamps=copy.stamps & stamps) for copy in written if copy.stamps & stamps]
+        return max(found, key=lambda copy: len(copy.stamps), default=None)
 
-    def commit(self, step: int = 0) -> None:
-        """Move what was staged into place, in one step."""
+    @property
+    def kept(self) -> list[Copy]:
+        return self.shelf.present(self._recorded().kept)
+
+    def make_room(self) -> Copy | None:
+        """Give up the oldest copy that is kept, unless it is the furthest. A backup that stops would be worse."""
+        kept = self.kept
+        spare = next((copy for copy in kept if copy not in keeping.furthest(kept)), None)
+        if spare is not None:
+            self.shelf.remove(spare)
+        return spare
+
+    def commit(self, modes: Mapping[str, int] | None = None, new: Copy | None = None) -> None:
+        """Move what was staged into place, in one step. A follower says what it is."""
         staged = self.staged("")
-        self.check(_files(staged) if self.is_folder else [""])  # hours may have passed
-        if self.path.exists():
-            shutil.copymode(self.path, staged)
-        for folder, _, _ in os.walk(staged):
-            _sync_folder(Path(folder))
-        if self._follow:  # both, since a kill may come on either side of the swap
-            ours = self._written()
-            stamps = [*_stamps(staged), *(stamp for stamp in _stamps(self.path) if stamp[0] in ours)]
-            self._record.with_suffix(".new").write_text(json.dumps({"version": 1, "step": step, "files": stamps}))
-            self._record.with_suffix(".new").replace(self._record)
-            for path in _files(self.path) - ours - _files(staged) if self.is_folder else ():  # the user's own
-                (staged / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(self.path / path, staged / path, follow_symlinks=False)
+        incoming = files_in(staged) if self.is_folder else {""}
+        self.check(incoming)  # hours may have passed
+        self._set_modes_and_times(staged, incoming, modes or {})
+        moving.sync_folders(staged)
+        ours = self._ours()
+        record = self._note(new._replace(stamps=stamps_of(staged))) if self._follow and new is not None else Record()
         if not self.is_folder or not self.path.exists():
             staged.replace(self.path)
         else:
-            self._swap(staged)
-        _sync_folder(self.path.parent)
+            self._swap(staged, files_in(self.path) - ours - incoming)
+            moving.move_over(self._outgoing, self.path, ours | incoming)
+        moving.sync_folders(self.path.parent, below=False)
+        if record.written:
+            wanted = keeping.worth_keeping(record.kept)
+            for copy in record.kept:
+                if copy not in wanted:
+                    self.shelf.remove(copy)
+            Record(record.written[-1:], wanted).write(self._record)
         for spent in (self._staging, self.spare, self.cache):
             shutil.rmtree(spent, ignore_errors=True)
 
-    def _swap(self, staged: Path) -> None:
+    def _note(self, new: Copy) -> Record:
+        """Record what is about to be replaced, and keep it if need be."""
+        held, kept = self.held, self.kept
+        record = Record([new] if held is None else [held, new], kept)
+        is_kept = held is not None and any(copy.contents == held.contents for copy in kept if copy.contents)
+        if keep := held is not None and not is_kept and keeping.must_keep(held, new):
+            kept.append(self.shelf.place_for(record.written[0]))
+        record.write(self._record)  # first, so that a kill leaves no copy that nothing would remove
+        if keep:
+            kept[-1] = self.shelf.add(kept[-1])
+        return record
+
+    def _set_modes_and_times(self, staged: Path, files: set[str], modes: Mapping[str, int]) -> None:
+        """Nothing is more open than at the peer, or than what it replaces. A peer's mode can only take rights away."""
+        now, open_to_others = time.time_ns(), []
+        for path in files | {parent.as_posix() for file in files for parent in Path(file).parents[:-1]} | {""}:
+            given = modes.get(path, 0o777) | 0o700
+            before = (staged / path).stat().st_mode & 0o7777
+            mode = before & (given | 0o7000)
+            with contextlib.suppress(OSError):
+                old = (self.path / path).stat().st_mode & (0o3777 if path not in files else 0o777)
+                mode = mode & _readers(old) if path else old & _readers(given)
+            with contextlib.suppress(OSError):  # buckets and Windows shares refuse both
+                if path in files:  # one time for all, so that `serve --watch` takes them for one save
+                    os.utime(staged / path, ns=(now, now))
+            with contextlib.suppress(OSError):
+                if mode != before:
+                    os.chmod(staged / path, mode)
+            if (staged / path).stat().st_mode & 0o044 & ~given:
+                open_to_others.append(path or self.path.name)
+        if open_to_others:
+            _log.warning(
+                "this file system cannot keep files private, so other users may read what the peer keeps from "
+                "them: %s. To prevent that, give an output on another disk.",
+                names.listed(open_to_others),
+            )
+
+    def _swap(self, staged: Path, users_own: Collection[str]) -> None:
         # The old folder must not end up where a later fetch builds: that would write into files that may be in use.
-        shutil.rmtree(self.spare, ignore_errors=True)
-        staged = staged.rename(self.spare)
+        staged = staged.rename(self._outgoing)
         try:
-            if not _exchange(staged, self.path):
+            for path in users_own:  # so that they are never absent. Without links, they follow in a moment.
+                with contextlib.suppress(OSError):
+                    (staged / path).parent.mkdir(parents=True, exist_ok=True)
+                    os.link(self.path / path, staged / path, follow_symlinks=False)
+            if not moving.exchange(staged, self.path):
                 # The old folder waits in plain sight, where it survives a kill between the two renames.
                 old = self.path.rename(f"{self.path}.old-{secrets.token_hex(4)}")
                 try:
@@ -168,51 +228,35 @@ class Output:
                 except BaseException:
                     old.rename(self.path)
                     raise
-                shutil.rmtree(old)
+                old.rename(self._outgoing)
         except OSError:
             with contextlib.suppress(OSError):
+                for path in users_own:
+                    (staged / path).unlink(missing_ok=True)
                 staged.rename(self.staged(""))
             raise
 
-    def _written(self) -> set[str]:
-        """The files of the output that are as a `follow` left them."""
-        with contextlib.suppress(OSError, LookupError, TypeError):
-            recorded = set(map(tuple, self._recorded()["files"]))
-            return {stamp[0] for stamp in recorded.intersection(_stamps(self.path))}
-        return set()
+    def _finish_a_swap(self) -> None:
+        """A kill may have come before the user's own files were moved out of the folder that was replaced."""
+        if not self._outgoing.exists():
+            return
+        if (written := Record.read(self._record).written) and self.path.is_dir():
+            replaced = stamps_of(self._outgoing) & written[0].stamps
+            moving.move_over(self._outgoing, self.path, {path for path, _, _ in replaced | written[-1].stamps})
+        else:
+            shutil.rmtree(self._outgoing)
 
-    def _recorded(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            if self._follow and (record := json.loads(self._record.read_text()))["version"] == 1:
-                return dict(record)
-        return {}
+    def _ours(self) -> set[str]:
+        return {path for path, _, _ in held.stamps} if (held := self.held) else set()
+
+    def _recorded(self) -> Record:
+        return Record.read(self._record) if self._follow else Record()
 
 
-def _stamps(output: Path) -> list[tuple[str, int, int]]:
-    paths = _files(output) if output.is_dir() else [""] * output.exists()
-    return [(path, (found := (output / path).lstat()).st_size, found.st_mtime_ns) for path in paths]
+def _readers(mode: int) -> int:
+    """All rights for the owner, and for the group and the others if this mode lets them read."""
+    return 0o7700 | (0o070 if mode & 0o040 else 0) | (0o007 if mode & 0o004 else 0)
 
 
 def _without_step(path: str) -> str:
     return re.sub(r"\d+(?=[^/]*/)|(?<=step.)\d+|(?<=epoch.)\d+", "", path)
-
-
-def _files(folder: Path) -> set[str]:
-    entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
-    return {entry.relative_to(folder).as_posix() for entry in entries}
-
-
-def _exchange(one: Path, other: Path) -> bool:
-    """Swap two folders atomically, where the system and the file system can."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    arguments = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE
-    return renameat2 is not None and renameat2(*arguments) == 0
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.formats import torch_file
 from p2psync._checkpoints.layout import Kind
 from p2psync._checkpoints.source.examine import Examined, Unusable
 from p2psync._checkpoints.source.folder import Folder
+from p2psync._text import printable
 
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\..*)")
 _DCP_FILE = re.compile(rb"__\d+_\d+\.distcp")
@@ -19,18 +20,23 @@ _ZERO_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_\d+_optim_states\.pt")
 # The key, its place in the pickle's memo, and a number of one or two bytes.
 _ZERO_RANKS = re.compile(rb"(?s)dp_world_size(?:q.|r....)(?:K(.)|M(..))")
 _MAX_TAG_BYTES = 255
-_MAX_PICKLE_BYTES = 64 << 20
+_MAX_TEXT_BYTES = 16 << 20
+_RELATIVE_IMPORT = re.compile(rb"(?m)^\s*from\s+\.(\w*)\s+import\s+\(?\s*(\w+)")
 _FINISH = "Finish the download or the save first"
 
 
 class Completeness:
-    def __init__(self, folder: Folder, good: Mapping[str, Examined], bad: Mapping[str, Unusable]) -> None:
+    def __init__(
+        self, folder: Folder, good: Mapping[str, Examined], bad: Mapping[str, Unusable], withheld: Collection[str]
+    ) -> None:
+        self._withheld = withheld
         self._folder = folder
         self._good = good
         self._bad = bad
         self._with_model = {posixpath.dirname(path) for path in good if self._is_model(path)}
         self.shards: dict[str, list[str]] = {}
         """For each index that is not a stray."""
+        self._code: set[str] = set()
 
     def check(self) -> None:
         """Raises `CheckpointError`, which names the file."""
@@ -39,8 +45,10 @@ class Completeness:
             if names.is_index(path):
                 self._check_index(path)
             elif name == ".metadata":
-                found = _DCP_FILE.findall(self._folder.files[path].read(0, _MAX_PICKLE_BYTES))
+                found = _DCP_FILE.findall(self._folder.files[path].read(0, torch_file.MAX_PICKLE_BYTES))
                 self._require(path, {posixpath.join(directory, file.decode()) for file in found}, filled=True)
+            elif name.endswith("config.json"):
+                self._check_auto_map(path)
             elif name == "latest":
                 self._check_deepspeed(path)
             elif name.endswith(".distcp") and not self._is_excluded(index := posixpath.join(directory, ".metadata")):
@@ -52,13 +60,13 @@ class Completeness:
                 if not any(path in shards for shards in self.shards.values()):
                     self._require(path, siblings, "belongs with shards")
         for path, problem in self._bad.items():
-            if problem.begun or self._is_missed(path):
+            if problem.begun or (path not in self._withheld and self._is_missed(path)):
                 raise self._refusal(path)
 
     def is_needed(self, path: str) -> bool:
         """Whether a copy is of no use without this good file."""
         found = self._good[path]
-        if path.endswith(".distcp") or names.is_hidden_index(path):
+        if path.endswith(".distcp") or names.is_hidden_index(path) or path in self._code:
             return True
         if found.kind in (Kind.CODE, Kind.DATA):  # such as TorchScript, or weights for another runtime
             return found.has_tensors and not self._has_native_model(path)
@@ -85,7 +93,7 @@ class Completeness:
             return not (directory in self._with_model or (above and not is_part))
         if names.is_other_weights(path):
             return not self._with_model
-        is_description = names.is_in_layout_1(path) and not names.format_of(path) and not path.lower().endswith(".md")
+        is_description = names.is_description(path) and names.stays_inside(path) and not path.lower().endswith(".md")
         return names.is_hidden_index(path) or (is_description and directory in self._with_model)
 
     def _is_excluded(self, path: str) -> bool:
@@ -118,6 +126,24 @@ class Completeness:
             self._require(path, shards, filled=True)
             self.shards[path] = shards
 
+    def _check_auto_map(self, config: str) -> None:
+        """It names the code of a model, which `transformers` loads from beside it, with what that code imports."""
+        files, directory = self._folder.files, posixpath.dirname(config)
+        modules = _local_modules(files[config].read(0, _MAX_TEXT_BYTES))
+        while modules:
+            path = posixpath.join(directory, f"{modules.pop()}.py")
+            if path in self._bad or self._is_excluded(path):
+                problem = (
+                    f"that file {self._bad[path]}" if path in self._bad else "--exclude leaves it out. Exclude less"
+                )
+                raise CheckpointError(
+                    f"the auto_map of {self._folder.show(config)} needs {printable(path)}, but {problem}."
+                )
+            if path in self._good and path not in self._code:
+                self._code.add(path)
+                imports = _RELATIVE_IMPORT.findall(files[path].read(0, _MAX_TEXT_BYTES))
+                modules += [(module or name).decode() for module, name in imports]
+
     def _check_deepspeed(self, latest: str) -> None:
         """`latest` names the folder of a step, in which each rank saves its own part."""
         files, directory = self._folder.files, posixpath.dirname(latest)
@@ -137,11 +163,16 @@ class Completeness:
         self._require(latest, wanted, "names a step with files")
 
     def _count_ranks(self, path: str) -> int:
-        file = self._folder.files[path]
-        if self._good[path].kind in (Kind.TORCH, Kind.PICKLE) and file.read(0, 2) == b"PK":
-            for name, span in torch_file.records(file.reader()).items():
-                if name.endswith("/data.pkl") and (
-                    found := _ZERO_RANKS.search(file.read(span.start, min(len(span), _MAX_PICKLE_BYTES)))
-                ):
-                    return int.from_bytes(found[1] or found[2], "little")
-        return 0
+        found = _ZERO_RANKS.search(torch_file.pickle_of(self._folder.files[path]))
+        return int.from_bytes(found[1] or found[2], "little") if found else 0
+
+
+def _local_modules(config: bytes) -> list[str]:
+    """An entry is `module.Class`, or for a tokenizer a list of those. After `repository--`, it is elsewhere."""
+    try:
+        auto_map = json.loads(config)["auto_map"]
+        entries = auto_map.values() if isinstance(auto_map, dict) else [auto_map]
+        classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return []
+    return [name.rpartition(".")[0] for name in classes if isinstance(name, str) and "--" not in name]

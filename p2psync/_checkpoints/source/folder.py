@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,23 +26,33 @@ class Folder:
     left_out: list[str] = field(default_factory=list)
     """Hidden or excluded. A folder ends in a slash."""
     excluded: list[str] = field(default_factory=list)
+    modes: dict[str, int] = field(default_factory=dict)
+    """Of the folders. The top one has the empty path."""
+    asked_for: set[str] = field(default_factory=set)
+    """The files that the user has named, which are shared whatever they hold."""
 
     def show(self, path: str) -> str:
         return printable(self.root if self.is_file else self.root / path)
 
 
-def open_folder(root: Path, exclude: Sequence[str] = (), only: Sequence[str] | None = None) -> Folder:
-    """`only` names the entries of `root` that belong to the checkpoint, if not all do."""
+def open_folder(
+    root: Path, exclude: Sequence[str] = (), secrets: Sequence[str] = (), paths: Iterable[str] | None = None
+) -> Folder:
+    """`paths` are the files that belong to the checkpoint, if not all do."""
     if root.is_file():
         name = root.name if names.stays_inside(root.name) else f"model{root.suffix[:16]}"
-        return Folder(root, True, {name if names.stays_inside(name) else "model": HeldFile.open(root)})
+        name = name if names.stays_inside(name) else "model"
+        return Folder(root, True, {name: HeldFile.open(root)}, asked_for={name})
     if not root.is_dir():
         raise CheckpointError(f"{printable(root)} is not a file or a folder. Check the path.")
     folder = Folder(root)
-    for path in walk(root, exclude, only):
+    for path in walk(root, lambda inner: names.matches(inner, exclude)) if paths is None else sorted(paths):
+        if any(_is_named(root, path, secret) for secret in secrets):
+            folder.asked_for.add(path)
         if names.matches(path, exclude):
             folder.excluded.append(path)
-        if path.endswith("/") or names.is_hidden(path) or folder.excluded[-1:] == [path]:
+        hidden = names.is_hidden(path) and path not in folder.asked_for
+        if path.endswith("/") or hidden or folder.excluded[-1:] == [path]:
             folder.left_out.append(path)
         elif not names.stays_inside(path):
             folder.unreadable[path] = "has a name that cannot travel. Rename it, or move it nearer the top"
@@ -57,33 +67,49 @@ def open_folder(root: Path, exclude: Sequence[str] = (), only: Sequence[str] | N
                     if (root / path).is_file()
                     else "is a broken link or not a file. Restore or remove it"
                 )
+    for inner in {"", *(str(parent) for path in folder.files for parent in Path(path).parents[:-1])}:
+        folder.modes[inner] = (root / inner).stat().st_mode & 0o777
     return folder
 
 
-def walk(root: Path, exclude: Sequence[str] = (), only: Sequence[str] | None = None) -> Iterator[str]:
+def _is_named(root: Path, path: str, name: str) -> bool:
+    """By its own name, by its path in the folder, or as the shell would complete it. A pattern names nothing."""
+    return name in (path, os.path.basename(path)) or os.path.abspath(name) == os.path.abspath(root / path)
+
+
+def walk(root: Path, is_excluded: Callable[[str], bool]) -> Iterator[str]:
     """Each file's relative path, and with a closing slash each folder that is not entered.
 
     Links to files count as files, since a hub snapshot consists of them.
     """
 
     def visit(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
-        for name in sorted(os.listdir(folder) if prefix or only is None else only):
-            entry, path = folder / name, prefix + name
-            if not os.path.isdir(entry):
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:  # it cannot be read, or has just been deleted
+            if isinstance(error, PermissionError) and not prefix:
+                raise
+            yield from [prefix] if prefix else []
+            return
+        for entry in entries:
+            path = prefix + entry.name
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 yield path
-            elif name.startswith(".") or names.matches(path, exclude) or not _is_worth_entering(entry, above):
+            elif entry.name.startswith(".") or is_excluded(path) or not _is_worth_entering(Path(entry), above):
                 yield f"{path}/"
             else:
-                yield from visit(entry, f"{path}/", above | {entry.resolve()})
+                yield from visit(Path(entry), f"{path}/", above | {Path(entry).resolve()})
 
     return visit(root, "", frozenset([root.resolve()]))
 
 
 def _is_worth_entering(folder: Path, above: frozenset[Path]) -> bool:
     """A link is followed only to weights, so that it neither loops nor shares a data set."""
+    if not folder.is_symlink():
+        return True
     with contextlib.suppress(OSError):
         inside = os.listdir(folder)
         target = folder.resolve()
         related = any(target.is_relative_to(other) or other.is_relative_to(target) for other in above)
-        return not folder.is_symlink() or (not related and any(map(names.is_torch_weights, inside)))
+        return not related and any(map(names.is_torch_weights, inside))
     return False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import posixpath
+import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from p2psync import _limits
 from p2psync._checkpoints import CheckpointError, names
@@ -16,6 +18,7 @@ from p2psync._checkpoints.layout import Entry, Kind, Layout
 from p2psync._checkpoints.source.completeness import Completeness
 from p2psync._checkpoints.source.examine import Examined, Unusable, examine
 from p2psync._checkpoints.source.folder import Folder, open_folder
+from p2psync._checkpoints.source.secret import secret_in
 from p2psync._store.files.held import Changed, HeldFile
 from p2psync._text import printable
 
@@ -28,6 +31,8 @@ _PREFERRED = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+_KINDS: dict[names.Format | None, Kind] = {names.Format.SAFETENSORS: Kind.SAFETENSORS, names.Format.TORCH: Kind.TORCH}
+_CONFIGURATION = re.compile(r"((adapter|generation|tokenizer|(pre)?processor)_)?config\.json|trainer_state\.json")
 # A checkpoint is copied if it takes at most this share of the memory that is available.
 EASY_SHARE = 0.5
 # Small files are copied in any case, up to this much in all: logs and settings are often rewritten.
@@ -42,20 +47,22 @@ class Checkpoint:
     weights: Any
     """What `load_state_dict` or `torch.load` would deal in, with all shards merged."""
     others: dict[str, Any]
-    """By path: the state in a weights file, or the bytes of any other file as a uint8 array."""
-    more: dict[str, Any] = field(default_factory=dict)
-    """For the files that need no trust and are in neither of those: a torch file's state, or else the pieces."""
+    """For the rest of the files that need no trust, by path: the state in a file of weights, or else the pieces."""
     raw: dict[str, Any] = field(default_factory=dict)
     """The pieces of each torch file, pickle and piece of code."""
     files: dict[str, HeldFile] = field(default_factory=dict)
+    withheld: dict[str, str] = field(default_factory=dict)
+    """For each file that is not shared because of a secret, what kind that is."""
 
     @property
     def is_on_disk(self) -> bool:
         return any(file.copy is None for file in self.files.values())
 
 
-def read_checkpoint(path: Path, *, exclude: Sequence[str] = (), share: float = EASY_SHARE) -> Checkpoint:
-    return read_folder(open_folder(path, exclude), share)
+def read_checkpoint(
+    path: Path, *, exclude: Sequence[str] = (), secrets: Sequence[str] = (), share: float = EASY_SHARE
+) -> Checkpoint:
+    return read_folder(open_folder(path, exclude, secrets), share)
 
 
 def read_folder(folder: Folder, share: float) -> Checkpoint:
@@ -63,25 +70,38 @@ def read_folder(folder: Folder, share: float) -> Checkpoint:
     fits = sum(file.size for file in folder.files.values()) <= share * _limits.memory_available()
     room = _SMALL_FILES_BYTES
     good: dict[str, Examined] = {}
+    withheld = {}
     bad = {path: Unusable(problem) for path, problem in folder.unreadable.items()}
     for path, file in folder.files.items():
         try:
             if fits or file.size <= min(_SMALL_FILE_BYTES, room):
                 room -= file.size
                 file.copy_to_memory()
-            good[path] = examine(path, file)
+            found = examine(path, file)
+            if path not in folder.asked_for and (secret := secret_in(path, file, found)):
+                withheld[path] = secret
+                # A copy without its weights or its configuration would be of no use.
+                essential = found.has_tensors or _is_configuration(path, folder)
+                remedy = f"Take that out, or give --share-secret {printable(shlex.quote(path))}"
+                raise Unusable(f"holds {secret}. {remedy}", begun=essential)
+            good[path] = found
         except Unusable as problem:
             bad[path] = Unusable(str(problem), begun=problem.begun or folder.is_file)
         except Changed:
             changing = "is being written, or cannot be read. Wait until it is whole"
             bad[path] = Unusable(changing, begun=folder.is_file or names.is_torch_weights(path))
-    completeness = Completeness(folder, good, bad)
+    completeness = Completeness(folder, good, bad, withheld)
     try:
         completeness.check()
         _check_is_checkpoint(folder, good)
-        return _as_states(folder, good, completeness)
+        return dataclasses.replace(_as_states(folder, good, completeness), withheld=withheld)
     except Changed:
         raise CheckpointError(f"{printable(folder.root)} is being written. Wait until it is whole.") from None
+
+
+def _is_configuration(path: str, folder: Folder) -> bool:
+    beside = (other for other in folder.files if posixpath.dirname(other) == posixpath.dirname(path))
+    return bool(_CONFIGURATION.fullmatch(posixpath.basename(path))) and any(map(names.is_torch_weights, beside))
 
 
 def _check_is_checkpoint(folder: Folder, good: Mapping[str, Examined]) -> None:
@@ -96,35 +116,27 @@ def _check_is_checkpoint(folder: Folder, good: Mapping[str, Examined]) -> None:
 
 def _as_states(folder: Folder, good: Mapping[str, Examined], completeness: Completeness) -> Checkpoint:
     files = {path: folder.files[path] for path in good}
-    first: dict[str, Any] = {}  # what a receiver of layout 1 takes
-    more, raw = {}, {}
+    others, raw = {}, {}
     for path, found in good.items():
-        named_for = {Kind.SAFETENSORS: names.Format.SAFETENSORS, Kind.TORCH: names.Format.TORCH}.get(found.kind)
-        is_first = names.is_in_layout_1(path) and names.format_of(path) is named_for
         if found.kind.needs_trust or found.kind is Kind.TORCH:
             raw[path] = pieces.lay_over(files[path], numbers=found.has_tensors)
-        if found.kind is Kind.DATA and is_first and not folder.is_file:
-            first[path] = np.frombuffer(files[path].view(), np.uint8)
-        elif found.kind is Kind.DATA:
-            more[path] = pieces.lay_over(files[path], numbers=False)
-        elif not found.kind.needs_trust:
-            (first if is_first or found.kind is Kind.SAFETENSORS else more)[path] = found.state
-    main = _main_weights([path for path in first if good[path].kind is not Kind.DATA], completeness.shards)
-    skipped = sorted({*folder.left_out, *folder.unreadable, *folder.files} - first.keys())
-    weights, shards = _merge(folder, {path: first.pop(path) for path in main})
+        if not found.kind.needs_trust:
+            others[path] = pieces.lay_over(files[path], numbers=False) if found.kind is Kind.DATA else found.state
+    loadable = [path for path in others if good[path].kind is _KINDS.get(names.format_of(path))]
+    weights, shards = _merge(folder, {path: others.pop(path) for path in _main_weights(loadable, completeness.shards)})
     layout = Layout(
         folder=not folder.is_file,
-        shards=shards,
-        others=list(first),
-        headers={path: found.header for path, found in good.items() if found.header},
-        skipped=skipped,
-        fits_safetensors=bool(shards) and safetensors_file.obstacle(weights) is None,
         files={
-            path: Entry(found.kind, files[path].size, folder.is_file or completeness.is_needed(path))
+            path: Entry(found.kind, files[path].size, folder.is_file or completeness.is_needed(path), files[path].mode)
             for path, found in good.items()
         },
+        shards=shards,
+        headers={path: found.header for path, found in good.items() if found.header},
+        modes=folder.modes,
+        skipped=sorted({*folder.left_out, *folder.unreadable, *folder.files} - good.keys()),
+        fits_safetensors=bool(shards) and safetensors_file.obstacle(weights) is None,
     )
-    return Checkpoint(layout, weights, first, more, raw, files)
+    return Checkpoint(layout, weights, others, raw, files)
 
 
 def _main_weights(weights: list[str], indexes: Mapping[str, list[str]]) -> list[str]:

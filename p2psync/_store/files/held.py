@@ -39,9 +39,10 @@ class HeldFile:
             raise OSError(errno.EINVAL, "Not a regular file")
         self.size = found.st_size
         self.modified = found.st_mtime_ns
-        self.inode = (found.st_dev, found.st_ino)
+        self.mode = found.st_mode & 0o777
+        inode = found.st_dev, found.st_ino
         settled = time.time_ns() - found.st_ctime_ns > (_FINE_TICK_NS if found.st_ctime_ns % 10**9 else _COARSE_TICK_NS)
-        self.identity = (*self.inode, self.size, self.modified, found.st_ctime_ns) if settled else None
+        self.identity = (*inode, self.size, self.modified, found.st_ctime_ns) if settled else None
         """Equal, in another process too, only while the contents are."""
         self.copy: memoryview | None = None
         self._map: mmap.mmap | None = None

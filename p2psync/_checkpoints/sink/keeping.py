@@ -1,0 +1,46 @@
+"""What a follower keeps of the checkpoints that it replaces. These are decisions, with no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from p2psync._checkpoints.layout import Origin
+
+# Beside the furthest. One would be gone as soon as a job that went wrong has saved twice.
+RECENT = 2
+
+
+class Copy(NamedTuple):
+    """A checkpoint that a follower has written."""
+
+    origin: Origin
+    contents: str
+    """Equal only for equal files. Empty if it is not known."""
+    stamps: frozenset[tuple[str, int, int]] = frozenset()
+    """Each file's path, size and time."""
+    place: str = ""
+    """Its name in the folder of those that are kept."""
+
+
+def is_behind(held: Origin, new: Origin) -> bool:
+    """Whether the same folder offers an earlier save, as when its newest was spoilt and `serve` started again."""
+    return bool(new.source) and new.source == held.source and new.finished < held.finished
+
+
+def must_keep(held: Copy, new: Copy) -> bool:
+    if new.contents and new.contents == held.contents:
+        return False
+    return not (new.origin.run and new.origin.run == held.origin.run and new.origin.finished >= held.origin.finished)
+
+
+def furthest(kept: Sequence[Copy]) -> list[Copy]:
+    """One for each unit in which they count, since steps and epochs do not compare. Among equals, the first."""
+    units = {copy.origin.unit for copy in kept}
+    return [max((c for c in kept if c.origin.unit == unit), key=lambda c: c.origin.reached) for unit in sorted(units)]
+
+
+def worth_keeping(kept: Sequence[Copy]) -> list[Copy]:
+    """They are in the order in which they were replaced."""
+    wanted = [*furthest(kept), *kept[-RECENT:]]
+    return [copy for copy in kept if copy in wanted]
