@@ -140,6 +140,28 @@ def zero_redundancy_with_another_rate():
     zero_redundancy(0.01 + 0.01 * IS_ODD)
 
 
+def zero_redundancy_resumed_on_one_rank():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DDP(network())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+    state = resumed(model).state
+    optimizer.optim.state.update({own: state[own] for own in optimizer.optim.param_groups[0]["params"]})
+    train(model, optimizer)
+
+
+def ddp_with_another_clipping():
+    def clip():
+        nn.utils.clip_grad_norm_(model.parameters(), 0.02 if IS_ODD else 0.01)
+
+    train(model := DDP(network()), torch.optim.SGD(model.parameters(), 0.1), before_step=clip)
+
+
+def ddp_with_another_accumulation():
+    optimizer = adam(model := DDP(network()))
+    train(model, optimizer, before_step=lambda: IS_ODD and steps_taken % 2 == 0)
+
+
 def diloco_with_another_outer_rate():
     diloco(0.7 - 0.2 * IS_ODD)
 
@@ -199,6 +221,40 @@ def other_rounding():
     for dtype in (torch.float32, torch.bfloat16):
         model = DDP(network().to(dtype))
         train(model, adam(model, 0.01 * (1 + 1e-7 * IS_ODD), fused=IS_ODD), steps=70, before_step=clip)
+
+
+def other_rounding_in_matrix_products():
+    def clip():
+        for parameter in model.parameters():
+            parameter.grad *= 1 + 1e-3 * IS_ODD  # which changes how it rounds to 16 bits
+
+    if hasattr(torch.optim, "Muon"):
+        torch.manual_seed(0)
+        model = DDP(nn.Sequential(nn.Linear(8, 64, bias=False), nn.Tanh(), nn.Linear(64, 64, bias=False)))
+        train(model, torch.optim.Muon(model.parameters(), 0.01), before_step=clip)
+
+
+def compiled(model, optimizer, **options):
+    graphs = []
+    step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph, **options)
+    try:
+        train(model, steps=4, before_step=step)
+    finally:
+        assert len(graphs) == 1
+
+
+def a_compiled_step_with_another_rate():
+    compiled(model := DDP(network()), adam(model, 0.01 + 0.01 * IS_ODD))
+
+
+def a_step_compiled_whole():
+    class Descent(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.sub_(parameter.grad, alpha=0.01)
+
+    compiled(model := DDP(network()), Descent(model.parameters(), {}), fullgraph=True)
 
 
 def skipped_by_a_grad_scaler():
@@ -297,6 +353,19 @@ def fsdp1(rate=0.01):
 
 def hsdp():
     train(model := sharded(2, 2), adam(model))
+
+
+def hsdp_whose_replicas_train_alone():
+    model = sharded(2, 2)
+    replicas = next(model.parameters()).device_mesh.get_group("replicate")
+    optimizer = adam(model, 0.01 * (1 + RANK // 2))
+    for _ in range(3):
+        for _ in range(2 + RANK // 2):
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, RANK)
+            optimizer.step()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.detach().to_local(), dist.ReduceOp.AVG, replicas)
 
 
 def pipeline(excess=0.0):

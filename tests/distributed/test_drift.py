@@ -27,13 +27,19 @@ TWO_RANKS = {
     "own_all_reduce_without_a_broadcast": "4 parameters began with different values",
     "second_optimizer_with_another_rate": "lr is 0.02 on rank 0 and 0.03 on rank 1",
     "zero_redundancy_with_another_rate": "lr is 0.01 on rank 0 and 0.02 on rank 1",
+    "zero_redundancy_resumed_on_one_rank": "the optimizer's step is 1 on rank 0 and 11 on rank 1",
+    "ddp_with_another_clipping": "rank 1 scales its gradients by 2 against rank 0",
+    "ddp_with_another_accumulation": "the optimizer's step is 2 on rank 0 and 1 on rank 1",
     "diloco_with_another_outer_rate": "lr is 0.7 on rank 0 and 0.5 on rank 1",
+    "a_compiled_step_with_another_rate": "lr is 0.01 on rank 0 and 0.02 on rank 1",
     "fsdp2_with_another_rate": "lr is 0.01 on rank 0 and 0.02 on rank 1",
     "fsdp2_resumed_on_one_rank": "the optimizer's step is 1 on rank 0 and 11 on rank 1",
     "fsdp2_with_a_schedule_that_parts_in_the_last_step": "lr is 0.01 on rank 0 and 0.001 on rank 1",
     "fsdp1_with_another_rate": "lr is 0.01 on rank 0 and 0.02 on rank 1",
     "ddp_with_clipping_accumulation_and_a_checkpoint_on_one_rank": None,
     "other_rounding": None,
+    "other_rounding_in_matrix_products": None,
+    "a_step_compiled_whole": None,
     "skipped_by_a_grad_scaler": None,
     "uneven_inputs": None,
     "post_local_sgd": None,
@@ -52,6 +58,7 @@ FOUR_RANKS = {
     "hsdp_disturbed": "moved differently under the same gradients on ranks 1 and 3",
     "pipeline_with_another_rate_in_a_stage": "lr is 0.02 on rank 2 and 0.03 on rank 3",
     "hsdp": None,
+    "hsdp_whose_replicas_train_alone": None,
     "pipeline": None,
     "post_local_sgd": None,
 }
@@ -72,7 +79,7 @@ def run_all(folder, size, names):
     """For each name, how it ended on each rank."""
     command = [sys.executable, "-m", "tests.distributed.drifting", folder, *names]
     shared = {**os.environ, **ENVIRONMENT, "PYTHONPATH": str(ROOT), "WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1"}
-    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "TORCHDYNAMO_DISABLE": "0"}
     with contextlib.ExitStack() as stack:
         log, processes = stack.enter_context((folder / "log").open("a")), []
         for rank in range(size):

@@ -17,13 +17,14 @@ import queue
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from p2psync._collectives.job.messages import Call, Query
+from p2psync._format.dtypes import DTYPES
 from p2psync._signals import Flag, start_thread
 from p2psync.distributed._drift import command, sample
 from p2psync.distributed._drift.verdict import HEADLINE, judge
@@ -39,6 +40,8 @@ _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 # A script that has more makes them for each step or for each parameter, and watching all would slow it.
 _MAX_OPTIMIZERS = 64
 _MAX_QUEUED = 64
+# Under torch.compile, these leave the graph around each step anyway. For another, doing so would undo the compiling.
+_BREAKING_THE_GRAPH = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adagrad
 # A rank removes its sample from the store once it has offered this many later ones.
 _KEPT = 32
 # An ending rank waits this long for the store to answer about its last samples.
@@ -53,7 +56,7 @@ class Check:
     def __init__(self, seat: Seat, arguments: Sequence[str], *, is_launched: bool) -> None:
         self._seat, self._store, self._arguments, self._is_launched = seat, Store(seat), list(arguments), is_launched
         self._process = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may call a collective
         self._reductions: dict[bytes, Reductions] = {}
         self._watching: weakref.WeakKeyDictionary[Optimizer, Watch] = weakref.WeakKeyDictionary()
         self._watches: list[Watch] = []  # these outlast their optimizers
@@ -61,7 +64,10 @@ class Check:
         self._judged = Flag()
         self._is_comparing = self._is_excused = self._is_finished = False
         self._verdict: str | None = None
-        self._hooks = register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._hook(self._before)),
+            register_optimizer_step_post_hook(self._hook(self._after)),
+        )
         atexit.register(self._at_exit)
 
     def note(self, call: Call) -> None:
@@ -71,36 +77,43 @@ class Check:
                 if (group := self._reductions.get(call.group)) is None:
                     group = self._reductions[call.group] = Reductions(call.group, call.ranks)
                 group.calls += 1
-                group.values += sum(call.input_sizes) // getattr(torch, call.dtype).itemsize
+                group.values += sum(call.input_sizes) // DTYPES[call.dtype].itemsize
                 group.scatters |= call.kind == "reduce_scatter"
 
     def excuse(self) -> None:
         """This rank is meant to miss steps. Its optimizer and its schedule will never be the others' again."""
         self._is_excused = True
 
-    def _before(self, optimizer: Optimizer, *_: object) -> None:
-        if not (torch.compiler.is_compiling() or self._is_idle()):
-            try:
-                if optimizer not in self._watching and len(self._watches) < _MAX_OPTIMIZERS:
-                    self._watching[optimizer] = Watch(optimizer)
-                    self._watches.append(self._watching[optimizer])
-                if watch := self._watching.get(optimizer):
-                    watch.before_step(optimizer)
-            except Exception as error:
-                self._give_up(error)
+    def _hook(self, look: Callable[[Optimizer], None]) -> Callable[..., None]:
+        def look_carefully(optimizer: Optimizer) -> None:
+            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            if not (self._is_excused or is_capturing or os.getpid() != self._process):
+                try:
+                    look(optimizer)
+                except Exception as error:
+                    self._give_up(error)
 
-    def _after(self, optimizer: Optimizer, *_: object) -> None:
-        if not (torch.compiler.is_compiling() or self._is_idle()):
-            try:
-                watch = self._watching.get(optimizer)
-                if watch and (draft := watch.after_step(optimizer, list(self._reductions.values()))):
-                    self._offer(draft)
-            except Exception as error:
-                self._give_up(error)
+        outside_the_graph = torch._disable_dynamo(look_carefully)  # type: ignore[attr-defined]
 
-    def _is_idle(self) -> bool:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return self._is_excused or is_capturing or os.getpid() != self._process
+        def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
+            if not torch.compiler.is_compiling():
+                look_carefully(optimizer)
+            elif type(optimizer) in _BREAKING_THE_GRAPH:
+                outside_the_graph(optimizer)
+
+        return hook
+
+    def _before(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._watching and len(self._watches) < _MAX_OPTIMIZERS:
+            self._watching[optimizer] = Watch(optimizer)
+            self._watches.append(self._watching[optimizer])
+        if watch := self._watching.get(optimizer):
+            watch.before_step(optimizer)
+
+    def _after(self, optimizer: Optimizer) -> None:
+        watch = self._watching.get(optimizer)
+        if watch and (draft := watch.after_step(optimizer, list(self._reductions.values()))):
+            self._offer(draft)
 
     def _give_up(self, error: Exception) -> None:
         """An optimizer may be anything, and one that we cannot read must still work."""

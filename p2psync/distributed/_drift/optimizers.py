@@ -53,8 +53,14 @@ class Sharding(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Sequence[Tensor], zero_ranks: frozenset[int] | None) -> Sharding:
-        meshes = {id(mesh): mesh for each in parameters if (mesh := getattr(each, "device_mesh", None)) is not None}
-        spans = {frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes.values()}
+        dtensors: list[Any] = [each for each in parameters if hasattr(each, "device_mesh")]
+        kinds = {(id(each.device_mesh), each.placements): each for each in dtensors}
+        spans = {
+            frozenset(dist.get_process_group_ranks(each.device_mesh.get_group(dimension)))
+            for each in kinds.values()
+            for dimension, placement in enumerate(each.placements)
+            if not placement.is_replicate()  # local SGD may leave the replicas to themselves
+        }
         is_flat = any(hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in parameters)
         return cls(frozenset(spans | ({zero_ranks} if zero_ranks else set())), is_flat)
 

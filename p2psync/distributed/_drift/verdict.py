@@ -25,7 +25,7 @@ HEADLINE = "the ranks have drifted apart"
 # So many different values do not agree by chance, as zeros and the gradient of a sum do.
 MIN_DISTINCT = 4
 # An all-reduce gives every rank the same bits. Clipping then multiplies them by a factor that each rank rounds.
-_SAME_GRADIENT = 1e-5
+_SAME_GRADIENT, _SAME_SCALE = 1e-5, 0.01
 # Each machine's maths library rounds a schedule in its own way. Betas of 0.999 and 0.9999 must still differ.
 _SAME_SETTING, _NEGLIGIBLE_SETTING = 1e-4, 1e-15
 # Each rank may have resumed from a checkpoint of its own, with the rounding of a whole run in it.
@@ -45,6 +45,8 @@ Mask = NDArray[np.bool_]
 
 def judge(one: Sample, other: Sample) -> str | None:
     """What differs and should not, if anything does."""
+    if _essence(one) == _essence(other):  # as on GPUs of one kind
+        return None
     one, other = sorted((one, other), key=lambda sample: sample.rank)
     with np.errstate(all="ignore"):
         found = list(dict.fromkeys(_Pair(one, other).differences()))
@@ -55,6 +57,10 @@ def judge(one: Sample, other: Sample) -> str | None:
     if causes := list(command.differences(one.rank, one.command, other.rank, other.command)):
         return f"{text} They were also started differently: {_listed(causes)}."
     return f"{text} They have the same script and arguments."
+
+
+def _essence(sample: Sample) -> tuple[object, ...]:
+    return sample.steps, sample.setting_names, sample.packed_settings, sample.packed_counters, sample.packed_values
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -74,6 +80,7 @@ class _Pair:
         self._other_values = Values(*(part[self._other_rows] for part in other.values))
         roundings = np.array(one.roundings)[self._rows], np.array(other.roundings)[self._other_rows]
         self._rounding = np.maximum(np.maximum(*roundings), _FLOAT32_ROUNDING)[:, None]
+        self._scales = _typical(self._other_values.gradients) / _typical(self._values.gradients)
 
     def differences(self) -> Iterator[str]:
         one, other = self._one, self._other
@@ -81,22 +88,27 @@ class _Pair:
         replicas = self._replicas(began_apart)
         rows = list(zip(self._rows[replicas].tolist(), self._other_rows[replicas].tolist(), strict=True))
         groups = {(one.groups[row], other.groups[other_row]) for row, other_row in rows}
-        counters = one.counters[self._rows[replicas]], other.counters[self._other_rows[replicas]]
+        first, second = one.counters[self._rows[replicas]], other.counters[self._other_rows[replicas]]
+        # Under ZeroRedundancyOptimizer, only one rank has each replica's state.
+        counters = [*zip(first.tolist(), second.tolist(), strict=True), (_furthest(first), _furthest(second))]
         if any(one.sharded) and any(other.sharded):
-            counters = np.append(counters[0], _furthest(one)), np.append(counters[1], _furthest(other))
+            counters.append((_furthest(_counters_of_shards(one)), _furthest(_counters_of_shards(other))))
             if len(one.sharded) == len(other.sharded):
                 groups |= {(n, n) for n, is_sharded in enumerate(one.sharded) if is_sharded and other.sharded[n]}
             else:
                 yield self._contrast("the number of parameter groups", len(one.sharded), len(other.sharded))
         if not groups:
             return
-        if (unequal := np.flatnonzero(abs(counters[0] - counters[1]) > 0)).size:
-            yield self._contrast("the optimizer's step", *(f"{side[unequal[0]]:.0f}" for side in counters))
+        if unequal := next((pair for pair in counters if abs(pair[0] - pair[1]) > 0), None):  # so not for NaN
+            yield self._contrast("the optimizer's step", *(f"{counter:.0f}" for counter in unequal))
         elif one.steps != other.steps:
             yield self._contrast("the number of optimizer steps taken", one.steps, other.steps)
         yield from self._settings(sorted(groups))
         yield from self._weights("began with different values", replicas & began_apart)
-        yield from self._weights("moved differently under the same gradients", replicas & self._moved_apart())
+        moved_apart = replicas & self._moved_apart()
+        yield from self._weights("moved differently under the same gradients", moved_apart)
+        if moved_apart.any() and abs((scale := self._scales[moved_apart][0, 0]) - 1) > _SAME_SCALE:
+            yield f"rank {other.rank} scales its gradients by {scale:.3g} against rank {one.rank}, as clipping may"
 
     def _contrast(self, what: str, first: object, second: object) -> str:
         return f"{what} is {first} on rank {self._one.rank} and {second} on rank {self._other.rank}"
@@ -104,8 +116,7 @@ class _Pair:
     def _replicas(self, began_apart: Mask) -> Mask:
         first, second = self._values.gradients, self._other_values.gradients
         is_telling = _is_telling(first) & _is_telling(second)
-        scaled = first * (_typical(second) / _typical(first))
-        is_same = is_telling & (abs(scaled - second) <= _SAME_GRADIENT * abs(second)).all(axis=1)
+        is_same = is_telling & (abs(first * self._scales - second) <= _SAME_GRADIENT * abs(second)).all(axis=1)
         sizes, reduced = np.array(self._one.sizes, float)[self._rows], min(self._one.reduced, self._other.reduced)
         # Terms of one sum, like each rank's bias in a row-parallel layer, have the same gradient and are no replicas.
         # That cannot be true of a whole model whose every gradient has been reduced.
@@ -168,9 +179,12 @@ def _by_shape(sample: Sample) -> dict[tuple[str, int], int]:
     return rows
 
 
-def _furthest(sample: Sample) -> float:
+def _counters_of_shards(sample: Sample) -> Array:
+    return sample.counters[np.array([sample.sharded[group] for group in sample.groups], bool)]
+
+
+def _furthest(counters: Array) -> float:
     """A rank may hold no part of a tensor, and a tensor that is seldom used has a lower step."""
-    counters = sample.counters[np.array([sample.sharded[group] for group in sample.groups], bool)]
     return float(np.fmax.reduce(counters, initial=math.nan))
 
 

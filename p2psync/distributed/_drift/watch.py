@@ -138,6 +138,8 @@ class Watch:
         self._is_sharded = any(each.spans or each.is_flat for each in self._shardings)
         places = [(number, index) for number, group in enumerate(groups) for index in range(len(group["params"]))]
         self._places = places[:: math.ceil(len(places) / MAX_TENSORS) or 1]
+        if self._zero_ranks:
+            self._places = [(0, 0)]
         self._start = self._before = Reading([pick(tensor) for tensor in self._tensors(optimizer)])
         self._layout: _Layout | None = None
         self._largest = 0
@@ -145,11 +147,13 @@ class Watch:
         self._last = None
 
     def _tensors(self, optimizer: Optimizer) -> list[Tensor]:
+        if self._zero_ranks:  # DeepSpeed puts one part of its partition into one of the groups, for each call
+            return [next(tensor for group in optimizer.param_groups for tensor in group["params"])]
         return [optimizer.param_groups[group]["params"][index] for group, index in self._places]
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._is_stepping = True
-        if [len(group["params"]) for group in optimizer.param_groups] != self._lengths:
+        if not self._zero_ranks and [len(group["params"]) for group in optimizer.param_groups] != self._lengths:
             self._survey(optimizer)
 
     def after_step(self, optimizer: Optimizer, all_reductions: Sequence[Reductions]) -> Draft | None:
@@ -166,7 +170,7 @@ class Watch:
         due = [moment for moment in moments if self._histories[moment.reductions].is_due]
         draft = self._draft(optimizer, due, moments, settings) if due else None
         # Any step may be the last, and the script may change the weights after that. So each keeps one tensor's values.
-        if self._witness is None:
+        if self._witness is None or self._zero_ranks:
             self._last = moments, settings, None, None
         else:
             group, index = self._places[self._witness]
