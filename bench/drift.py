@@ -23,7 +23,7 @@ from bench.results import Result, Settings
 from p2psync.distributed import _backend
 
 # From the first step, so the many early samples count. Small models on one machine make steps of about 20 ms.
-STEPS = 500
+STEPS = 1000
 # Layers and their width. The check's cost grows with the number of tensors, and a step's with their size too.
 MODELS = (8, 512), (150, 64)
 

@@ -37,7 +37,8 @@ class Replica:
 def verdicts(one, other, steps, meddle=lambda step, gradients: gradients):
     for step in range(1, steps + 1):
         gradients = [torch.randn(parameter.shape) for parameter in one.parameters]
-        first, second = one.step(gradients), other.step(meddle(step, gradients))
+        others = meddle(step, gradients)
+        first, second = one.step(gradients), other.step(others)
         if first and (verdict := judge(first, second)):
             yield step, verdict
 
@@ -78,7 +79,7 @@ def test_gradients_that_would_agree_anyway_prove_nothing(value):
 
 def test_samples_grow_rare_but_never_stop():
     due = [step for step in range(1, 5000) if is_due(step)]
-    assert due[:10] == [1, 2, 3, 4, 5, 6, 7, 8, 10, 12] and max(np.diff(due)) == 128 and len(due) < 70
+    assert due[:10] == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32] and max(np.diff(due)) == 128 and len(due) < 70
 
 
 def test_a_watch_keeps_no_model_alive():

@@ -180,7 +180,8 @@ def _by_shape(sample: Sample) -> dict[tuple[str, int], int]:
 
 
 def _counters_of_shards(sample: Sample) -> Array:
-    return sample.counters[np.array([sample.sharded[group] for group in sample.groups], bool)]
+    counters: Array = sample.counters[np.array([sample.sharded[group] for group in sample.groups], bool)]
+    return counters
 
 
 def _furthest(counters: Array) -> float:

@@ -29,8 +29,8 @@ _MAX_PARTS = 8
 
 
 def is_due(step: int) -> bool:
-    """Each of the first steps, and then four in each doubling, until the gaps are at their longest."""
-    return step % min(max(1 << step.bit_length() >> 3, 1), _LONGEST_GAP) == 0
+    """Two in each doubling, until the gaps are at their longest."""
+    return step % min(max(1 << step.bit_length() >> 2, 1), _LONGEST_GAP) == 0
 
 
 class Reductions:
