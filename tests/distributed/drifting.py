@@ -285,6 +285,10 @@ def post_local_sgd():
         train(model, PostLocalSGDOptimizer(adam(model), PeriodicModelAverager(period, 3)), steps=19)
 
 
+def weights_averaged_before_every_step():
+    train(model := network(), adam(model, 0.01 * (RANK + 1)), steps=19, before_step=lambda: average_weights(model))
+
+
 def local_steps_between_shared_ones():
     optimizer = adam(model := DDP(network()))
     for _ in range(4):
@@ -307,7 +311,7 @@ def diloco(rate=0.7):
 
 
 def experts_that_ddp_ignores():
-    model = nn.Sequential(network(), network(RANK + 1))
+    model = nn.Sequential(network(), network(1))
     DDP._set_params_and_buffers_to_ignore_for_model(model, [f"1.{name}" for name, _ in model[1].named_parameters()])
     groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": 0.01 * (RANK + 1)}]
     train(DDP(model), torch.optim.AdamW(groups))
@@ -322,6 +326,7 @@ def terms_of_a_sum():
 
 
 def a_sweep_of_rates():
+    dist.all_reduce(torch.ones(1000))  # the statistics of a data set
     train(
         model := network(), adam(model, 0.01 * (RANK + 1)), seed=0, before_step=lambda: dist.all_reduce(torch.ones(1))
     )

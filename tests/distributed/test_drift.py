@@ -18,7 +18,7 @@ TWO_RANKS = {
     "ddp_with_another_rate": "the optimizer's lr is 0.01 on rank 0 and 0.011 on rank 1",
     "ddp_for_one_step": "betas[1] is 0.999 on rank 0 and 0.9999 on rank 1",
     "ddp_with_another_optimizer": "the optimizer is AdamW on rank 0 and SGD on rank 1",
-    "ddp_resumed_on_one_rank": "the optimizer's step is 1 on rank 0 and 11 on rank 1",
+    "ddp_resumed_on_one_rank": "the optimizer's step is 2 on rank 0 and 12 on rank 1",
     "ddp_with_weights_loaded_on_one_rank": "began with different values",
     "ddp_disturbed_late": "moved differently",
     "ddp_disturbed_in_the_last_step": "moved differently",
@@ -27,7 +27,7 @@ TWO_RANKS = {
     "own_all_reduce_without_a_broadcast": "4 parameters began with different values",
     "second_optimizer_with_another_rate": "lr is 0.02 on rank 0 and 0.03 on rank 1",
     "zero_redundancy_with_another_rate": "lr is 0.01 on rank 0 and 0.02 on rank 1",
-    "zero_redundancy_resumed_on_one_rank": "the optimizer's step is 1 on rank 0 and 11 on rank 1",
+    "zero_redundancy_resumed_on_one_rank": "the optimizer's step is 2 on rank 0 and 12 on rank 1",
     "ddp_with_another_clipping": "rank 1 scales its gradients by 2 against rank 0",
     "ddp_with_another_accumulation": "the optimizer's step is 2 on rank 0 and 1 on rank 1",
     "diloco_with_another_outer_rate": "lr is 0.7 on rank 0 and 0.5 on rank 1",
@@ -43,6 +43,7 @@ TWO_RANKS = {
     "skipped_by_a_grad_scaler": None,
     "uneven_inputs": None,
     "post_local_sgd": None,
+    "weights_averaged_before_every_step": None,
     "local_steps_between_shared_ones": None,
     "diloco": None,
     "experts_that_ddp_ignores": None,
@@ -64,7 +65,7 @@ FOUR_RANKS = {
 }
 TRAINER = {
     "trainer": None,
-    "trainer_resumed_where_the_checkpoint_is": "the optimizer's step is 4 on rank 0 and 1 on rank 1",
+    "trainer_resumed_where_the_checkpoint_is": "the optimizer's step is 5 on rank 0 and 2 on rank 1",
 }
 DEEPSPEED = {
     "zero1": None,

@@ -74,7 +74,8 @@ def test_a_small_change_is_noticed_late_in_a_run():
 @pytest.mark.parametrize("value", [0.0, 1.0, float("inf"), float("nan")])
 def test_gradients_that_would_agree_anyway_prove_nothing(value):
     pair = Replica(0, lr=0.1), Replica(1, lr=0.2)
-    assert judge(*(each.step([torch.full_like(p, value) for p in each.parameters]) for each in pair)) is None
+    for _ in range(3):
+        assert judge(*(each.step([torch.full_like(p, value) for p in each.parameters]) for each in pair)) is None
 
 
 def test_samples_grow_rare_but_never_stop():
@@ -93,8 +94,8 @@ def test_a_watch_keeps_no_model_alive():
 
 def test_a_damaged_sample_is_refused_or_judged():
     replica, chance = Replica(0), random.Random(0)
-    good = replica.step([torch.randn_like(parameter) for parameter in replica.parameters])
-    for changes in ({"groups": (0, 0, 0, 1)}, {"packed_values": b""}, {"since": 2}, {"sizes": ()}, {"sharded": ()}):
+    _, good = (replica.step([torch.randn_like(parameter) for parameter in replica.parameters]) for _ in range(2))
+    for changes in ({"groups": (0, 0, 0, 1)}, {"packed_values": b""}, {"since": 3}, {"sizes": ()}, {"sharded": ()}):
         with pytest.raises(ProtocolError):
             sample.decode(sample.encode(dataclasses.replace(good, **changes)))
     for _ in range(300):

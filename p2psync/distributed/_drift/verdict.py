@@ -123,6 +123,10 @@ class _Pair:
         is_whole = self._one.is_whole and self._other.is_whole
         is_data_parallel = is_whole and (is_same == is_telling).all() and sizes[is_same].sum() <= reduced
         replicas: Mask = is_same & (sizes <= reduced) & (is_data_parallel | ~began_apart)
+        # Equal weights and equal data give equal gradients too, and what was reduced before the first step may
+        # have been anything. The second step decides, or the job's end.
+        if is_whole and max(self._one.steps, self._other.steps) <= 1:
+            replicas &= began_apart
         return replicas
 
     def _began_apart(self) -> Mask:

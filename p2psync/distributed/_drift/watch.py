@@ -165,6 +165,8 @@ class Watch:
         moments = [moment for each in all_reductions if (moment := self._moment(each, moves=moves))]
         self._has_moved |= moves
         if not moments:
+            if moves and not self._zero_ranks:
+                self._last = None
             return None
         settings = [tuple(map(group.get, self._setting_names)) for group in groups[:MAX_GROUPS]]
         due = [moment for moment in moments if self._histories[moment.reductions].is_due]
