@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -23,6 +24,7 @@ from tests.support import wait_until
 FOLDER, RANK, SIZE = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 IS_ODD = RANK == SIZE - 1
 """The rank that does something else, where one does."""
+JOIN = dict(vars(Join))
 steps_taken = 0
 
 
@@ -447,6 +449,12 @@ zero1, zero2, zero3 = map(zero, (1, 2, 3))
 zero2_with_another_rate, zero3_with_another_rate = zero(2, 0.01), zero(3, 0.01)
 
 
+def torch_is_as_it_was():
+    optimizers = sys.modules["torch.optim.optimizer"]
+    has_hooks = optimizers._global_optimizer_pre_hooks or optimizers._global_optimizer_post_hooks
+    return not (dist.is_initialized() or has_hooks) and vars(Join) == JOIN
+
+
 def run(name, node, ticket):
     global steps_taken
     steps_taken, options = 0, {"allow_drift": True} if name == "drift_that_is_allowed" else {}
@@ -458,8 +466,8 @@ def run(name, node, ticket):
         finally:
             dist.destroy_process_group()
     except RuntimeError as error:
-        return {"error": str(error), "steps": steps_taken, "is_clean": not dist.is_initialized()}
-    return {"error": None, "steps": steps_taken, "is_clean": not dist.is_initialized()}
+        return {"error": str(error), "steps": steps_taken, "is_clean": torch_is_as_it_was()}
+    return {"error": None, "steps": steps_taken, "is_clean": torch_is_as_it_was()}
 
 
 if __name__ == "__main__":

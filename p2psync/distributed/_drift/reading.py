@@ -29,7 +29,8 @@ def pick(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or type(plain := local(tensor).detach()) is not Tensor:
         return None
     if plain.dtype in _DTYPES and plain.layout is torch.strided and (plain.is_cpu or plain.is_cuda) and plain.numel():
-        return plain.take(_places(plain.numel(), plain.device))
+        stream = torch.cuda.current_stream(plain.device).cuda_stream if plain.is_cuda else 0
+        return plain.take(_places(plain.numel(), plain.device, stream))
     return None
 
 
@@ -41,7 +42,8 @@ def pick_number(value: object) -> Picked:
 
 
 @functools.lru_cache(maxsize=1024)
-def _places(size: int, device: torch.device) -> Tensor:
+def _places(size: int, device: torch.device, stream: int) -> Tensor:
+    """Each stream has its own, as it could read another's before they are written."""
     return torch.arange(1, WIDTH + 1, device=device) * _PRIME % size
 
 
