@@ -213,6 +213,9 @@ def test_offers_go_on_beside_a_best_file_a_growing_log_and_a_folder_of_samples(r
         save(run, last=number)
         assert backup.look() == "" and values(backup.path) == {"last": number, "best": 0}
     (run / "train.log").write_text("more")
+    (run / "last.pt.tmp").write_bytes(b"PK")
+    (run / "later.png").touch()
+    make_older([run / "later.png"], -600)
     assert backup.look() is None
 
 
@@ -281,6 +284,25 @@ def test_a_job_that_starts_from_nothing_never_destroys_the_furthest_checkpoint(r
     assert torch.load(run.parent / "backup.pt.kept/1-step-1000.pt")["step"] == 1000
     backup.restart()
     assert backup.look() == "" and len(backup.kept) == 3 and backup.kept[-1] == "5-step-100.pt"
+
+
+def test_checkpoints_that_tell_no_step_are_counted_anew_when_serve_starts_again(run, backup):
+    for values_of_a_session in ((1, 2, 3, 4, 5), (10, 20, 30, 40)):
+        backup.restart()
+        for value in values_of_a_session:
+            (run / "model.pt").unlink(missing_ok=True)
+            save(run, model=value)
+            backup.look()
+    assert [values(run.parent / "backup.kept" / name)["model"] for name in backup.kept] == [5, 20, 30]
+
+
+def test_a_last_file_has_the_step_in_the_name_of_its_twin(run, backup):
+    for step in (900, 1000, 100, 200, 300, 400):
+        for name in (f"epoch=0-step={step}", "last"):
+            torch.save(torch.tensor(step), run / f"{name}.ckpt")
+            os.utime(run / f"{name}.ckpt", ns=(time.time_ns(),) * 2)
+        assert backup.look() == "last.ckpt"
+    assert backup.kept == ["1-step-1000"]
 
 
 def test_a_higher_step_of_another_trainer_run_is_not_taken_for_a_later_one(run, backup):

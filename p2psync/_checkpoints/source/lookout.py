@@ -36,7 +36,6 @@ class Memory:
     """What outlives a restart of `serve`."""
 
     source: str = field(default_factory=lambda: secrets.token_hex(8))
-    saves: int = 0
     finished: float = 0.0
     habits: dict[str, Habit] = field(default_factory=dict)
 
@@ -59,6 +58,8 @@ class Lookout:
         self._still: dict[str, tuple[Listing, float]] = {}
         self._refused: dict[str, tuple[Listing, str]] = {}
         self._offer: _Offer | None = None
+        # It starts over with `serve`, as the job may have. The follower then keeps the furthest from before.
+        self._count = 0
         self._withdrawn = False
         self._busy_since: float | None = None
 
@@ -97,7 +98,7 @@ class Lookout:
     def origin(self, save: Save, progress: Progress) -> Origin:
         last, memory = self._offer, self.memory
         is_same = last is not None and last.save.parts.items() <= save.parts.items()
-        unit, value = progress.reached or (SAVES, memory.saves + (not is_same))
+        unit, value = progress.reached or (SAVES, self._count + (not is_same))
         return Origin(
             name=save.name,
             source=memory.source,
@@ -112,7 +113,7 @@ class Lookout:
         self._offer, self._withdrawn, self._busy_since = _Offer(save, progress, origin), False, None
         self.memory.finished = max(self.memory.finished, origin.finished)
         if origin.unit == SAVES:
-            self.memory.saves = origin.reached
+            self._count = origin.reached
         habit, kept = self._verdicts[save.name][1], self.memory.habits.get(save.series)
         is_newest = save is self._newest[save.series]
         if habit is not None and (is_newest or kept is None or kept.finished < habit.finished):
@@ -156,8 +157,8 @@ class Lookout:
         if self._offer is None or self._withdrawn:
             return True
         last = self._offer.save
-        if save.name == last.name:  # rotation takes a folder away file by file, and a log grows all the time
-            return not (save.files.keys() <= last.files.keys() and _told(save).items() <= last.files.items())
+        if save.name == last.name:
+            return _has_more(save, last)
         if (save.finished, sorted(save.weights.values())) == (last.finished, sorted(last.weights.values())):
             # A link to it, or a new name. But a coarse clock may give the next save the same time.
             return save.series == last.series and _numbers(save) > _numbers(last) > []
@@ -196,8 +197,19 @@ def _numbers(save: Save) -> list[int]:
     return list(map(int, re.findall(r"\d+", save.name)))
 
 
+def _has_more(save: Save, before: Save) -> bool:
+    """Whether a change is worth reading it again. Rotation only takes files away, and logs and samples never end."""
+    told = _told(save)
+    for path, stamp in save.files.items() - before.files.items():
+        with_it = stamp.modified < save.finished + TOGETHER_NS
+        is_added, is_told = path not in before.files, path in told
+        if path in save.weights or (is_added and is_told) or (with_it and (is_added or is_told)):
+            return True
+    return False
+
+
 def _told(save: Save) -> Listing:
-    """The files whose change is worth a new offer."""
+    """The files that a program may load."""
     return {
         path: stamp
         for path, stamp in save.files.items()

@@ -34,7 +34,7 @@ def decode(data: bytes) -> Memory:
         fields = json.loads(data)
         if fields["version"] == _VERSION:
             habits = {series: _habit(habit) for series, habit in fields["habits"].items()}
-            return Memory(str(fields["source"]), int(fields["saves"]), float(fields["finished"]), habits)
+            return Memory(str(fields["source"]), float(fields["finished"]), habits)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         pass
     return Memory()

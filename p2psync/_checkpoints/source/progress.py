@@ -46,7 +46,7 @@ def _counts(save: Save, checkpoint: Checkpoint) -> Iterator[Count | None]:
         is_pickle = checkpoint.layout.files[path].kind is Kind.PICKLE
         if is_pickle and (found := _PICKLED_STEP.search(torch_file.pickle_of(checkpoint.files[path]))):
             yield Count("step", int.from_bytes(found[1] or found[2] or found[3], "little"))
-    stated = naming.stated_count(save.name)
+    stated = naming.stated_count(save.name) or naming.stated_count(save.twin)
     yield stated if stated and stated.unit == "step" else None
     for state in states:
         yield from map(_steps_taken, [state, *state.values()])

@@ -46,6 +46,8 @@ class Save:
     """The weights and the training state, which must all be of one moment."""
     mark: str = ""
     """The file that its framework writes last, if that is known. It may be absent yet."""
+    twin: str = ""
+    """For `last.ckpt`, the file that was written just before it, whose name may tell the step."""
 
     @functools.cached_property
     def weights(self) -> Listing:
@@ -94,6 +96,8 @@ def find_saves(listing: Listing, tags: Mapping[str, str]) -> list[Save]:
     root = _Tree()
     for path, stamp in listing.items():
         *folders, name = path.split("/")
+        if name.endswith((".tmp", ".part", ".incomplete")):
+            continue
         tree = root
         for folder in folders:
             tree = tree.folders.get(folder) or tree.folders.setdefault(folder, _Tree())
@@ -192,8 +196,11 @@ def _loose(base: str, files: Listing, weights: list[str]) -> Iterator[Save]:
     alone = [path for path in top if path.endswith(".ckpt")]  # Lightning puts everything in one file
     if any(naming.is_essential(path) and "=" not in path for path in alone):
         alone = []
-    for path in alone:
-        yield Save(base + path, base, base + "*.ckpt", {path: files[path]}, {path: files[path]})
+    alone.sort(key=lambda path: (files[path].modified, naming.is_last(path)))
+    for before, path in zip(["", *alone], alone, strict=False):
+        is_twin = before and naming.is_last(path) and files[path].modified - files[before].modified < TOGETHER_NS
+        only = {path: files[path]}
+        yield Save(base + path, base, base + "*.ckpt", only, only, twin=before if is_twin else "")
     # A step that was saved twice may have two names, with two losses in them. The later one counts.
     top.sort(key=lambda path: files[path].modified)
     latest = {(naming.without_score(path), naming.numbers(path)): path for path in top}
