@@ -39,7 +39,7 @@ def run(
     secrets: Sequence[str] = (),
 ) -> None:
     allow_open_files()
-    describe = functools.partial(_describe, exclude=[] if watch else exclude)
+    describe = functools.partial(_describe, exclude=exclude)
     share = 0 if from_disk else EASY_SHARE
     if watch and not path.exists():
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path, or make the folder first.")

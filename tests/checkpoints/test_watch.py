@@ -305,6 +305,17 @@ def test_a_last_file_has_the_step_in_the_name_of_its_twin(run, backup):
     assert backup.kept == ["1-step-1000"]
 
 
+def test_what_a_watched_checkpoint_needs_cannot_be_left_out_in_silence(run, backup):
+    folder = save_as_trainer(run, 1)
+    (folder / "config.json").write_text('{"auto_map": {"AutoModel": "modeling.Mine"}}')
+    (folder / "modeling.py").touch()
+    backup.restart(exclude=["*.py"])
+    assert backup.look() is None and "needs modeling.py, but --exclude" in backup.newer
+    (folder / "scheduler.pt").symlink_to("absent")
+    backup.restart()
+    assert backup.look() is None and "scheduler.pt is a broken link" in backup.newer
+
+
 def test_a_higher_step_of_another_trainer_run_is_not_taken_for_a_later_one(run, backup):
     for step, losses, kept in ((1, [9], []), (2, [9, 8], []), (3, [7, 6, 5], ["1-step-2"])):
         state = {"global_step": step, "log_history": [{"loss": loss} for loss in losses]}

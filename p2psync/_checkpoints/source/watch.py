@@ -14,7 +14,7 @@ from pathlib import Path
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.layout import Origin
 from p2psync._checkpoints.source import memory
-from p2psync._checkpoints.source.folder import open_folder, walk
+from p2psync._checkpoints.source.folder import Folder, open_folder, walk
 from p2psync._checkpoints.source.lookout import Lookout
 from p2psync._checkpoints.source.progress import progress_of
 from p2psync._checkpoints.source.read import Checkpoint, read_folder
@@ -30,6 +30,7 @@ class Watcher:
     def __init__(self, root: Path, exclude: Sequence[str], share: float, secrets: Sequence[str] = ()) -> None:
         self._root, self._exclude, self._share, self._secrets = root, exclude, share, secrets
         self._is_file = root.is_file()
+        self._unlisted: list[str] = []  # hidden, excluded or no file, at the last look
         self._file = memory.path_for(root, exclude)
         self._stored = b""
         with contextlib.suppress(OSError):
@@ -71,16 +72,29 @@ class Watcher:
             folder = open_folder(self._root)
             held = dict(zip(save.files, folder.files.values(), strict=True))
         else:
-            folder = open_folder(self._root / save.base, secrets=self._secrets, paths=save.files)
+            folder = self._open(save)
             held = folder.files
-            for above in Path(save.base).parents if save.base else ():  # a private run has private checkpoints
-                folder.modes[""] &= (self._root / above).stat().st_mode | 0o700
         # Once its files are open, rotation can take nothing from it. Before, it may have been at work.
         if not any((one.name, one.weights) == (save.name, save.weights) for one in self._saves()):
             return None
         if any((held[path].size, held[path].modified) != save.weights[path] for path in save.weights.keys() & held):
             return None
         return read_folder(folder, self._share)
+
+    def _open(self, save: Save) -> Folder:
+        """With what was not listed beside its files, since a checkpoint may need that."""
+        homes = {posixpath.dirname(path) for path in save.files}
+        below = (path.removeprefix(save.base) for path in self._unlisted if path.startswith(save.base))
+        beside = [path for path in below if posixpath.dirname(path.rstrip("/")) in homes]
+        excluded = [path for path in beside if self._is_excluded(save.base + path)]
+        is_whole_folder = save.name == save.base.rstrip("/")
+        paths = {*save.files, *(set(beside) - set(excluded) if is_whole_folder else ())}
+        folder = open_folder(self._root / save.base, secrets=self._secrets, paths=paths)
+        folder.left_out += excluded
+        folder.excluded += excluded
+        for above in Path(save.base).parents if save.base else ():  # a private run has private checkpoints
+            folder.modes[""] &= (self._root / above).stat().st_mode | 0o700
+        return folder
 
     def _saves(self) -> list[Save]:
         listing, tags = {}, {}
@@ -90,7 +104,7 @@ class Watcher:
                 return [Save(self._root.name, "", "", only, only)]
             return []
         root = f"{self._root}/"
-        for path in walk(self._root, self._is_excluded):
+        for path in (paths := list(walk(self._root, self._is_excluded))):
             if path.endswith("/") or self._is_excluded(path) or (names.is_hidden(path) and path not in self._secrets):
                 continue
             with contextlib.suppress(OSError, ValueError):
@@ -99,6 +113,7 @@ class Watcher:
                     if posixpath.basename(path) == DEEPSPEED_MARK:
                         with open(root + path) as file:
                             tags[path] = file.read(names.MAX_NAME_BYTES).strip()
+        self._unlisted = [path for path in paths if path not in listing]
         return find_saves(listing, tags)
 
     def _is_excluded(self, path: str) -> bool:
