@@ -81,6 +81,10 @@ def serve(
         list[str] | None,
         Option(metavar="PATTERN", help="Leave out the files that match, such as '*.log' or wandb. May be repeated."),
     ] = None,
+    share_secret: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Share this file although it holds a key or a token. May be repeated."),
+    ] = None,
     from_disk: Annotated[
         bool, Option("--from-disk", help="Serve from the files, even if a copy would fit in memory.")
     ] = False,
@@ -114,7 +118,16 @@ def serve(
     receivers = read_each(to)
     from p2psync._cli.serve import run
 
-    run(path, options, receivers=receivers, exclude=exclude or [], from_disk=from_disk, watch=watch, as_json=as_json)
+    run(
+        path,
+        options,
+        receivers=receivers,
+        exclude=exclude or [],
+        secrets=share_secret or [],
+        from_disk=from_disk,
+        watch=watch,
+        as_json=as_json,
+    )
 
 
 @app.command()
