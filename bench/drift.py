@@ -18,27 +18,37 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from bench.results import Result, Settings
 from p2psync.distributed import _backend
 
-# From the first step, so the many early samples count. Small models on one machine make steps of about 20 ms.
-STEPS = 1000
-# Layers and their width. The check's cost grows with the number of tensors, and a step's with their size too.
-MODELS = (8, 512), (150, 64)
+# The check costs a fixed time in each step, and more for each tensor in the steps that it samples.
+MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "transformer": (lambda: _transformer(2, 384), (4, 64, 384)),
+    "300 small tensors": (lambda: _transformer(25, 32), (4, 64, 32)),
+    "a toy, for the fixed time": (lambda: nn.Linear(16, 16), (8, 16)),
+}
+# From the first step on, so the many early samples count.
+STEPS = 400
+
+
+def _transformer(layers: int, width: int) -> nn.Module:
+    return nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(layers)))
 
 
 def step_overhead(_: Settings) -> Iterator[Result]:
-    for layers, width in MODELS:
-        command = [sys.executable, "-m", "p2psync", "run", "--nproc-per-node", 2, "-m", __name__, layers, width, STEPS]
+    for name in MODELS:
+        command = [sys.executable, "-m", "p2psync", "run", "--nproc-per-node", "2", "-m", __name__, name, str(STEPS)]
         options: dict[str, Any] = {"cwd": Path(__file__).parents[1], "env": os.environ | {"OMP_NUM_THREADS": "1"}}
-        lines = subprocess.check_output(list(map(str, command)), text=True, **options).splitlines()
+        lines = subprocess.check_output(command, text=True, **options).splitlines()
         whole, check = max(map(json.loads, lines), key=lambda times: times[1])
         with_it, without = (1000 * seconds / STEPS for seconds in (whole, whole - check))
-        yield Result(f"a step of {2 * layers} tensors", with_it, "less the check's time", without, "ms", at_most=1.01)
+        target = None if name.startswith("a toy") else 1.01
+        yield Result(f"step, {name}", with_it, "less the check's time", without, "ms", at_most=target)
 
 
-def _train(layers: int, width: int, steps: int) -> None:
+def _train(name: str, steps: int) -> None:
     spent = 0.0
 
     def timed(function: Callable[..., object]) -> Callable[..., None]:
@@ -57,14 +67,14 @@ def _train(layers: int, width: int, steps: int) -> None:
     rank.on_call = timed(rank.on_call)
 
     dist.init_process_group()
-    blocks = (torch.nn.Linear(width, width) if n % 2 else torch.nn.LayerNorm(width) for n in range(layers))
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*blocks))
+    make, shape = MODELS[name]
+    model = nn.parallel.DistributedDataParallel(make())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     torch.manual_seed(dist.get_rank())
     dist.barrier()
     began = time.perf_counter()
     for _ in range(steps):
-        (model(batch := torch.randn(32, width)) - batch).square().mean().backward()
+        (model(batch := torch.randn(shape)) - batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     whole = time.perf_counter() - began
@@ -74,4 +84,4 @@ def _train(layers: int, width: int, steps: int) -> None:
 
 
 if __name__ == "__main__":
-    _train(*map(int, sys.argv[1:]))
+    _train(sys.argv[1], int(sys.argv[2]))

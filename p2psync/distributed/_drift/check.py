@@ -87,7 +87,7 @@ class Check:
     def _hook(self, look: Callable[[Optimizer], None]) -> Callable[..., None]:
         def look_carefully(optimizer: Optimizer) -> None:
             is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            if not (self._is_excused or is_capturing or os.getpid() != self._process):
+            if not (self._is_excused or is_capturing):
                 try:
                     look(optimizer)
                 except Exception as error:
@@ -104,10 +104,10 @@ class Check:
         return hook
 
     def _before(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._watching and len(self._watches) < _MAX_OPTIMIZERS:
-            self._watching[optimizer] = Watch(optimizer)
-            self._watches.append(self._watching[optimizer])
-        if watch := self._watching.get(optimizer):
+        if (watch := self._watching.get(optimizer)) is None and len(self._watches) < _MAX_OPTIMIZERS:
+            watch = self._watching[optimizer] = Watch(optimizer)
+            self._watches.append(watch)
+        if watch:
             watch.before_step(optimizer)
 
     def _after(self, optimizer: Optimizer) -> None:
@@ -121,6 +121,8 @@ class Check:
         logger.warning("Rank %d is no longer checked for drift: %r", self._seat.rank, error, exc_info=error)
 
     def _offer(self, draft: Draft) -> None:
+        if os.getpid() != self._process:
+            return
         if not self._is_comparing:
             self._is_comparing = True
             script = getattr(sys.modules["__main__"], "__file__", None)
