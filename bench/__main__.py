@@ -78,6 +78,7 @@ ROWS = {
     "dist-bytes": distributed.two_ranks_each,
     "dist-small": distributed.small_collectives,
     "dist-overlap": distributed.calls_in_flight,
+    "dist-rented": distributed.rented_machines,
     "dist-local": distributed.loopback,
     "dist-ddp": distributed.fine_tune,
     "drift": drift.step_overhead,

@@ -19,6 +19,7 @@ from netlab import Host, Link
 
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)
 LOSSY = dataclasses.replace(LINK, loss=0.001)
+RENTED = Link(up_mbit=1000, down_mbit=1000, delay_ms=10)
 ROUND_TRIP_MS = 2 * LINK.delay_ms
 BBR_ALLOWED, BBR_REFUSED = "cubic", "lock cubic"
 SIZE, LOOPBACK_SIZE = 128 * MB, 256 * MB
@@ -111,6 +112,14 @@ def calls_in_flight(_: Settings) -> Iterator[Result]:
         times = _job(hosts, "overlap")
     for what, seconds in times.items():
         yield Result(what, 1000 * seconds, "a round trip", ROUND_TRIP_MS, "ms", at_most=2.5)
+
+
+def rented_machines(_: Settings) -> Iterator[Result]:
+    """Gradient buckets on a clean and fast link, with the default options."""
+    with _two_sites(RENTED, BBR_REFUSED) as hosts:
+        times = _job(hosts, "buckets", options=())
+    for (what, (ours, gloo)), most in zip(times.items(), (0.75, 0.9), strict=True):
+        yield Result(what, 1000 * ours, "gloo", 1000 * gloo, "ms", at_most=most)
 
 
 def fine_tune(_: Settings) -> Iterator[Result]:

@@ -7,6 +7,7 @@ import json
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 TOKENS = 32
-SMALL_CALLS = 9
+SMALL_CALLS, LOOP_CALLS = 9, 30
 IN_FLIGHT, BUCKETS = 100, 20
 
 
@@ -106,6 +107,26 @@ def overlap() -> dict[str, float]:
     return {what: statistics.median(timed(work) for _ in range(SMALL_CALLS)) for what, work in works.items()}
 
 
+def buckets() -> dict[str, list[float]]:
+    """The median seconds for ours and for gloo's, in calls that follow each other as a training loop's do."""
+
+    def all_reduce(group: Any) -> Callable[[], object]:
+        tensor = torch.randn(1_000_000)
+        return lambda: group.allreduce([tensor.div_(2)]).wait()
+
+    def ddp_step(group: Any) -> Callable[[], object]:
+        layers = torch.nn.Sequential(*(torch.nn.Linear(500, 500) for _ in range(6)))
+        model = torch.nn.parallel.DistributedDataParallel(layers, process_group=group)
+        return lambda: model(torch.randn(32, 500)).square().mean().backward()
+
+    def from_the_third(work: Callable[[], object]) -> float:
+        return statistics.median(timeit.repeat(work, number=1, repeat=LOOP_CALLS)[2:])
+
+    groups = dist.group.WORLD, gloo_group()
+    works = {"all-reduce of 4 MB": all_reduce, "a DDP step with 6 MB": ddp_step}
+    return {what: [from_the_third(make(group)) for group in groups] for what, make in works.items()}
+
+
 def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
     """The last block alone, since gloo would take ten minutes for each step of the whole model."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -139,6 +160,6 @@ def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
 
 if __name__ == "__main__":
     dist.init_process_group()
-    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, fine_tune)}
+    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, buckets, fine_tune)}
     print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))
     dist.barrier()
