@@ -94,11 +94,11 @@ def is_pickle(path: str) -> bool:
 
 
 def is_torch_weights(path: str) -> bool:
-    """Whether the name is that of tensors which PyTorch saved, as in `model.pt` or `lit_model.pth.lora`."""
+    """Whether the name is that of tensors which PyTorch saved, as in `model.pt` or `checkpoint.pth.tar`."""
     name = PurePath(path).name.lower()
     if name.startswith(("training_args.", "openvino")) or name.endswith((".tmp", ".part", ".incomplete", ".bak")):
         return False
-    return format_of(name.removesuffix(".lora")) is not None or name.endswith(".distcp")
+    return format_of(name.removesuffix(".lora").removesuffix(".tar")) is not None or name.endswith(".distcp")
 
 
 def is_other_weights(path: str) -> bool:

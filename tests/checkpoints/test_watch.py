@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -289,11 +290,59 @@ def test_a_job_that_starts_from_nothing_never_destroys_the_furthest_checkpoint(r
 def test_checkpoints_that_tell_no_step_are_counted_anew_when_serve_starts_again(run, backup):
     for values_of_a_session in ((1, 2, 3, 4, 5), (10, 20, 30, 40)):
         backup.restart()
+        backup.look()
         for value in values_of_a_session:
-            (run / "model.pt").unlink(missing_ok=True)
             save(run, model=value)
             backup.look()
     assert [values(run.parent / "backup.kept" / name)["model"] for name in backup.kept] == [5, 20, 30]
+
+
+def train(seed, saves):
+    """The weights at each save of a real run. Its batches are its own, also if its first weights are not."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(24, 24), torch.nn.LayerNorm(24), torch.nn.Linear(24, 24))
+    optimizer, batches = torch.optim.SGD(model.parameters(), 0.1), torch.Generator().manual_seed(saves)
+    for _ in range(saves):
+        for batch in torch.randn(5, 8, 24, generator=batches):
+            optimizer.zero_grad()
+            (model(batch) - batch).square().mean().backward()
+            optimizer.step()
+        yield model.state_dict()
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["from the same weights", "from others"])
+def test_the_weights_show_that_a_job_which_tells_no_step_has_started_over(run, backup, seed):
+    for state in train(0, 6):
+        save(run, model=state)
+        backup.look()
+    assert backup.kept == ["1-save-1"]
+    for _ in range(2):
+        for again in train(seed, 3):
+            save(run, model=again)
+            backup.look()
+    assert_equal(torch.load(run.parent / "backup.kept/2-save-6/model.pt"), state)
+
+
+@pytest.mark.parametrize("other", [lambda _: next(train(1, 1)), lambda old: {k: v * torch.nan for k, v in old.items()}])
+def test_a_higher_step_with_unrelated_weights_is_not_taken_for_a_later_one(run, backup, other):
+    for step, state in enumerate(train(0, 2), 1):
+        save(run, last={"step": step, "model": state})
+        backup.look()
+    save(run, last={"step": 3, "model": other(state)})
+    assert backup.look() == "" and backup.kept == ["1-step-2"]
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pth.tar", "checkpoint.tar", "model.bin", "model.pkl"])
+def test_a_file_that_breaks_off_is_neither_offered_nor_left_out(run, backup, name):
+    save(run, best=0)
+    state, path = {"w": torch.ones(999)}, run / name
+    path.write_bytes(pickle.dumps(state)) if name.endswith(".pkl") else torch.save(state, path)
+    assert backup.look() == "" and name in files(backup.path)
+    for size in (2000, 0):
+        os.truncate(path, size)
+        os.utime(path, ns=(time.time_ns(),) * 2)
+        assert backup.look() is None and f"{name} is cut short" in backup.newer
 
 
 def test_a_last_file_has_the_step_in_the_name_of_its_twin(run, backup):

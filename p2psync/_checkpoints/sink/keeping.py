@@ -34,6 +34,13 @@ def must_keep(held: Copy, new: Copy) -> bool:
     return not (new.origin.run and new.origin.run == held.origin.run and new.origin.finished >= held.origin.finished)
 
 
+def as_far_as_known(held: Copy | None, new: Copy) -> Copy:
+    """A `serve` that has started again offers the same files, and has forgotten how many saves led to them."""
+    if held is None or (held.contents, held.origin.unit) != (new.contents, new.origin.unit):
+        return new
+    return new._replace(origin=new.origin._replace(reached=max(held.origin.reached, new.origin.reached)))
+
+
 def furthest(kept: Sequence[Copy]) -> list[Copy]:
     """One for each unit in which they count, since steps and epochs do not compare. Among equals, the first."""
     units = {copy.origin.unit for copy in kept}

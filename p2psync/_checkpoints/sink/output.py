@@ -178,6 +178,7 @@ class Output:
     def _note(self, new: Copy) -> Record:
         """Record what is about to be replaced, and keep it if need be."""
         held, kept = self.held, self.kept
+        new = keeping.as_far_as_known(held, new)
         record = Record([new] if held is None else [held, new], kept)
         is_kept = held is not None and any(copy.contents == held.contents for copy in kept if copy.contents)
         if keep := held is not None and not is_kept and keeping.must_keep(held, new):

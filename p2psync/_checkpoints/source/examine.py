@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 import re
 import struct
 import zipfile
@@ -59,7 +60,10 @@ def examine(path: str, file: HeldFile) -> Examined:
     if head.startswith(_LEGACY_TORCH) and kind is not Kind.CODE:
         return _load(file, has_tensors=bool(_ARRAYS.search(head)))
     if kind is Kind.PICKLE:
-        return Examined(kind, has_tensors=bool(_ARRAYS.search(head)))
+        has_tensors = bool(_ARRAYS.search(head))
+        if names.is_pickle(path) and head.startswith(pickle.PROTO) and file.read(file.size - 1, 1) != pickle.STOP:
+            raise _cut_short("a pickle", "it breaks off", begun=has_tensors)
+        return Examined(kind, has_tensors=has_tensors)
     if names.is_index(path) or path.endswith(("config.json", "trainer_state.json")):
         _check_json(file)
     binary = b"\0" in head or bool(re.search(rb"[\xf8-\xff]", head))  # no UTF-8 has those

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from p2psync._checkpoints import names
 from p2psync._checkpoints.layout import SAVES, Origin
+from p2psync._checkpoints.source.lineage import Sample, Trail, Verdict, extended
 from p2psync._checkpoints.source.naming import Count
 from p2psync._checkpoints.source.saves import TOGETHER_NS, Listing, Save
 from p2psync._checkpoints.source.suspicion import Habit, falls_short, judge
@@ -29,6 +32,8 @@ class Progress(NamedTuple):
     reached: Count | None = None
     history: Sequence[object] = ()
     """Trainer's log, to which a run only adds."""
+    sample: Sample = np.empty(0)
+    """Of its weights."""
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Lookout:
         self._refused: dict[str, tuple[Listing, str]] = {}
         self._offer: _Offer | None = None
         # It starts over with `serve`, as the job may have. The follower then keeps the furthest from before.
-        self._count = 0
+        self._trail: Trail = ()
         self._withdrawn = False
         self._busy_since: float | None = None
 
@@ -97,12 +102,13 @@ class Lookout:
 
     def origin(self, save: Save, progress: Progress) -> Origin:
         last, memory = self._offer, self.memory
-        is_same = last is not None and last.save.parts.items() <= save.parts.items()
-        unit, value = progress.reached or (SAVES, self._count + (not is_same))
+        point = self._trail_to(save, progress)[-1]
+        unit, value = progress.reached or (SAVES, point.saves)
+        goes_on = last is not None and self._continues(last, save, progress, point.verdict)
         return Origin(
             name=save.name,
             source=memory.source,
-            run=last.origin.run if last and self._continues(last, save, progress) else secrets.token_hex(8),
+            run=last.origin.run if last and goes_on else secrets.token_hex(8),
             finished=max(self._finished(save), last.origin.finished if last and not self._withdrawn else 0.0),
             unit=unit,
             reached=value,
@@ -110,14 +116,17 @@ class Lookout:
         )
 
     def accept(self, save: Save, progress: Progress, origin: Origin) -> None:
+        self._trail = self._trail_to(save, progress)
         self._offer, self._withdrawn, self._busy_since = _Offer(save, progress, origin), False, None
         self.memory.finished = max(self.memory.finished, origin.finished)
-        if origin.unit == SAVES:
-            self._count = origin.reached
         habit, kept = self._verdicts[save.name][1], self.memory.habits.get(save.series)
         is_newest = save is self._newest[save.series]
         if habit is not None and (is_newest or kept is None or kept.finished < habit.finished):
             self.memory.habits[save.series] = habit
+
+    def _trail_to(self, save: Save, progress: Progress) -> Trail:
+        is_same = self._offer is not None and self._offer.save.parts.items() <= save.parts.items()
+        return self._trail if is_same else extended(self._trail, progress.sample)
 
     def _take_in(self, saves: list[Save], now: float) -> None:
         if self.memory.finished > now + SETTLE_S:  # the clock was set back, so times before and after do not compare
@@ -172,22 +181,19 @@ class Lookout:
         single = len(save.weights) == 1 and names.format_of(save.only_file) is names.Format.TORCH
         return (bool(save.mark) and "rng_state.pth" in save.files) or (single and known)
 
-    def _continues(self, last: _Offer, save: Save, progress: Progress) -> bool:
+    def _continues(self, last: _Offer, save: Save, progress: Progress, weights: Verdict) -> bool:
         """Whether this save is known to be the last one's, or a later one of its run that has all that it had."""
         old, count = last.save, last.progress.reached
         if old.base == save.base and old.weights.items() <= save.weights.items():
             return True
-        if (
-            count is None
-            or progress.reached is None
-            or count.unit != progress.reached.unit
-            or old.series != save.series
-        ):
+        if old.series != save.series or weights is Verdict.BREAKS:
             return False
         if sum(stamp.size for stamp in save.parts.values()) < _SHRUNK * sum(at.size for at in old.parts.values()):
             return False
         if list(progress.history[: len(last.progress.history)]) != list(last.progress.history):
             return False
+        if count is None or progress.reached is None or count.unit != progress.reached.unit:
+            return count == progress.reached and weights is Verdict.GOES_ON
         # Such as last.ckpt, which follows the file of its step.
         is_twin = save.finished - old.finished < TOGETHER_NS and any(old.parts == one.parts for one in self._saves)
         return progress.reached.value > count.value or (progress.reached == count and is_twin)

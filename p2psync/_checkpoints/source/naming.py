@@ -82,9 +82,11 @@ def holds_weights(path: str) -> bool:
     name = _words(path)
     if _TEMPORARY.search(name):
         return False
-    if names.is_pickle(name):
-        return bool(re.search(r"model|ckpt|checkpoint|param|state|network|snapshot|optim", name))
-    return names.is_torch_weights(name.removesuffix(".tar")) or names.is_other_weights(name)
+    if names.is_torch_weights(name) or names.is_other_weights(name):
+        return True
+    if names.is_pickle(name) or name.endswith((".tar", ".torch", ".chkpt")):
+        return bool(re.search(r"model|ch?kpt|checkpoint|param|state|network|snapshot|optim", name))
+    return False
 
 
 def is_temporary(path: str) -> bool:

@@ -79,7 +79,13 @@ class Watcher:
             return None
         if any((held[path].size, held[path].modified) != save.weights[path] for path in save.weights.keys() & held):
             return None
-        return read_folder(folder, self._share)
+        checkpoint = read_folder(folder, self._share)
+        # Elsewhere a file that is empty or unusable may be a stray. This one is what makes the save new.
+        last = max(save.weights, key=lambda path: save.weights[path].modified)
+        is_good = last in checkpoint.files and save.weights[last].size
+        if not (self._is_file or is_good or last in checkpoint.withheld):
+            raise CheckpointError(f"{folder.show(last)} is cut short or cannot be read. Save it again.")
+        return checkpoint
 
     def _open(self, save: Save) -> Folder:
         """With what was not listed beside its files, since a checkpoint may need that."""
