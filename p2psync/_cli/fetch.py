@@ -93,10 +93,7 @@ def _follow(receiver: Receiver, output: Output, report: Callable[[Written], None
 
 def _where_kept(output: Output) -> str:
     kept = output.kept
-    places = (
-        printable(output.shelf.path_of(copy), 1000) + " (the furthest of these)" * (copy in furthest(kept))
-        for copy in kept
-    )
+    places = (printable(output.shelf.path_of(copy), 1000) + " (furthest)" * (copy in furthest(kept)) for copy in kept)
     return f"Kept, since what replaced them may not be a later save of the same run: {', '.join(places)}."
 
 

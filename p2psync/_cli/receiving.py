@@ -179,7 +179,8 @@ class Receiver:
                 if contents == tried:
                     raise
             else:
-                return contents, self._finish(choice, assemblers, began, contents.layout and contents.layout.origin)
+                origin = contents.layout.origin if contents.layout else None
+                return contents, self._finish(choice, assemblers, began, origin)
 
     def _begin(self, layout: Layout | None) -> Choice:
         choice = choose(layout, self._wish, self._request.name)

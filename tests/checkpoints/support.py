@@ -65,10 +65,10 @@ class Backup:
         self._donor, self._joiner, self._skipped = donor, joiner, 0
         self.restart()
 
-    def restart(self, *, forgetting=False, exclude=()):
+    def restart(self, *, forgetting=False, exclude=(), secrets=()):
         if forgetting:
             shutil.rmtree(cache_home(), ignore_errors=True)
-        self._watcher, self._offering = Watcher(self.run, exclude, 0.5), Offering(self._donor)
+        self._watcher, self._offering = Watcher(self.run, exclude, 0.5, secrets), Offering(self._donor)
 
     def look(self):
         """The name of what is newly offered once the folder has been left alone, and is then in the backup."""

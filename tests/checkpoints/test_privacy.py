@@ -1,10 +1,12 @@
 """What is secret stays at the donor, and what is private stays private. Every key here is made up."""
 
 import argparse
+import base64
 import itertools
 import json
 import os
 import re
+from random import Random
 
 import pytest
 import torch
@@ -14,12 +16,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 import p2psync
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.source.read import read_checkpoint
-from tests.checkpoints.support import carry, files
+from tests.checkpoints.support import carry, files, run_fetch
 from tests.checkpoints.test_usable_copies import SAFE, TORCH, make, saved
 
 TOKEN = "hf_" + "aB" * 17
-KEY = Ed25519PrivateKey.generate().private_bytes(
-    serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+KEY, BINARY_KEY = (
+    Ed25519PrivateKey.generate().private_bytes(form, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    for form in (serialization.Encoding.PEM, serialization.Encoding.DER)
 )
 
 
@@ -34,8 +37,16 @@ def test_secrets_are_withheld_by_name_or_by_contents_unless_they_are_asked_for(t
     secret = {"id_rsa": b"x", "hf_token.txt": b"x", "prod.env": b"x", "deploy/notes": KEY}
     secret |= {"account.json": {"private_key": KEY.decode()}, "train.log": b"line\n" * 500_000 + TOKEN.encode()}
     secret |= {"training_args.bin": saved(torch.save, argparse.Namespace(hub_token=TOKEN))}
+    secret |= {"server.der": BINARY_KEY, "hydra.yaml": b"wandb:\n  api_key: " + b"a1" * 20}
+    secret |= {"setup.txt": b"wandb login " + b"a1" * 20, "calls.json": {"text": "key:\nsk-" + "aB1" * 16}}
     harmless = {"tokenizer.json": {TOKEN: 1}, "tokenizer_config.json": {"eos_token": "</s>"}, "tokens.txt": b"a"}
     harmless |= {"special_tokens_map.json": {}, "id_rsa.pub": b"x", "README.md": b"hf_" + b"x" * 34 + b" p2ps1..."}
+    harmless |= {"config.json": {"_name_or_path": "multitask-proj-Llama-3-8B-Instruct-lr-3e-4-batch-256-warmup"}}
+    harmless |= {
+        "ids.csv": b"task-" + b"a1" * 32,
+        "images.jsonl": base64.urlsafe_b64encode(Random(0).randbytes(3 << 20)),
+    }
+    harmless |= {"run.yaml": b"logger: wandb\ncommit: " + b"a1" * 20}
     source = make(tmp_path / "in", {"model.safetensors": SAFE, ".env": b"A=1", **secret, **harmless})
     with p2psync.Node(listen="127.0.0.1:0", identity=source / "relay.json") as node:
         (source / "serve.out").write_text(f"{node.ticket}\n")
@@ -57,11 +68,20 @@ def test_a_secret_in_a_file_that_is_needed_refuses_the_folder(tmp_path, name):
 
 def test_serve_says_what_it_withholds_and_accounts_for_the_rest(cli, tmp_path):
     results = {f"eval_{number}.json": {} for number in range(30)}
-    make(tmp_path / "in", {"model.safetensors": SAFE, "zebra.txt": b"", "id_rsa": KEY, **results})
-    server, _ = cli.serve("in")
+    make(tmp_path / "in", {"model.safetensors": SAFE, "zebra.txt": b"", "id_rsa": KEY, "a.key": KEY, **results})
+    server, ticket = cli.serve("in", "--share-secret", "in/a.key")
     shared, withheld = itertools.islice(server.stderr, 2)
-    assert shared.endswith(": eval_*.json (30 files), model.safetensors, zebra.txt\n")
-    assert "Withheld as secret: id_rsa (a private key)" in withheld
+    assert shared.endswith(": a.key, eval_*.json (30 files), model.safetensors, zebra.txt\n")
+    assert "Withheld as secret: id_rsa (a private key)." in withheld
+    run_fetch([ticket], tmp_path / "out")
+    assert [path for path, held in files(tmp_path / "out").items() if held == KEY] == ["a.key"]
+
+
+def test_asking_for_one_save_with_a_secret_asks_for_the_next_too(backup):
+    backup.restart(secrets=["epoch=1-loss=0.52.ckpt"])
+    for name in ("epoch=1-loss=0.52.ckpt", "epoch=2-loss=0.4.ckpt"):
+        torch.save({"w": torch.rand(1), "token": TOKEN}, backup.run / name)
+        assert backup.look() == name
 
 
 def test_a_summary_of_many_files_counts_each_once():

@@ -92,7 +92,7 @@ def test_a_trainers_final_model_follows_its_checkpoints_and_the_last_of_those_is
     trainer.save_model()
     assert (backup.look(), backup.kept) == ("", ["1-step-6"])
     assert_equal(GPT2LMHeadModel.from_pretrained(backup.path).state_dict(), trainer.model.state_dict())
-    assert not list(backup.path.glob("checkpoint-*"))
+    assert [path.parent.name for path in backup.path.glob("*/optimizer.pt")] == ["checkpoint-6"]
     trainer.save_state()
     assert (backup.look(), backup.kept) == ("", ["1-step-6"]) and (backup.path / "trainer_state.json").exists()
 

@@ -192,6 +192,13 @@ def test_a_model_never_arrives_without_the_code_that_its_auto_map_names(tmp_path
     assert files(tmp_path / "out").keys() == CUSTOM.keys() - {"elsewhere.py"}
 
 
+def test_code_that_the_donor_lacks_is_done_without_only_on_request_or_in_a_backup(backup):
+    source = make(backup.run, {path: held for path, held in CUSTOM.items() if path != "words.py"})
+    with pytest.raises(CheckpointError, match="needs words.py, but the folder lacks it.*--exclude words.py"):
+        read_checkpoint(source)
+    assert "modeling.py" in read_checkpoint(source, exclude=["words.py"]).files and backup.look() == ""
+
+
 def test_a_donor_cannot_pass_a_pickle_off_as_data(donor, tmp_path):
     evil = torch.frombuffer(bytearray(saved(torch.save, RunsCode(tmp_path / "ran"))), dtype=torch.uint8)
     layout = Layout(folder=True, shards={}, files={"model.pt": Entry(Kind.DATA, len(evil))})

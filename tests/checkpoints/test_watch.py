@@ -185,6 +185,39 @@ def test_a_watch_that_starts_after_a_second_save_broke_off_names_it_until_it_is_
     assert (backup.look(), backup.newer) == ("checkpoint-5", "")
 
 
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_second_save_that_broke_off_is_refused_without_watch_too(run, marked):
+    folder = save_as_trainer(run, 5, finish=marked).rename(run / "latest")
+    make_older(folder.iterdir(), 20)
+    (folder / "model.safetensors").touch()
+    read_checkpoint(folder)  # as after a copy
+    make_older(set(folder.iterdir()) - {folder / "model.safetensors"}, 3600)
+    for served in (folder, run):
+        with pytest.raises(CheckpointError, match="latest may be a mix of two saves.*touch"):
+            read_checkpoint(served)
+    (folder / ".gitattributes").touch()  # as after a slow download
+    read_checkpoint(folder)
+    (folder / ".gitattributes").unlink()
+    make_older(folder.iterdir(), 3600)
+    safetensors.torch.save_file({"w": torch.ones(1)}, folder / "model.fp16.safetensors")  # an export
+    read_checkpoint(folder)
+
+
+@pytest.mark.parametrize("pause", [0, 3600])
+def test_a_final_model_never_costs_the_last_checkpoint_with_an_optimizer(run, backup, pause):
+    make_older(sorted(save_as_trainer(run, 30).iterdir()), pause)
+    if pause:
+        backup.look()
+    safetensors.torch.save_file({"w": torch.ones(2)}, run / "model.safetensors")
+    (run / "trainer_state.json").write_text('{"global_step": 35}')
+    make_older([run / "model.safetensors", run / "trainer_state.json"], 0)
+    assert backup.look() == ""
+    for number in range(4):
+        make_older(sorted(save_as_trainer(run, 1, torch.ones(number + 3)).iterdir()), 0)
+        assert backup.look() == "checkpoint-1"
+    assert 30 in [torch.load(path) for path in (run.parent / "backup.kept").rglob("optimizer.pt")]
+
+
 def save(run, **values):
     """Each file a little after the last, whatever the clock of the file system."""
     for name, value in values.items():

@@ -42,9 +42,10 @@ def as_far_as_known(held: Copy | None, new: Copy) -> Copy:
 
 
 def furthest(kept: Sequence[Copy]) -> list[Copy]:
-    """One for each unit in which they count, since steps and epochs do not compare. Among equals, the first."""
-    units = {copy.origin.unit for copy in kept}
-    return [max((c for c in kept if c.origin.unit == unit), key=lambda c: c.origin.reached) for unit in sorted(units)]
+    """For each unit, since steps and epochs do not compare: of all, and of those with an optimizer's file."""
+    resumable = [copy for copy in kept if any("optim" in path for path, _, _ in copy.stamps)]
+    groups = ([c for c in among if c.origin.unit == one.origin.unit] for among in (kept, resumable) for one in among)
+    return list(dict.fromkeys(max(group, key=lambda copy: copy.origin.reached) for group in groups))
 
 
 def worth_keeping(kept: Sequence[Copy]) -> list[Copy]:

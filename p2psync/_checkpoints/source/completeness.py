@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import posixpath
 import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 
 from p2psync._checkpoints import CheckpointError, names
@@ -129,20 +131,32 @@ class Completeness:
     def _check_auto_map(self, config: str) -> None:
         """It names the code of a model, which `transformers` loads from beside it, with what that code imports."""
         files, directory = self._folder.files, posixpath.dirname(config)
-        modules = _local_modules(files[config].read(0, _MAX_TEXT_BYTES))
+        modules = list(named := _local_modules(files[config].read(0, _MAX_TEXT_BYTES)))
         while modules:
-            path = posixpath.join(directory, f"{modules.pop()}.py")
-            if path in self._bad or self._is_excluded(path):
-                problem = (
-                    f"that file {self._bad[path]}" if path in self._bad else "--exclude leaves it out. Exclude less"
-                )
+            path = posixpath.join(directory, f"{(module := modules.pop())}.py")
+            if path not in self._good and (problem := self._why_code_is_missed(path, is_named=module in named)):
                 raise CheckpointError(
                     f"the auto_map of {self._folder.show(config)} needs {printable(path)}, but {problem}."
                 )
             if path in self._good and path not in self._code:
                 self._code.add(path)
                 imports = _RELATIVE_IMPORT.findall(files[path].read(0, _MAX_TEXT_BYTES))
-                modules += [(module or name).decode() for module, name in imports]
+                modules += [(source or name).decode() for source, name in imports]
+
+    def _why_code_is_missed(self, path: str, *, is_named: bool) -> str:
+        """Only the user knows whether a model loads without it, as it does once `transformers` has its class."""
+        if path in self._bad:
+            return f"that file {self._bad[path]}"
+        if self._is_excluded(path):
+            return "--exclude leaves it out. Exclude less"
+        if os.path.lexists(self._folder.root / path):
+            return "that file is not one of this checkpoint's. Give each save a folder, with the code in it"
+        if not is_named or self._folder.is_live or names.matches(path, self._folder.exclude):
+            return ""
+        return (
+            "the folder lacks it. Put it there, or if the model loads without it, give "
+            f"--exclude {printable(shlex.quote(path))}"
+        )
 
     def _check_deepspeed(self, latest: str) -> None:
         """`latest` names the folder of a step, in which each rank saves its own part."""
@@ -175,4 +189,4 @@ def _local_modules(config: bytes) -> list[str]:
         classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
     except (ValueError, KeyError, TypeError, RecursionError):
         return []
-    return [name.rpartition(".")[0] for name in classes if isinstance(name, str) and "--" not in name]
+    return [name.rpartition(".")[0] for name in classes if isinstance(name, str) and "." in name and "--" not in name]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from p2psync._checkpoints import CheckpointError, names
+from p2psync._checkpoints.source.naming import holds_weights, role
 from p2psync._errors import shortage
 from p2psync._store.files.held import HeldFile
 from p2psync._text import printable
@@ -30,6 +31,9 @@ class Folder:
     """Of the folders. The top one has the empty path."""
     asked_for: set[str] = field(default_factory=set)
     """The files that the user has named, which are shared whatever they hold."""
+    exclude: Sequence[str] = ()
+    is_live: bool = False
+    """A running job saves to it, and a backup of what it saves is better than none."""
 
     def show(self, path: str) -> str:
         return printable(self.root if self.is_file else self.root / path)
@@ -45,7 +49,7 @@ def open_folder(
         return Folder(root, True, {name: HeldFile.open(root)}, asked_for={name})
     if not root.is_dir():
         raise CheckpointError(f"{printable(root)} is not a file or a folder. Check the path.")
-    folder = Folder(root)
+    folder = Folder(root, exclude=exclude)
     for path in walk(root, lambda inner: names.matches(inner, exclude)) if paths is None else sorted(paths):
         if any(_is_named(root, path, secret) for secret in secrets):
             folder.asked_for.add(path)
@@ -74,6 +78,8 @@ def open_folder(
 
 def _is_named(root: Path, path: str, name: str) -> bool:
     """By its own name, by its path in the folder, or as the shell would complete it. A pattern names nothing."""
+    if holds_weights(path) and role(name) == role(path):  # each save has other numbers in its name
+        return True
     return name in (path, os.path.basename(path)) or os.path.abspath(name) == os.path.abspath(root / path)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import secrets
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from p2psync._checkpoints.layout import SAVES, Origin
 from p2psync._checkpoints.source.lineage import Sample, Trail, Verdict, extended
 from p2psync._checkpoints.source.naming import Count
 from p2psync._checkpoints.source.saves import TOGETHER_NS, Listing, Save
-from p2psync._checkpoints.source.suspicion import Habit, falls_short, judge
+from p2psync._checkpoints.source.suspicion import Habit, falls_short, follows_at_once, judge
 from p2psync._text import printable
 
 # Where several processes save, the file that marks the end may come a little before the last of the others.
@@ -85,7 +86,7 @@ class Lookout:
                     self.memory.habits[save.series] = habit
                 continue
             if self._refused.get(save.name, [None])[0] != save.files:
-                yield save
+                yield self._with_its_checkpoint(save)
             files, problem = self._refused.get(save.name, (None, ""))
             if files == save.files:
                 self.newer.append(f"{_shown(save)}: {problem}")
@@ -120,9 +121,18 @@ class Lookout:
         self._offer, self._withdrawn, self._busy_since = _Offer(save, progress, origin), False, None
         self.memory.finished = max(self.memory.finished, origin.finished)
         habit, kept = self._verdicts[save.name][1], self.memory.habits.get(save.series)
-        is_newest = save is self._newest[save.series]
+        is_newest = save.name == self._newest[save.series].name
         if habit is not None and (is_newest or kept is None or kept.finished < habit.finished):
             self.memory.habits[save.series] = habit
+
+    def _with_its_checkpoint(self, save: Save) -> Save:
+        """A final model leaves a follower no time to fetch the last checkpoint, which has the optimizer."""
+        inner = (one for one in self._saves if one.mark and one.base != save.base and one.base.startswith(save.base))
+        last = next((one for one in inner if not self._verdicts[one.name][0]), None)
+        if last is None or save.mark or save.only_file.endswith(".ckpt") or not follows_at_once(save, last):
+            return save
+        folder = last.base.removeprefix(save.base)
+        return dataclasses.replace(save, along={folder + path: stamp for path, stamp in last.files.items()})
 
     def _trail_to(self, save: Save, progress: Progress) -> Trail:
         is_same = self._offer is not None and self._offer.save.parts.items() <= save.parts.items()

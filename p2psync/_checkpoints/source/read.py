@@ -18,7 +18,9 @@ from p2psync._checkpoints.layout import Entry, Kind, Layout
 from p2psync._checkpoints.source.completeness import Completeness
 from p2psync._checkpoints.source.examine import Examined, Unusable, examine
 from p2psync._checkpoints.source.folder import Folder, open_folder
+from p2psync._checkpoints.source.saves import Stamp, find_saves
 from p2psync._checkpoints.source.secret import secret_in
+from p2psync._checkpoints.source.suspicion import mix_in
 from p2psync._store.files.held import Changed, HeldFile
 from p2psync._text import printable
 
@@ -62,7 +64,19 @@ class Checkpoint:
 def read_checkpoint(
     path: Path, *, exclude: Sequence[str] = (), secrets: Sequence[str] = (), share: float = EASY_SHARE
 ) -> Checkpoint:
-    return read_folder(open_folder(path, exclude, secrets), share)
+    checkpoint = read_folder(folder := open_folder(path, exclude, secrets), share)
+    _refuse_a_mix(folder, checkpoint)
+    return checkpoint
+
+
+def _refuse_a_mix(folder: Folder, checkpoint: Checkpoint) -> None:
+    """The times of a hub's files tell only when each was downloaded."""
+    if {".gitattributes", ".cache/"} & set(folder.left_out):
+        return
+    own = {path: file for path, file in checkpoint.files.items() if not (folder.root / path).is_symlink()}
+    saves = find_saves({path: Stamp(file.size, file.modified) for path, file in own.items()}, {})
+    if (newest := max(saves, key=lambda save: save.finished, default=None)) and (flaw := mix_in(newest)):
+        raise CheckpointError(f"{folder.show(newest.name)} {flaw}.")
 
 
 def read_folder(folder: Folder, share: float) -> Checkpoint:

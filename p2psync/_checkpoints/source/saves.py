@@ -48,6 +48,8 @@ class Save:
     """The file that its framework writes last, if that is known. It may be absent yet."""
     twin: str = ""
     """For `last.ckpt`, the file that was written just before it, whose name may tell the step."""
+    along: Listing = field(default_factory=dict)
+    """For a final model, the files of the checkpoint that was saved just before it."""
 
     @functools.cached_property
     def weights(self) -> Listing:

@@ -65,6 +65,25 @@ def falls_short(save: Save, later: Habit) -> str:
     return judge(save, blank)[0]
 
 
+def follows_at_once(save: Save, earlier: Save) -> bool:
+    first = min(save.parts.values(), key=lambda stamp: stamp.modified)
+    return earlier.finished <= first.modified and not _is_pause(earlier.finished, first)
+
+
+def mix_in(save: Save) -> str:
+    """For a folder that was never watched. It may be a copy, or have gained an export, so only a long pause counts.
+
+    That is a pause among the files of one role, or between the training state and the model that is nearest to it.
+    """
+    state = [path for path in save.files if path == save.mark or (path in save.parts and naming.is_state(path))]
+    groups = list(_by_role(save.parts.keys() - state).values())
+    if state and groups:
+        end = max(save.files[path].modified for path in state)
+        min(groups, key=lambda paths: min(abs(save.files[path].modified - end) for path in paths)).extend(state)
+    stale = {path for paths in groups for path in _before_a_pause({one: save.files[one] for one in paths})}
+    return _mixed(stale) if stale else ""
+
+
 def _against_its_marks(save: Save, habit: Habit | None) -> str:
     files = save.files
     if save.mark and save.mark not in files:
@@ -96,18 +115,22 @@ def _against_itself(save: Save) -> tuple[str, Habit]:
     """With nothing to go by, a long pause between two files shows that they are of different saves."""
     models = sorted((path for path in save.parts if not naming.is_essential(path)), key=lambda p: save.parts[p][::-1])
     bound = {*models[-1:], *(path for path in save.parts if naming.is_essential(path) or naming.is_shard(path))}
-    stale = _before_a_pause(save.parts, bound)
-    needs = _roles(bound | (save.parts.keys() - _before_a_pause(save.parts, save.parts)))
+    stale = _before_a_pause({path: save.parts[path] for path in bound})
+    needs = _roles(bound | (save.parts.keys() - _before_a_pause(save.parts)))
     return _mixed(stale) if stale else "", Habit(save.name, save.finished, save.parts, needs, doubted=bool(stale))
 
 
-def _before_a_pause(parts: Listing, paths: Iterable[str]) -> set[str]:
-    ordered = sorted(paths, key=lambda path: parts[path].modified)
+def _before_a_pause(parts: Listing) -> set[str]:
+    ordered = sorted(parts, key=lambda path: parts[path].modified)
     stale: set[str] = set()
     for count, (earlier, later) in enumerate(itertools.pairwise(parts[path] for path in ordered), 1):
-        if later.modified - earlier.modified > TOGETHER_NS + later.size / _SLOWEST_BYTES_PER_S * _SECOND:
+        if _is_pause(earlier.modified, later):
             stale = set(ordered[:count])
     return stale
+
+
+def _is_pause(since: int, file: Stamp) -> bool:
+    return file.modified - since > TOGETHER_NS + file.size / _SLOWEST_BYTES_PER_S * _SECOND
 
 
 def _against_the_last(save: Save, habit: Habit) -> tuple[str, Habit]:

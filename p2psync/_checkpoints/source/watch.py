@@ -77,7 +77,8 @@ class Watcher:
         # Once its files are open, rotation can take nothing from it. Before, it may have been at work.
         if not any((one.name, one.weights) == (save.name, save.weights) for one in self._saves()):
             return None
-        if any((held[path].size, held[path].modified) != save.weights[path] for path in save.weights.keys() & held):
+        listed = {**save.along, **save.weights}
+        if any((held[path].size, held[path].modified) != listed[path] for path in listed.keys() & held):
             return None
         checkpoint = read_folder(folder, self._share)
         # Elsewhere a file that is empty or unusable may be a stray. This one is what makes the save new.
@@ -94,8 +95,9 @@ class Watcher:
         beside = [path for path in below if posixpath.dirname(path.rstrip("/")) in homes]
         excluded = [path for path in beside if self._is_excluded(save.base + path)]
         is_whole_folder = save.name == save.base.rstrip("/")
-        paths = {*save.files, *(set(beside) - set(excluded) if is_whole_folder else ())}
+        paths = {*save.files, *save.along, *(set(beside) - set(excluded) if is_whole_folder else ())}
         folder = open_folder(self._root / save.base, secrets=self._secrets, paths=paths)
+        folder.is_live = True
         folder.left_out += excluded
         folder.excluded += excluded
         for above in Path(save.base).parents if save.base else ():  # a private run has private checkpoints
