@@ -212,11 +212,8 @@ class _Hooks(Attachment):
         self._where.note_loop(in_epoch=in_epoch)
         self._served_step = step = trainer.global_step
         hooks = self._hook_state
-        # A hook may hold a collective, so several ranks must all call it, whichever of them is asked.
-        spared = hooks and hooks.is_costly and in_epoch and trainer.world_size == 1 and not self._is_awaited(step)
-        if hooks and not spared:
-            hooks.save()
-        self._close(step, last=not in_epoch, serve=not spared)
+        is_whole = hooks is None or hooks.save(is_needed=not in_epoch or self._is_awaited(step))
+        self._close(step, last=not in_epoch, serve=is_whole)
 
     def _resume_loop(self, trainer: Any) -> None:
         loop, theirs = trainer.fit_loop, self._where.state["loop"]

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import random
+import time
 
 import lightning
 import torch
@@ -123,7 +124,8 @@ class LightningPeer(Peer):
 
         class Watch(package.Callback):
             def on_train_start(self, trainer, module):
-                peer.begun(attachment)
+                if join or not hooks:
+                    peer.begun(attachment)
                 self.step = trainer.global_step
 
             def on_train_batch_start(self, trainer, *_):
@@ -132,13 +134,33 @@ class LightningPeer(Peer):
             def on_train_batch_end(self, trainer, module, *_):
                 if trainer.global_step > self.step:
                     self.step = trainer.global_step
+                    if hooks and not join and self.step == 13:  # by when they have proved slow
+                        peer.begun(attachment)
                     watched = torch.nn.ModuleList([module, *(one._average_model for one in averaging)])
                     trainer.should_stop = peer.stepped(self.step, watched, trainer.optimizers[0])
 
+        class SlowAtRankZero(package.Callback):
+            calls = 0
+
+            def on_save_checkpoint(self, trainer, module, checkpoint):
+                self.calls += 1
+                time.sleep(0.1 * trainer.is_global_zero)
+                checkpoint["steps"] = trainer.strategy.reduce(torch.tensor(trainer.global_step), reduce_op="sum").item()
+
+            def on_load_checkpoint(self, trainer, module, checkpoint):
+                assert checkpoint["steps"] == trainer.global_step * trainer.world_size
+
+            def on_train_batch_start(self, trainer, *_):
+                if not join and trainer.global_step == 12:
+                    assert self.calls < 12
+
         averaging = [package.callbacks.WeightAveraging()] if averages else []
+        hooks = [SlowAtRankZero()] if options.pop("slow_hook", False) else []
         module = module_of(package, seed, plateau=averages)
         options = {"accelerator": "cpu", "max_epochs": -1, "accumulate_grad_batches": 2, **QUIET, **ranks(), **options}
-        trainer = package.Trainer(callbacks=[*averaging, Watch()], **{"use_distributed_sampler": False, **options})
+        trainer = package.Trainer(
+            callbacks=[*averaging, *hooks, Watch()], **{"use_distributed_sampler": False, **options}
+        )
         attachment = p2psync.lightning.attach(trainer, self.node, join=join, timeout=60)
         trainer.fit(module, loader_of(loader), DataLoader(data()[:8], BATCH))
 

@@ -50,6 +50,10 @@ def test_plain_loaders_of_several_ranks_go_on_too(side):
     assert_joins(side(2), side(2, "other"), loader="plain", use_distributed_sampler=True)
 
 
+def test_all_ranks_call_a_slow_hook_together_and_only_for_a_peer(side):
+    assert_joins(side(2), side(2, "other"), more=3, slow_hook=True)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_finished_run_is_taken_further(donor, joiner, make_node):
     def fit(node, seed, epochs, join=None):

@@ -1,5 +1,6 @@
 """What a Lightning joiner resumes besides the weights: checkpoint hooks' state, and the place in the data."""
 
+import argparse
 import random
 import threading
 import time
@@ -141,6 +142,37 @@ def test_a_slow_hook_is_called_only_for_a_peer_and_gives_that_steps_state(donor,
     (got,) = fetched
     assert got.state["extra"]["on_load_checkpoint"]["saved_at"][1] == got.step >= 10
     assert not set(calls) & set(range(6, 10))
+
+
+def test_a_hook_that_raises_refuses_the_joiner_and_spares_the_donor(hand_over, caplog):
+    class Late(Counting):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["total"] = self.total / max(self.global_step - 2, 0)
+
+    theirs = Late(0, shuffled())
+    with pytest.raises(p2psync.NoStateError, match="on_save_checkpoint raised ZeroDivisionError"):
+        hand_over(theirs, Late(1, shuffled()), 2)
+    assert len(theirs.seen) == 21 and caplog.text.count("no peer can join") == 1
+    hand_over(Late(0, shuffled()), ours := Late(1, shuffled()), 3)
+    assert len(ours.seen) == 18
+
+
+def test_a_saved_object_that_cannot_travel_must_be_the_same_on_both_sides(hand_over):
+    class Configured(Counting):
+        def __init__(self, seed, width):
+            super().__init__(seed, shuffled())
+            self.config = argparse.Namespace(width=width)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["own"] = {"config": self.config, "total": self.total}
+
+        def on_load_checkpoint(self, checkpoint):
+            self.config, self.total = checkpoint["own"].values()
+
+    hand_over(theirs := Configured(0, 8), ours := Configured(1, 8), 9)
+    assert (ours.total, ours.config) == (theirs.total, theirs.config)
+    with pytest.raises(p2psync.StateMismatchError, match=r"own\.config.*cannot travel"):
+        hand_over(Configured(0, 8), Configured(1, 9), 9)
 
 
 def test_a_donor_without_the_joiners_hooks_is_a_mismatch(hand_over):

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import functools
+import io
 import operator
+import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-from p2psync._format import tree
+from blake3 import blake3
+from torch import Tensor
+
+from p2psync._errors import NoStateError, StateMismatchError, UnsupportedValueError
+from p2psync._format import manifest, tree
+from p2psync._text import printable
+from p2psync._training.part import Part
 
 _Change = tuple[tree.Path, Any]
 # Hooks are costly once they have taken this long, and this share of a step, this often in a row.
@@ -76,37 +84,81 @@ def _changes(old: Any, new: Any, path: tree.Path) -> Iterator[_Change]:
         yield path, new
 
 
-class HookState:
-    """A part of the state. `save` fills it, and `restore` gives a peer's to the hooks."""
+def _digest(value: object) -> bytes | None:
+    """Of a value that cannot travel. Without pickle's memo, equal values give the same bytes."""
+    pickler = pickle.Pickler(written := io.BytesIO(), 5)
+    pickler.fast = True
+    try:
+        pickler.dump(value)
+    except Exception:  # it runs the value's own code
+        return None
+    return blake3(written.getbuffer()).digest()
+
+
+def _travels(leaf: object) -> bool:
+    try:
+        return isinstance(leaf, Tensor) or bool(manifest.draft(leaf))
+    except UnsupportedValueError:
+        return False
+
+
+class HookState(Part):
+    """`save` fills it, and `restore` gives a peer's to the hooks. With several ranks, all must make the same calls.
+
+    An entry is a path, a value, and the digests of the leaves that were taken out of it because they cannot travel.
+    """
 
     def __init__(self, trainer: Any, version: str, savers: Sequence[Any], loaders: Sequence[Any]) -> None:
         """The hooks of `savers` and of `loaders` are called in this order."""
+        super().__init__(self)
         self._trainer, self._version = trainer, version
         self._savers, self._loaders = savers, loaders
-        self._changes: list[_Change] = []
-        self._saved_at, self._slow_calls = time.monotonic(), 0
+        self._entries: list[tuple[tree.Path, Any, dict[tree.Path, bytes | None]]] = []
+        self._failure: str | None = None
+        self._saved_at, self._calls, self._slow_calls = time.monotonic(), 0, 0
+        self._is_costly = False
 
-    @property
-    def is_costly(self) -> bool:
-        """Whether `save` should wait until a peer asks."""
-        return self._slow_calls >= _COSTLY_CALLS
-
-    def save(self) -> None:
-        began = time.monotonic()
-        self._changes = self._call(self._savers, "on_save_checkpoint", self._checkpoint()).changes()
+    def save(self, *, is_needed: bool) -> bool:
+        """Returns whether it has. Costly hooks are called only if a rank needs it, and then by all."""
+        if self._is_costly and not self._on_any_rank(is_needed):
+            return False
+        began, self._entries, self._failure = time.monotonic(), [], None
+        try:
+            self._entries = [(path, value, {}) for path, value in self._saved().changes()]
+        except Exception as error:  # Lightning would not have called them now, so training must go on
+            self._failure = f"on_save_checkpoint raised {printable(repr(error))} at step {self._trainer.global_step}"
         allowed, self._saved_at = max(_COSTLY_S, _COSTLY_SHARE * (began - self._saved_at)), time.monotonic()
-        if not self.is_costly:
-            self._slow_calls = self._slow_calls + 1 if self._saved_at - began > allowed else 0
+        self._slow_calls = self._slow_calls + 1 if self._saved_at - began > allowed else 0
+        self._calls += 1
+        # Ranks agree ever more rarely, since that waits for their GPUs.
+        if not self._is_costly and (self._trainer.world_size == 1 or self._calls.bit_count() == 1):
+            self._is_costly = self._on_any_rank(self._slow_calls >= _COSTLY_CALLS)
+        return True
+
+    def _on_any_rank(self, is_true: bool) -> bool:
+        """A hook may hold a collective, so all ranks must decide alike."""
+        return bool(self._trainer.strategy.reduce_boolean_decision(is_true, all=False))
 
     def restore(self) -> None:
         """Call it once all else is loaded, so that the hooks find the peer's weights and step in the checkpoint."""
-        checkpoint = self._checkpoint()
-        for (*parents, key), value in self._changes:
-            functools.reduce(operator.getitem, parents, checkpoint)[key] = value
+        own: dict[tree.Path, Any] = {}
+        if self._on_any_rank(any(digests for _, _, digests in self._entries)):
+            own = {at: leaf for path, value in self._saved().changes() for at, leaf in tree.leaves(value, path)}
+        stand_ins = {at: digest for _, _, digests in self._entries for at, digest in digests.items()}
+        for at, digest in stand_ins.items():
+            if digest is None or at not in own or _digest(own[at]) != digest:
+                raise StateMismatchError(
+                    f"the peer's on_save_checkpoint saves {printable(tree.show(at))}, which cannot travel and is not "
+                    "known to be the same here. Save it as tensors and plain Python values."
+                )
+        checkpoint = _Checkpoint(self._trainer, self._version)
+        for path, value, _ in self._entries:
+            whole = tree.map_leaves(value, lambda at, leaf: own[at] if at in stand_ins else leaf, path)
+            functools.reduce(operator.getitem, path[:-1], cast("Any", checkpoint))[path[-1]] = whole
         self._call(self._loaders, "on_load_checkpoint", checkpoint)
 
-    def _checkpoint(self) -> Any:
-        return _Checkpoint(self._trainer, self._version)
+    def _saved(self) -> _Checkpoint:
+        return self._call(self._savers, "on_save_checkpoint", _Checkpoint(self._trainer, self._version))
 
     def _call(self, owners: Sequence[Any], hook: str, checkpoint: _Checkpoint) -> _Checkpoint:
         module = self._trainer.lightning_module
@@ -115,8 +167,18 @@ class HookState:
         return checkpoint
 
     def state_dict(self) -> dict[str, Any]:
-        """The values are under their paths' names, so that an error can name one."""
-        return {tree.dotted(path): (path, value) for path, value in self._changes}
+        """The entries are under their paths' names, so that an error can name one."""
+        return {tree.dotted(entry[0]): entry for entry in self._entries}
+
+    def finished(self, kept: Any) -> Any:
+        if self._failure is not None:
+            raise NoStateError(self._failure)
+        return {name: _for_travel(path, value) for name, (path, value, _) in kept.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._changes = [(tuple(path), value) for path, value in state.values()]
+        self._entries = [(tuple(path), value, dict(digests)) for path, value, digests in state.values()]
+
+
+def _for_travel(path: tree.Path, value: Any) -> tuple[tree.Path, Any, dict[tree.Path, bytes | None]]:
+    digests = {at: _digest(leaf) for at, leaf in tree.leaves(value, path) if not _travels(leaf)}
+    return path, tree.map_leaves(value, lambda at, leaf: None if at in digests else leaf, path), digests
