@@ -9,6 +9,8 @@ import torch
 
 import p2psync.hivemind
 from p2psync import StateMismatchError, UnsupportedValueError
+from p2psync._store.live import Patience, Torn
+from p2psync.hivemind._state.extra import ExtraState
 from tests.hivemind.peer import digest, random_tensors
 from tests.support import wait_until
 
@@ -54,6 +56,28 @@ def test_objects_and_modules_arrive_with_the_parameters(peers, run):
     joiner.load()
     assert joiner.state() == donor.state() and joiner.run(extras) == donor.run(extras)
     assert not joiner.log("WARNING", "ERROR")
+
+
+def load_by_the_averager(peer):
+    peer.averager.load_state_from_peers()
+
+
+def served_when_away(peer):
+    with peer.averager._extra.still(Patience()) as (states, _):
+        return torch.utils._pytree.tree_map_only(torch.Tensor, digest, states)
+
+
+def test_what_the_averager_alone_has_loaded_is_served_on(peers, run):
+    donor, joiner = meet(peers, run, *({"extra_state": Ema(seed, shapes=[(5,)])} for seed in (7, 8)))
+    joiner.run(load_by_the_averager)
+    assert joiner.run(served_when_away) == donor.run(extras)
+
+
+def test_what_is_restored_before_the_first_step_is_not_served_as_it_was():
+    extra = ExtraState(head := torch.nn.Linear(3, 3))
+    head.load_state_dict(torch.nn.Linear(3, 3).state_dict())
+    with pytest.raises(Torn), extra.still(Patience()):
+        pass
 
 
 @pytest.mark.parametrize("stock", [True, False], ids=["stock", "ours, without any"])

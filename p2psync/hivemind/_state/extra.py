@@ -104,13 +104,17 @@ class ExtraState:
         self._left_at, self._longest_away = -math.inf, 0.0
         self._look_again_at, self._obstacle = -math.inf, _IN_A_BATCH
         self._keeper, self._fingerprinter = Keeper(_COPIED_BYTES), Fingerprinter()
-        self._mark = self._marked()
+        # Nothing is copied yet: a checkpoint may be restored before the first step, and must not be served as before.
+        self._mark = _Mark(Keeper(0).keep_copy(self.state()), self._fingerprinter)
 
     def state(self) -> dict[str, Any]:
         return {name: subject.state_dict() for name, subject in self.objects.items()}
 
-    def _marked(self) -> _Mark:
-        return _Mark(self._keeper.keep_copy(self.state()), self._fingerprinter)
+    def mark(self) -> None:
+        """The objects now belong with the rest of the state."""
+        with self._lock:  # the keeper writes over the copies of the mark before
+            self._changed.wait_for(lambda: not self._readers)
+            self._mark = _Mark(self._keeper.keep_copy(self.state()), self._fingerprinter)
 
     @contextlib.contextmanager
     def resting(self, resting: bool = True) -> Iterator[None]:
@@ -122,9 +126,7 @@ class ExtraState:
             self._rest(resting)
             yield
             if resting:
-                with self._lock:  # the keeper writes over the copies of the mark before
-                    self._changed.wait_for(lambda: not self._readers)
-                    self._mark = self._marked()
+                self.mark()
         finally:
             self._rest(not resting)
 

@@ -92,6 +92,7 @@ class Takeover(TrainingState):
             torch.no_grad(),
         ):
             yield
+            self._extra.mark()
 
     def _mirrors(self) -> Iterator[tuple[torch.Tensor, int]]:
         """The copies that hivemind keeps of the state's tensors, each with the index of its original."""
