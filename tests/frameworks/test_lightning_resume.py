@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import p2psync
+from p2psync._training.adapters.lightning_feed import _sample_of
 from tests.frameworks.lightning_peer import QUIET, Noisy
 from tests.frameworks.peers import BATCH, data, network
 
@@ -253,6 +254,14 @@ def test_a_loader_that_cannot_find_the_donors_batch_is_refused(hand_over, joiner
     assert not module.seen
     with pytest.raises(p2psync.NoStateError):
         make_node().fetch(joiner.ticket)
+
+
+def test_a_batch_that_is_not_row_major_is_not_copied_to_be_sampled():
+    images = torch.randn(8, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    with torch.profiler.profile() as profile:
+        (shape, values), _ = _sample_of([images, torch.tensor(1)])
+    assert shape == images.shape and 100 < len(values) < 200
+    assert "aten::copy_" not in {event.name for event in profile.events()}
 
 
 def test_data_that_differs_only_by_rounding_is_the_same_batch(hand_over):

@@ -118,7 +118,8 @@ class Feed:
 
     def _own_generators(self) -> list[torch.Generator]:
         owners = (owner for loader in self.loaders for owner in (loader, *samplers_of(loader)))
-        return [one for owner in owners if isinstance(one := getattr(owner, "generator", None), torch.Generator)]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
 
     def _drawn(self) -> dict[str, Any]:
         return {
@@ -145,15 +146,27 @@ def _is_readable(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
+def _as_it_lies(array: Any) -> Any:
+    """As a vector. In another order, a batch of channels-last images would have to be copied."""
+    if isinstance(array, np.ndarray):
+        return array.ravel("K")
+    return array.permute(sorted(range(array.dim()), key=array.stride, reverse=True)).reshape(-1)
+
+
+def _thinned(values: Any) -> Any:
+    return values[:: len(values) // _SAMPLED_VALUES | 1]
+
+
 def _sample_of(batch: Any) -> list[Any]:
     """Shapes and some values of its arrays. Text counts only without any, since it may be this machine's paths."""
     sample = []
     plain: list[object] = []
     for leaf in itertools.islice(_leaves(batch), _SAMPLED_VALUES):
         if _is_readable(leaf):
-            flat = leaf.reshape(-1)
-            sample.append((tuple(leaf.shape), flat[:: len(flat) // _SAMPLED_VALUES | 1].real.tolist()))
-        elif isinstance(leaf, str | bytes | int | float):
+            sample.append((tuple(leaf.shape), _thinned(_as_it_lies(leaf)).real.tolist()))
+        elif isinstance(leaf, str | bytes):
+            plain.append((len(leaf), _thinned(leaf)))
+        elif isinstance(leaf, int | float):
             plain.append(leaf)
         if len(sample) == _SAMPLED_ARRAYS:
             break
