@@ -2,6 +2,7 @@
 
 It has two halves, which cover each other's blind spots. A sample of every row and every column sees whatever changes
 or moves one of those. A sum of all bits sees a write to a single element, but is taken only where time allows.
+Without a sum, a write that torch has counted is a change, whatever the sample says.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ _CALL_S, _HOST_RATE, _DEVICE_RATE = 20e-6, 4e9, 200e9
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = frozenset({Tensor, Parameter})
-_nbytes = operator.attrgetter("nbytes")
+_nbytes, _version = operator.attrgetter("nbytes"), operator.attrgetter("_version")
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
@@ -51,6 +52,11 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
     else:
         yield from parts_of_sparse(tensor)
+
+
+def _owned_pieces(tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+    """Each with the index of its tensor."""
+    return [(index, piece) for index, tensor in enumerate(tensors) for piece in _pieces(tensor)]
 
 
 def _spacing(shape: Sequence[int]) -> int:
@@ -99,6 +105,14 @@ def _sum(words: Tensor) -> Tensor:
     return words.sum(dtype=words.dtype)
 
 
+def _write_counts(tensors: Sequence[Tensor]) -> list[int]:
+    """Torch misses some writes, so only a count that has grown says anything."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 def _borrowed(view: Tensor) -> Tensor:
     """The same vector, without a claim on its memory: a model that is moved or offloaded must still free that."""
     own = view.untyped_storage()
@@ -132,8 +146,9 @@ class _Tap(NamedTuple):
 class _Plan:
     """The taps of all pieces, in batches of one device and width. Each batch is one call of `torch.cat`."""
 
-    def __init__(self, pieces: Sequence[Tensor], places: tuple[list[int], list[int]], earlier: _Plan | None) -> None:
-        self.places = places
+    def __init__(self, tensors: Sequence[Tensor], places: tuple[list[int], list[int]], earlier: _Plan | None) -> None:
+        owned = _owned_pieces(tensors)
+        pieces, self.places = [piece for _, piece in owned], places
         self.whole: bool = sum(places[1]) <= _WHOLE_BYTES
         known = {tap.identity: tap for tap in earlier.taps} if earlier and earlier.whole == self.whole else {}
         self.taps: list[_Tap] = [known.get(_identity(piece)) or _Tap.of(piece, whole=self.whole) for piece in pieces]
@@ -143,6 +158,9 @@ class _Plan:
         self.batches = list(batches.values())
         self._views = [[view for at in batch if (view := self.taps[at].sample) is not None] for batch in self.batches]
         self.sampled = [at for at, tap in enumerate(self.taps) if tap.recipe.spacing > 1]
+        # By the pieces that are sampled. It is a wrapper that counts the writes to its pieces.
+        self.owners = {at: owned[at][0] for at in self.sampled}
+        self.buffers = [at for at, index in self.owners.items() if not isinstance(tensors[index], Parameter)]
         rates = (_HOST_RATE if self.taps[at].kind[0].type == "cpu" else _DEVICE_RATE for at in self.sampled)
         self.sums_s = sum(_CALL_S + places[1][at] / rate for at, rate in zip(self.sampled, rates, strict=True))
 
@@ -158,8 +176,8 @@ class _Plan:
 class Fingerprint:
     """The values that some tensors had. It keeps none of them alive, and any thread may use it."""
 
-    def __init__(self, plan: _Plan, samples: list[Tensor], sums: dict[int, Tensor]) -> None:
-        self._plan, self._samples, self._sums = plan, samples, sums
+    def __init__(self, plan: _Plan, samples: list[Tensor], sums: dict[int, Tensor], writes: dict[int, int]) -> None:
+        self._plan, self._samples, self._sums, self._writes = plan, samples, sums, writes
 
     @property
     def devices(self) -> set[torch.device]:
@@ -184,12 +202,22 @@ class Fingerprint:
             words = recipe.words(piece if read is None else read(piece))
             if not torch.equal(words[:: recipe.spacing].cpu(), recorded[at]):
                 return False
-            return at not in self._sums or torch.equal(_sum(words).cpu(), self._sums[at].cpu())
+            return torch.equal(_sum(words).cpu(), self._sums[at].cpu()) if at in self._sums else at not in written
 
         with torch._C.DisableTorchFunctionSubclass():
-            owned = [(index, piece) for index, tensor in enumerate(tensors) for piece in _pieces(tensor)]
+            owned, written = _owned_pieces(tensors), self._written(tensors, self._plan.sampled)
             changes = (index for at, (index, piece) in enumerate(owned) if not is_same(at, piece))
             return next(changes, None if len(owned) == len(taps) else max(len(tensors) - 1, 0))
+
+    def rewritten_buffers(self, tensors: Sequence[Tensor]) -> set[int]:
+        """For the next `take`. It reads no value."""
+        return self._written(tensors, self._plan.buffers)
+
+    def _written(self, tensors: Sequence[Tensor], pieces: Sequence[int]) -> set[int]:
+        owners = self._plan.owners
+        present = [at for at in pieces if owners[at] < len(tensors)]
+        counts = _write_counts([tensors[owners[at]] for at in present])
+        return {at for at, count in zip(present, counts, strict=True) if count > self._writes[at]}
 
 
 class Fingerprinter:
@@ -199,21 +227,25 @@ class Fingerprinter:
         self._plan: _Plan | None = None
         self._taken_at: float | None = None
 
-    def take(self, tensors: Sequence[Tensor]) -> Fingerprint:
-        """It queues its work on the current streams, waits for no device, and runs no collective."""
+    def take(self, tensors: Sequence[Tensor], rewritten: Set[int] = frozenset()) -> Fingerprint:
+        """It queues its work on the current streams, waits for no device, and runs no collective.
+
+        What was `rewritten` after the last is always summed: DDP writes the same values to buffers in each forward.
+        """
         with torch._C.DisableTorchFunctionSubclass():
             pieces, plan = tensors, self._plan
             if plan is None or not _are_at(tensors, plan.places):
                 pieces = list(itertools.chain.from_iterable(map(_pieces, tensors)))
                 places = _places(pieces)
                 if plan is None or plan.places != places:
-                    plan = self._plan = _Plan(pieces, places, plan)
+                    plan = self._plan = _Plan(tensors, places, plan)
             now = time.monotonic()
             allowed_s = _FIRST_SUMS_S if self._taken_at is None else _SUMS_SHARE * (now - self._taken_at)
             self._taken_at = now
-            summed = plan.sampled if plan.sums_s <= allowed_s else ()
+            summed = plan.sampled if plan.sums_s <= allowed_s else plan.owners.keys() & rewritten
             sums = {at: _sum(plan.taps[at].recipe.words(pieces[at])) for at in summed}
-            return Fingerprint(plan, plan.samples(pieces), sums)
+            writes = _write_counts(list(map(tensors.__getitem__, plan.owners.values())))
+            return Fingerprint(plan, plan.samples(pieces), sums, dict(zip(plan.sampled, writes, strict=True)))
 
 
 def _places(pieces: Sequence[Tensor]) -> tuple[list[int], list[int]]:

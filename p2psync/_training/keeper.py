@@ -72,6 +72,11 @@ class Keeper:
         self._batches: list[tuple[list[int], list[Tensor]]] = []
         self._left: list[int] = []
 
+    @property
+    def leaves_buffers(self) -> bool:
+        """Whether some of the tensors were too large to be copied."""
+        return bool(self._left)
+
     def keep_copy(self, state: Any) -> Kept:
         """Keep a state whose containers and arrays may change too."""
         found: dict[int, Tensor] = {}

@@ -154,6 +154,7 @@ class LiveRun:
         self._unfinished: list[Block] = []  # the blocks that are running, and those that have left the state torn
         self._fingerprinter = Fingerprinter()
         self._capture: Capture | None = Capture(parts, step, self._fingerprinter)
+        self._rewritten: set[int] = set()  # between the last block and this one
         self._stepped_at: float | None = None
         self._due_until = time.monotonic()
         self._change: _Change | None = None  # of `_capture`
@@ -181,6 +182,8 @@ class LiveRun:
             return None in self._wanted or step in self._wanted
 
     def begin(self, block: Block) -> None:
+        if (capture := self._capture) is not None:
+            self._rewritten = capture.rewritten_buffers()
         while True:
             with self._lock:
                 outer = self._running()
@@ -212,7 +215,7 @@ class LiveRun:
                 _FAILED if self._unfinished else "accumulating gradients" if accumulating else _STEPPING
             )
             is_whole = block.serves and not (self._unfinished or accumulating)
-            capture = Capture(self._parts, self.step, self._fingerprinter) if is_whole else None
+            capture = Capture(self._parts, self.step, self._fingerprinter, self._rewritten) if is_whole else None
             if capture is not None and self._checked_step not in (None, self.step):
                 self._checked_step = None
                 _warn_unless_it_travels(capture)

@@ -73,6 +73,10 @@ class Part:
         """Whether it is part of the way through a step. Gradients do not travel, so that state is not served."""
         return False
 
+    @property
+    def has_large_buffers(self) -> bool:
+        return self._keeper.leaves_buffers
+
     def keep(self) -> Kept:
         return self._keeper.keep_copy(self.own())
 

@@ -12,7 +12,7 @@ outside the modules, and is absent if there is none. `rank` and `partitioned` ar
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -141,13 +141,15 @@ def _notes(part: Part, state: Any) -> dict[str, Any]:
 class Capture:
     """The state as one block ended. The training thread makes it, and a server thread publishes it."""
 
-    def __init__(self, parts: Parts, step: int, fingerprinter: Fingerprinter | None = None) -> None:
+    def __init__(
+        self, parts: Parts, step: int, fingerprinter: Fingerprinter | None = None, rewritten: Set[int] = frozenset()
+    ) -> None:
         self.step = step
         self._parts = parts
         if isinstance(model := parts["model",], ModelPart) and model.has_base:
             model.count_as_trained({id(parameter) for part in parts.values() for parameter in part.stepped()})
         self._kept = {path: part.keep() for path, part in parts.items()}
-        self._fingerprint = (fingerprinter or Fingerprinter()).take(self._watched())
+        self._fingerprint = (fingerprinter or Fingerprinter()).take(self._watched(), rewritten)
         self.streams = Streams.capture()
         self.is_guarded = False
         """The training thread has been waiting ever since, so nothing can have changed."""
@@ -157,6 +159,10 @@ class Capture:
         for kept in self._kept.values():
             watched += kept.watched()
         return watched
+
+    def rewritten_buffers(self) -> set[int]:
+        has_any = any(part.has_large_buffers for part in self._parts.values())
+        return self._fingerprint.rewritten_buffers(self._watched()) if has_any else set()
 
     def _state(self) -> Any:
         with self._on_training_streams():

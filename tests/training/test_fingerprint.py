@@ -31,9 +31,9 @@ def test_a_sample_sees_any_row_or_column_change_or_move(seed):
                 changed = bool(matrix.min() < 0)
                 assert fingerprint.first_change(tensors) == (1 if changed else None)
         first, second = rng.sample(range(len(lines)), 2)
-        lines[[first, second]] = lines[[second, first]]
+        lines.data[[first, second]] = lines[[second, first]]
         assert fingerprint.first_change(tensors) == 1
-        lines[[first, second]] = lines[[second, first]]
+        lines.data[[first, second]] = lines[[second, first]]
 
 
 def test_one_element_is_seen_in_a_small_state_and_wherever_there_is_time_for_sums():

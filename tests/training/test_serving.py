@@ -158,6 +158,36 @@ def test_a_framework_may_serve_only_the_blocks_that_a_peer_awaits(threads, donor
     assert fetching.result(30).step == 2 and awaited == [False, True]
 
 
+@pytest.mark.parametrize("name", ["weight", "table"])
+def test_a_write_that_the_sample_misses_is_not_served(monkeypatch, threads, donor, joiner, name):
+    monkeypatch.setattr("p2psync._training.fingerprint._SUMS_SHARE", 0)  # as in a fast loop
+    model, phases = nn.Linear(1024, 1024), Phases()
+    model.register_buffer("table", torch.zeros(1100, 1024))
+    sync = p2psync.TrainingSync(donor, model=model)
+    for _ in range(2):
+        with sync.updating():
+            pass
+    with torch.no_grad():
+        getattr(model, name)[0, 1] = 7
+    fetching = threads.submit(joiner.fetch, donor.ticket, progress=phases)
+    phases.wait_for(f"model.{name} changed")
+    with sync.updating():
+        pass
+    assert fetching.result(30).step == 3
+
+
+def test_a_large_buffer_that_each_forward_rewrites_alike_is_served_by_an_idle_donor(monkeypatch, donor, joiner):
+    monkeypatch.setattr("p2psync._training.fingerprint._SUMS_SHARE", 0)
+    model = nn.Linear(2, 2)
+    model.register_buffer("mask", torch.ones(1100, 1024))
+    sync = p2psync.TrainingSync(donor, model=model)
+    model.mask.fill_(1)  # as DDP's broadcast does
+    with sync.updating():
+        pass
+    model.mask.fill_(1)
+    assert joiner.fetch(donor.ticket, timeout=30).step == 1
+
+
 def row_of(model):
     return model.middle.weight.data[100]
 
