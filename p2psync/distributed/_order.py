@@ -11,8 +11,9 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import itertools
+import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -115,14 +116,13 @@ class _Claims:
             if not claims:
                 del self._by_size[size]
 
-    def around(self, region: Region) -> list[_Claim]:
-        """Those that start before it ends, and end after it starts."""
-        return [
-            claim
-            for size, claims in self._by_size.items()
-            for claim in claims[bisect.bisect(claims, (region.start - size,)) : bisect.bisect(claims, (region.end,))]
-            if claim.region.end > region.start
-        ]
+    def around(self, region: Region, most: int = sys.maxsize) -> list[_Claim]:
+        """Those that start before it ends, and end after it starts. Of each class, only the last `most` are tried."""
+        found = []
+        for size, claims in self._by_size.items():
+            first, end = bisect.bisect(claims, (region.start - size,)), bisect.bisect(claims, (region.end,))
+            found += [claim for claim in claims[max(first, end - most) : end] if claim.region.end > region.start]
+        return found
 
 
 def _size_class(region: Region) -> int:
@@ -178,6 +178,14 @@ class Order(Generic[T]):
                 del self._writes[step.sequence]
         followers, step.followers = step.followers, []
         return [follower for follower in followers if follower.release()]
+
+    def receives_into(self, inputs: list[Region]) -> Iterator[T]:
+        """Receives that have yet to write there. Among a crowd of strided ones, only the nearest are found."""
+        for region in inputs:
+            head = Region(region.start, region.start + 1) if region.layout else region
+            for claim in self._arrivals.around(head, _CROWD):
+                if claim.region.meets(region):
+                    yield claim.step.call
 
     def oldest(self, sequence: Hashable) -> T | None:
         """The group's first unfinished collective, which all its others end after."""

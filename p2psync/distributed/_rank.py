@@ -27,6 +27,7 @@ from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work
 
 _FULL_POLL_S = 0.01
+_NOT_YET_RECEIVED = "its tensor is still being received. Call wait() on that receive first, or send a clone."
 
 
 @dataclasses.dataclass(eq=False)
@@ -141,6 +142,10 @@ class Rank:
         call, progress = request.call, _Progress(request)
         with self._lock:
             self._progress[request.number] = progress
+            # A send waits for no receive, and so would send the old values, the new ones or a mix.
+            receives = self._order.receives_into(inputs if is_message(call) else [])
+            if not all(receive.request.work.is_completed() for receive in receives):
+                progress.error = CollectiveError(_NOT_YET_RECEIVED)
             read, progress.write = self._order.add(
                 progress, sequence_of(call), inputs, outputs, is_message=is_message(call)
             )
@@ -163,6 +168,8 @@ class Rank:
         self._pass_on(step)
 
     def _submit(self, progress: _Progress) -> None:
+        if progress.error:
+            raise progress.error
         request, seat = progress.request, self.seat
         call, inputs, offsets = request.call, request.reads, lay_out(request.call)
         device = next((tensor.device for tensor in (*inputs, *request.outputs)), torch.device("cpu"))

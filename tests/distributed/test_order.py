@@ -32,7 +32,8 @@ def world():
 
 def announced(world):
     """How many of rank 0's calls the other machine has heard of."""
-    return world.jobs[1].operations._calls_received[0]
+    with (operations := world.jobs[1].operations)._lock:
+        return operations._calls_received[0]
 
 
 @pytest.mark.parametrize("last", [lambda group: group.barrier(), lambda group: group.allreduce(torch.ones(1))])
@@ -93,14 +94,27 @@ def test_columns_are_exchanged_and_reduced_while_a_receive_is_open(world):
     world.each(check)
 
 
-def test_a_tensor_can_be_swapped_in_place_whichever_call_comes_first(world):
-    tensors = [torch.zeros(2), torch.ones(2)]
-    works = [world.groups[0].recv([tensors[0]], 1), world.groups[0].send([tensors[0]], 1)]
-    before = announced(world)
-    works.append(world.groups[0].barrier())
-    wait_until(lambda: announced(world) > before and world.groups[0]._rank._is_all_submitted())
-    works += [world.groups[1].send([tensors[1]], 0), world.groups[1].recv([tensors[1]], 0), world.groups[1].barrier()]
-    assert all(work.wait() for work in works) and torch.cat(tensors).tolist() == [1, 1, 0, 0]
+def test_a_tensor_can_be_swapped_in_place_and_sent_on_once_it_is_received(world):
+    def check(group, rank):
+        tensor = torch.full([2], float(rank))
+        for turn in range(1, 40):
+            sending = group.send([tensor], 1 - rank)
+            assert group.recv([tensor], 1 - rank).wait() and (tensor == (rank + turn) % 2).all() and sending.wait()
+
+    world.each(check)
+
+
+@pytest.mark.parametrize(
+    ("received", "sent"),
+    [(..., ...), (..., 1), (1, ...), ((..., 1), (..., 1))],
+    ids=["same", "part", "whole", "column"],
+)
+def test_a_tensor_that_is_still_being_received_is_not_sent(make_world, received, sent):
+    (group, other), grid = make_world(2).groups, torch.zeros(4, 4)
+    group.recv([grid[received]], 1)
+    for work in (group.send([grid[sent]], 1), other.recv([torch.empty_like(grid[sent])], 0)):
+        with pytest.raises(RuntimeError, match="still being received"):
+            work.wait()
 
 
 def test_messages_do_not_wait_for_room_and_too_many_are_refused(world, monkeypatch):
@@ -213,6 +227,16 @@ def test_ordering_costs_in_proportion_to_the_calls_in_flight(tensors):
     def cost(count):
         order, used = Order(), [regions([tensor]) for tensor in tensors(count)]
         return lines_run(lambda: [order.add(None, "group", each, each, is_message=False) for each in used])
+
+    assert cost(400) < 4.5 * cost(100)
+
+
+def test_sending_columns_costs_no_more_for_the_others_being_received():
+    def cost(count):
+        order, columns = Order(), [regions([column]) for column in torch.empty(4, 2 * count).t()]
+        for column in columns[::2]:
+            order.add(None, "receives", [], column, is_message=True)
+        return lines_run(lambda: [list(order.receives_into(column)) for column in columns[1::2]])
 
     assert cost(400) < 4.5 * cost(100)
 
