@@ -1,6 +1,7 @@
 """A rank that is still saving outlives the machines that have finished, and its exit waits for its own threads."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 
@@ -41,6 +42,29 @@ def test_a_final_save_is_finished_though_a_restart_is_left(tmp_path, stack, save
     wait_until(lambda: "Going on without" in saving.err or "error" in saving.err, 60)
     (tmp_path / "go on").touch()
     assert "error" not in saving.err and saving.finish() and (tmp_path / "final.bin").read_text() == "whole"
+
+
+PREEMPTED = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+print("training", flush=True)
+while not os.path.exists("go on"): time.sleep(0.01)
+sys.exit(3)
+"""
+
+
+@pytest.mark.heavy
+def test_a_stopped_launcher_whose_ranks_succeed_does_not_vouch_for_the_others(tmp_path, stack):
+    def launch(*arguments):
+        return stack.enter_context(contextlib.closing(Launcher(tmp_path, *arguments, "train.py")))
+
+    (tmp_path / "train.py").write_text(PREEMPTED)
+    saving = launch("--nnodes", 2)
+    (stopped := launch("--join", saving.ticket)).wait_for("training")
+    stopped.process.terminate()
+    wait_until(lambda: stopped.process.poll() is not None or "Waiting for the other machines'" in stopped.err, 60)
+    (tmp_path / "go on").touch()
+    assert stopped.process.wait() in (3, 128 + signal.SIGTERM) and saving.finish(3)  # the second if 30 s have passed
 
 
 ENDS_IN_A_CALLBACK = """

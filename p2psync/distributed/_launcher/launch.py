@@ -29,6 +29,9 @@ def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[
             ranks.run()
         finally:
             core.run(job.close)
+        if job.failure is None and ranks.signal and not job.operations.have_all_left:
+            say("error: this launcher was stopped before the other machines' ranks had finished.")
+            return 128 + ranks.signal
         if job.failure is None:
             return 0
         say(f"error: {job.failure}")

@@ -72,7 +72,10 @@ class Ranks:
         """The one that has asked the launcher to end."""
 
     def run(self) -> None:
-        """Until every rank of the job has finished, or until the job has failed and this machine's have ended."""
+        """Until every rank of the job has finished, or until the job has failed and this machine's have ended.
+
+        After a signal, the other machines' ranks are waited for no longer than this one's would be.
+        """
         numbers = rosters.ranks_of(self._roster, self._roster.place)
         with contextlib.ExitStack() as stack:
             reception = stack.enter_context(contextlib.closing(Reception(self._job)))
@@ -95,7 +98,7 @@ class Ranks:
                 signal.signal(number, self._pass_on)
             reception.open({process.pid: rank for rank, process in processes.items()})
             self._watch(processes, reception)
-        while not (self._job.failure or self._job.operations.have_all_left or self.signal):
+        while not (self._job.failure or self._job.operations.have_all_left or time.monotonic() >= self._kill_at):
             time.sleep(_POLL_S)
 
     def _watch(self, running: dict[int, subprocess.Popen[bytes]], reception: Reception) -> None:
