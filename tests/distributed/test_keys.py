@@ -10,10 +10,11 @@ from p2psync.distributed import job_ticket
 from tests.distributed.ranks import World, take_seat
 
 
-def test_no_member_can_read_anothers_state_and_every_key_ends_with_the_job(make_node):
+def test_no_member_can_read_anothers_state_and_every_key_ends_with_the_job(make_node, stack):
     nodes, reader = [make_node() for _ in range(3)], make_node()
     for node in nodes:
         node.publish({"secret": torch.ones(3)}, step=1)
+    stack.enter_context(job_ticket(nodes[1]))  # for a job of its own, later
     with job_ticket(nodes[0]) as ticket:
         world = World(nodes, ticket)
     with contextlib.closing(world):

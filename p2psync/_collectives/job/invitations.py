@@ -29,7 +29,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def keeping(services: Services) -> Iterator[set[bytes]]:
-    """The node's keys for jobs are revoked when the last such block ends. A job is one, and so is an `invitation`."""
+    """The node's keys for jobs are revoked when the last such block ends. An `invitation` is one, and so is its job."""
     with _lock:
         issued = _issued.setdefault(services, _Issued())
         issued.holders += 1

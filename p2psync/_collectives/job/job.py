@@ -48,7 +48,7 @@ from p2psync._text import printable
 from p2psync._wire import messages
 from p2psync._wire.address import Address
 from p2psync._wire.messages import Attach
-from p2psync._wire.ticket import parse_ticket
+from p2psync._wire.ticket import format_ticket, parse_ticket
 
 # Heartbeats and confirmations come to less than this in a tick.
 _CHATTER_BYTES = 2000
@@ -86,7 +86,8 @@ class Job:
             server.services.register(FORWARDING, lambda _, lane: self._forwarder.serve(lane))
             self._keys.enter_context(invitations.keeping(server.services))
         else:
-            ticket = self._keys.enter_context(invitations.invitation(network, server.services))
+            self._keys.callback(server.services.revoke, key := server.services.invite((SERVICE,)))
+            ticket = format_ticket(network.ticket(key))
         self._own = Join(socket.gethostname(), terms.ranks, ticket, terms.place, terms.machines, terms.restarts)
         self._lobby = Lobby(terms, self._own, say, self._begin) if terms.first is None else None
 
