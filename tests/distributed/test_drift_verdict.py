@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import random
 import weakref
 
 import numpy as np
@@ -92,20 +91,16 @@ def test_a_watch_keeps_no_model_alive():
     assert watch.last_draft() and not any(reference() is not None for reference in references)
 
 
-def test_a_damaged_sample_is_refused_or_judged():
-    replica, chance = Replica(0), random.Random(0)
-    _, good = (replica.step([torch.randn_like(parameter) for parameter in replica.parameters]) for _ in range(2))
-    for changes in ({"groups": (0, 0, 0, 1)}, {"packed_values": b""}, {"since": 3}, {"sizes": ()}, {"sharded": ()}):
-        with pytest.raises(ProtocolError):
-            sample.decode(sample.encode(dataclasses.replace(good, **changes)))
-    for _ in range(300):
-        data = bytearray(sample.encode(good))
-        data[chance.randrange(len(data))] = chance.randrange(256)
-        try:
-            verdict = judge(good, sample.decode(bytes(data)))
-        except ProtocolError:
-            continue
-        assert verdict is None or verdict.isprintable()
+@pytest.mark.parametrize(
+    "changes",
+    [{"groups": (0, 0, 0, last)} for last in (1, False)]
+    + [{"packed_values": b""}, {"since": 3}, {"sizes": ()}, {"sharded": ()}],
+)
+def test_a_sample_whose_parts_do_not_fit_is_refused(changes):
+    replica = Replica(0)
+    good = replica.step([torch.randn_like(parameter) for parameter in replica.parameters])
+    with pytest.raises(ProtocolError):
+        sample.decode(sample.encode(dataclasses.replace(good, **changes)))
 
 
 def differences(first, second):

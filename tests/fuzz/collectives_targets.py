@@ -1,6 +1,7 @@
 """What channels and their users read from peers. Importing this adds to the targets."""
 
 import dataclasses
+import struct
 
 from p2psync._collectives.averaging import messages as averaging
 from p2psync._collectives.channel import Channel, Slot
@@ -15,6 +16,7 @@ from p2psync._collectives.job.peer import Peer
 from p2psync._options import Settings
 from p2psync._wire import messages
 from p2psync._wire.ticket import format_ticket
+from p2psync.distributed._drift import sample, verdict
 from p2psync.distributed._launcher import pipe
 from tests.fuzz.targets import TICKET, target
 
@@ -117,3 +119,19 @@ def chunks_of_collectives(data):
 def launcher_messages(data):
     if isinstance(message := pipe._VOCABULARY.decode(data), pipe.Submit):
         job.decode(message.call)
+
+
+def _sample(rank, rate):
+    """Of a replica, whose weights and command go by its rate."""
+    values = struct.pack("<64f", *[1] * 32, *(1 - rate * n for n in range(16)), *range(16))
+    head = rank, "SGD", 2, 1, 16, True, (bool(rank),), ("lr",), struct.pack("<f", rate)
+    return sample.Sample(*head, ("[16]",), (16,), (0,), (1e-7,), bytes(4), values, ("--lr",), (str(rate),))
+
+
+_OWN_SAMPLE = _sample(1, 0.1)
+assert verdict.judge(_sample(0, 0.2), _OWN_SAMPLE)  # or the seeds would not get far
+
+
+@target(*(sample.encode(_sample(rank, 0.2)) for rank in (0, 2)))
+def drift_samples(data):
+    assert (verdict.judge(sample.decode(data), _OWN_SAMPLE) or "").isprintable()

@@ -93,7 +93,7 @@ def decode(data: bytes) -> Sample:
         and settings <= MAX_SETTINGS
         and 0 <= sample.since <= sample.steps
         and len(sample.sizes) == len(sample.groups) == len(sample.roundings) == tensors
-        and all(0 <= group < groups for group in sample.groups)
+        and all(type(group) is int and 0 <= group < groups for group in sample.groups)  # numpy takes a bool for a mask
         and len(sample.packed_settings) == 4 * groups * settings
         and len(sample.packed_counters) == 4 * tensors
         and len(sample.packed_values) == 4 * len(Values._fields) * tensors * WIDTH
