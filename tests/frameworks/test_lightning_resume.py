@@ -216,6 +216,12 @@ def test_persistent_workers_give_the_donors_order(hand_over, step):
     assert ours.seen == theirs.seen[step:]
 
 
+def test_a_long_read_up_to_the_donors_batch_is_explained_once(hand_over, monkeypatch, caplog):
+    monkeypatch.setattr("p2psync._training.adapters.lightning_feed._QUIET_S", -1)
+    hand_over(Module(0, shuffled()), Module(1, shuffled()), 5)
+    assert caplog.text.count("still reading up to the peer's batch") == 1 and "1 of 5" in caplog.text
+
+
 def test_a_finished_run_goes_on_in_its_own_order(donor, joiner, make_node):
     def loader():
         return shuffled(generator=torch.Generator().manual_seed(5))()

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
+import math
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +20,10 @@ import torch
 
 from p2psync._training.small_parts import Generators
 
+logger = logging.getLogger("p2psync")
+
 _BEGINNING = -1
+_QUIET_S = 30.0
 _SAMPLED_VALUES, _SAMPLED_ARRAYS = 128, 16
 # As a share of the values' spread. Image decoders and CPUs round differently, while another batch is off by over 1.
 _ROUNDING = 0.05
@@ -67,8 +73,16 @@ class Feed:
         for loader, had_workers in zip(self.loaders, self._theirs[_BEGINNING]["has_workers"], strict=False):
             if not had_workers and getattr(loader, "persistent_workers", False):
                 loader._iterator = None  # the peer's drew a seed for new ones
-        for _ in itertools.islice(fetcher, theirs["batch"]):  # which begins it anew
-            pass
+        quiet_until = time.monotonic() + _QUIET_S
+        for done, _ in enumerate(itertools.islice(fetcher, theirs["batch"]), 1):  # which begins it anew
+            if time.monotonic() > quiet_until:
+                quiet_until = math.inf
+                logger.warning(
+                    "still reading up to the peer's batch: %d of %d are done. A loader that saves its place, such as "
+                    "torchdata's StatefulDataLoader, goes straight there.",
+                    done,
+                    theirs["batch"],
+                )
         fetcher.fetched -= theirs["batch"]  # Lightning adds the batches that are done
 
     def resume(self, theirs: dict[str, Any]) -> None:
