@@ -340,6 +340,39 @@ def zero_redundancy(rate=0.01):
     train(model := DDP(network()), ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=rate))
 
 
+def zero_redundancy_that_parts_an_lstms_biases():
+    """The two have one shape and one gradient."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    class Recurrent(nn.LSTMCell):
+        def forward(self, batch):
+            return super().forward(batch)[0]
+
+    model = DDP(nn.Sequential(Recurrent(8, 7), nn.Linear(7, 3, bias=False)))
+    train(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01))
+
+
+def head_first(model, optimizer):
+    """Only the last bias is trained at first, and one rank has all of its state."""
+
+    def freeze():
+        for parameter in list(model.parameters())[:-1] if steps_taken < 3 else ():
+            parameter.grad = None
+
+    train(model, optimizer, before_step=freeze)
+
+
+def zero_redundancy_with_gradual_unfreezing():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    head_first(model := DDP(network()), ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01))
+
+
+def fsdp1_with_gradual_unfreezing():
+    model = FullyShardedDataParallel(network(), device_id=torch.device("cpu"), use_orig_params=True)
+    head_first(model, adam(model))
+
+
 def several_optimizers():
     model, probe = DDP(network()), network(RANK)
     first, second, own = adam(model.module[0]), torch.optim.SGD(model.module[2].parameters(), 0.1), adam(probe, 0.5)

@@ -26,7 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from p2psync._collectives.job.messages import Call, Query
 from p2psync._format.dtypes import DTYPES
 from p2psync._signals import Flag, start_thread
-from p2psync.distributed._drift import command, sample
+from p2psync.distributed._drift import command, optimizers, sample
 from p2psync.distributed._drift.verdict import HEADLINE, judge
 from p2psync.distributed._drift.watch import Draft, Reductions, Watch
 from p2psync.distributed._seat import Seat
@@ -58,7 +58,7 @@ class Check:
         self._process = os.getpid()
         self._lock = threading.RLock()  # a signal handler may call a collective
         self._reductions: dict[bytes, Reductions] = {}
-        self._watching: weakref.WeakKeyDictionary[Optimizer, Watch] = weakref.WeakKeyDictionary()
+        self._watching: weakref.WeakKeyDictionary[Optimizer, Watch | None] = weakref.WeakKeyDictionary()
         self._watches: list[Watch] = []  # these outlast their optimizers
         self._drafts: queue.SimpleQueue[Draft | None] = queue.SimpleQueue()
         self._judged = Flag()
@@ -104,9 +104,12 @@ class Check:
         return hook
 
     def _before(self, optimizer: Optimizer) -> None:
-        if (watch := self._watching.get(optimizer)) is None and len(self._watches) < _MAX_OPTIMIZERS:
+        watch = self._watching.get(optimizer)
+        if watch is None and optimizer not in self._watching and len(self._watches) < _MAX_OPTIMIZERS:
             watch = self._watching[optimizer] = Watch(optimizer)
             self._watches.append(watch)
+            if (inner := optimizers.holder_of_state(optimizer)) is not optimizer:
+                self._watching[inner] = None  # each rank's has other tensors, which may look like replicas
         if watch:
             watch.before_step(optimizer)
 

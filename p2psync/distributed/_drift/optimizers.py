@@ -38,9 +38,14 @@ def flattened(names: Sequence[str], values: Sequence[object]) -> Iterator[tuple[
             yield name, value
 
 
+def holder_of_state(optimizer: Optimizer) -> Optimizer:
+    """ZeroRedundancyOptimizer has an inner one, for this rank's share of the parameters."""
+    return inner if isinstance(inner := getattr(optimizer, "optim", None), Optimizer) else optimizer
+
+
 def counter(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> object:
     """How many steps its state has had, those before a checkpoint included."""
-    state = getattr(optimizer, "optim", optimizer).state.get(parameter)  # ZeroRedundancyOptimizer's is the inner one's
+    state = holder_of_state(optimizer).state.get(parameter)
     return state.get("step", group.get("step")) if isinstance(state, dict) else None  # Apex counts by group
 
 

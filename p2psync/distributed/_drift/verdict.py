@@ -90,9 +90,9 @@ class _Pair:
         groups = {(one.groups[row], other.groups[other_row]) for row, other_row in rows}
         first, second = one.counters[self._rows[replicas]], other.counters[self._other_rows[replicas]]
         # Under ZeroRedundancyOptimizer, only one rank has each replica's state.
-        counters = [*zip(first.tolist(), second.tolist(), strict=True), (_furthest(first), _furthest(second))]
+        counters = [*zip(first.tolist(), second.tolist(), strict=True), self._furthest(first, second)]
         if any(one.sharded) and any(other.sharded):
-            counters.append((_furthest(_counters_of_shards(one)), _furthest(_counters_of_shards(other))))
+            counters.append(self._furthest(_counters_of_shards(one), _counters_of_shards(other)))
             if len(one.sharded) == len(other.sharded):
                 groups |= {(n, n) for n, is_sharded in enumerate(one.sharded) if is_sharded and other.sharded[n]}
             else:
@@ -109,6 +109,16 @@ class _Pair:
         yield from self._weights("moved differently under the same gradients", moved_apart)
         if moved_apart.any() and abs((scale := self._scales[moved_apart][0, 0]) - 1) > _SAME_SCALE:
             yield f"rank {other.rank} scales its gradients by {scale:.3g} against rank {one.rank}, as clipping may"
+
+    def _furthest(self, first: Array, second: Array) -> tuple[float, float]:
+        """Each rank's highest step, or NaN if the two need not be equal.
+
+        A tensor that is seldom used, or was frozen at first, has a lower step. A rank may have state for no other.
+        """
+        ours, theirs = (float(np.fmax.reduce(counters, initial=math.nan)) for counters in (first, second))
+        are_same_tensors = np.array_equal(np.isnan(first), np.isnan(second))
+        is_telling = are_same_tensors or min(ours, theirs) >= min(self._one.steps, self._other.steps)
+        return (ours, theirs) if is_telling else (math.nan, math.nan)
 
     def _contrast(self, what: str, first: object, second: object) -> str:
         return f"{what} is {first} on rank {self._one.rank} and {second} on rank {self._other.rank}"
@@ -186,11 +196,6 @@ def _by_shape(sample: Sample) -> dict[tuple[str, int], int]:
 def _counters_of_shards(sample: Sample) -> Array:
     counters: Array = sample.counters[np.array([sample.sharded[group] for group in sample.groups], bool)]
     return counters
-
-
-def _furthest(counters: Array) -> float:
-    """A rank may hold no part of a tensor, and a tensor that is seldom used has a lower step."""
-    return float(np.fmax.reduce(counters, initial=math.nan))
 
 
 def _typical(rows: Array) -> Array:
