@@ -37,9 +37,7 @@ class Donor:
         if isinstance(source, int):
             return random_state(source)
         checkpoint = read_checkpoint(source)
-        return (
-            checkpoint.weights if checkpoint.layout.shards else checkpoint.others or checkpoint.more or checkpoint.raw
-        )
+        return checkpoint.weights if checkpoint.layout.shards else checkpoint.others or checkpoint.raw
 
     def publish(self) -> None:
         terms = {"digest": digest(self.state), "port": self._plain.port, "token": self._plain.token}
