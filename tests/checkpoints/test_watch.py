@@ -60,6 +60,17 @@ def test_a_trainers_checkpoint_is_offered_only_once_it_is_finished(run, look):
     assert look() == "checkpoint-15"
 
 
+@pytest.mark.parametrize("result", ["samples_{}.pt", "grid_{}.pt"])
+@pytest.mark.parametrize("saved", [["checkpoint_{}.pt"], ["model.pt", "optimizer.pt"]], ids=["numbered", "in place"])
+def test_tensors_written_between_two_saves_never_take_the_checkpoints_place(run, look, saved, result):
+    for step in (100, 200, 300):
+        for name in saved:
+            torch.save({"w": torch.ones(9000), "step": step}, run / name.format(step))
+        assert look() == (offered := saved[0].format(step) if len(saved) == 1 else "")
+        torch.save(torch.ones(3), run / result.format(step + 50))
+        assert look() in (None, offered)
+
+
 def test_a_checkpoint_that_is_being_rotated_out_is_never_offered(run, look):
     old, new = (save_as_trainer(run, step) for step in (1, 2))
     assert look() == "checkpoint-2"
@@ -257,7 +268,7 @@ def test_a_file_that_is_never_saved_again_holds_up_one_save_and_says_so(run, bac
     save(run, vae=0, model=0)
     assert backup.look() == ""
     save(run, model=1)
-    assert backup.look() is None and "vae.pt was not saved with the rest" in backup.newer
+    assert backup.look() is None and "vae.pt may be left from an earlier one" in backup.newer
     for number in (2, 3):
         save(run, model=number)
         assert backup.look() == "" and values(backup.path) == {"model": number, "vae": 0}
@@ -269,7 +280,7 @@ def test_suspicion_survives_a_restart_and_the_remedies_work(run, backup):
     for number in (1, 2, 3):
         save(run, model=number)
         backup.restart()
-        assert backup.look() is None and "optimizer.pt was not saved with the rest" in backup.newer
+        assert backup.look() is None and "optimizer.pt may be left from an earlier one" in backup.newer
     backup.restart(exclude=["optimizer.pt"])
     assert backup.look() == "" and values(backup.path) == {"model": 3}
     assert values(backup.path.with_suffix(".kept") / backup.kept[0]) == {"model": 0, "optimizer": 0}

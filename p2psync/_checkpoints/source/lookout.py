@@ -16,7 +16,7 @@ from p2psync._checkpoints.layout import SAVES, Origin
 from p2psync._checkpoints.source.lineage import Sample, Trail, Verdict, extended
 from p2psync._checkpoints.source.naming import Count
 from p2psync._checkpoints.source.saves import TOGETHER_NS, Listing, Save
-from p2psync._checkpoints.source.suspicion import Habit, falls_short, follows_at_once, judge
+from p2psync._checkpoints.source.suspicion import Habit, by_products, falls_short, follows_at_once, judge
 from p2psync._text import printable
 
 # Where several processes save, the file that marks the end may come a little before the last of the others.
@@ -152,7 +152,8 @@ class Lookout:
             still[save.name] = watched, min(since, now) if before == watched else now
         self._still = still
         self._refused = {name: refusal for name, refusal in self._refused.items() if name in still}
-        self._saves, self._verdicts = ranked, {}
+        self._saves, self._verdicts = ranked, {name: (why, None) for name, why in by_products(ranked).items()}
+        ranked = [save for save in ranked if save.name not in self._verdicts]
         self._newest = {save.series: save for save in reversed(ranked)}
         habits: dict[str, Habit | None] = {}
         remembered = dict(self.memory.habits)

@@ -21,6 +21,8 @@ _EPOCH = re.compile(r"(?<![a-z])(?:epoch|ep)[=_-]?(\d+)")
 _FREE = re.compile(r"(?<![a-z\d])\d+(?![a-z\d])")
 _STATE = re.compile(r"optim(?!ized|al|um)|sched|scaler|random_states|(?<![a-z])(?:opt|rng)(?![a-z]|[_-][\d.]+[bm])")
 _MODEL = re.compile(r"model|weights|(?<![a-z])with(?![a-z])")
+_CHECKPOINT = re.compile(r"model|weights|ch?kpt|checkpoint|adapter|lora|embed")
+_RESULTS = re.compile(r"(?<![a-z])(?:sample|pred|prediction|output|logit|latent|activation|image|metric)s?(?![a-z])")
 _TEMPORARY = re.compile(r"^tmp|[._-]tmp(?![a-z])|(?<![a-z])temp(?![a-z]|[=_-]?\d\.)")
 _RUN = re.compile(r"(?<![a-z])(?:run|version|exp|experiment|trial|seed|fold|job)(?![a-z])")
 # Larger numbers are dates or times, which go on rising when a run starts over.
@@ -80,13 +82,17 @@ def bare_count(path: str) -> Count | None:
 @functools.lru_cache(1 << 16)
 def holds_weights(path: str) -> bool:
     name = _words(path)
-    if _TEMPORARY.search(name):
+    if _TEMPORARY.search(name) or (_RESULTS.match(name) and not says_checkpoint(name)):
         return False
     if names.is_torch_weights(name) or names.is_other_weights(name):
         return True
     if names.is_pickle(name) or name.endswith((".tar", ".torch", ".chkpt")):
         return bool(re.search(r"model|ch?kpt|checkpoint|param|state|network|snapshot|optim", name))
     return False
+
+
+def says_checkpoint(path: str) -> bool:
+    return bool(_CHECKPOINT.search(path.lower())) or is_essential(path) or is_occasional(path) or is_last(path)
 
 
 def is_temporary(path: str) -> bool:

@@ -25,6 +25,8 @@ from p2psync._text import printable
 _SECOND = 10**9
 # No disk that holds checkpoints is slower, so a longer wait for a file was not spent on writing it.
 _SLOWEST_BYTES_PER_S = 10e6
+# A model without its optimizer, in half the precision, is still larger than this share of its checkpoint.
+_BY_PRODUCT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,27 @@ def falls_short(save: Save, later: Habit) -> str:
     """What an earlier save lacks, by the habit of those that came after it. It may have been cut short too."""
     blank = Habit("", 0, dict.fromkeys(later.parts, Stamp(0, 0)), later.needs, later.regular)
     return judge(save, blank)[0]
+
+
+def by_products(saves: Collection[Save]) -> dict[str, str]:
+    """Of the saves that are tensors written beside a run's checkpoints, each name with the rest of a sentence."""
+
+    def size(save: Save) -> int:
+        return sum(stamp.size for stamp in save.weights.values())
+
+    def is_of_training(save: Save) -> bool:
+        return bool(save.mark or naming.numbers(save.name)) or any(map(naming.is_essential, save.parts))
+
+    if (largest := max(filter(is_of_training, saves), key=size, default=None)) is None:
+        return {}
+    most, roles = size(largest) * _BY_PRODUCT_SHARE, _roles(largest.weights)
+    return {
+        save.name: f"is far smaller than {printable(largest.name) or 'the checkpoint'}, so it is taken for a result of "
+        "training. If it is a checkpoint, put that word in its name"
+        for save in saves
+        if size(save) < most and not (save.mark or roles & _roles(save.weights))
+        if not any(naming.says_checkpoint(save.base + path) for path in save.weights)
+    }
 
 
 def follows_at_once(save: Save, earlier: Save) -> bool:
@@ -205,8 +228,8 @@ def _left_behind(save: Save, habit: Habit) -> set[str]:
 
 def _mixed(stale: Collection[str]) -> str:
     return (
-        f"may be a mix of two saves: {names.listed(stale)} was not saved with the rest. If it is whole, touch its "
-        "files, or give --exclude for what is no part of it"
+        f"may be a mix of two saves: {names.listed(stale)} may be left from an earlier one. The next save mends that. "
+        "If you know it to be whole, touch its files, or give --exclude for what is no part of it"
     )
 
 
