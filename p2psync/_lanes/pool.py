@@ -93,6 +93,8 @@ class LanePool:
                     async with self.borrow() as lane:
                         # The peer speaks several times a second while it works, so a silent lane is a dead one.
                         lane.patience = max(health.stall_timeout / 3, 5.0)
+                        if lane.was_kept and not lane.received:
+                            lane.patience = _RESCUE_S + 4 * lane.round_trip
                         answer = await lane.run(functools.partial(exchange, lane))
                 except Exception as fault:
                     self._note_fault(fault, health)
@@ -100,6 +102,7 @@ class LanePool:
                         raise
                     if isinstance(fault, TimeoutError):
                         self._dialer.note_silence(lane)
+                        self._close_idle()  # they have the same path
                 else:
                     self._recover()
                     health.note_progress()
@@ -177,8 +180,8 @@ class LanePool:
 
     def close(self, *, warm: bool = False) -> None:
         """Hang up, or let the dialer keep the lanes `warm`. A later transfer dials again."""
-        while self._idle and not warm:
-            self._close(self._idle.pop()[0])
+        if not warm:
+            self._close_idle()
         spare, self._idle = [lane for lane, _ in self._idle], []
         for lane in spare:
             self.traffic.remove(lane)
@@ -189,6 +192,10 @@ class LanePool:
         while self._idle and self._idle[0][1] < trio.current_time() - _IDLE_S:
             self._close(self._idle.pop(0)[0])
         while self._idle and not self._idle[-1][0].is_sound:
+            self._close(self._idle.pop()[0])
+
+    def _close_idle(self) -> None:
+        while self._idle:
             self._close(self._idle.pop()[0])
 
     def _close(self, lane: Lane) -> None:

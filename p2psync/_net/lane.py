@@ -95,6 +95,8 @@ class Lane:
         """The same for bytes that have come. While it waits, the socket's buffer fills and holds the sender back."""
         self.throttled_until = -math.inf
         self.received = self.sent = 0
+        self.was_kept = False
+        """Whether it has served an earlier fetch. Its path may have died since."""
         block_for_at_most(sock, _TICK_S)
 
     @property

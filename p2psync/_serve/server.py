@@ -43,8 +43,14 @@ _SHARED_WITH_BBR = 48
 class _Peer:
     pace: Callable[[int, Stop], int] | None
     read_at: float = float("-inf")
-    is_done: bool = False
-    """It has finished a fetch, and its lanes are open only in case it begins another."""
+    fetching: set[str] = dataclasses.field(default_factory=set)
+    """The states that it has asked for, and has not finished with."""
+    has_finished: bool = False
+
+    @property
+    def is_done(self) -> bool:
+        """Whether its lanes are open only in case it begins another fetch."""
+        return self.has_finished and not self.fetching
 
 
 class Server:
@@ -137,7 +143,9 @@ class Server:
                     del self._fetching[lane]
                     return service
                 continue
-            receiver.is_done = False
+            if self._catalog.is_live(request.name) or self._catalog.snapshots(request.name):  # which bounds the set
+                receiver.fetching.add(request.name)
+            receiver.has_finished = False
             answer, payload = await self._offering.answer(lane, request, may_read)
             if isinstance(answer, Offer):
                 encode, alone = self._settings.compression == "on", not self._is_shared
@@ -154,7 +162,9 @@ class Server:
                     case Read() | Gossip() | Digest() as request:
                         self._answer(lane, receiver, request, buffer)
                     case Done() as request:
-                        receiver.is_done = not request.keep
+                        if not request.keep:
+                            receiver.fetching.discard(request.name)
+                            receiver.has_finished = True
                         self._done(lane, request)
                     case _:
                         lane.send(Failure(messages.UNSUPPORTED, "that is not a request"))
@@ -164,7 +174,7 @@ class Server:
     def _answer(self, lane: Lane, receiver: _Peer, request: Read | Gossip | Digest, buffer: memoryview) -> None:
         source, before = self._source(lane, request), lane.sent
         if isinstance(request, Read):
-            receiver.read_at, receiver.is_done = time.monotonic(), False
+            receiver.read_at = time.monotonic()
             self._read(lane, source, request, buffer)
         elif isinstance(request, Gossip):
             self._gossip(lane, source, request, buffer)

@@ -55,6 +55,16 @@ def test_a_donor_that_has_gone_since_is_reported_as_on_first_contact(far, home):
         joiner.fetch(ticket)
 
 
+def test_lanes_that_have_died_in_silence_do_not_cost_a_stall_timeout(internet, far):
+    donor, site = far
+    joiner = internet.node(internet.site(link=None, congestion="lock cubic"), listen=None, stall_timeout=3000)
+    joiner.fetch(donor.ticket)
+    ports = [line.split()[3].rpartition(":")[2] for line in site.run("ss", "-tnH", "state", "established").splitlines()]
+    rule = f"tcp sport {{ {', '.join(ports)} }} drop;"
+    site.nft(f"table inet shut {{\nchain in {{ type filter hook input priority 0; {rule} }}\n}}")
+    assert internet.path_of(joiner.fetch(donor.ticket, timeout=100)) == "direct"
+
+
 def test_they_give_way_to_a_receiver_that_is_fetching(internet, far, home, monkeypatch):
     donor, _ = far
     monkeypatch.setattr(admission, "MAX_LANES", 2)

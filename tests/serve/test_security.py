@@ -55,8 +55,7 @@ def test_a_grant_opens_one_state_until_it_is_revoked(donor, joiner):
 
 @pytest.mark.parametrize("direction", ["flip_at", "flip_up_at"])
 def test_a_changed_byte_anywhere_is_detected_and_fetched_again(donor, make_node, make_proxy, monkeypatch, direction):
-    # The length would vary with lanes dialled after a slow handshake, heartbeats, and the times that the donor tells.
-    monkeypatch.setattr("p2psync._lanes.pool._FAR_S", 600)
+    # The length would vary with heartbeats, and with the times that the donor tells.
     monkeypatch.setattr("p2psync._serve.offering._HEARTBEAT_S", 600)
     monkeypatch.setattr("p2psync._net.lane.Lane.queue", 0.0)
     joiner = make_node(listen=None, compression="off")

@@ -104,6 +104,7 @@ class PathDialer:
     def note_silence(self, lane: Lane) -> None:
         # A path-MTU black hole looks just like this. Small segments cure it, and cost 1% if it was something else.
         self._call = Call(small_segments=True)
+        self._context.warm.drop(self.routes.initiator.ticket)
         if lane.path in DETOURS:
             return
         self._lose_shortcut()

@@ -32,7 +32,7 @@ class WarmLanes:
         if self._is_closed or not has_room or not lane.is_far or lane.path in DETOURS:
             return lane.close()
         lane.received = lane.sent = 0
-        lane.receive_pace = None
+        lane.receive_pace, lane.was_kept = None, True
         self._kept.append(_Kept(ticket, lane, now))
         if len(self._kept) > _MOST:
             self._kept.popleft().lane.close()
@@ -44,6 +44,10 @@ class WarmLanes:
                 return kept.lane
             kept.lane.close()
         return None
+
+    def drop(self, ticket: Ticket) -> None:
+        while lane := self.take(ticket):
+            lane.close()
 
     def sweep(self, now: float) -> None:
         while self._kept and now - self._kept[0].since > _KEPT_S:
