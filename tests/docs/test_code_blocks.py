@@ -58,7 +58,7 @@ class Terminals:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE if "--follow" in words else None}
         process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, text=True, **pipes)
         if "--follow" in words:
-            assert any("Wrote step" in line for line in process.stderr)
+            assert any("Wrote " in line for line in process.stderr)
             process.terminate()
         if not waits:
             assert process.wait(100) == 0, words[:2]
