@@ -26,7 +26,8 @@ MBIT, DELAY_MS = 200, 50
 # The route's algorithm, which a socket may replace unless it is locked.
 BBR_ALLOWED, BBR_REFUSED = "cubic", "lock cubic"
 # The link's rate, its loss, the state's size, and the Mbit/s that are the target.
-REFUSED = [(200, 0.001, 300 * MB, 165), (200, 0.01, 160 * MB, 110), (1000, 0.001, 800 * MB, 550)]
+REFUSED = [(200, 0.001, 300 * MB, 175), (200, 0.01, 160 * MB, 145), (1000, 0.001, 800 * MB, 720)]
+BEHIND_NAT_MBIT = 125
 # A home's line: its round trip is 70 ms when idle, and its modem queues up to a quarter of a second.
 HOME = Link(10, 10, delay_ms=35, queue_ms=250)
 HOME_SIZE = 12 * MB
@@ -97,7 +98,7 @@ class HiddenPeer:
 
 def behind_nat(settings: Settings) -> Iterator[Result]:
     """The lossiest of the links where BBR is refused, on the relay too."""
-    mbit, loss, size, target = REFUSED[1]
+    (mbit, loss, size, _), target = REFUSED[1], BEHIND_NAT_MBIT
     paths: dict[str, Nat] = {"punched": "cone", "relayed": "symmetric"}
     for path, nat in paths.items():
         with new_lab(GLOBAL_LOOKING_NET) as lab, contextlib.ExitStack() as stack:

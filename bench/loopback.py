@@ -95,7 +95,7 @@ def against_plain_tcp(settings: Settings) -> Iterator[Result]:
         )
     yield Result("fetch, hashed", hashed, "plain TCP", plain, "MB/s", at_least=0.33)
     yield Result("fetch, fresh", fresh, "plain TCP", plain, "MB/s", at_least=0.33)
-    yield Result("hashed, new node", cold, "plain TCP", plain, "MB/s", at_least=0.42)
+    yield Result("hashed, new node", cold, "plain TCP", plain, "MB/s", at_least=0.5)
 
 
 def against_torchft(settings: Settings) -> Iterator[Result]:
