@@ -21,7 +21,7 @@ from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import out_of_threads
 from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
-from p2psync.distributed import _background
+from p2psync.distributed import _background, _work
 from p2psync.distributed._order import Order, Region, Step, regions
 from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work
@@ -88,11 +88,14 @@ class Rank:
         self._reads_due = 0
         self._submitted = Flag()
         self._is_closed = self._has_all = False
+        self._untold: str | None = None
         start_thread(threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True))
 
     def enqueue(self, request: Request) -> None:
         if self._is_closed or os.getpid() != self._process:
             raise CollectiveError("this process group has been destroyed, or belongs to the parent process.")
+        if self._untold is not None:
+            raise CollectiveError(self._untold)
         self.on_call(request.call)
         inputs, outputs = regions(request.reads), regions(request.outputs)
         unfinished = self._unfinished_like(request.call)
@@ -212,7 +215,7 @@ class Rank:
             progress.error = error
             is_due = write.release()
             progress.has_ended = error is not None and not is_due
-            tell = functools.partial(progress.request.work.finish_part, error) if progress.has_ended else None
+            tell = functools.partial(self._tell, progress.request.work, error) if progress.has_ended else None
         if is_due:
             self._write_soon(write)
         elif tell and not _background.start(tell):
@@ -260,4 +263,10 @@ class Rank:
         if progress.has_ended:
             pass_on()
         else:
-            request.work.finish_part(error, pass_on)
+            self._tell(request.work, error, pass_on)
+
+    def _tell(self, work: Work, error: Exception | None, then: Callable[[], object] = lambda: None) -> None:
+        if error is not None and not _work.KEEPS_PYTHON_WORK and self._untold is None:
+            self._untold = f"{error} Under torch 2.6 a script cannot catch that, so it ends the job."
+            self.seat.fail(self._untold)
+        work.finish_part(error, then)

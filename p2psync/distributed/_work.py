@@ -18,7 +18,8 @@ from p2psync._signals import Flag
 # A wait this long is told to the other machines, in case their ranks are waiting for this one elsewhere.
 _BLOCKED_S = 1.0
 # Earlier, C++ keeps only its own half of a `Work` from Python, and waits on that for ever.
-_KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
+# What stands in for it there has a `wait` that never raises.
+KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
 
 _Then = Callable[[], object]
 
@@ -82,7 +83,7 @@ class Work(dist.Work):
         herald(lambda: None)
 
     def for_torch(self) -> dist.Work:
-        return self if _KEEPS_PYTHON_WORK else _create_work_from_future(self.get_future())
+        return self if KEEPS_PYTHON_WORK else _create_work_from_future(self.get_future())
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         is_final = not timeout and threading.current_thread() is threading.main_thread()

@@ -141,6 +141,18 @@ def test_a_script_that_waits_only_for_the_last_call_learns_that_an_earlier_one_f
     world.each(check)
 
 
+def test_where_torch_cannot_raise_a_failure_it_ends_the_job(world, monkeypatch):
+    monkeypatch.setattr("p2psync.distributed._work.KEEPS_PYTHON_WORK", False)
+
+    def check(group, rank):
+        group.allreduce(torch.ones(1 + rank)).wait()
+        with pytest.raises(RuntimeError, match="ends the job"):
+            group.allreduce(torch.ones(1))
+
+    world.each(check)
+    wait_until(lambda: all("out of step" in str(job.failure) for job in world.jobs))
+
+
 def test_a_timeout_is_told_while_an_earlier_call_still_waits(world):
     first, second = world.new_group([0, 1])
     work = first.allreduce(torch.ones(1))
