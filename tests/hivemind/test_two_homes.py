@@ -24,15 +24,17 @@ pytestmark = [
 ]
 
 # The second peer arrives as an epoch ends, so that its very first step has a round. For that, the first one idles in
-# epoch 1 until it has company, and hivemind's estimate of its samples runs ahead.
+# epoch 1 until it has company, and hivemind's estimate of its samples runs ahead. It idles a step after its EMA has
+# changed, since an EMA that no step has seen is not served.
 WAITING = """
 from examples.hivemind_two_homes import Diffusion, main
 from tests.support import wait_until
 
 def on_train_batch_end(self, *args, report=Diffusion.on_train_batch_end):
-    report(self, *args)
     optimizer = self.trainer.optimizers[0]
-    wait_until(lambda: optimizer.local_epoch != 1 or optimizer.tracker.global_progress.num_peers > 1, 300)
+    if self._epoch == optimizer.local_epoch == 1:
+        wait_until(lambda: optimizer.tracker.global_progress.num_peers > 1, 300)
+    report(self, *args)
 
 Diffusion.on_train_batch_end = on_train_batch_end
 main()
