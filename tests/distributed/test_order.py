@@ -141,7 +141,8 @@ def test_a_script_that_waits_only_for_the_last_call_learns_that_an_earlier_one_f
     world.each(check)
 
 
-def test_where_torch_cannot_raise_a_failure_it_ends_the_job(world, monkeypatch):
+def test_where_torch_cannot_raise_a_failure_it_ends_the_job(make_world, monkeypatch):
+    world = make_world(2)
     monkeypatch.setattr("p2psync.distributed._work.KEEPS_PYTHON_WORK", False)
 
     def check(group, rank):
