@@ -49,6 +49,8 @@ class StagedFile:
         try:
             yield
         except OSError as error:
+            if error.errno is None:  # not the disk's, but such as a signal handler's TimeoutError
+                raise
             problem = f"cannot write {printable(self.path)}: {error.strerror}. Give an output on another disk."
             raise shortage(error) or SyncError(problem, blame=Blame.LOCAL) from None
 
