@@ -11,12 +11,12 @@ import random
 from collections.abc import Callable, Iterator
 
 from bench.results import Result, Settings
+from p2psync._channel.health import TICK_S
+from p2psync._channel.requests import Availability, LaneState, share_of
+from p2psync._channel.schedule import Schedule
 from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._fetch.swarm import DONOR_GOSSIP_S, gossip_interval
 from p2psync._format.manifest import CHUNK_BYTES, HASH_BYTES
-from p2psync._lanes.health import TICK_S
-from p2psync._lanes.requests import Availability, LaneState, share_of
-from p2psync._lanes.schedule import Schedule
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
 
 FOLLOWERS = 1000

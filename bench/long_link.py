@@ -17,10 +17,10 @@ from bench.results import MB, Result, Settings, fetch_speed, plain_speed
 from netlab import GLOBAL_LOOKING_NET, Host, Link
 from netlab.router import Nat
 from p2psync import Node
+from p2psync._channel import learner
 from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest, random_state
-from p2psync._lanes import learner
 
 MBIT, DELAY_MS = 200, 50
 # The route's algorithm, which a socket may replace unless it is locked.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from p2psync._channel.worker import reject
 from p2psync._delivery import tensors
 from p2psync._delivery.shares import check_comparable
 from p2psync._errors import NoStateError, ProtocolError
@@ -18,7 +19,6 @@ from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._format import manifest, tree
 from p2psync._format.manifest import HASH_BYTES, Manifest, chunks_under, digest, padded, split_hashes
 from p2psync._format.slots import Slot
-from p2psync._lanes.worker import reject
 from p2psync._net.lane import Lane
 from p2psync._staging import Stager, Streams
 from p2psync._store.served import Gone

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 import trio
 
 from p2psync._backoff import Backoff
+from p2psync._channel.requests import Availability
+from p2psync._channel.schedule import Schedule
 from p2psync._delivery.patching import PatchAssembly, Pending
 from p2psync._delivery.plan import WritePlan
 from p2psync._delivery.targets import Targets
@@ -23,8 +25,6 @@ from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._fetch.resources import Resources
 from p2psync._fetch.seeding import Seeder
 from p2psync._format.manifest import Manifest
-from p2psync._lanes.requests import Availability
-from p2psync._lanes.schedule import Schedule
 from p2psync._report import Phase
 from p2psync._staging import Streams
 from p2psync._store import history

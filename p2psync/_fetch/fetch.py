@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import trio
 
+from p2psync._channel.health import TICK_S
 from p2psync._delivery import statistics
 from p2psync._delivery.destinations import InPlace
 from p2psync._delivery.patching import PatchAssembly
@@ -27,7 +28,6 @@ from p2psync._fetch.peers import POLL_S, Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest, digest
-from p2psync._lanes.health import TICK_S
 from p2psync._report import Fetched, Phase, Progress, Report, Source
 from p2psync._staging import Streams
 from p2psync._threads import run_sync

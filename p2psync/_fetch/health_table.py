@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from p2psync._channel.health import PeerHealth
 from p2psync._errors import NoStateError, SyncError
-from p2psync._lanes.health import PeerHealth
 
 
 @dataclass(eq=False)

@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import trio
 
+from p2psync._channel.health import BUSY_TIMEOUTS
+from p2psync._channel.pool import LanePool
 from p2psync._errors import NoStateError, NotAuthorizedError, SyncError, combine, ungrouped
 from p2psync._fetch.health_table import HealthTable
 from p2psync._fetch.remote_peer import Asker, Described, HowFar, RemotePeer
-from p2psync._lanes.health import BUSY_TIMEOUTS
-from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._report import Source
 from p2psync._wire.ticket import Ticket

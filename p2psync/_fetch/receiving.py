@@ -7,17 +7,17 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from p2psync._channel.health import TICK_S
+from p2psync._channel.requests import Availability, ChunkRequest
+from p2psync._channel.schedule import Schedule
+from p2psync._channel.scheduled import ScheduledTransfer, ScheduledWorker
+from p2psync._channel.window import Window
+from p2psync._channel.worker import LaneWorker, reject
 from p2psync._codec import Codec, CodecError, needs_base
 from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.codec_choice import CodecChoice
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.resources import Resources
-from p2psync._lanes.health import TICK_S
-from p2psync._lanes.requests import Availability, ChunkRequest
-from p2psync._lanes.schedule import Schedule
-from p2psync._lanes.scheduled import ScheduledTransfer, ScheduledWorker
-from p2psync._lanes.window import Window
-from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane, receive_buffer_size, scratch
 from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from p2psync._channel.pool import LanePool
+from p2psync._channel.worker import reject
 from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
 from p2psync._fetch.health_table import HealthTable
 from p2psync._fetch.seeding import Seeder
 from p2psync._format import difference, manifest
 from p2psync._format.manifest import MAX_MANIFEST_BYTES, Manifest
-from p2psync._lanes.pool import LanePool
-from p2psync._lanes.worker import reject
 from p2psync._net.lane import Lane
 from p2psync._text import format_bytes
 from p2psync._threads import run_sync

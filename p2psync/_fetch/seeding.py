@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import trio
 
+from p2psync._channel.pool import LanePool
 from p2psync._errors import SyncError
-from p2psync._lanes.pool import LanePool
 from p2psync._net.interfaces import host_id
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._net.network import Network

@@ -11,16 +11,16 @@ import numpy as np
 import trio
 
 from p2psync._backoff import Backoff
+from p2psync._channel.pool import LanePool
+from p2psync._channel.requests import Availability, share_of
+from p2psync._channel.schedule import Schedule
+from p2psync._channel.worker import reject
 from p2psync._errors import ProtocolError, SyncError, UnreachableError, ungrouped
 from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.resources import Resources
-from p2psync._lanes.pool import LanePool
-from p2psync._lanes.requests import Availability, share_of
-from p2psync._lanes.schedule import Schedule
-from p2psync._lanes.worker import reject
 from p2psync._net.interfaces import NO_HOST
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._serve.tracker import NEIGHBOURS

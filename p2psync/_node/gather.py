@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self, TypeVar
 import torch
 import trio
 
+from p2psync._channel.health import TICK_S
 from p2psync._delivery import header
 from p2psync._delivery.plan import Destination, WritePlan
 from p2psync._delivery.received import Received
@@ -23,7 +24,6 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest, digest
-from p2psync._lanes.health import TICK_S
 from p2psync._report import Fetched, Phase, Progress, Report
 from p2psync._staging import Streams
 from p2psync._store.selection import Selection

@@ -8,9 +8,9 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 
+from p2psync._channel.lane_count import MAX_WITHOUT_BBR
 from p2psync._errors import NoStateError
 from p2psync._format.manifest import digest
-from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
 from p2psync._net.throttle import Throttle

@@ -4,8 +4,8 @@ import types
 
 import pytest
 
-from p2psync._collectives.channel import Channel
-from p2psync._collectives.channel.outbox import Load
+from p2psync._channel import Channel
+from p2psync._channel.outbox import Load
 from p2psync._errors import NoStateError
 from p2psync._options import Settings
 from p2psync._wire.messages import Attach

@@ -2,8 +2,8 @@
 
 import torch
 
+from p2psync._channel.coder import Coder
 from p2psync._codec import Element
-from p2psync._collectives.channel.coder import Coder
 
 DATA = memoryview(torch.zeros(10_000).numpy()).cast("B")
 

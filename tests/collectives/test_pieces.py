@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2psync._collectives.channel.inbox import Inbox, Slot
-from p2psync._collectives.channel.outbox import Load, Outbox, Outgoing
+from p2psync._channel.inbox import Inbox, Slot
+from p2psync._channel.outbox import Load, Outbox, Outgoing
 from p2psync._errors import ProtocolError
 from p2psync._wire.messages import Piece
 from p2psync._wire.noise import Garbled

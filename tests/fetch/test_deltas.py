@@ -11,7 +11,7 @@ import trio
 from torch import nn
 
 import p2psync
-from p2psync._lanes import overtaking
+from p2psync._channel import overtaking
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 

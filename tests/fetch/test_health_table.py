@@ -7,10 +7,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from p2psync import StalledError, UnreachableError
+from p2psync._channel import health
+from p2psync._channel.health import Busy, PeerHealth, Stall
 from p2psync._errors import out_of_threads
 from p2psync._fetch.health_table import HealthTable
-from p2psync._lanes import health
-from p2psync._lanes.health import Busy, PeerHealth, Stall
 
 TICK, CHUNKS = 0.5, 3
 ALL = (1 << CHUNKS) - 1

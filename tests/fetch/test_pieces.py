@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from p2psync._lanes import schedule
-from p2psync._lanes.pieces import MIN_PIECE
+from p2psync._channel import schedule
+from p2psync._channel.pieces import MIN_PIECE
 from p2psync._serve.server import Server
 from p2psync._store.assembly import Assembly
 from tests.fetch.test_deltas import nudge, weights

@@ -3,10 +3,10 @@
 import pytest
 
 import p2psync
+from p2psync._channel import schedule as schedule_module
+from p2psync._channel.requests import Availability, ChunkRequest
+from p2psync._channel.schedule import Schedule
 from p2psync._fetch.receiving import _ChunkWorker
-from p2psync._lanes import schedule as schedule_module
-from p2psync._lanes.requests import Availability, ChunkRequest
-from p2psync._lanes.schedule import Schedule
 from tests.support import MIB, assert_same, noise
 
 

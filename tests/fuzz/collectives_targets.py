@@ -3,9 +3,9 @@
 import dataclasses
 import struct
 
+from p2psync._channel import Channel, Slot
+from p2psync._channel.inbox import Inbox
 from p2psync._collectives.averaging import messages as averaging
-from p2psync._collectives.channel import Channel, Slot
-from p2psync._collectives.channel.inbox import Inbox
 from p2psync._collectives.job import matching, roster
 from p2psync._collectives.job import messages as job
 from p2psync._collectives.job.exchange import segments

@@ -143,7 +143,7 @@ def test_bench_runs_between_two_machines(lab):
 
 def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
     far, near = lab.host("donor", link=Link(delay_ms=50)), lab.host("joiner")
-    monkeypatch.setattr("p2psync._lanes.pool._AHEAD_ROUND_TRIPS", 300)
+    monkeypatch.setattr("p2psync._channel.pool._AHEAD_ROUND_TRIPS", 300)
     hashed, seal = threading.Event(), Snapshot.compute_hashes
     monkeypatch.setattr(Snapshot, "compute_hashes", lambda *args: (hashed.wait(60), seal(*args)))
     with far.entered(), Node(listen=f"{far.ip}:0") as donor, near.entered(), Node(listen=None) as joiner:

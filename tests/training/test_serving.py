@@ -368,7 +368,7 @@ def test_a_peer_that_has_finished_a_shared_snapshot_gets_a_newer_one(threads, do
 
 
 def test_a_second_fetch_is_not_taken_for_a_resumption_if_the_first_ones_done_is_late(monkeypatch, donor, joiner):
-    monkeypatch.setattr("p2psync._lanes.pool.LanePool.tell", lambda *_: None)
+    monkeypatch.setattr("p2psync._channel.pool.LanePool.tell", lambda *_: None)
     old = Run(donor, 0)
     assert [joiner.fetch(old.train().node.ticket).step for _ in range(3)] == [1, 2, 3]
 
@@ -446,7 +446,7 @@ def test_a_joiner_waits_out_a_long_update_and_shows_it(threads, make_node):
 
 
 def test_a_donor_stuck_in_an_update_is_reported_as_such(monkeypatch, make_node):
-    monkeypatch.setattr("p2psync._lanes.health.BUSY_TIMEOUTS", 2)
+    monkeypatch.setattr("p2psync._channel.health.BUSY_TIMEOUTS", 2)
     old, new = (Run(make_node(stall_timeout=1), seed) for seed in range(2))
     with old.sync.updating(), pytest.raises(p2psync.StalledError, match="is stuck: it is still inside an update"):
         new.sync.load(old.node.ticket)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import trio
 
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.averaging.chunks import Round
 from p2psync._collectives.averaging.partner import Partner
 from p2psync._collectives.averaging.reducer import Reducer
 from p2psync._collectives.averaging.reducer_round import ReducerRound
 from p2psync._collectives.averaging.sending import Sending
 from p2psync._errors import SyncError, naming, ungrouped
-from p2psync._lanes.health import TICK_S
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network

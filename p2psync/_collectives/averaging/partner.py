@@ -10,16 +10,16 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import trio
 
+from p2psync._channel import Channel, Slot, new_buffer
+from p2psync._channel.health import TICK_S, PeerHealth
+from p2psync._channel.pool import LanePool
 from p2psync._collectives.averaging import messages
 from p2psync._collectives.averaging.chunks import Answer
 from p2psync._collectives.averaging.messages import Finished, Head, Mean, Ready, Refusal, Share, Waiting
 from p2psync._collectives.averaging.reducer import Reducer, add_share, check_share
 from p2psync._collectives.averaging.reducer_round import ReducerRound
 from p2psync._collectives.averaging.sending import Sending, left_out
-from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._errors import ProtocolError, StalledError, SyncError, ungrouped
-from p2psync._lanes.health import TICK_S, PeerHealth
-from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.redial import COMEBACK_S
 from p2psync._net.lane import Lane

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import trio
 
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.averaging.chunks import Answer, Round
 from p2psync._collectives.averaging.means import Weighted, means_of
 from p2psync._collectives.reduction import Reduction
-from p2psync._lanes.health import TICK_S
 from p2psync._threads import run_sync
 
 # A sender whose lanes have all closed gets this long to dial again.

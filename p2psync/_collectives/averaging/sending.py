@@ -7,13 +7,13 @@ import threading
 
 import trio
 
+from p2psync._channel import Channel, Slot, new_buffer
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.averaging import messages
 from p2psync._collectives.averaging.chunks import Round
 from p2psync._collectives.averaging.messages import Mean, Refusal, Share
 from p2psync._collectives.averaging.reducer import check_size
-from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._errors import NoStateError, ProtocolError, SyncError
-from p2psync._lanes.health import TICK_S
 from p2psync._text import printable
 from p2psync._threads import Stop
 

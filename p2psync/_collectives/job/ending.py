@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import trio
 
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.forwarding import Forwarder
 from p2psync._collectives.job.key_value import Questions
@@ -15,7 +16,6 @@ from p2psync._collectives.job.messages import Abort, Bye, Roster
 from p2psync._collectives.job.operations import Operations
 from p2psync._collectives.job.peer import Peer
 from p2psync._errors import SyncError
-from p2psync._lanes.health import TICK_S
 
 # The last word to the others, be it a failure or a goodbye, is waited for this long.
 _LAST_WORD_S = 2.0

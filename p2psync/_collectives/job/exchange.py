@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from p2psync._collectives.channel import Slot, new_buffer
+from p2psync._channel import Slot, new_buffer
 from p2psync._collectives.job.fold import fold
 from p2psync._collectives.job.matching import ends_of, flows_at
 from p2psync._collectives.job.messages import Call

@@ -13,9 +13,9 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from p2psync._channel.worker import reject
 from p2psync._collectives.job.messages import FORWARDING
 from p2psync._errors import ProtocolError, SyncError, UnreachableError
-from p2psync._lanes.worker import reject
 from p2psync._net.connection import closed_on_error
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import LANE_FAULTS, Lane, explain_fault

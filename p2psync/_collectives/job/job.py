@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from p2psync._collectives.channel import FULL, Slot, turn_away
+from p2psync._channel import FULL, Slot, turn_away
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.job import forwarding, invitations
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.ending import Ending, Members
@@ -38,7 +39,6 @@ from p2psync._collectives.job.operations import Operations
 from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.roster import Lobby, Terms
 from p2psync._errors import LimitExceededError, ProtocolError, SyncError
-from p2psync._lanes.health import TICK_S
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network

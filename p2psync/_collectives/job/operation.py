@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from p2psync._channel import Channel, Slot, new_buffer
 from p2psync._codec import Element
-from p2psync._collectives.channel import Channel, Slot, new_buffer
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.exchange import Address, Buffers, Exchange
 from p2psync._collectives.job.matching import ID_BYTES, Matching

@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
-from p2psync._collectives.channel import Channel, Slot
+from p2psync._channel import Channel, Slot
 from p2psync._collectives.job import matching
 from p2psync._collectives.job.matching import ANY_RANK, describe, name_ranks
 from p2psync._collectives.job.messages import MAX_MESSAGES, Blocked, Call, Control, Failed, Filled, Left

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 
 import trio
 
-from p2psync._collectives.channel import Channel, Slot, new_buffer
+from p2psync._channel import Channel, Slot, new_buffer
+from p2psync._channel.health import PeerHealth
+from p2psync._channel.pool import LanePool
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.messages import MAX_CONTROL, SERVICE, Control
 from p2psync._errors import (
@@ -21,8 +23,6 @@ from p2psync._errors import (
     UnreachableError,
     naming,
 )
-from p2psync._lanes.health import PeerHealth
-from p2psync._lanes.pool import LanePool
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import Settings
 from p2psync._threads import Stop

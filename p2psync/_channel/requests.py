@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from p2psync._lanes.pieces import Split
-from p2psync._lanes.window import Window
+from p2psync._channel.pieces import Split
+from p2psync._channel.window import Window
 from p2psync._wire.records import MAX_RECORD
 
 # How much of a lane's measured past counts after each request. Answers that were held up behind a lost packet come

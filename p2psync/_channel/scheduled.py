@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable
 
-from p2psync._lanes.health import PeerHealth
-from p2psync._lanes.lane_count import START, usual_count
-from p2psync._lanes.pieces import MIN_PIECE
-from p2psync._lanes.pool import LanePool
-from p2psync._lanes.requests import Availability
-from p2psync._lanes.schedule import Schedule
-from p2psync._lanes.worker import LaneWorker, Transfer
+from p2psync._channel.health import PeerHealth
+from p2psync._channel.lane_count import START, usual_count
+from p2psync._channel.pieces import MIN_PIECE
+from p2psync._channel.pool import LanePool
+from p2psync._channel.requests import Availability
+from p2psync._channel.schedule import Schedule
+from p2psync._channel.worker import LaneWorker, Transfer
 from p2psync._net.lane import Lane
 
 # A lane's handshake is not worth less than this many chunks. One that joins many others starts slowly, and needs more.

@@ -9,9 +9,9 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from p2psync._lanes.overtaking import late_pieces, overdue
-from p2psync._lanes.pieces import MIN_PIECE, Split, piece_size
-from p2psync._lanes.requests import Availability, ChunkRequest, LaneState, bits, mean_rate, sound_lanes
+from p2psync._channel.overtaking import late_pieces, overdue
+from p2psync._channel.pieces import MIN_PIECE, Split, piece_size
+from p2psync._channel.requests import Availability, ChunkRequest, LaneState, bits, mean_rate, sound_lanes
 from p2psync._wire.records import MAX_RECORD
 
 # A request takes about this long to arrive: fast lanes get few large ones, and slow lanes lose little.

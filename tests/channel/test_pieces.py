@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from p2psync._lanes.pieces import MIN_PIECE
-from p2psync._lanes.requests import Availability
-from p2psync._lanes.schedule import Schedule
-from p2psync._lanes.window import Window
+from p2psync._channel.pieces import MIN_PIECE
+from p2psync._channel.requests import Availability
+from p2psync._channel.schedule import Schedule
+from p2psync._channel.window import Window
 
 CHUNK, CHUNKS, TICK = 8 * MIN_PIECE, 12, 0.05
 

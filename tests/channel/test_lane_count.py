@@ -5,9 +5,9 @@ import types
 
 import pytest
 
-from p2psync._lanes.lane_count import MAX_WITHOUT_BBR, LaneCount, Sample, start_for_cores
-from p2psync._lanes.learner import Learner
-from p2psync._lanes.window import TARGET_QUEUE_S, Window
+from p2psync._channel.lane_count import MAX_WITHOUT_BBR, LaneCount, Sample, start_for_cores
+from p2psync._channel.learner import Learner
+from p2psync._channel.window import TARGET_QUEUE_S, Window
 
 MB, TICK = 10**6, 0.1
 

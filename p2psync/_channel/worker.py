@@ -5,8 +5,8 @@ from __future__ import annotations
 import abc
 from typing import NoReturn
 
+from p2psync._channel.health import Busy
 from p2psync._errors import Gone, NoStateError, ProtocolError
-from p2psync._lanes.health import Busy
 from p2psync._net.lane import Lane
 from p2psync._text import printable
 from p2psync._wire import messages

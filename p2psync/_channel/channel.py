@@ -10,16 +10,16 @@ from collections.abc import Callable, Sequence
 
 import trio
 
+from p2psync._channel.coder import Coder
+from p2psync._channel.health import TICK_S
+from p2psync._channel.inbox import Accept, Inbox, Slot
+from p2psync._channel.lane_count import MAX_WITHOUT_BBR
+from p2psync._channel.outbox import MAX_PIECE, NEAR_S, Outbox, Outgoing, Part
+from p2psync._channel.piece_worker import PieceWorker
+from p2psync._channel.traffic import Traffic
+from p2psync._channel.worker import Transfer
 from p2psync._codec import Element
-from p2psync._collectives.channel.coder import Coder
-from p2psync._collectives.channel.inbox import Accept, Inbox, Slot
-from p2psync._collectives.channel.outbox import MAX_PIECE, NEAR_S, Outbox, Outgoing, Part
-from p2psync._collectives.channel.worker import PieceWorker
 from p2psync._errors import NoStateError
-from p2psync._lanes.health import TICK_S
-from p2psync._lanes.lane_count import MAX_WITHOUT_BBR
-from p2psync._lanes.traffic import Traffic
-from p2psync._lanes.worker import Transfer
 from p2psync._net.connection import DETOURS, DIRECT
 from p2psync._net.lane import Lane
 from p2psync._options import Settings

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from p2psync._collectives.channel.inbox import Inbox
-from p2psync._collectives.channel.outbox import MAX_PIECE, NEAR_S, Load, Part
+from p2psync._channel.inbox import Inbox
+from p2psync._channel.outbox import MAX_PIECE, NEAR_S, Load, Part
+from p2psync._channel.worker import LaneWorker, reject
 from p2psync._errors import LimitExceededError, NoStateError, ProtocolError, ungrouped
-from p2psync._lanes.worker import LaneWorker, reject
 from p2psync._net.lane import LANE_FAULTS, Lane, receive_buffer_size, scratch, send_buffer_size
 from p2psync._text import printable
 from p2psync._threads import in_thread
@@ -21,7 +21,7 @@ from p2psync._wire import messages
 from p2psync._wire.messages import Attach, Failure, Got, Message, Open, Piece
 
 if TYPE_CHECKING:
-    from p2psync._collectives.channel.channel import Channel
+    from p2psync._channel.channel import Channel
 
 # A code of `Failure`: the peer wants no channel with this one, and dialling again will not change that.
 FULL = "full"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from p2psync._lanes.pieces import Split
-from p2psync._lanes.requests import ChunkRequest, LaneState, mean_rate, sound_lanes
+from p2psync._channel.pieces import Split
+from p2psync._channel.requests import ChunkRequest, LaneState, mean_rate, sound_lanes
 
 # Asking twice wastes bandwidth, so it must promise to be this many times sooner, and to save this long.
 _OVERTAKE_FACTOR, _OVERTAKE_S = 2.0, 0.25

@@ -6,8 +6,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from p2psync._lanes.lane_count import START, LaneCount, Sample, start_for_cores
-from p2psync._lanes.worker import Transfer
+from p2psync._channel.lane_count import START, LaneCount, Sample, start_for_cores
+from p2psync._channel.worker import Transfer
 from p2psync._limits import cpu_count
 from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane

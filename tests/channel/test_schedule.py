@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from p2psync._channel.requests import Availability, share_of
+from p2psync._channel.schedule import Schedule
 from p2psync._fetch.catch_up import CatchUpPolicy
 from p2psync._fetch.codec_choice import CodecChoice
-from p2psync._lanes.requests import Availability, share_of
-from p2psync._lanes.schedule import Schedule
 from p2psync._net.throttle import Throttle
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
 

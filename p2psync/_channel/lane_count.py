@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from p2psync._lanes.window import TARGET_QUEUE_S
+from p2psync._channel.window import TARGET_QUEUE_S
 
 # One stream is capped by its 4 MiB send buffer. Four fill most links, and keep two cores busy.
 START = 4

@@ -12,12 +12,12 @@ from typing import TypeVar
 import trio
 
 from p2psync._backoff import Backoff
+from p2psync._channel.health import REFUSAL_BYTES, TICK_S, PeerHealth
+from p2psync._channel.lane_count import START, Sample, usual_count
+from p2psync._channel.learner import Learner
+from p2psync._channel.traffic import Traffic
+from p2psync._channel.worker import LaneWorker, Transfer
 from p2psync._errors import Blame, NotAuthorizedError, SyncError, UnreachableError, shortage, ungrouped
-from p2psync._lanes.health import REFUSAL_BYTES, TICK_S, PeerHealth
-from p2psync._lanes.lane_count import START, Sample, usual_count
-from p2psync._lanes.learner import Learner
-from p2psync._lanes.traffic import Traffic
-from p2psync._lanes.worker import LaneWorker, Transfer
 from p2psync._net.connection import DETOURS
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import LANE_FAULTS, Lane

@@ -7,7 +7,7 @@ import statistics
 from collections import deque
 
 from p2psync._backoff import Backoff
-from p2psync._lanes.pieces import MIN_PIECE
+from p2psync._channel.pieces import MIN_PIECE
 
 # The wait that a transfer may add to every other packet on its link. Less would leave gaps between requests.
 TARGET_QUEUE_S = 0.025

@@ -4,8 +4,8 @@ Each message arrives exactly once, in no particular order, whichever lanes break
 both ways, so it is enough that one of the two peers can dial the other.
 """
 
-from p2psync._collectives.channel.channel import Channel, turn_away
-from p2psync._collectives.channel.inbox import Slot, new_buffer
-from p2psync._collectives.channel.worker import FULL
+from p2psync._channel.channel import Channel, turn_away
+from p2psync._channel.inbox import Slot, new_buffer
+from p2psync._channel.piece_worker import FULL
 
 __all__ = ["FULL", "Channel", "Slot", "new_buffer", "turn_away"]
