@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -14,6 +13,7 @@ from p2psync._errors import ProtocolError, SyncError, UnreachableError
 from p2psync._net.connection import Connection
 from p2psync._net.lane import LANE_FAULTS
 from p2psync._net.sockets import receive_exactly, shut_down
+from p2psync._requests import Requests
 from p2psync._text import printable
 from p2psync._wire import control
 from p2psync._wire.control import MAX_CONTROL, MAX_TEXT, Control, Envelope, Ok, Ping, Refusal
@@ -35,6 +35,8 @@ _SILENCE_S = 6 * KEEPALIVE_S
 _MIN_PATIENCE_S = 2.0
 # One request for each lane that a fetch may open at once, and as many again.
 _MAX_REQUESTS = 64
+# Questions that await an answer. A relay passes on those of many peers over one connection.
+_MAX_QUESTIONS = 4096
 
 
 class ChannelLost(UnreachableError):
@@ -48,17 +50,17 @@ class RpcChannel:
         """`name` names the other side in errors."""
         self.connection = connection
         self.name = name
-        self.closed = False
-        self._numbers = itertools.count()
-        self._waiting: dict[int, trio.MemorySendChannel[Control]] = {}
+        self._questions = Requests[Control | str](str, limit=_MAX_QUESTIONS)
         self._requests = 0
+
+    @property
+    def closed(self) -> bool:
+        return self._questions.ended is not None
 
     def close(self) -> None:
         """End `run`, and fail every question. The socket is closed by `run`, or else by its owner."""
-        self.closed = True
+        self._questions.end(str(self._lost()))
         shut_down(self.connection.sock)
-        for waiter in self._waiting.values():
-            waiter.close()
 
     async def exchange(self, question: Control, expected: type[M]) -> M:
         """Reads nothing beyond the answer, so the socket can go on to another use."""
@@ -74,17 +76,10 @@ class RpcChannel:
 
     async def ask(self, question: Control, expected: type[M]) -> M:
         """A refusal is raised as an `UnreachableError`."""
-        if self.closed:
-            raise self._lost()
-        number = next(self._numbers)
-        self._waiting[number], answers = trio.open_memory_channel[Control](1)
-        try:
-            self._send(Envelope(question, number, is_answer=False))
-            return self._expect(await answers.receive(), expected)
-        except trio.EndOfChannel:
-            raise self._lost() from None
-        finally:
-            del self._waiting[number]
+        answer = await self._questions.ask(lambda number: self._send(Envelope(question, number, is_answer=False)))
+        if isinstance(answer, str):
+            raise ChannelLost(answer)
+        return self._expect(answer, expected)
 
     async def round_trip(self) -> float:
         sent_at = trio.current_time()
@@ -109,9 +104,7 @@ class RpcChannel:
     def _dispatch(self, envelope: Envelope, handle: Handler | None, nursery: trio.Nursery) -> None:
         reply = self._reply_to(envelope)
         if envelope.is_answer:
-            if waiter := self._waiting.get(envelope.number):
-                with contextlib.suppress(trio.WouldBlock, trio.ClosedResourceError):
-                    waiter.send_nowait(envelope.message)
+            self._questions.answer(envelope.number, envelope.message)
         elif isinstance(envelope.message, Ping):
             reply(Ok())
         elif handle is None:
