@@ -58,8 +58,9 @@ std::vector<u64> read_table(PyObject* list) {
 cuda::Job read_job(PyObject* tuple, Direction direction, Window window) {
   PyObject *device, *table;
   u64 stream;
-  checked(PyArg_ParseTuple(tuple, "OKO!", &device, &stream, &PyList_Type, &table));
-  cuda::Job job{unwrap<Device>(device), reinterpret_cast<CUstream_st*>(stream),
+  int waits;
+  checked(PyArg_ParseTuple(tuple, "OKpO!", &device, &stream, &waits, &PyList_Type, &table));
+  cuda::Job job{unwrap<Device>(device), reinterpret_cast<CUstream_st*>(stream), waits != 0,
                 Plan(direction, read_table(table), window)};
   const auto strided = [](const Piece& piece) { return piece.rank > 0; };
   if (!job.device.has_kernel() && std::any_of(job.plan.pieces().begin(), job.plan.pieces().end(), strided)) {
@@ -134,6 +135,18 @@ PyObject* pin(PyObject* arguments) {
   return &pinned->base;
 }
 
+PyObject* pin_in_place(PyObject* arguments) {
+  PyObject *runtime, *device, *memory;
+  checked(PyArg_ParseTuple(arguments, "OOO", &runtime, &device, &memory));
+  cuda::PinnedBudget& budget = unwrap<Runtime>(runtime).budget();
+  const cuda::Context& context = unwrap<Device>(device).context();
+  const python::Buffer buffer(memory, PyBUF_WRITABLE);
+  std::unique_ptr<Block> block;
+  without_gil([&] { block = budget.pin_in_place(context, buffer.data(), buffer.size()); });
+  if (!block) Py_RETURN_NONE;
+  return wrap(std::move(block));
+}
+
 PyObject* pinned_bytes(PyObject* arguments) {
   PyObject* runtime;
   checked(PyArg_ParseTuple(arguments, "O", &runtime));
@@ -164,6 +177,7 @@ PyMethodDef functions[] = {
     {"load_driver", translating_errors<load_driver>, METH_VARARGS, nullptr},
     {"open_device", translating_errors<open_device>, METH_VARARGS, nullptr},
     {"pin", translating_errors<pin>, METH_VARARGS, nullptr},
+    {"pin_in_place", translating_errors<pin_in_place>, METH_VARARGS, nullptr},
     {"pinned_bytes", translating_errors<pinned_bytes>, METH_VARARGS, nullptr},
     {"receive_ready", translating_errors<records::receive_ready>, METH_VARARGS, nullptr},
     {"send_records", translating_errors<records::send_records>, METH_VARARGS, nullptr},

@@ -9,6 +9,7 @@ PIECE_H: str
 # Opaque handles, which release what they hold when they die.
 _Runtime = NewType("_Runtime", object)
 _Device = NewType("_Device", object)
+_Pin = NewType("_Pin", object)
 
 class DriverError(RuntimeError):
     """A call to the CUDA driver failed. The message names it."""
@@ -18,13 +19,14 @@ def copy(
     window: memoryview,
     start: int,
     host_table: list[int],
-    jobs: list[tuple[_Device, int, list[int]]],
+    jobs: list[tuple[_Device, int, bool, list[int]]],
     threads: int,
     /,
 ) -> None:
     """Gather or scatter, releasing the GIL once. csrc/plan.h describes the tables.
 
-    A job is a device, the caller's stream on it, and a table. All devices must come from one runtime.
+    A job is a device, the caller's stream on it, whether to wait for that, and a table. Once one job has waited, so
+    have all later ones on its device. All devices must come from one runtime.
     """
 
 def load_driver(library: str, pinned_limit: int, /) -> _Runtime: ...
@@ -37,6 +39,9 @@ def open_device(runtime: _Runtime, index: int, image: bytes, /) -> _Device:
 def is_capturing(device: _Device, stream: int, /) -> bool: ...
 def pin(runtime: _Runtime, device: _Device, size: int, /) -> Buffer | None:
     """Pinned memory, or None if `size` exceeds what is left of the budget."""
+
+def pin_in_place(runtime: _Runtime, device: _Device, memory: Buffer, /) -> _Pin | None:
+    """Like `pin`, for memory that must outlive the result."""
 
 def pinned_bytes(runtime: _Runtime, /) -> int: ...
 def send_records(

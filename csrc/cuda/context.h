@@ -47,6 +47,7 @@ class Context : public std::enable_shared_from_this<Context> {
   ~Context();
 
   const Driver& driver() const { return *driver_; }
+  int device() const { return device_; }
 
   template <class T>
   Owned<T> own(T* handle, const Driver::Function<T*>& release) const {

@@ -25,12 +25,15 @@ constexpr Result kSuccess = 0;
 constexpr int kAttributeUnifiedAddressing = 41;
 constexpr int kAttributeCapabilityMajor = 75;
 constexpr int kAttributeCapabilityMinor = 76;
+constexpr int kAttributeHostPointerForRegistered = 91;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kCaptureStatusNone = 0;
 constexpr unsigned kEventBlockingSync = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kHostAllocPortable = 1;
 constexpr unsigned kHostAllocDeviceMap = 2;
+constexpr unsigned kHostRegisterPortable = 1;
+constexpr unsigned kHostRegisterDeviceMap = 2;
 constexpr unsigned kStreamNonBlocking = 1;
 
 // Each function's symbol and parameters. All return a Result.
@@ -53,6 +56,8 @@ constexpr unsigned kStreamNonBlocking = 1;
   X(cuMemcpyHtoDAsync_v2, DevicePointer, const void*, size_t, CUstream_st*)                           \
   X(cuMemFreeHost, void*)                                                                             \
   X(cuMemHostAlloc, void**, size_t, unsigned)                                                         \
+  X(cuMemHostRegister_v2, void*, size_t, unsigned)                                                    \
+  X(cuMemHostUnregister, void*)                                                                       \
   X(cuModuleGetFunction, CUfunc_st**, CUmod_st*, const char*)                                         \
   X(cuModuleLoadData, CUmod_st**, const void*)                                                        \
   X(cuModuleUnload, CUmod_st*)                                                                        \

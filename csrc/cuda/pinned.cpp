@@ -29,6 +29,20 @@ std::unique_ptr<PinnedBudget::Block> PinnedBudget::pin(const Context& context, u
                                  size);
 }
 
+std::unique_ptr<PinnedBudget::Block> PinnedBudget::pin_in_place(const Context& context, char* data,
+                                                                u64 size) {
+  const Driver& driver = context.driver();
+  std::lock_guard lock(pinning_);
+  if (size > limit_ - used()) return nullptr;
+  int same_address = 0;
+  driver.cuDeviceGetAttribute(&same_address, kAttributeHostPointerForRegistered, context.device());
+  if (!same_address) throw DriverError("the device cannot reach registered memory at its host address");
+  const Context::Scope scope(context);
+  driver.cuMemHostRegister_v2(data, size, kHostRegisterPortable | kHostRegisterDeviceMap);
+  return std::make_unique<Block>(shared_from_this(), context.own<void>(data, driver.cuMemHostUnregister),
+                                 size);
+}
+
 bool PinnedBudget::contains(const char* data, u64 size) const {
   std::lock_guard lock(mutex_);
   const auto after = blocks_.upper_bound(data);

@@ -31,6 +31,9 @@ class PinnedBudget : public std::enable_shared_from_this<PinnedBudget> {
   // Null if `size` exceeds what is left of the budget. Throws DriverError if the driver refuses.
   std::unique_ptr<Block> pin(const Context& context, u64 size);
 
+  // The same for memory that is mapped already, and that must stay so for as long as the block lives.
+  std::unique_ptr<Block> pin_in_place(const Context& context, char* data, u64 size);
+
   bool contains(const char* data, u64 size) const;
   u64 limit() const { return limit_; }
   u64 used() const;

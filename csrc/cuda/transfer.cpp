@@ -23,7 +23,9 @@ Transfer::Transfer(Direction direction, Window window, const std::vector<Job>& j
       direct_(devices_can_reach(window, ring_.budget())),
       workers_(threads) {
   // A gather must see the caller's queued writes, and a scatter must not overtake its queued reads.
-  for (const Job& job : jobs_) job.device.order_after(job.caller);
+  for (const Job& job : jobs_) {
+    if (job.waits) job.device.order_after(job.caller);
+  }
 }
 
 Transfer::~Transfer() {

@@ -16,6 +16,7 @@ namespace p2psync::cuda {
 struct Job {
   const Device& device;
   CUstream_st* caller;
+  bool waits;  // for the caller's stream; if not, only for what earlier transfers waited for
   Plan plan;
 };
 

@@ -17,7 +17,7 @@ from p2psync._delivery.plan import WritePlan
 from p2psync._delivery.targets import Patch, Targets, words
 from p2psync._errors import Blame, StateMismatchError, SyncError
 from p2psync._format.manifest import digest
-from p2psync._staging import Stager, Streams
+from p2psync._staging import Stager, Streams, half_written
 from p2psync._store.assembly import Assembly, Base
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store, window_apart
@@ -72,10 +72,11 @@ class PatchAssembly(Assembly):
         self, tensors: Sequence[tuple[torch.Tensor, int]], stager: Stager, streams: Streams, stop: Stop
     ) -> None:
         hashes, targets = self.selection.hashes, self._targets
+        # Applying the earlier version empties `_below`, at any moment.
+        chunks = {c: self._below.get(c) for c in range(len(hashes)) if hashes[c] in self._wanted and targets.has(c)}
 
-        def compare(chunk: int) -> None:
-            below = self._below.get(chunk)
-            data = below if isinstance(below, memoryview) else targets.read(chunk, below)
+        def compare(chunk: int, data: memoryview) -> None:
+            below = chunks[chunk]
             if isinstance(below, Patch) or below is None:
                 load = functools.partial(targets.load, chunk, below)
             else:
@@ -93,7 +94,9 @@ class PatchAssembly(Assembly):
             elif fingerprint(data := _copied(data)) == mark:
                 self._settle(own_hash, data)
 
-        for_each([c for c in range(len(hashes)) if hashes[c] in self._wanted and targets.has(c)], compare, stop)
+        whole = [(chunk, below) for chunk, below in chunks.items() if isinstance(below, memoryview)]
+        for_each(whole, lambda item: compare(*item), stop)
+        targets.read_each({c: below for c, below in chunks.items() if not isinstance(below, memoryview)}, compare, stop)
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
         if self._is_first:  # little of it is likely to be like the target, so it goes straight to its place
@@ -139,24 +142,22 @@ class PatchAssembly(Assembly):
     def check(self, plan: WritePlan, stager: Stager, streams: Streams) -> Callable[[], None]:
         """Raises `Altered`, or returns what writes the patches. It reads the targets once, and changes nothing."""
         targets = Targets(self.selection, plan, stager, streams)
+        patches = {chunk: patch for chunk, (patch, _) in self._patches.items()}
 
-        def check(chunk: int) -> None:
-            patch, mark = self._patches[chunk]
-            if targets.width(chunk) != patch.values.itemsize or fingerprint(targets.read(chunk, patch)) != mark:
+        def check(chunk: int, data: memoryview) -> None:
+            if fingerprint(data) != self._patches[chunk][1]:
                 raise Altered
 
         def write() -> None:
-            changed = [(chunk, patch) for chunk, (patch, _) in self._patches.items() if len(patch.places)]
             try:
-                for_each(changed, lambda change: targets.write(*change), Stop())
-            except RuntimeError as error:
-                raise SyncError(
-                    f"a device failed while the state was being written ({error}). The target's contents are "
-                    "undefined: load it again before using it."
-                ) from error
+                targets.write({chunk: patch for chunk, patch in patches.items() if len(patch.places)})
+            except SyncError as error:
+                raise half_written(error.__cause__ or error) from error
             self._chunks.clear()
 
-        for_each(list(self._patches), check, Stop())
+        if any(targets.width(chunk) != patch.values.itemsize for chunk, patch in patches.items()):
+            raise Altered
+        targets.read_each(patches, check, Stop())
         return write
 
 

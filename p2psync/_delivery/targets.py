@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
+import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +18,12 @@ from torch import Tensor
 from p2psync._delivery.plan import WritePlan
 from p2psync._format.manifest import padded
 from p2psync._format.slots import memory_key
-from p2psync._staging import Stager, Streams
+from p2psync._staging import Stager, Streams, Waited
 from p2psync._store.selection import Selection
+from p2psync._threads import Stop, for_each
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A device's tensors cross the bus this much at a time, which is all the host memory that it takes.
+_BATCH_BYTES = 32 << 20
 
 
 class Patch(NamedTuple):
@@ -27,6 +32,9 @@ class Patch(NamedTuple):
     places: NDArray[np.int32]
     """Ascending."""
     values: NDArray[Any]
+
+    def apply(self, data: memoryview) -> None:
+        words(data, self.values.itemsize)[self.places] = self.values
 
 
 def words(data: memoryview, width: int) -> NDArray[Any]:
@@ -47,7 +55,10 @@ def _host_memory(tensor: Tensor) -> memoryview | None:
 
 
 class Targets:
-    """Any thread may use it."""
+    """It waits for the caller's streams before its first read and before it writes, and at no other time.
+
+    Threads may `read` and `load` at once.
+    """
 
     def __init__(self, selection: Selection, plan: WritePlan, stager: Stager, streams: Streams) -> None:
         self._bounds, self._stager, self._streams = selection.bounds, stager, streams
@@ -56,6 +67,10 @@ class Targets:
         self._placed = sorted(((tensor, selection.offsets[blob]) for blob, tensor in own.items()), key=lambda p: p[1])
         self._starts = [start for _, start in self._placed]
         self._patchable = {selection.offsets[blob] for blob in _patchable_blobs(plan) if blob in own}
+        self._devices = {tensor.device for tensor in own.values()}
+        self._is_on_host = all(tensor.is_cpu for tensor in own.values())
+        self._lock = threading.Lock()
+        self._waited: Waited | None = None
 
     def has(self, chunk: int) -> bool:
         """Whether any of the tensors lies in this chunk."""
@@ -78,30 +93,88 @@ class Targets:
         return data
 
     def load(self, chunk: int, patch: Patch | None, out: memoryview) -> None:
-        self._stager.gather(self._within(chunk), out, self._streams, start=self._bounds[chunk])
+        self._gather(range(chunk, chunk + 1), out)
         if patch is not None:
-            words(out, patch.values.itemsize)[patch.places] = patch.values
+            patch.apply(out)
 
-    def write(self, chunk: int, patch: Patch) -> None:
-        """Every device has finished when this returns."""
+    def read_each(
+        self, patches: Mapping[int, Patch | None], visit: Callable[[int, memoryview], None], stop: Stop
+    ) -> None:
+        """Call `visit`, on several threads, with each chunk and what `read` gives. The bytes are only lent."""
+        if self._is_on_host:
+            return for_each(list(patches), lambda chunk: visit(chunk, self.read(chunk, patches[chunk])), stop)
+        for run in self._runs(sorted(patches)):
+            self._load_run(run, patches, visit, stop)
+
+    def write(self, patches: Mapping[int, Patch]) -> None:
+        """Every device has finished when this returns. After `read_each` it needs no more memory of any kind.
+
+        A device's chunks are patched on the host and copied back, since torch's indexing would allocate on the device.
+        """
+        self._waited = None
+        if self._is_on_host:
+            return for_each(list(patches), lambda chunk: self._patch_host(chunk, patches[chunk]), Stop())
+        for run in self._runs(sorted(patches)):
+            data = self._load_run(run, patches, lambda *_: None, Stop())
+            start, end, parts = self._bounds[run.start], self._bounds[run.stop], []
+            for tensor, at in self._within(run.start, run.stop):
+                first, last = max(start, at), min(end, at + tensor.nbytes)
+                part = tensor.view(-1)[(first - at) // tensor.itemsize : (last - at) // tensor.itemsize]
+                parts.append((part, first - start))
+            self._stager.scatter(data, parts, self._wait())
+
+    def _patch_host(self, chunk: int, patch: Patch) -> None:
         width = patch.values.itemsize
         for tensor, at in self._within(chunk):
             shift = (at - self._bounds[chunk]) // width
             first, last = np.searchsorted(patch.places, (shift, shift + tensor.nbytes // width))
-            if first == last:
-                continue
-            places, values = patch.places[first:last].astype(np.int64) - shift, patch.values[first:last]
-            if (memory := _host_memory(tensor)) is not None:
-                words(memory, width)[places] = values
-            else:
-                with self._streams.activate(tensor.device), torch.inference_mode(tensor.is_inference()):
-                    flat = tensor.view(-1).view(_WORDS[width])
-                    flat[torch.from_numpy(places).to(flat.device)] = torch.from_numpy(values).to(flat.device)
-                    flat[0].item()  # which waits for the stream
-            torch.autograd.graph.increment_version(tensor)
+            if first < last:
+                memory = _host_memory(tensor)
+                assert memory is not None
+                words(memory, width)[patch.places[first:last].astype(np.int64) - shift] = patch.values[first:last]
+                torch.autograd.graph.increment_version(tensor)
 
-    def _within(self, chunk: int) -> list[tuple[Tensor, int]]:
-        start, end = self._bounds[chunk : chunk + 2]
+    @functools.cached_property
+    def _batch(self) -> memoryview:
+        gpu = next((device for device in self._devices if device.type == "cuda"), None)
+        return self._stager.allocate(min(_BATCH_BYTES, self._bounds[-1]), pin_for=gpu)
+
+    def _runs(self, chunks: Sequence[int]) -> Iterator[range]:
+        """Ascending chunks, as runs without gaps that each fit a batch."""
+        run = range(0)
+        for chunk in chunks:
+            if run and (chunk > run.stop or self._bounds[chunk + 1] - self._bounds[run.start] > len(self._batch)):
+                yield run
+                run = range(0)
+            run = range(run.start if run else chunk, chunk + 1)
+        if run:
+            yield run
+
+    def _load_run(
+        self, run: range, patches: Mapping[int, Patch | None], visit: Callable[[int, memoryview], None], stop: Stop
+    ) -> memoryview:
+        bounds, start = self._bounds, self._bounds[run.start]
+        self._gather(run, data := self._batch[: bounds[run.stop] - start])
+
+        def finish(chunk: int) -> None:
+            part = data[bounds[chunk] - start : bounds[chunk + 1] - start]
+            if (patch := patches[chunk]) is not None:
+                patch.apply(part)
+            visit(chunk, part)
+
+        for_each(run, finish, stop)
+        return data
+
+    def _gather(self, run: range, out: memoryview) -> None:
+        self._stager.gather(self._within(run.start, run.stop), out, self._wait(), start=self._bounds[run.start])
+
+    def _wait(self) -> Waited:
+        with self._lock:
+            self._waited = self._waited or self._stager.wait_once(self._devices, self._streams)
+            return self._waited
+
+    def _within(self, chunk: int, stop: int | None = None) -> list[tuple[Tensor, int]]:
+        start, end = self._bounds[chunk], self._bounds[stop or chunk + 1]
         first, last = max(0, bisect.bisect_right(self._starts, start) - 1), bisect.bisect_left(self._starts, end)
         return [(tensor, at) for tensor, at in self._placed[first:last] if at + tensor.nbytes > start]
 

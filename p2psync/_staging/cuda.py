@@ -6,6 +6,7 @@ import contextlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,17 @@ class Gpu(NamedTuple):
     runtime: _native._Runtime
     handle: _native._Device
     has_kernel: bool
+
+
+class Pin:
+    """Keeps memory pinned, and mapped."""
+
+    def __init__(self, handle: _native._Pin, memory: memoryview) -> None:
+        self._held: list[object] = [memory[:], handle]  # a list lets go of its last item first
+
+    def release(self) -> None:
+        """Call it before the pages are dropped or unmapped, and not during a copy."""
+        self._held.clear()
 
 
 class Gpus:
@@ -56,16 +68,27 @@ class Gpus:
 
     def pin(self, gpu: Gpu, size: int) -> memoryview | None:
         """Pinned memory, or None if the budget or the driver has too little."""
-        try:
+        with self._warning_if_refused(size):
             block = _native.pin(gpu.runtime, gpu.handle, size)
+            return None if block is None else memoryview(block)
+        return None
+
+    def pin_in_place(self, gpu: Gpu, memory: memoryview) -> Pin | None:
+        with self._warning_if_refused(len(memory)):
+            handle = _native.pin_in_place(gpu.runtime, gpu.handle, memory)
+            return None if handle is None else Pin(handle, memory)
+        return None
+
+    @contextlib.contextmanager
+    def _warning_if_refused(self, size: int) -> Iterator[None]:
+        try:
+            yield
         except _native.DriverError as error:
             self._warn_once(
                 "pin",
                 f"cannot pin {format_bytes(size)} ({error}), so large states take a slower path. "
                 "Lower pinned_limit to stop it trying.",
             )
-            return None
-        return None if block is None else memoryview(block)
 
     def close(self) -> None:
         """Release the devices and the ring, once the copies in progress have finished with them."""

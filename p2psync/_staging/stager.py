@@ -6,17 +6,17 @@ import bisect
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 
 from p2psync import _limits, _native
-from p2psync._errors import SyncError
+from p2psync._errors import Blame, LimitExceededError, SyncError
 from p2psync._native import ALIGNMENT
 from p2psync._staging import torch_copy
-from p2psync._staging.cuda import Gpus
+from p2psync._staging.cuda import Gpu, Gpus, Pin
 from p2psync._staging.pool import Pool, check_memory
 from p2psync._staging.streams import Streams
 from p2psync._staging.table import Placement, Placements, describe
@@ -32,14 +32,28 @@ DEFAULT_PINNED_SHARE = 0.25
 
 _CPU = torch.device("cpu")
 
+_Job = tuple["_native._Device", int, bool, list[int]]
+
 
 @dataclass
 class _Routes:
     """The tensors of one call, sorted by who moves them."""
 
+    streams: Streams
     host_table: list[int] = field(default_factory=list)
-    gpu_jobs: list[tuple[_native._Device, int, list[int]]] = field(default_factory=list)
+    gpu_jobs: list[_Job] = field(default_factory=list)
     torch_copies: dict[torch.device, Sequence[Placement]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Waited:
+    """Streams that have been waited for. Copies that are given this wait for nothing that was queued since.
+
+    Only torch's copies still do, since they run on those streams.
+    """
+
+    streams: Streams
+    gpus: Mapping[torch.device, Gpu | None]
 
 
 class Stager:
@@ -70,6 +84,14 @@ class Stager:
         gpu = None if pin_for is None else self._gpus.get(pin_for)
         return self._pool.lend(size, None if gpu is None else functools.partial(self._gpus.pin, gpu))
 
+    def pin_in_place(self, memory: memoryview, device: torch.device) -> Pin | None:
+        """Pin whole pages of our own mapping, which makes them resident. None if they are not pinned.
+
+        Copies go straight to and from a buffer that lies within one such range. Ranges must not overlap.
+        """
+        gpu = self._gpus.get(device)
+        return None if gpu is None else self._gpus.pin_in_place(gpu, memory)
+
     def check_room(self, size: int, *, freeing: int) -> None:
         """Raise now what `allocate` would, if buffers of `freeing` bytes came back before it."""
         check_memory(size, freeing + self._pool.idle_bytes)
@@ -80,7 +102,19 @@ class Stager:
             if gpu := self._gpus.get(device):
                 _refuse_capture(gpu.handle, streams.cuda_handle(device.index), device)
 
-    def gather(self, placements: Sequence[Placement], buffer: Buffer, streams: Streams, *, start: int = 0) -> None:
+    def wait_once(self, devices: Iterable[torch.device], streams: Streams) -> Waited:
+        """For a series of copies, which a busy stream would otherwise hold up one by one."""
+        gpus = {device: self._gpus.get(device) for device in set(devices)}
+        jobs = [_job(gpu, device, streams, []) for device, gpu in gpus.items() if gpu]
+        try:
+            _native.copy(True, memoryview(bytearray()), 0, [], jobs, 1)
+        except RuntimeError as error:
+            raise _unreadable(error) from error
+        return Waited(streams, gpus)
+
+    def gather(
+        self, placements: Sequence[Placement], buffer: Buffer, streams: Streams | Waited, *, start: int = 0
+    ) -> None:
         """Fill `buffer`, the aligned window of the stream from `start` on, from ascending placements.
 
         Each tensor is written in row-major order, then zeros up to the next multiple of ALIGNMENT. Other
@@ -91,31 +125,32 @@ class Stager:
         try:
             _native.copy(True, window, start, routes.host_table, routes.gpu_jobs, _threads())
             for device, group in routes.torch_copies.items():
-                with streams.activate(device):
+                with routes.streams.activate(device):
                     for tensor, offset in group:
                         torch_copy.gather(tensor, offset - start, window)
         except RuntimeError as error:
             raise _unreadable(error) from error
 
-    def scatter(self, buffer: Buffer, placements: Sequence[Placement], streams: Streams) -> None:
-        """Fill the tensors from `buffer`, after all that was queued on `streams` before the call."""
+    def scatter(self, buffer: Buffer, placements: Sequence[Placement], streams: Streams | Waited) -> None:
+        """Fill the tensors from `buffer`, after all that was queued on `streams` before the call.
+
+        It needs no device memory once it has begun to write.
+        """
         window = memoryview(buffer).cast("B")
         routes = self._route(placements, streams)
         for group in routes.torch_copies.values():  # the extension checks its own share before it writes
             if any(at % ALIGNMENT or not 0 <= at <= len(window) - tensor.nbytes for tensor, at in group):
                 raise ValueError("a tensor is not aligned, or lies outside the buffer")
+        rooms = {device: _reserve(device, group, routes.streams) for device, group in routes.torch_copies.items()}
         torch.autograd.graph.increment_version([tensor for tensor, _ in placements])
         try:
             _native.copy(False, window, 0, routes.host_table, routes.gpu_jobs, _threads())
             for device, group in routes.torch_copies.items():
-                with streams.activate(device):
+                with routes.streams.activate(device):
                     for tensor, offset in group:
-                        torch_copy.scatter(tensor, offset, window)
+                        torch_copy.scatter(tensor, offset, window, rooms[device])
         except RuntimeError as error:
-            raise SyncError(
-                f"a device failed while the state was being written ({error}). The target's contents are "
-                "undefined: load it again before using it, in a new process if the device stays unusable."
-            ) from error
+            raise half_written(error) from error
 
     def trim(self, idle_s: float = 0) -> None:
         """Free the pooled buffers that have been idle for at least `idle_s`."""
@@ -126,7 +161,7 @@ class Stager:
         self._pool.close()
         self._gpus.close()
 
-    def _route(self, placements: Sequence[Placement], streams: Streams) -> _Routes:
+    def _route(self, placements: Sequence[Placement], streams: Streams | Waited) -> _Routes:
         groups: defaultdict[torch.device, Placements] = defaultdict(lambda: Placements([], []))
         on_host = groups[_CPU]
         for tensor, offset in placements:
@@ -134,19 +169,37 @@ class Stager:
             its.tensors.append(tensor)
             its.offsets.append(offset)
 
-        routes = _Routes()
+        routes = _Routes(streams.streams if isinstance(streams, Waited) else streams)
         group: Sequence[Placement]
         for device, group in groups.items():
             if device == _CPU:
                 routes.host_table, group = describe(group)
-            elif gpu := self._gpus.get(device):
-                stream = streams.cuda_handle(device.index)
-                _refuse_capture(gpu.handle, stream, device)
+            elif gpu := streams.gpus[device] if isinstance(streams, Waited) else self._gpus.get(device):
                 table, group = describe(group, strided=gpu.has_kernel)
-                routes.gpu_jobs.append((gpu.handle, stream, table))
+                routes.gpu_jobs.append(_job(gpu, device, streams, table))
             if group:
                 routes.torch_copies[device] = group
         return routes
+
+
+def _job(gpu: Gpu, device: torch.device, streams: Streams | Waited, table: list[int]) -> _Job:
+    if isinstance(streams, Waited):
+        return gpu.handle, 0, False, table
+    stream = streams.cuda_handle(device.index)
+    _refuse_capture(gpu.handle, stream, device)
+    return gpu.handle, stream, True, table
+
+
+def _reserve(device: torch.device, group: Sequence[Placement], streams: Streams) -> torch.Tensor | None:
+    try:
+        with streams.activate(device):
+            return torch_copy.reserve([tensor for tensor, _ in group])
+    except torch.OutOfMemoryError:
+        raise LimitExceededError(
+            f"{device} is too full for torch to copy to a tensor that is not contiguous, so nothing was written. "
+            f"Free {torch_copy.BOX_BYTES >> 20} MiB of its memory.",
+            blame=Blame.LOCAL,
+        ) from None
 
 
 def _overlapping(placements: Sequence[Placement], start: int, end: int) -> Sequence[Placement]:
@@ -166,6 +219,13 @@ def _refuse_capture(handle: _native._Device, stream: int, device: torch.device) 
         raise _unreadable(error) from error
     if capturing:
         raise SyncError(f"the stream on {device} is capturing a CUDA graph. Publish and fetch outside the capture.")
+
+
+def half_written(error: BaseException) -> SyncError:
+    return SyncError(
+        f"a device failed while the state was being written ({error}). The target's contents are "
+        "undefined: load it again before using it, in a new process if the device stays unusable."
+    )
 
 
 def _unreadable(error: RuntimeError) -> SyncError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -33,14 +33,25 @@ def gather(tensor: torch.Tensor, offset: int, window: memoryview) -> None:
     window[end : end + padding] = bytes(padding)
 
 
+def reserve(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The memory that `scatter` needs on these tensors' device, if any. Torch would ask for it in mid-write."""
+    strided = [tensor for tensor in tensors if not (tensor.is_cpu or tensor.is_contiguous())]
+    size = min(BOX_BYTES, max((tensor.nbytes for tensor in strided), default=0))
+    return torch.empty(size, dtype=torch.uint8, device=strided[0].device) if size else None
+
+
 @torch.inference_mode()
-def scatter(tensor: torch.Tensor, offset: int, buffer: memoryview) -> None:
-    """Fill a tensor from the bytes at `offset`."""
+def scatter(tensor: torch.Tensor, offset: int, buffer: memoryview, room: torch.Tensor | None) -> None:
+    """Fill a tensor from the bytes at `offset`. `room` is from `reserve`."""
     lazy = tensor.is_conj() or tensor.is_neg()
     for box in _boxes(_raw(tensor), 0, tensor.numel()):
         packed = buffer[offset : offset + box.nbytes]
         host = packed if _torch_can_wrap(packed) and not lazy else memoryview(bytearray(packed))
-        box.copy_(_apply_lazy_bits(tensor, _shaped_like(box, host)))
+        values = _apply_lazy_bits(tensor, _shaped_like(box, host))
+        if room is None or box.is_contiguous():
+            box.copy_(values)
+        else:
+            box.copy_(room[: box.nbytes].view(box.dtype).view(box.shape).copy_(values))
         offset += box.nbytes
 
 

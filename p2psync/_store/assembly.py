@@ -125,7 +125,7 @@ class Assembly:
 
         def gather(start: int, out: memoryview) -> None:
             first, end = max(0, bisect.bisect_right(starts, start) - 1), bisect.bisect_left(starts, start + len(out))
-            stager.gather([(tensor, at) for at, tensor in own[first:end]], out, streams, start=start)
+            stager.gather([(tensor, at) for at, tensor in own[first:end]], out, waited, start=start)
 
         def compare(start: int, chunk: int) -> None:
             data = buffer[bounds[chunk] - start : bounds[chunk + 1] - start]
@@ -135,6 +135,7 @@ class Assembly:
                 self.bases.setdefault(chunk, Base(own_hash, functools.partial(gather, bounds[chunk])))
 
         if queue:
+            waited = stager.wait_once((tensor.device for _, tensor in own), streams)
             gpu = next((tensor.device for _, tensor in own if tensor.is_cuda), None)
             buffer = stager.allocate(min(_COMPARE_BYTES, self.selection.size), pin_for=gpu)
         while queue:

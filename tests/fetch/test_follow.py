@@ -73,11 +73,8 @@ def odd_state(seed):
     return state | {"tied": shared, "twin": shared, "empty": torch.zeros(0), "array": np.full(9, seed), "note": seed}
 
 
-@pytest.mark.parametrize("on_host", [True, False])
 @pytest.mark.parametrize("untied", [False, True])
-def test_every_kind_of_target_follows_exactly(donor, joiner, monkeypatch, on_host, untied):
-    if not on_host:  # as for a device
-        monkeypatch.setattr("p2psync._delivery.targets._host_memory", lambda _: None)
+def test_every_kind_of_target_follows_exactly(donor, joiner, untied):
     state, into, rng = odd_state(1), odd_state(2), np.random.default_rng(0)
     into["twin"] = into["twin"].clone() if untied else into["twin"]
     donor.publish(state)

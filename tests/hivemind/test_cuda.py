@@ -11,16 +11,7 @@ SHAPES = [(601, 701), (703,)]
 
 
 def use_fake_driver(peer):
-    patch = pytest.MonkeyPatch()
-    peer.fixture = fixtures.fake_driver.__wrapped__(patch)
-    peer.driver = next(peer.fixture)
-    shim_to = torch.Tensor.to
-
-    def to(tensor, *args, **options):  # as Optimizer.load_state_dict calls it
-        same = not args and options == {"dtype": tensor.dtype, "device": tensor.device}
-        return tensor if same else shim_to(tensor, *args, **options)
-
-    patch.setattr(torch.Tensor, "to", to)
+    peer.driver = fixtures.simulate()
 
 
 def build(peer, run, seed, offloaded):

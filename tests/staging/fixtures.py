@@ -12,14 +12,21 @@ from tests.staging.fake_cuda.driver import FakeDriver
 from tests.staging.fake_cuda.torch_shim import TorchShim
 
 
-@pytest.fixture
-def fake_driver(monkeypatch):
-    """Puts two fake GPUs behind torch and the extension, and fails a test that misuses them."""
+def simulate(monkeypatch=None):
+    """Put two fake GPUs behind torch and the extension. Without a `monkeypatch`, for the rest of the process."""
+    monkeypatch = monkeypatch or pytest.MonkeyPatch()
     driver = FakeDriver()
     driver.torch = TorchShim(driver)
     driver.torch.install(monkeypatch)
     monkeypatch.setattr(staging_cuda, "DRIVER_LIBRARY", driver.path)
     monkeypatch.setattr(nvrtc, "compile_kernel", lambda architecture: b"the fake has the kernel built in")
+    return driver
+
+
+@pytest.fixture
+def fake_driver(monkeypatch):
+    """Fails a test that misuses the fake GPUs."""
+    driver = simulate(monkeypatch)
     yield driver
     assert driver.complaints == []
     assert driver.unfinished == 0

@@ -91,6 +91,13 @@ def test_a_gpu_too_full_for_the_self_check_is_tried_again(fake_driver, stager, m
     assert stager._gpus._opened[0] is not None
 
 
+def test_a_gpu_with_room_only_for_small_tensors_is_still_staged_by_the_extension(fake_driver, stager):
+    tensors = state()
+    fake_driver.torch.largest_allocation = 64 << 10
+    assert_same(gathered(stager, tensors), packed(state("cpu")))
+    assert stager.pinned_bytes > 0
+
+
 def test_the_ring_shrinks_to_what_the_driver_will_pin(fake_driver, stager):
     fake_driver.limit_pinning(1 << 20)
     (warning,) = warnings_from_two_round_trips(stager)

@@ -31,10 +31,7 @@ def assert_joins(old, new):
     assert_same(host_copy(new.train(3).state()), host_copy(old.train(3).state()))
 
 
-def test_weights_and_moments_go_through_pinned_memory_both_ways(fake_driver, monkeypatch, donor, joiner):
-    def empty_like(like, real=torch.empty_like, **options):
-        return torch.empty(like.shape, **options) if "device" in options else real(like, **options)
-
+def test_weights_and_moments_go_through_pinned_memory_both_ways(fake_driver, donor, joiner):
     def run(node, value):
         model = nn.ParameterList([nn.Parameter(torch.full((300, 300), value).to("cuda"))])
         optimizer = torch.optim.Adam(model.parameters())
@@ -42,7 +39,6 @@ def test_weights_and_moments_go_through_pinned_memory_both_ways(fake_driver, mon
 
     (weight, optimizer, old), (new_weight, new_optimizer, new) = run(donor, 1.0), run(joiner, 2.0)
     later, moment = torch.full((300, 300), 3.0).to("cuda"), torch.full((300, 300), 4.0).to("cuda")
-    monkeypatch.setattr(torch, "empty_like", empty_like)
     with torch.cuda.stream(torch.cuda.Stream()), old.updating():
         weight.detach().copy_(later)  # the fake's streams run nothing until they are waited for
         optimizer.state[weight].update(step=torch.tensor(1.0), exp_avg=moment)

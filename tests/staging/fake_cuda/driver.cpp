@@ -43,7 +43,10 @@ char* Machine::resolve(int device, const void* address, u64 size, const char* wh
 namespace {
 
 constexpr Result kInvalidValue = 1, kOutOfMemory = 2, kInvalidDevice = 101, kInvalidContext = 201,
-                 kInvalidHandle = 400, kNotFound = 500, kIllegalAddress = 700;
+                 kInvalidHandle = 400, kNotFound = 500, kIllegalAddress = 700, kAlreadyRegistered = 712;
+
+// Counted like a call: each wait for one of torch's streams, by the host or through an event.
+constexpr char kCallersWaits[] = "waits";
 
 Machine& state = machine();
 thread_local std::vector<int> context_stack;
@@ -143,7 +146,9 @@ Result cuDeviceGet(int* device, int ordinal) {
 
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
   ENTER();
-  *value = attribute == kAttributeCapabilityMajor ? 9 : attribute == kAttributeUnifiedAddressing;
+  *value = attribute == kAttributeCapabilityMajor
+               ? 9
+               : attribute == kAttributeUnifiedAddressing || attribute == kAttributeHostPointerForRegistered;
   return kSuccess;
 }
 
@@ -151,6 +156,7 @@ Result cuDevicePrimaryCtxRetain(CUctx_st** context, int device) {
   ENTER();
   *context = &state.contexts[device];
   ++(*context)->retained;
+  ++state.calls["context " + std::to_string(device)];
   return kSuccess;
 }
 
@@ -193,6 +199,29 @@ Result cuMemHostAlloc(void** memory, size_t size, unsigned flags) {
 Result cuMemFreeHost(void* memory) {
   ENTER_CONTEXT();
   release(static_cast<char*>(memory));
+  return close_handle(memory);
+}
+
+Result cuMemHostRegister_v2(void* memory, size_t size, unsigned flags) {
+  ENTER_CONTEXT();
+  if (flags != (kHostRegisterPortable | kHostRegisterDeviceMap))
+    complain(__func__, "is not portable and mapped");
+  if (size > state.largest_pin) return kOutOfMemory;
+  char* bytes = static_cast<char*>(memory);
+  const auto after = state.allocations.lower_bound(bytes + size);
+  if (after != state.allocations.begin()) {
+    const auto& [start, allocation] = *std::prev(after);
+    if (start + allocation.size > bytes) return kAlreadyRegistered;
+  }
+  state.allocations[bytes] = {kHost, size, bytes};
+  state.open_handles.insert(memory);
+  return kSuccess;
+}
+
+Result cuMemHostUnregister(void* memory) {
+  ENTER_CONTEXT();
+  if (msync(memory, 1, MS_ASYNC) != 0) complain(__func__, "came after the memory was unmapped");
+  state.allocations.erase(static_cast<char*>(memory));
   return close_handle(memory);
 }
 
@@ -240,6 +269,7 @@ Result cuEventRecord(CUevent_st* event, CUstream_st* handle) {
   ENTER_CONTEXT();
   CUstream_st& stream = stream_on(device, handle);
   if (stream.device != event->device) return kInvalidHandle;
+  if (!state.open_handles.count(&stream)) ++state.calls[kCallersWaits];
   *event = {event->device, &stream, stream.queued()};
   return kSuccess;
 }
@@ -322,6 +352,7 @@ void fake_queue_copy(int device, CUstream_st* stream, void* to, const void* from
 void fake_synchronize(int device, CUstream_st* handle) {
   const std::lock_guard lock(state.mutex);
   CUstream_st& stream = stream_on(device, handle);
+  ++state.calls[kCallersWaits];
   stream.run_until(stream.queued());
 }
 

@@ -79,6 +79,11 @@ class FakeDriver:
         return self.library.fake_calls(call.encode())
 
     @property
+    def waits(self):
+        """How often anything has waited for one of torch's streams."""
+        return self.calls("waits")
+
+    @property
     def unfinished(self):
         """How much work the extension has queued and not waited for."""
         return self.library.fake_unfinished()
