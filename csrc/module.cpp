@@ -12,6 +12,7 @@
 #include "copy.h"
 #include "cuda/runtime.h"
 #include "kernel_source.h"  // written by setup.py
+#include "pulse.h"
 #include "records.h"
 
 namespace p2psync {
@@ -179,6 +180,7 @@ PyMethodDef functions[] = {
     {"pin", translating_errors<pin>, METH_VARARGS, nullptr},
     {"pin_in_place", translating_errors<pin_in_place>, METH_VARARGS, nullptr},
     {"pinned_bytes", translating_errors<pinned_bytes>, METH_VARARGS, nullptr},
+    {"pulse", translating_errors<pulse>, METH_VARARGS, nullptr},
     {"receive_ready", translating_errors<records::receive_ready>, METH_VARARGS, nullptr},
     {"send_records", translating_errors<records::send_records>, METH_VARARGS, nullptr},
     {"decode_sparse", translating_errors<codec::decode_sparse>, METH_VARARGS, nullptr},

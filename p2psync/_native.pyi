@@ -44,6 +44,9 @@ def pin_in_place(runtime: _Runtime, device: _Device, memory: Buffer, /) -> _Pin 
     """Like `pin`, for memory that must outlive the result."""
 
 def pinned_bytes(runtime: _Runtime, /) -> int: ...
+def pulse(socket: int, flag: Buffer, interval_ms: int, /) -> None:
+    """At each interval, send the one byte of `flag` and set it to 1. Blocks without the GIL until the socket ends."""
+
 def send_records(
     socket: int,
     sealer: tuple[int, bytes, int],

@@ -18,7 +18,7 @@ from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed import _backend
-from p2psync.distributed._seat import OwnSeat
+from p2psync.distributed._standalone import StandaloneClient
 
 if TYPE_CHECKING:
     from p2psync._node.blocking import Node
@@ -65,4 +65,4 @@ def init_process_group(
     if not (timeout is None or isinstance(timeout, datetime.timedelta)):
         raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
     terms = Terms(None if join is None else parse_ticket(join), world_size, 1, rank)
-    _backend.initialize(OwnSeat(api.of(node)), terms, timeout, allow_drift=allow_drift)
+    _backend.initialize(StandaloneClient(api.of(node)), terms, timeout, allow_drift=allow_drift)

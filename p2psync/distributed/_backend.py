@@ -18,11 +18,10 @@ from torch.distributed.algorithms.join import Join
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import SyncError
 from p2psync._signals import uninterrupted
+from p2psync.distributed._client import JobClient, LocalClient
 from p2psync.distributed._drift.check import Check
 from p2psync.distributed._group import NAME, ProcessGroup, device_types
 from p2psync.distributed._rank import Rank
-from p2psync.distributed._seat import OwnSeat, Seat
-from p2psync.distributed._store import Store
 
 # The package's attribute of this name is a function.
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
@@ -32,9 +31,9 @@ _BACKEND_ARGUMENT = 3
 class _Takeover:
     """While it lasts, every group is ours. A group of gloo's or NCCL's could not connect across NAT."""
 
-    def __init__(self, seat: Seat, *, is_final: bool, allow_drift: bool) -> None:
+    def __init__(self, seat: JobClient, *, is_final: bool, allow_drift: bool) -> None:
         """One that `is_final` outlasts its default group, and serves the next."""
-        self._rank, self.store, self._is_final = Rank(seat), Store(seat), is_final
+        self._rank, self.store, self._is_final = Rank(seat), seat.store, is_final
         self._timeout: float | None = None
         self._undo: list[Callable[[], object]] = []
         self._make_group: Callable[..., Any] = c10d._new_process_group_helper
@@ -43,7 +42,7 @@ class _Takeover:
             self._replace(module, "monitored_barrier", _monitored_barrier)
         self._check = None if allow_drift else self._check_for_drift(seat)
 
-    def _check_for_drift(self, seat: Seat) -> Check:
+    def _check_for_drift(self, seat: JobClient) -> Check:
         check = Check(seat, sys.argv[1:], is_launched=self._is_final)
         self._rank.on_call = check.note
         count_others: Callable[[Join], int] = Join._get_num_nonjoined_procs
@@ -101,7 +100,7 @@ class _Takeover:
             group.on_shutdown = self._shut_down
         return group
 
-    def rendezvous(self, url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
+    def rendezvous(self, url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
         given, seat = parse_qs(urlparse(url).query), self._rank.seat
         yield self.store, int(given.get("rank", [seat.rank])[0]), int(given.get("world_size", [seat.world_size])[0])
 
@@ -122,7 +121,9 @@ def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: b
 _current: list[_Takeover] = []
 
 
-def initialize(seat: OwnSeat, terms: Terms, timeout: datetime.timedelta | None, *, allow_drift: bool = False) -> None:
+def initialize(
+    seat: LocalClient, terms: Terms, timeout: datetime.timedelta | None, *, allow_drift: bool = False
+) -> None:
     """Make the default group now. Torch is left as it was once that is destroyed.
 
     After any failure this rank has left the job. The others would take it for busy, and wait without limit.
@@ -149,7 +150,7 @@ def _end_takeovers() -> None:
         _current.pop()
 
 
-def intercept(seat: Seat, *, allow_drift: bool) -> None:
+def intercept(seat: JobClient, *, allow_drift: bool) -> None:
     """Whenever the script makes the default group, and however, it gets ours."""
     _current.append(takeover := _Takeover(seat, is_final=True, allow_drift=allow_drift))
     for scheme in ("env", "tcp", "file"):

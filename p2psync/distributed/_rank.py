@@ -22,8 +22,8 @@ from p2psync._errors import out_of_threads
 from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
 from p2psync.distributed import _background, _work
+from p2psync.distributed._client import JobClient
 from p2psync.distributed._order import Order, Region, Step, regions
-from p2psync.distributed._seat import Seat
 from p2psync.distributed._work import CollectiveError, Work
 
 _FULL_POLL_S = 0.01
@@ -72,7 +72,7 @@ class _Progress:
 class Rank:
     """One thread reads the calls' inputs and submits them. Each is finished on a thread of its own, in its turn."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: JobClient) -> None:
         self.seat = seat
         self.groups: Counter[tuple[int, ...]] = Counter()
         """How many it has made, of each set of ranks."""

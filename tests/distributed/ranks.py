@@ -7,10 +7,9 @@ import torch.distributed as dist
 from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
+from p2psync.distributed._client import LocalClient
 from p2psync.distributed._group import ProcessGroup
 from p2psync.distributed._rank import Rank
-from p2psync.distributed._seat import OwnSeat
-from p2psync.distributed._store import Store
 
 
 def together(work, items):
@@ -29,7 +28,7 @@ def succeeded(results):
 
 def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None, restarts=0):
     terms = Terms(ticket and parse_ticket(ticket), world_size, 1, rank, restarts)
-    (seat := OwnSeat(api.of(node))).join(terms, timeout)
+    (seat := LocalClient(api.of(node))).join(terms, timeout)
     return seat
 
 
@@ -42,8 +41,8 @@ class World:
 
         self.nodes, self.size = nodes, len(nodes)
         self.ranks = [Rank(seat) for seat in succeeded(together(sit, range(self.size)))]
-        self.jobs = [rank.seat._job for rank in self.ranks]
-        self.stores = [Store(rank.seat) for rank in self.ranks]
+        self.jobs = [rank.seat.job for rank in self.ranks]
+        self.stores = [rank.seat.store for rank in self.ranks]
         self.groups = self.new_group(range(self.size), timeout)
 
     def new_group(self, ranks, timeout=None):

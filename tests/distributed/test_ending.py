@@ -99,8 +99,8 @@ def test_a_machine_that_dies_after_its_ranks_have_finished_ends_only_what_needs_
     succeeded(together(lambda group: group.barrier().wait(), pair))
     with pytest.raises(RuntimeError, match=f"rank {dead} finished without making the call"):
         world.groups[1].barrier().wait()
-    with pytest.raises(RuntimeError, match="keeps the store") if dead == 0 else contextlib.nullcontext():
-        world.stores[1].set("key", "value")
+    with pytest.raises(RuntimeError) if dead == 0 else contextlib.nullcontext():
+        world.stores[1].add("key", 1)
     assert together(lambda rank: finish(world, rank), others) == [None, None]
 
 

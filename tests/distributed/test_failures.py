@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import datetime
-import functools
 import itertools
 import logging
 import signal
@@ -19,7 +18,6 @@ import p2psync
 import p2psync.distributed
 from p2psync.distributed._group import ProcessGroup
 from p2psync.distributed._rank import Rank
-from p2psync.distributed._store import Store
 from tests.distributed.ranks import World, options, succeeded, take_seat, together
 from tests.node.test_signals import Preempted, handling, preempt, signal_at_line
 from tests.support import rewrite, wait_until
@@ -98,7 +96,6 @@ def test_a_dead_rank_is_named_on_all_the_others(make_world):
         works[0].wait,
         works[1].wait,
         lambda: world.groups[0].barrier().wait(),
-        lambda: world.stores[1].get("k"),
     ]:
         with pytest.raises(RuntimeError, match=r"machine 2 \(.*rank 2\) has not answered for 2 s"):
             wait()
@@ -181,19 +178,6 @@ def test_a_first_peer_that_is_down_or_alone_is_no_endless_wait(make_node):
         take_seat(make_node(stall_timeout=0.5), ticket)
 
 
-def test_the_store_times_out_and_refuses_what_it_cannot_hold(make_world):
-    store = make_world(2).stores[1]
-    store.set("text", "abc")
-    for call, complaint in [
-        (functools.partial(store.wait, ["absent"], datetime.timedelta(seconds=0.1)), "nobody set the key 'absent'"),
-        (functools.partial(store.add, "text", 1), "integer"),
-        (functools.partial(store.set, "large", bytes(17 << 20)), "Use a collective"),
-        (functools.partial(store._ask, "unknown"), "does not know"),
-    ]:
-        with pytest.raises(dist.DistStoreError, match=complaint):
-            call()
-
-
 def test_the_default_group_can_be_made_again_and_leaves_torch_as_it_was(make_node):
     node, before = make_node(), dict(vars(dist.distributed_c10d))
     for _ in range(2):
@@ -217,7 +201,7 @@ def test_a_rank_that_cannot_start_its_thread_says_so_and_is_not_waited_for(make_
     def wait_for_it():
         rank = Rank(take_seat(make_node(), first.ticket))
         with contextlib.closing(rank), pytest.raises(RuntimeError, match="rank 0 finished without"):
-            ProcessGroup(rank, range(2), Store(rank.seat), None).barrier().wait()
+            ProcessGroup(rank, range(2), rank.seat.store, None).barrier().wait()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool, mock.patch("threading.Thread.start", refuse_the_ranks):
         other = pool.submit(wait_for_it)
@@ -261,7 +245,7 @@ def test_a_rank_that_waits_is_no_deadlock_while_the_other_can_still_call(make_wo
 
     def call_late():
         wait_until(lambda: operations._blocked)
-        world.stores[1].wait([])  # a round trip, in which the first machine could have given up
+        world.stores[1].check([])  # a round trip, in which the first machine could have given up
         world.groups[1].barrier().wait()
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

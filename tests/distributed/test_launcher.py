@@ -70,7 +70,13 @@ dist.destroy_process_group()
 dist.init_process_group(init_method="tcp://127.0.0.1:1", rank=rank, world_size=3)
 dist.barrier()
 processes = psutil.Process(), psutil.Process().parent()
-ports = [sum(c.status == "LISTEN" for c in process.net_connections("inet")) for process in processes]
+store = "127.0.0.1", int(os.environ["MASTER_PORT"])
+ports = [{c.laddr for c in process.net_connections("inet") if c.status == "LISTEN"} for process in processes]
+ports[1].remove(store)
+ports = list(map(len, ports))
+dist.TCPStore(os.environ["MASTER_ADDR"], store[1]).add("here", 1)
+dist.barrier()
+assert dist.TCPStore(*store).get("here") == b"3"
 place = [os.environ[name] for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "WORLD_SIZE")]
 report(total=large.unique().tolist(), names=names, part=part.item(), sources=sorted(sources),
        ports=ports, place=place, argv=sys.argv[1:], name=__name__)

@@ -9,10 +9,11 @@ from p2psync._collectives.averaging import messages as averaging
 from p2psync._collectives.job import matching, roster
 from p2psync._collectives.job import messages as job
 from p2psync._collectives.job.exchange import segments
-from p2psync._collectives.job.key_value import KeyValueStore, Questions
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.operations import Operations
 from p2psync._collectives.job.peer import Peer
+from p2psync._collectives.job.samples import FirstSamples
+from p2psync._collectives.job.store import Inflow
 from p2psync._options import Settings
 from p2psync._wire import messages
 from p2psync._wire.ticket import format_ticket
@@ -67,19 +68,19 @@ def _waiting_in_a_call():
     return operations
 
 
-_QUERIES = [job.Query("set", ("k",), (b"1",)), job.Query("add", ("k",), amount=2), job.Query("get", ("k", "l"))]
+_SERVICES = [job.Sent(0, 1, b"b"), job.Sent(0, 0, b"a"), job.Compare(0, "k", b"1"), job.Compare(1, "k", b"2")]
 
 
 @target(
     SEPARATOR.join(map(job.encode, [*_CALLS, job.Failed(bytes(16), "why"), job.Left(1, 1)])),
     SEPARATOR.join(map(job.encode, [_CALLS[0], job.Blocked(1, _ID, 1), job.Filled(_ID)])),
-    SEPARATOR.join(map(job.encode, _QUERIES)),
+    SEPARATOR.join(map(job.encode, _SERVICES)),
     SEPARATOR.join(map(job.encode, [job.Join(name, 1, format_ticket(TICKET), None, 3) for name in "ab"])),
-    SEPARATOR.join(map(job.encode, [job.Gathering(("a",), 2), job.Reply((b"1",), 1), job.Abort("why"), job.Bye()])),
+    SEPARATOR.join(map(job.encode, [job.Gathering(("a",), 2), job.Busy(1), job.Abort("why"), job.Bye()])),
     job.encode(job.Roster(1, ("a", "b"), (1, 2), ("t", "t"))),
 )
 def job_messages(data):
-    operations, store = _waiting_in_a_call(), KeyValueStore()
+    operations, inflow, samples = _waiting_in_a_call(), Inflow(), FirstSamples()
     lobby = roster.Lobby(roster.Terms(None, 3, 1), job.Join("first", 1, "t"), str, lambda *_: None)
     for message in _each(data, job.decode):
         match message:
@@ -97,10 +98,11 @@ def job_messages(data):
                 lobby.welcome(Peer(Settings(), None, None, None, None), message)
             case job.Gathering():
                 roster.waiting_for(message)
-            case job.Reply():
-                Questions(None).answer(message)
-            case job.Query():
-                store.ask(message, job.encode)
+            case job.Sent():
+                inflow.add(message.offset, message.data)
+                inflow.take()
+            case job.Compare():
+                samples.earlier(message)
             case job.Roster():
                 roster.check(message, 2)
                 roster.label(message, message.place)
@@ -115,7 +117,7 @@ def chunks_of_collectives(data):
         slot.on_filled()
 
 
-@target(*map(pipe._VOCABULARY.encode, [pipe.Submit(1, job.encode(_CALLS[0]), 0, 1.0), pipe.Done(1, "", 0)]))
+@target(*map(pipe._VOCABULARY.encode, [pipe.Submit(1, 1, job.encode(_CALLS[0]), 7, 0, 1.0), pipe.Done(1, "", 0)]))
 def launcher_messages(data):
     if isinstance(message := pipe._VOCABULARY.decode(data), pipe.Submit):
         job.decode(message.call)

@@ -11,7 +11,6 @@ import trio
 from p2psync._channel.health import TICK_S
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.forwarding import Forwarder
-from p2psync._collectives.job.key_value import Questions
 from p2psync._collectives.job.messages import Abort, Bye, Roster
 from p2psync._collectives.job.operations import Operations
 from p2psync._collectives.job.peer import Peer
@@ -38,12 +37,13 @@ class Ending:
     def __init__(
         self,
         members: Members,
-        questions: Questions,
+        end_services: Callable[[str], object],
         forwarder: Forwarder,
         stall_timeout: float,
         say: Callable[[str], object],
     ) -> None:
-        self._members, self._questions, self._forwarder = members, questions, forwarder
+        """`end_services` is told why what the first machine keeps can no longer be had."""
+        self._members, self._end_services, self._forwarder = members, end_services, forwarder
         self._stall_timeout, self._say = stall_timeout, say
         self._lock = threading.Lock()
         self._lost: dict[Peer, SyncError] = {}
@@ -65,7 +65,7 @@ class Ending:
         self._lost[peer] = reason = peer.explain(error)
         operations.lose(peer.place, str(reason))
         if peer.place == 0:
-            self._questions.end(f"the first machine keeps the store, and {reason}")
+            self._end_services(f"the first machine keeps the store, and {reason}")
         if not operations.has_finished(roster.place):
             self._say(f"Going on without {peer.label}, which cannot be reached. Only a call that needs it will fail.")
 
@@ -107,7 +107,7 @@ class Ending:
     def end_calls(self, reason: str) -> None:
         if self._members.operations is not None:
             self._members.operations.fail_all(reason)
-        self._questions.end(reason)
+        self._end_services(reason)
 
     async def finish(self) -> None:
         """Finish the collectives that every rank has called, and see that the others have what they need."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
@@ -29,28 +29,28 @@ _PICK_UP_S = 15.0
 
 async def call_through(first: Dialer, machine: int) -> socket.socket:
     """A stream to that machine."""
-    return await _open(first, Forward(machine), is_answered=True)
+    return await open_stream(first, [Open(FORWARDING), Forward(machine)])
 
 
 async def pick_up(first: Dialer, token: bytes, admit: Callable[[socket.socket, str], Awaitable[None]]) -> None:
     """Serve the stream that another machine has asked for."""
     try:
-        sock = await _open(first, Forward(token=token), is_answered=False)
+        sock = await open_stream(first, [Open(FORWARDING)], Forward(token=token))
     except SyncError:  # the caller will try again
         return
     await admit(sock, "the first machine")
 
 
-async def _open(first: Dialer, request: Forward, *, is_answered: bool) -> socket.socket:
-    def ask(lane: Lane, message: Message) -> None:
-        lane.send(message)
-        if not isinstance(answer := lane.receive_last(), type(message)):
-            raise ConnectionError if isinstance(answer, Failure) else reject(answer)
+async def open_stream(first: Dialer, requests: Sequence[Message], *unanswered: Message) -> socket.socket:
+    """A lane's socket, once each request has come back in kind."""
 
     def exchange(lane: Lane) -> None:
         lane.patience = _PICK_UP_S
-        ask(lane, Open(FORWARDING))
-        ask(lane, request) if is_answered else lane.send(request)
+        for request in requests:
+            lane.send(request)
+            if not isinstance(answer := lane.receive_last(), type(request)):
+                raise ConnectionError if isinstance(answer, Failure) else reject(answer)
+        lane.send(*unanswered)
 
     try:
         with closed_on_error(await first.dial()) as lane:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from blake3 import blake3
 
-from p2psync._collectives.job.messages import FORWARDING, SERVICE
+from p2psync._collectives.job.messages import FORWARDING, PULSE, SERVICE
 from p2psync._net.network import Network
 from p2psync._serve.services import Services
 from p2psync._wire.keys import KEY_BYTES
@@ -48,5 +48,5 @@ def invitation(network: Network, services: Services, *, is_lasting: bool = False
     secret = network.static.private_bytes_raw() + network.keyring.swarm_key
     lasting = blake3(secret, derive_key_context="p2psync 1 job key").digest(KEY_BYTES) if is_lasting else None
     with keeping(services) as keys:
-        keys.add(key := services.invite((SERVICE, FORWARDING), lasting))
+        keys.add(key := services.invite((SERVICE, FORWARDING, PULSE), lasting))
         yield format_ticket(network.ticket(key))

@@ -11,38 +11,47 @@ import trio
 
 from p2psync._channel import FULL, Slot, turn_away
 from p2psync._channel.health import TICK_S
-from p2psync._collectives.job import forwarding, invitations
+from p2psync._collectives.job import forwarding, invitations, pulse
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.ending import Ending, Members
-from p2psync._collectives.job.key_value import KeyValueStore, Questions
 from p2psync._collectives.job.messages import (
     FORWARDING,
     MAX_MACHINES,
+    MAX_RANKS,
+    PULSE,
     SERVICE,
     Abort,
     Blocked,
+    Busy,
     Bye,
     Call,
+    Compare,
+    Compared,
     Control,
+    Earlier,
     Failed,
     Filled,
     Gathering,
     Join,
     Left,
     PickUp,
-    Query,
-    Reply,
     Roster,
+    Sent,
+    Taken,
 )
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.operations import Operations
 from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.roster import Lobby, Terms
+from p2psync._collectives.job.samples import FirstSamples
+from p2psync._collectives.job.store import Store
+from p2psync._collectives.job.tasks import until
 from p2psync._errors import LimitExceededError, ProtocolError, SyncError
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
 from p2psync._options import Settings
+from p2psync._requests import Requests
 from p2psync._serve.server import Server
 from p2psync._text import printable
 from p2psync._wire import messages
@@ -55,7 +64,7 @@ _CHATTER_BYTES = 2000
 
 
 class Job:
-    """Make it in the trio thread, and have `run` running. Any thread may use `submit`, `questions` and `fail`."""
+    """Make it in the trio thread, and have `run` running. Any thread may use `submit`, `compare` and `fail`."""
 
     def __init__(
         self,
@@ -72,11 +81,13 @@ class Job:
         self._token = trio.lowlevel.current_trio_token()
         self._members = Members()
         self._first: Dialer | None = None
-        self._store = KeyValueStore()
-        self.questions = Questions(self._put_to_store)
+        self.machine_of: tuple[int, ...] = ()
+        """By rank, once the job has formed."""
+        self.store = Store(network.spawn)
+        self._samples, self._comparisons = FirstSamples(), Requests(lambda _: b"", limit=MAX_RANKS)
         self._forwarder = forwarding.Forwarder(self._ring)
-        self._ending = Ending(self._members, self.questions, self._forwarder, settings.stall_timeout, say)
-        self._listed, self._closed = trio.Event(), trio.Event()
+        self._ending = Ending(self._members, self._end_services, self._forwarder, settings.stall_timeout, say)
+        self._is_hosting, self._listed, self._closed = trio.Event(), trio.Event(), trio.Event()
         try:
             server.services.register(SERVICE, self._serve)
         except ValueError:
@@ -84,6 +95,7 @@ class Job:
         self._keys, ticket = contextlib.ExitStack(), ""  # the others have a ticket of the first machine already
         if terms.first is None:
             server.services.register(FORWARDING, lambda _, lane: self._forwarder.serve(lane))
+            server.services.register(PULSE, self._serve_pulse)
             self._keys.enter_context(invitations.keeping(server.services))
         else:
             self._keys.callback(server.services.revoke, key := server.services.invite((SERVICE,)))
@@ -111,15 +123,9 @@ class Job:
     async def run(self) -> None:
         """Until `close`, or until the node closes."""
         try:
-            if self._lobby is not None:
-                self._lobby.review()
-            elif (first := self._terms.first) is not None:
-                self._say("Dialling the first machine.")
-                self._first = self._network.dialer(first)
-                self._members.places[0] = peer = self._add_peer(first.public_key or b"", self._first)
-                peer.place, peer.label = 0, "the first machine"
-                peer.tell(self._own)
-            await self._watch()
+            await until(self._closed, self._watch, self._host if self._lobby else self._join)
+        except (OSError, RuntimeError, SyncError) as error:
+            self.fail(SyncError(f"this machine cannot take part in the job: {error}"))
         finally:
             self._release()
 
@@ -127,20 +133,19 @@ class Job:
         if not self._closed.is_set():
             self._closed.set()
             self._ending.end_calls("this rank's node is closed, or its process group has been destroyed.")
+            self.store.close()
             self._forwarder.close()
             for peer in self._members.peers.values():
                 peer.close()
-            for service in (SERVICE, FORWARDING):
+            for service in (SERVICE, FORWARDING, PULSE):
                 self._server.services.unregister(service)
             self._keys.close()
 
     async def _watch(self) -> None:
         paths: dict[Peer, str | None] = {}
         traffic, has_told_absence = 0, False
-        while not self._closed.is_set():
-            before = trio.current_time()
+        while True:
             await trio.sleep(TICK_S)
-            passed = min(trio.current_time() - before, 5 * TICK_S)
             for peer in list(self._members.peers.values()):
                 if error := peer.silence():
                     self._note_error(peer, error)
@@ -154,11 +159,31 @@ class Job:
             earlier, traffic = traffic, sum(each.traffic.received + each.traffic.sent for each in channels)
             if self._members.operations is not None:
                 is_moving = traffic - earlier > _CHATTER_BYTES * len(channels) or any(c.is_busy for c in channels)
-                self._members.operations.tick(passed, self._settings.stall_timeout, is_moving=is_moving)
-            self._store.tick(passed)
+                self._members.operations.tick(TICK_S, self._settings.stall_timeout, is_moving=is_moving)
             self._ending.review()
 
     # Joining
+
+    async def _host(self) -> None:
+        lobby = self._lobby
+        assert lobby is not None
+        await self.store.host()
+        lobby.store_port = self.store.port
+        self._is_hosting.set()
+        lobby.review()
+
+    async def _join(self) -> None:
+        """It asks to join only once it has a pulse, as its rank may hold the GIL from its first line."""
+        first = self._terms.first
+        assert first is not None
+        self._say("Dialling the first machine.")
+        self._first = self._network.dialer(first)
+        self._members.places[0] = peer = self._add_peer(first.public_key or b"", self._first)
+        peer.place, peer.label = 0, "the first machine"
+        while not peer.channel.has_peer:
+            await trio.sleep(TICK_S / 5)
+        ask_once = functools.cache(functools.partial(peer.tell, self._own))
+        await pulse.dial(self._first, ask_once, functools.partial(self._note_busy, peer))
 
     async def form(self) -> Roster:
         """Wait until every machine has joined, and this one has reached them all."""
@@ -179,11 +204,10 @@ class Job:
     async def _serve(self, key: bytes, lane: Lane) -> None:
         if not isinstance(attach := await lane.run(lane.receive), Attach):
             raise ProtocolError(f"the peer sent {type(attach).__name__} out of turn.")
+        with trio.move_on_after(self._settings.stall_timeout):
+            await (self._is_hosting if self._lobby else self._listed).wait()
         peers = self._members.peers
-        if self._terms.first is not None:
-            with trio.move_on_after(self._settings.stall_timeout):
-                await self._listed.wait()
-        elif key not in peers and not (self.roster or attach.peer) and len(peers) < 2 * MAX_MACHINES:
+        if self._lobby and key not in peers and not (self.roster or attach.peer) and len(peers) < 2 * MAX_MACHINES:
             self._add_peer(key, None)
         if peer := self._members.peers.get(key):
             await peer.channel.serve(lane, attach)
@@ -193,6 +217,19 @@ class Job:
             await turn_away(lane, FULL, f"the job already has its {len(self.roster.names)} machines.")
         else:
             await turn_away(lane, FULL, "this is not the ticket of the job's first machine. Use that one.")
+
+    async def _serve_pulse(self, key: bytes, lane: Lane) -> None:
+        if peer := self._members.peers.get(key):
+            with lane.detach() as sock:
+                await until(self._closed, functools.partial(pulse.exchange, sock, lambda: self._note_busy(peer)))
+
+    def _note_busy(self, peer: Peer) -> None:
+        """While the first machine is held up, so are its tunnels and its word of who else is."""
+        for other in self._members.places.values():
+            if other is peer or peer.place == 0:
+                other.channel.quiet = 0.0
+            elif self._lobby and peer.place > 0:
+                other.tell(Busy(peer.place))
 
     def _dismiss(self, peer: Peer) -> None:
         """One that has no place in the job."""
@@ -208,6 +245,7 @@ class Job:
         if (seen_at := Address(roster.seen_at, 0).ip) and seen_at.is_global:
             self._network.note_outside_host(roster.seen_at)
         places = {0: self._members.places[0]}
+        self.store.pass_on(places[0], roster.store_port)
         for place in range(1, len(roster.names)):
             if place != roster.place:
                 ticket = parse_ticket(roster.tickets[place])
@@ -220,7 +258,7 @@ class Job:
         self._members.places = places
         for place, peer in places.items():
             peer.place, peer.label, peer.channel.crowd = place, rosters.label(roster, place), len(places)
-        machine_of = [place for place, count in enumerate(roster.ranks) for _ in range(count)]
+        self.machine_of = machine_of = tuple(place for place, count in enumerate(roster.ranks) for _ in range(count))
         channels = {place: peer.channel for place, peer in places.items()}
         self._members.operations = Operations(roster.place, machine_of, channels, lambda to, it: places[to].tell(it))
         self._members.roster = roster
@@ -252,10 +290,10 @@ class Job:
                 operations.receive_blocked(peer.place, message)
             case Left() if operations:
                 operations.receive_left(peer.place, message)
-            case Query() if operations and self._terms.first is None:
-                self._store.ask(message, peer.tell)
-            case Reply() if peer.place == 0:
-                self.questions.answer(message)
+            case Compare() if operations and self._lobby:
+                peer.tell(Earlier(message.id, self._samples.earlier(message)))
+            case Earlier() if peer.place == 0:
+                self._comparisons.answer(message.id, message.data)
             case _:
                 trio.from_thread.run_sync(self._receive_in_trio, peer, message, trio_token=self._token)
 
@@ -270,6 +308,12 @@ class Job:
                 self._take_roster(message)
             case PickUp(token) if peer.place == 0 and self._first is not None:
                 self._network.spawn(functools.partial(forwarding.pick_up, self._first, token, self._admit))
+            case Sent() | Taken() if peer.place == 0 or (self._lobby and peer.place > 0):
+                self.store.receive(peer, message)
+            case Busy(place) if peer.place == 0 and place in self._members.places:
+                self._note_busy(self._members.places[place])
+            case Compared():
+                peer.has_compared = True
             case Abort() | Bye() if peer.place < 0:
                 self._dismiss(peer)
             case Abort(reason, status):
@@ -282,7 +326,7 @@ class Job:
                     return self.fail(SyncError("the first machine has stopped waiting for the others."))
                 self._members.operations.receive_bye(peer.place)
                 if peer.place == 0:
-                    self.questions.end("the first machine, which keeps the store, has left the job.")
+                    self._end_services("the first machine, which keeps the store, has left the job.")
 
     def submit(self, submission: Submission) -> None:
         try:
@@ -290,11 +334,12 @@ class Job:
         except Exception as error:  # such as no memory for a share, which the other ranks would wait for
             self.fail(SyncError(f"rank {submission.call.rank} could not make its call: {error!r}"))
 
-    def _put_to_store(self, query: Query) -> None:
-        if self._terms.first is None:
-            self._store.ask(query, self.questions.answer)
+    def compare(self, name: str, data: bytes, on_earlier: Callable[[bytes], object]) -> None:
+        """`on_earlier` gets the first sample of this name. It is empty if there was none, or nobody is left to ask."""
+        if self._lobby:
+            on_earlier(self._samples.earlier(Compare(0, name, data)))
         else:
-            self._members.places[0].tell(query)
+            self._comparisons.start(lambda id_: self._members.places[0].tell(Compare(id_, name, data)), on_earlier)
 
     # Ending
 
@@ -304,6 +349,20 @@ class Job:
         else:
             self._ending.note_error(peer, error)
 
+    def _end_services(self, reason: str) -> None:
+        self._comparisons.end(reason)
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self.store.end, reason)
+
+    async def await_comparisons(self, seconds: float) -> None:
+        """Say that this machine has found no drift, and give the others so long to say the same or to fail the job."""
+        peers = self._members.places.values()
+        for peer in peers if not self.failure else ():
+            peer.tell(Compared())
+        with trio.move_on_after(seconds):
+            while not (self.failure or all(peer.has_compared or peer.is_gone for peer in peers)):
+                await trio.sleep(TICK_S / 5)
+
     def fail(self, error: SyncError, status: int = 1) -> None:
         """End the job on every machine. Only the first failure counts."""
         self._ending.fail(error, status)
@@ -311,6 +370,9 @@ class Job:
     async def close(self) -> None:
         """Leave, once the others have what they need."""
         try:
+            with trio.move_on_after(self._settings.stall_timeout):
+                while self.store.has_unsent or any(map(self.store.is_awaited_by, self._members.places.values())):
+                    await trio.sleep(TICK_S / 5)
             if not self._closed.is_set():
                 await self._ending.finish()
             await self._ending.say_last_word()

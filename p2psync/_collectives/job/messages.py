@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from p2psync._wire.messages import Unknown
 from p2psync._wire.vocabulary import Vocabulary
 
-SERVICE, FORWARDING = "job/1", "job-forwarding/1"
+SERVICE, FORWARDING, PULSE = "job/1", "job-forwarding/1", "job-pulse/1"
 # The head of a channel's message is one of these bytes. A chunk's goes on with its address.
 CONTROL, CHUNK = b"m", b"c"
 MAX_CONTROL = 32 << 20
@@ -53,6 +53,7 @@ class Roster:
     run: str = ""
     seen_at: str = ""
     """The IP address that the receiver's connections came from, which it needs in order to punch."""
+    store_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,28 +133,53 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Query:
-    """To the store, which the first machine keeps."""
+class Busy:
+    """From the first machine: the one at this place is alive, but its Python is held up."""
 
-    verb: str
-    keys: tuple[str, ...] = ()
-    values: tuple[bytes, ...] = ()
-    amount: int = 0
-    timeout: float | None = None
-    id: int = 0
+    place: int
 
 
 @dataclass(frozen=True)
-class Reply:
-    values: tuple[bytes, ...] = ()
-    amount: int = 0
-    error: str = ""
-    id: int = 0
+class Sent:
+    """Bytes of a connection to the store. None at all end this direction."""
+
+    stream: int
+    offset: int
+    data: bytes
 
 
-Control = (
-    Join | Gathering | Roster | PickUp | Call | Failed | Filled | Blocked | Left | Bye | Abort | Query | Reply | Unknown
-)
+@dataclass(frozen=True)
+class Taken:
+    """The bytes before this offset have been passed on."""
+
+    stream: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Compare:
+    """To the first machine: a sample of the drift check."""
+
+    id: int
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The answer: the first sample of that name, if another came before."""
+
+    id: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The sender has judged its last sample, and has found no drift."""
+
+
+_Membership = Join | Gathering | Roster | PickUp | Busy | Bye | Abort
+Control = _Membership | Call | Failed | Filled | Blocked | Left | Sent | Taken | Compare | Earlier | Compared | Unknown
 
 _VOCABULARY = Vocabulary[Control](Control)
 encode = _VOCABULARY.encode

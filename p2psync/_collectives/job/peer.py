@@ -46,7 +46,7 @@ class Peer:
         self.place = -1
         """Its number, once the job has formed."""
         self.label = "a machine"
-        self.has_left = False
+        self.has_left = self.has_compared = False
         self.is_absent = False
         """Its node answers, but has no job yet."""
         self._stall_timeout = settings.stall_timeout

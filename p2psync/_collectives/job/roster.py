@@ -39,6 +39,7 @@ class Lobby:
         self._terms, self._own, self._say, self._begin = terms, own, say, begin
         self._machines = terms.machines or 1
         self._joins: dict[Peer, Join] = {}
+        self.store_port = 0
         self.unbriefed: set[Peer] = set()
         """Those that have yet to confirm the roster. A call must not overtake it."""
 
@@ -75,7 +76,7 @@ class Lobby:
         self.unbriefed.update(places.values())
         self._begin(roster, places)
         for place, peer in places.items():
-            theirs = dataclasses.replace(roster, place=place, seen_at=peer.channel.seen_at)
+            theirs = dataclasses.replace(roster, place=place, seen_at=peer.channel.seen_at, store_port=self.store_port)
             peer.tell(theirs, functools.partial(self.unbriefed.discard, peer))
 
 
@@ -113,6 +114,7 @@ def check(roster: Roster, ranks: int) -> None:
     if not (
         0 < roster.place < len(roster.names) == len(roster.ranks) == len(roster.tickets) <= MAX_MACHINES
         and min(roster.ranks) > 0
+        and 0 <= roster.store_port < 1 << 16
         and sum(roster.ranks) <= MAX_RANKS
         and roster.ranks[roster.place] == ranks
     ):

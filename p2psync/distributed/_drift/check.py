@@ -1,6 +1,6 @@
 """A rank's drift check: the hooks on the training thread, and the thread that compares samples.
 
-Samples meet in the job's key-value store, and no collective is involved. The first member of a process group to have
+Samples meet on the job's first machine, and no collective is involved. The first member of a process group to have
 its sample of a step leaves it there. Each later one gets that sample back, and judges. So nobody waits for anybody, and
 a sample that no other rank takes is simply never compared.
 """
@@ -8,9 +8,6 @@ a sample that no other rank takes is simply never compared.
 from __future__ import annotations
 
 import atexit
-import collections
-import contextlib
-import datetime
 import logging
 import os
 import queue
@@ -23,38 +20,34 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from p2psync._collectives.job.messages import Call, Query
+from p2psync._collectives.job.messages import Call
 from p2psync._format.dtypes import DTYPES
 from p2psync._signals import Flag, start_thread
+from p2psync.distributed._client import JobClient
 from p2psync.distributed._drift import command, optimizers, sample
 from p2psync.distributed._drift.verdict import HEADLINE, judge
 from p2psync.distributed._drift.watch import Draft, Reductions, Watch
-from p2psync.distributed._seat import Seat
-from p2psync.distributed._store import Store, StoreError
 from p2psync.distributed._work import CollectiveError
 
 logger = logging.getLogger("p2psync")
 
-_PREFIX = "p2psync/drift/"
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 # A script that has more makes them for each step or for each parameter, and watching all would slow it.
 _MAX_OPTIMIZERS = 64
 _MAX_QUEUED = 64
 # Under torch.compile, these leave the graph around each step anyway. For another, doing so would undo the compiling.
 _BREAKING_THE_GRAPH = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adagrad
-# A rank removes its sample from the store once it has offered this many later ones.
-_KEPT = 32
-# An ending rank waits this long for the store to answer about its last samples.
+# An ending rank waits this long for the first machine to answer about its last samples.
 _FLUSH_S = 60.0
 # Without a launcher to outlast it, it then waits this long for the others to have judged theirs.
-_OTHERS = datetime.timedelta(seconds=5)
+_OTHERS_S = 5.0
 
 
 class Check:
     """It watches every optimizer of the process, from now until `finish` or the process's exit."""
 
-    def __init__(self, seat: Seat, arguments: Sequence[str], *, is_launched: bool) -> None:
-        self._seat, self._store, self._arguments, self._is_launched = seat, Store(seat), list(arguments), is_launched
+    def __init__(self, client: JobClient, arguments: Sequence[str], *, is_launched: bool) -> None:
+        self._client, self._arguments, self._is_launched = client, list(arguments), is_launched
         self._process = os.getpid()
         self._lock = threading.RLock()  # a signal handler may call a collective
         self._reductions: dict[bytes, Reductions] = {}
@@ -121,7 +114,7 @@ class Check:
     def _give_up(self, error: Exception) -> None:
         """An optimizer may be anything, and one that we cannot read must still work."""
         self._is_excused = True
-        logger.warning("Rank %d is no longer checked for drift: %r", self._seat.rank, error, exc_info=error)
+        logger.warning("Rank %d is no longer checked for drift: %r", self._client.rank, error, exc_info=error)
 
     def _offer(self, draft: Draft) -> None:
         if os.getpid() != self._process:
@@ -134,33 +127,25 @@ class Check:
             self._drafts.put(draft)
 
     def _compare_all(self, script: str | None) -> None:
-        offered: collections.deque[str | None] = collections.deque()
         try:
             started_by = command.describe(script, self._arguments)
             while self._verdict is None and (draft := self._drafts.get()):
-                for name, own in draft.samples(self._seat.rank, started_by):
-                    with contextlib.suppress(StoreError):  # it is full, or the job is over
-                        offered.append(name if self._compare(name, own) else None)
-                    if len(offered) > _KEPT and (old := offered.popleft()):
-                        self._seat.ask(Query("delete", (_PREFIX + old,)), lambda _: None)
+                for name, own in draft.samples(self._client.rank, started_by):
+                    self._compare(name, own)
         except Exception as error:
             self._give_up(error)
         finally:
             self._judged.set()
 
-    def _compare(self, name: str, own: sample.Sample) -> bool:
-        """Returns whether it was the first, and is now in the store."""
-        data = sample.encode(own)
-        if (first := self._store.compare_set(_PREFIX + name, b"", data)) == data:
-            return True
-        if self._verdict is None and (verdict := judge(sample.decode(first), own)):
+    def _compare(self, name: str, own: sample.Sample) -> None:
+        first = self._client.earlier_sample(name, sample.encode(own))
+        if first and self._verdict is None and (verdict := judge(sample.decode(first), own)):
             switch = "--allow-drift" if self._is_launched else "allow_drift=True"
             self._verdict = (
                 f"{verdict} Give every machine the same code, settings and checkpoint. "
                 f"If the ranks are meant to differ, give {switch} on every machine."
             )
-            self._seat.fail(self._verdict)
-        return False
+            self._client.fail(self._verdict)
 
     def finish(self) -> CollectiveError | None:
         """Remove the hooks, and see the last steps judged. Returns the verdict, if there is one and no launcher."""
@@ -185,15 +170,8 @@ class Check:
         return CollectiveError(verdict) if verdict else None
 
     def _await_others(self) -> str | None:
-        """A rank that finds drift fails the job in place of saying that it is done."""
-        self._seat.ask(Query("set", (f"{_PREFIX}done/{self._seat.rank}",), (b"",)), lambda _: None)
-        try:
-            if self._is_comparing:
-                self._store.wait([f"{_PREFIX}done/{rank}" for rank in range(self._seat.world_size)], _OTHERS)
-        except StoreError as error:
-            if str(error).startswith(HEADLINE):
-                return str(error)
-        return None
+        failure = self._client.await_verdict(_OTHERS_S if self._is_comparing else 0)
+        return failure if failure and failure.startswith(HEADLINE) else None
 
     def _at_exit(self) -> None:
         if verdict := self.finish():

@@ -12,8 +12,8 @@ from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.matching import name_ranks
 from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
+from p2psync.distributed._client import form_job
 from p2psync.distributed._launcher.ranks import WARNINGS, Ranks
-from p2psync.distributed._seat import form_job
 
 
 def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[str], object]) -> int:

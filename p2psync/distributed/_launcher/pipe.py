@@ -6,7 +6,7 @@ import socket
 import threading
 from dataclasses import dataclass
 
-from p2psync._collectives.job.messages import Query, Reply
+from p2psync._collectives.job.messages import Compare
 from p2psync._wire.messages import Unknown
 from p2psync._wire.vocabulary import Vocabulary
 
@@ -15,26 +15,52 @@ _LENGTH_BYTES = 4
 
 
 @dataclass(frozen=True)
+class Welcome:
+    """The launcher's first word. All its others are `Done`, each for the request with that id."""
+
+    rank: int
+    machine_of: tuple[int, ...]
+    store_port: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """Attach this segment of shared memory."""
+
+    id: int
+    segment: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Unshare:
+    segment: int
+
+
+@dataclass(frozen=True)
 class Submit:
     id: int
+    number: int
     call: bytes
+    segment: int
     offset: int
-    """Where its inputs and then its outputs lie in the shared memory."""
+    """Where its inputs and then its outputs lie."""
     timeout: float | None = None
 
 
 @dataclass(frozen=True)
 class Await:
-    """The rank is blocked until this call is done."""
+    """The rank is blocked until the call with this number is done."""
 
-    id: int
+    number: int
 
 
 @dataclass(frozen=True)
 class Done:
     id: int
-    error: str
-    source: int
+    error: str = ""
+    source: int = 0
+    data: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -44,7 +70,7 @@ class Fail:
     reason: str
 
 
-Message = Submit | Await | Done | Fail | Query | Reply | Unknown
+Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Fail | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 

@@ -17,10 +17,11 @@ from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.messages import Roster
+from p2psync._collectives.job.store import HOST
 from p2psync._errors import SyncError
 from p2psync._text import printable
 from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE
-from p2psync.distributed._launcher.reception import Reception
+from p2psync.distributed._launcher.server import RankServer
 
 _POLL_S = 0.05
 # After a failure the other ranks get this long to report the error of their collective, and are then asked to end.
@@ -33,7 +34,7 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _PASSED_ON = (*_ENDING, *WARNINGS)
 
 
-def environment(roster: Roster, local_rank: int) -> dict[str, str]:
+def environment(roster: Roster, store_port: int, local_rank: int) -> dict[str, str]:
     """What torchrun gives a rank."""
     rank, world_size = rosters.ranks_of(roster, roster.place)[local_rank], sum(roster.ranks)
     variables = {
@@ -46,9 +47,9 @@ def environment(roster: Roster, local_rank: int) -> dict[str, str]:
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": world_size,
         "ROLE_NAME": "default",
-        # Frameworks insist on these two. Nothing listens there.
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": 29500,
+        "MASTER_ADDR": HOST,
+        "MASTER_PORT": store_port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RUN_ID": printable(roster.run, 64),
         "TORCHELASTIC_RESTART_COUNT": roster.attempt,
         "TORCHELASTIC_MAX_RESTARTS": roster.restarts,
@@ -78,15 +79,15 @@ class Ranks:
         """
         numbers = rosters.ranks_of(self._roster, self._roster.place)
         with contextlib.ExitStack() as stack:
-            reception = stack.enter_context(contextlib.closing(Reception(self._job)))
+            server = stack.enter_context(contextlib.closing(RankServer(self._job)))
             stack.enter_context(_keeping_handlers())
             arguments = ("-u", "-P", "-m", f"{__package__}.worker", *self._command)
-            own = {ADDRESS_VARIABLE: reception.address}
+            own = {ADDRESS_VARIABLE: server.address}
             context = start_processes(
                 "p2psync",
                 sys.executable,
                 dict.fromkeys(range(len(numbers)), arguments),
-                {index: environment(self._roster, index) | own for index in range(len(numbers))},
+                {index: environment(self._roster, self._job.store.port, index) | own for index in range(len(numbers))},
                 DefaultLogsSpecs(os.devnull),
             )
             stack.callback(context.close)
@@ -96,12 +97,12 @@ class Ranks:
             self._groups = [process.pid for process in processes.values()]  # each leads a session of its own
             for number in _PASSED_ON:
                 signal.signal(number, self._pass_on)
-            reception.open({process.pid: rank for rank, process in processes.items()})
-            self._watch(processes, reception)
+            server.open({process.pid: rank for rank, process in processes.items()})
+            self._watch(processes, server)
         while not (self._job.failure or self._job.operations.have_all_left or time.monotonic() >= self._kill_at):
             time.sleep(_POLL_S)
 
-    def _watch(self, running: dict[int, subprocess.Popen[bytes]], reception: Reception) -> None:
+    def _watch(self, running: dict[int, subprocess.Popen[bytes]], server: RankServer) -> None:
         end_at = float("inf")
         while running:
             time.sleep(_POLL_S)
@@ -110,7 +111,7 @@ class Ranks:
                     del running[rank]
                     if process.returncode == 0:  # as under torchrun, its children go on: one may be copying a save
                         self._groups.remove(process.pid)
-                    reception.see_off(rank)
+                    server.disconnect(process.pid)
                     self._note_exit(rank, process.returncode)
             now = time.monotonic()
             if self._job.failure and self._kill_at == float("inf") and now >= (end_at := min(end_at, now + _REPORT_S)):

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import datetime
+import functools
 import logging
 import math
-from collections.abc import Callable
+import queue
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 import trio
+from torch.distributed.constants import default_pg_timeout
 
 from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.job import Job
-from p2psync._collectives.job.key_value import OnReply
-from p2psync._collectives.job.messages import Query, Roster
+from p2psync._collectives.job.messages import Roster
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.store import HOST
 from p2psync._errors import StalledError, SyncError
 from p2psync._node import api
 from p2psync._staging import Stager
@@ -27,12 +32,22 @@ logger = logging.getLogger("p2psync")
 _POOLED_BYTES = 256 << 10
 
 
-class Seat(abc.ABC):
+class JobClient(abc.ABC):
     """Any thread may use it. Its callbacks must not block."""
 
     rank: int
-    world_size: int
+    machine_of: Sequence[int]
+    """By rank."""
+    store_port: int
+    store: dist.Store
     stager: Stager
+
+    @property
+    def world_size(self) -> int:
+        return len(self.machine_of)
+
+    def _connect_store(self, port: int) -> None:
+        self.store_port, self.store = port, dist.TCPStore(HOST, port, timeout=default_pg_timeout)
 
     @abc.abstractmethod
     def allocate(self, size: int, device: torch.device) -> memoryview:
@@ -50,7 +65,15 @@ class Seat(abc.ABC):
         """The call is over. After a failure its memory is not sound: the job may still write to it."""
 
     @abc.abstractmethod
-    def ask(self, query: Query, on_reply: OnReply) -> None: ...
+    def earlier_sample(self, name: str, data: bytes) -> bytes:
+        """Blocks. The first sample of the drift check that was given under this name. Empty if that is this one."""
+
+    def await_verdict(self, seconds: float) -> str | None:
+        """This rank has found no drift. Returns why the job has failed, if it does so before the others say the same.
+
+        A launcher outlasts its ranks, and so needs none of this.
+        """
+        return None
 
     @abc.abstractmethod
     def fail(self, reason: str) -> None:
@@ -85,7 +108,7 @@ def form_job(
     return core.run(form)
 
 
-class OwnSeat(Seat):
+class LocalClient(JobClient):
     """The only rank of a node."""
 
     def __init__(self, core: api.Core) -> None:
@@ -96,10 +119,15 @@ class OwnSeat(Seat):
         """Call `leave` afterwards, also if this raises."""
         seconds = timeout.total_seconds() if timeout else math.inf
         _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
-        self.rank, self.world_size = rosters.ranks_of(roster, roster.place)[0], sum(roster.ranks)
+        self.rank = rosters.ranks_of(roster, roster.place)[0]
+        self.machine_of = self.job.machine_of
+        try:
+            self._connect_store(self.job.store.port)
+        except RuntimeError as error:
+            raise self.job.failure or SyncError(f"cannot reach the job's store: {error}") from None
 
     def _take(self, job: Job) -> None:
-        self._job, self._is_taken = job, True
+        self.job, self._is_taken = job, True
         self._core.farewells.add(job.close)
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
@@ -108,16 +136,22 @@ class OwnSeat(Seat):
         return self.stager.allocate(size, pin_for=device if device.type == "cuda" else None)
 
     def submit(self, submission: Submission, memory: memoryview) -> None:
-        self._job.submit(submission)
+        self.job.submit(submission)
 
     def note_blocked(self, number: int) -> None:
-        self._job.operations.note_blocked(self.rank, number)
+        self.job.operations.note_blocked(self.rank, number)
 
-    def ask(self, query: Query, on_reply: OnReply) -> None:
-        self._job.questions.ask(query, on_reply)
+    def earlier_sample(self, name: str, data: bytes) -> bytes:
+        self.job.compare(name, data, (answer := queue.SimpleQueue[bytes]()).put)
+        return answer.get()
+
+    def await_verdict(self, seconds: float) -> str | None:
+        with contextlib.suppress(SyncError):  # the node is closed
+            self._core.run(functools.partial(self.job.await_comparisons, seconds))
+        return str(self.job.failure) if self.job.failure else None
 
     def fail(self, reason: str) -> None:
-        self._job.fail(SyncError(reason))
+        self.job.fail(SyncError(reason))
 
     def leave(self) -> None:
         try:
@@ -125,6 +159,6 @@ class OwnSeat(Seat):
         except SyncError:  # closing the node has seen to it
             return
         if self._is_taken:
-            self._core.run(self._job.close)
-            self._core.farewells.discard(self._job.close)
+            self._core.run(self.job.close)
+            self._core.farewells.discard(self.job.close)
             self._is_taken = False

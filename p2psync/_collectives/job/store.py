@@ -1,0 +1,206 @@
+"""The job's `TCPStore`, which answers on every machine's loopback.
+
+The first machine runs torch's server. Each other machine passes its clients' connections on to that, as streams of
+messages in its channel, so they are encrypted and outlast a broken lane.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+
+import trio
+from torch.distributed import TCPStore
+
+from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
+from p2psync._collectives.job.peer import Peer
+from p2psync._collectives.job.tasks import until
+from p2psync._errors import ProtocolError
+from p2psync._net.sockets import connect, is_readable, receive_some, send_all, shut_down
+from p2psync._threads import run_sync
+from p2psync._wire.address import Address
+
+logger = logging.getLogger("p2psync")
+
+HOST = "127.0.0.1"
+# What a stream may have under way in each direction.
+WINDOW_BYTES = 1 << 20
+# A new client dials again until its timeout if it is refused or cut off. It raises at once if its ping is answered with
+# another number than its process id.
+_WRONG_PONG = bytes(4)
+
+
+class Inflow:
+    """Puts a stream's bytes in order. No I/O."""
+
+    def __init__(self) -> None:
+        self.offset = self._held = 0
+        self._parts: dict[int, bytes] = {}
+
+    def add(self, offset: int, data: bytes) -> None:
+        self._held += len(data) or 1
+        if offset < self.offset or offset in self._parts or self._held > WINDOW_BYTES + 1:
+            raise ProtocolError("the peer sent too much to the store at once, or the same bytes twice.")
+        self._parts[offset] = data
+
+    def take(self) -> bytes | None:
+        """None if the next part has yet to come. An empty one is the last."""
+        if (data := self._parts.pop(self.offset, None)) is not None:
+            self.offset, self._held = self.offset + len(data), self._held - len(data)
+        return data
+
+
+class _Stream:
+    """One end of a client's connection."""
+
+    def __init__(self, peer: Peer, number: int) -> None:
+        self._peer, self._number = peer, number
+        self._inflow, self._changed = Inflow(), trio.lowlevel.ParkingLot()
+        self.sent = self._taken = 0
+        self.source: socket.socket | None = None
+        """Until it has been read to its end."""
+        self.is_unanswered = False
+
+    def receive(self, message: Sent | Taken) -> None:
+        if isinstance(message, Sent):
+            self._inflow.add(message.offset, message.data)
+        else:
+            self._taken = max(self._taken, message.offset)
+        self._changed.unpark_all()
+
+    async def carry(self, sock: socket.socket) -> None:
+        """Until both directions have ended, so that no part can come after it."""
+        self.source = sock
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._send, sock)
+            await self._deliver(sock)
+
+    async def _send(self, sock: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            while True:
+                while self.sent - self._taken >= WINDOW_BYTES:
+                    await self._changed.park()
+                data = await receive_some(sock, min(WINDOW_BYTES // 4, self._taken + WINDOW_BYTES - self.sent))
+                self._peer.tell(Sent(self._number, self.sent, data))
+                self.sent, self.is_unanswered = self.sent + len(data), True
+        self._peer.tell(Sent(self._number, self.sent, b""))
+        self.source, self.is_unanswered = None, False
+
+    async def _deliver(self, sock: socket.socket) -> None:
+        told = 0
+        while (data := self._inflow.take()) != b"":
+            if data is None:
+                await self._changed.park()
+                continue
+            self.is_unanswered = False
+            with contextlib.suppress(OSError):  # `_send` sees that too, and tells the other end
+                await send_all(sock, data)
+            if self._inflow.offset - told >= WINDOW_BYTES // 4:
+                self._peer.tell(Taken(self._number, told := self._inflow.offset))
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+
+
+class Store:
+    """Use it in the trio thread."""
+
+    def __init__(self, spawn: Callable[[Callable[[], Awaitable[object]]], object]) -> None:
+        self._spawn = spawn
+        self.port = 0
+        self._server: TCPStore | None = None
+        self._streams: dict[tuple[Peer, int], _Stream] = {}
+        self._ended, self._closed = trio.Event(), trio.Event()
+        self._reason = ""
+        self._oldest: dict[Peer, _Stream] = {}
+
+    async def host(self) -> None:
+        """On the first machine. Left to itself, torch's server would listen on every interface."""
+        with socket.create_server((HOST, 0), backlog=socket.SOMAXCONN) as listener:
+            self.port = listener.getsockname()[1]
+            options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+        server = await run_sync(functools.partial(TCPStore, HOST, self.port, **options))  # type: ignore[arg-type]
+        self._server = None if self._ended.is_set() else server
+
+    def pass_on(self, first: Peer, port: int) -> None:
+        """On the others. Scripts hand rank 0's port around, so each machine takes the same one if that is free."""
+        try:
+            listener = socket.create_server((HOST, port), backlog=socket.SOMAXCONN)
+        except OSError:
+            listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
+        self.port = listener.getsockname()[1]
+        self._spawn(functools.partial(self._listen, listener, first))
+
+    def receive(self, peer: Peer, message: Sent | Taken) -> None:
+        key = peer, message.stream
+        if key not in self._streams and isinstance(message, Sent) and self._server is not None:
+            if len(self._streams) >= 4 * MAX_RANKS:
+                raise ProtocolError("the peer opened too many connections to the store.")
+            self._streams[key] = _Stream(peer, message.stream)
+            self._oldest.setdefault(peer, self._streams[key])
+            self._spawn(functools.partial(until, self._ended, functools.partial(self._serve, key)))
+        if stream := self._streams.get(key):
+            stream.receive(message)
+
+    def is_awaited_by(self, peer: Peer) -> bool:
+        """On the first machine: whether that one's first client has yet to be answered."""
+        return self._server is not None and not (peer.is_gone or (peer in self._oldest and self._oldest[peer].sent))
+
+    @property
+    def has_unsent(self) -> bool:
+        """A client's `set` returns before the server has the value."""
+        return not self._reason and any(each.source and is_readable(each.source) for each in self._streams.values())
+
+    def end(self, reason: str) -> None:
+        """Its clients raise, now or at their next request. Torch's error cannot give the reason, so that is logged."""
+        self._reason, self._server = self._reason or reason, None
+        self._ended.set()
+
+    def close(self) -> None:
+        self._server = None
+        self._closed.set()
+
+    async def _serve(self, key: tuple[Peer, int]) -> None:
+        try:
+            sock = await connect(Address(HOST, self.port))
+        except Exception as error:
+            logger.warning("A client on %s cannot be connected to the job's store: %s", key[0].label, error)
+            return key[0].tell(Sent(key[1], 0, b""))
+        with sock:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._streams[key].carry(sock)
+        del self._streams[key]
+
+    async def _listen(self, listener: socket.socket, first: Peer) -> None:
+        async def accept() -> None:
+            for number in itertools.count():
+                await trio.lowlevel.wait_readable(listener)
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    attend = functools.partial(self._attend, listener.accept()[0], (first, number))
+                    self._spawn(functools.partial(until, self._closed, attend))
+
+        with listener:
+            listener.setblocking(False)
+            await until(self._closed, accept)
+
+    async def _attend(self, sock: socket.socket, key: tuple[Peer, int]) -> None:
+        stream = self._streams[key] = _Stream(*key)
+        try:
+            with contextlib.suppress(OSError, EOFError):
+                sock.setblocking(False)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if is_late := self._ended.is_set():
+                    await send_all(sock, _WRONG_PONG)
+                else:
+                    await until(self._ended, functools.partial(stream.carry, sock))
+                if self._reason and (stream.is_unanswered or await receive_some(sock, WINDOW_BYTES)):
+                    logger.warning("The job's store is gone: %s", self._reason)
+                while is_late:  # to close would reset the connection, before the client has read the answer
+                    await receive_some(sock, WINDOW_BYTES)
+        finally:
+            del self._streams[key]
+            shut_down(sock)
+            sock.close()

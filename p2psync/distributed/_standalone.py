@@ -1,0 +1,48 @@
+"""A rank without a launcher does the launcher's work itself, for as long as it is in the job."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import os
+
+from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.store import HOST
+from p2psync._node import api
+from p2psync._signals import uninterrupted
+from p2psync.distributed._async_save import adopting_savers
+from p2psync.distributed._client import LocalClient
+from p2psync.distributed._launcher.server import RankServer
+
+
+class StandaloneClient(LocalClient):
+    def __init__(self, core: api.Core) -> None:
+        super().__init__(core)
+        self._undo = contextlib.ExitStack()
+
+    def join(self, terms: Terms, timeout: datetime.timedelta | None) -> None:
+        super().join(terms, timeout)
+        with uninterrupted("the making of the process group"):
+            self._undo.enter_context(adopting_savers(lambda: self._server.address))
+            for name, value in {"MASTER_ADDR": HOST, "MASTER_PORT": str(self.store_port)}.items():
+                self._undo.callback(_set_variable, name, os.environ.get(name))
+                _set_variable(name, value)
+
+    def leave(self) -> None:
+        with uninterrupted("the end of the process group"):
+            self._undo.close()
+        super().leave()
+
+    @functools.cached_property
+    def _server(self) -> RankServer:
+        server = self._undo.enter_context(contextlib.closing(RankServer(self.job)))
+        server.open({os.getpid(): self.rank})
+        return server
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
