@@ -11,28 +11,26 @@ node closes.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import socket
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import trio
 
-from p2psync._errors import StalledError, SyncError, ungrouped
+from p2psync._errors import SyncError, ungrouped
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.meter import Meter
-from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
-from p2psync._net.control.standing_link import StandingLink
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._node.engine import Engine, watching
 from p2psync._node.follower import Follower
-from p2psync._node.gather import ATTEMPTS, WATCH_S, Gather, aim, each, no_common_step
+from p2psync._node.gather import Gather
 from p2psync._node.portal import InCaller, Portal
+from p2psync._node.step_search import StepSearch
 from p2psync._options import Settings, checked_name, checked_step
-from p2psync._report import Fetched, Phase, Progress
+from p2psync._report import Fetched, Phase
 from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
 from p2psync._store.catalog import Catalog
@@ -40,13 +38,8 @@ from p2psync._store.live import LiveSource, Patience, Position, Still, Torn
 from p2psync._wire.control import Receipt
 from p2psync._wire.ticket import Ticket, parse_ticket
 
-if TYPE_CHECKING:
-    from p2psync._node.blocking import Node
-
 __all__ = [
-    "ATTEMPTS",
     "TICK_S",
-    "WATCH_S",
     "CatchUp",
     "Core",
     "Meter",
@@ -56,10 +49,9 @@ __all__ = [
     "Prepared",
     "ProgressOption",
     "Request",
+    "StepSearch",
     "Still",
     "Torn",
-    "aim",
-    "no_common_step",
     "of",
 ]
 
@@ -69,7 +61,11 @@ T = TypeVar("T")
 TICK_S = 0.1
 
 
-def of(node: Node) -> Core:
+class _Node(Protocol):
+    _core: Core
+
+
+def of(node: _Node) -> Core:
     return node._core
 
 
@@ -102,14 +98,11 @@ class Core:
         self.catalog = self._engine.catalog
         self.network, self.server = self._engine.network, self._engine.server
         """For the layers below, such as `_collectives`, that a front door puts together."""
+        self.check_usable, self.connect = self._engine.check_usable, self._engine.connect
 
     @property
     def in_forked_child(self) -> bool:
         return self._engine.in_forked_child
-
-    def check_usable(self) -> None:
-        """Raises `SyncError` if the node is closed, or belongs to the parent process."""
-        self._engine.check_usable()
 
     def close(self) -> None:
         if self.in_forked_child:
@@ -153,39 +146,15 @@ class Core:
 
     def peek(self, request: Request) -> int:
         """The highest step that one of the request's peers would give, at no cost to them. All must answer."""
-        return max(self._ask(request, lambda peers: peers.peek(request.step)))
+        return max(self.run(lambda: self._engine.ask_each(request, lambda peers: peers.peek(request.step))))
 
     def reserve(self, request: Request) -> None:
         """Have each of the request's peers take its snapshot of the step, and hold it for this node."""
-        self._ask(request, lambda peers: peers.reserve(request.step))
+        self.run(lambda: self._engine.ask_each(request, lambda peers: peers.reserve(request.step)))
 
     def _download(self, fetch: Fetch | Gather, request: Request) -> None:
         with watching(request) as watch:
-
-            async def download(in_caller: InCaller) -> None:
-                async def notify(phase: Phase, progress: Progress) -> None:
-                    assert watch is not None
-                    await in_caller(functools.partial(watch, phase, progress))
-
-                with self._engine.operation():
-                    await fetch.download(notify if watch else None)
-
-            self._portal.call(download)
-
-    def _ask(self, request: Request, question: Callable[[Peers], Awaitable[T]]) -> list[T]:
-        ranks = [self._engine.peers(dataclasses.replace(request, peers=[peer])) for peer in request.peers]
-
-        async def ask() -> list[T]:
-            with trio.move_on_after(float("inf") if request.timeout is None else request.timeout):
-                try:
-                    return await each(ranks, question)
-                finally:
-                    for peers in ranks:
-                        peers.close(done=False)
-            labels = ", ".join(peer.label for peers in ranks for peer in peers.named)
-            raise StalledError(f"the timeout ran out while asking peer {labels} for its step.")
-
-        return self.run(ask)
+            self._portal.call(functools.partial(self._engine.download, fetch, watch))
 
     # Serving
 
@@ -259,10 +228,6 @@ class Core:
     def note_outside_host(self, host: str) -> None:
         """Somebody has seen this node's connections come from this IP address."""
         self._engine.network.note_outside_host(host)
-
-    async def connect(self, ticket: str, *, offer_ticket: bool = False) -> StandingLink:
-        """Keep a link open to a peer. One that is offered our ticket answers with receipts."""
-        return await self._engine.network.connect(parse_ticket(ticket), offer_ticket=offer_ticket)
 
     async def first_offer(self) -> str:
         """The ticket of the first peer to connect and offer one."""

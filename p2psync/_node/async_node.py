@@ -3,71 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import torch
 
-from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
-from p2psync._node.engine import Engine, destination_for, destinations, watching
-from p2psync._node.follower import Background, Follower
+from p2psync._node.engine import Engine, watching
+from p2psync._node.follower import Background
+from p2psync._node.front import Front, destinations, fetch_request
 from p2psync._node.gather import Gather
 from p2psync._node.subscription import AsyncSubscription
-from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
-from p2psync._report import Fetched, Phase, Progress, Receiver
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name
+from p2psync._report import Fetched
 from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
 from p2psync._threads import run_sync
-from p2psync._wire.ticket import parse_ticket
+
+F = TypeVar("F", bound=Fetch | Gather)
+T = TypeVar("T")
 
 
-class NodeBase:
-    """What the two kinds of node have in common."""
-
-    _engine: Engine
-
-    @property
-    def ticket(self) -> str:
-        """This node's addresses, public key and swarm key, as one word. It is a secret."""
-        return self._engine.ticket
-
-    @property
-    def key(self) -> str:
-        """The swarm key in hex. A node with the same key can fetch by `host:port`. It is a secret."""
-        return self._engine.network.keyring.swarm_key.hex()
-
-    @property
-    def addresses(self) -> list[str]:
-        """The `host:port` addresses in the ticket."""
-        return [str(address) for address in self._engine.network.addresses]
-
-    def receivers(self, name: str = DEFAULT_NAME) -> list[Receiver]:
-        """The peers that have fetched this state lately, with the step that each holds and the one that it fetches."""
-        return self._engine.receivers(name)
-
-    def _follower(
-        self,
-        ticket: str | Iterable[str],
-        into: Any,
-        device: torch.device | str | int | None,
-        include: str | Iterable[str] | None,
-        rollback: bool,
-        **options: Any,
-    ) -> Follower:
-        request = Request(peers=strings("the ticket", ticket), **options)
-        return Follower(self._engine, request, destinations(into, device, include), rollback=rollback)
-
-    def _comparing(self, ticket: str | Iterable[str], state: Any, **options: Any) -> Callable[[], Awaitable[list[str]]]:
-        request = Request(peers=strings("the ticket", ticket), **options)
-        return functools.partial(
-            self._engine.compare, request, Comparison(state, self._engine.stager, Streams.capture())
-        )
-
-
-class AsyncNode(NodeBase):
+class AsyncNode(Front):
     """Serves states and fetches them. `open_node` makes one."""
 
     def __init__(self, engine: Engine) -> None:
@@ -88,8 +46,7 @@ class AsyncNode(NodeBase):
 
     async def connect(self, ticket: str) -> None:
         """Keep a connection open to a peer, so that it can fetch from this node although it cannot dial it."""
-        with self._engine.operation():
-            await self._engine.network.connect(parse_ticket(ticket))
+        await self._engine.connect(ticket)
 
     async def fetch(
         self,
@@ -111,21 +68,11 @@ class AsyncNode(NodeBase):
         Cancellation leaves `into` untouched and keeps the chunks for the next fetch. It is deferred once
         the final copy has begun, so the call then returns as usual.
         """
-        request = Request(
-            peers=strings("the ticket", ticket),
-            destination=destination_for(into, device, include),
-            name=name,
-            step=step,
-            catch_up=catch_up,
-            timeout=timeout,
-            progress=progress,
-            wait=wait,
-            seed=seed,
+        to = destinations(into, device, include)
+        request = fetch_request(
+            ticket, name, to, step=step, timeout=timeout, progress=progress, catch_up=catch_up, wait=wait, seed=seed
         )
-        with self._engine.new_fetch(request) as fetch:
-            await self._download(fetch, request)
-            with uninterrupted():
-                return await run_sync(fetch.commit)
+        return await self._deliver(self._engine.new_fetch(request), request, lambda fetch: fetch.commit())
 
     @contextlib.asynccontextmanager
     async def follow(
@@ -143,17 +90,13 @@ class AsyncNode(NodeBase):
         rollback: bool = True,
     ) -> AsyncIterator[AsyncIterator[Fetched]]:
         """Gives an iterator of ever newer versions. See `Node.follow`. A cancelled step of it can be taken again."""
-        follower = self._follower(
-            ticket, into, device, include, rollback, name=name, wait=wait, seed=seed, timeout=timeout, progress=progress
-        )
+        to = destinations(into, device, include)
+        follower = self._follower(ticket, name, to, rollback, wait=wait, seed=seed, timeout=timeout, progress=progress)
 
         async def next_version() -> Fetched:
             while True:
                 follower.look()
-                with follower.next_fetch() as fetch:
-                    await self._download(fetch, follower.request)
-                    with uninterrupted():
-                        fetched = await run_sync(follower.commit, fetch)
+                fetched = await self._deliver(follower.next_fetch(), follower.request, follower.commit)
                 if fetched is not None:
                     return fetched
 
@@ -176,9 +119,8 @@ class AsyncNode(NodeBase):
         rollback: bool = True,
     ) -> AsyncIterator[AsyncSubscription]:
         """Download each new version in the background while the block runs. See `Node.subscribe`."""
-        background = Background(
-            self._engine, self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
-        )
+        follower = self._follower(ticket, name, destinations(into, device, include), rollback, wait=wait, seed=seed)
+        background = Background(self._engine, follower)
         self._engine.network.spawn(background.run)
         try:
             yield AsyncSubscription(background)
@@ -195,22 +137,18 @@ class AsyncNode(NodeBase):
         timeout: float | None = None,
     ) -> list[str]:
         """The dotted paths at which `state` differs from the peer's. See `Node.compare`."""
-        with self._engine.operation():
-            return await self._comparing(ticket, state, name=name, step=step, timeout=timeout)()
+        return await self._comparing(ticket, name, state, step=step, timeout=timeout)()
 
     async def drain(self, timeout: float | None = None) -> None:
         """Return once no peer is fetching from this node. See `Node.drain`."""
-        with self._engine.operation():
-            await self._engine.drain(timeout)
+        await self._engine.drain(timeout)
 
-    async def _download(self, fetch: Fetch | Gather, request: Request) -> None:
-        with watching(request) as watch, self._engine.operation():
-
-            async def notify(phase: Phase, progress: Progress) -> None:
-                assert watch is not None
-                watch(phase, progress)
-
-            await fetch.download(notify if watch else None)
+    async def _deliver(self, fetch: F, request: Request, commit: Callable[[F], T]) -> T:
+        with fetch:
+            with watching(request) as watch:
+                await self._engine.download(fetch, watch)
+            with uninterrupted():
+                return await run_sync(commit, fetch)
 
 
 class _Repeat(AsyncIterator[Fetched]):

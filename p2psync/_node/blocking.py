@@ -9,17 +9,16 @@ from typing import Any, Self, Unpack
 
 import torch
 
-from p2psync._fetch.request import CatchUp, ProgressOption, Request
+from p2psync._fetch.request import CatchUp, ProgressOption
 from p2psync._node.api import Core
-from p2psync._node.async_node import NodeBase
-from p2psync._node.engine import destination_for
 from p2psync._node.follower import Background
+from p2psync._node.front import Front, destinations, fetch_request
 from p2psync._node.subscription import Subscription
-from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name, strings
+from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name
 from p2psync._report import Fetched
 
 
-class Node(NodeBase):
+class Node(Front):
     """Serves states and fetches them. It runs on threads of its own, and any thread may call it.
 
     Args:
@@ -111,16 +110,9 @@ class Node(NodeBase):
             wait: Wait for a peer that answers, but has yet to publish the state or the step.
             seed: Go on serving this version, to the receivers that its donor introduces, until `unpublish(name)`.
         """
-        request = Request(
-            peers=strings("the ticket", ticket),
-            destination=destination_for(into, device, include),
-            name=name,
-            step=step,
-            catch_up=catch_up,
-            timeout=timeout,
-            progress=progress,
-            wait=wait,
-            seed=seed,
+        to = destinations(into, device, include)
+        request = fetch_request(
+            ticket, name, to, step=step, timeout=timeout, progress=progress, catch_up=catch_up, wait=wait, seed=seed
         )
         return self._core.fetch(request)
 
@@ -144,9 +136,8 @@ class Node(NodeBase):
         during the body of the loop. Versions published meanwhile are skipped. `timeout` bounds each step.
         With `rollback=False`, so are versions whose step is below that of the last one.
         """
-        follower = self._follower(
-            ticket, into, device, include, rollback, name=name, wait=wait, seed=seed, timeout=timeout, progress=progress
-        )
+        to = destinations(into, device, include)
+        follower = self._follower(ticket, name, to, rollback, wait=wait, seed=seed, timeout=timeout, progress=progress)
         return self._core._versions(follower)
 
     def subscribe(
@@ -162,7 +153,7 @@ class Node(NodeBase):
         rollback: bool = True,
     ) -> Subscription:
         """Like `follow`, but versions are downloaded and verified in the background, and written when you `apply`."""
-        follower = self._follower(ticket, into, device, include, rollback, name=name, wait=wait, seed=seed)
+        follower = self._follower(ticket, name, destinations(into, device, include), rollback, wait=wait, seed=seed)
         return Subscription(self._core, Background(self._engine, follower))
 
     def compare(
@@ -178,7 +169,7 @@ class Node(NodeBase):
 
         Only hashes travel, and nothing is written.
         """
-        return self._core.run(self._comparing(ticket, state, name=name, step=step, timeout=timeout))
+        return self._core.run(self._comparing(ticket, name, state, step=step, timeout=timeout))
 
     def drain(self, timeout: float | None = None) -> None:
         """Return once no peer is fetching from this node, and the followers that were waiting have its last version.

@@ -1,4 +1,4 @@
-"""The parts of a node, wired together. `AsyncNode`, `Node` and the integrations are fronts for this."""
+"""A node's async core: its parts, wired together. `AsyncNode` awaits it, and `api.Core` blocks on it."""
 
 from __future__ import annotations
 
@@ -8,16 +8,11 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import TypeVar
 
-import torch
 import trio
 
-from p2psync._delivery.destinations import InPlace, NewState
-from p2psync._delivery.plan import Destination
-from p2psync._delivery.received import CPU
 from p2psync._display import show_progress
 from p2psync._errors import LimitExceededError, StalledError, SyncError, shortage, ungrouped
 from p2psync._fetch.compare import Comparison
@@ -27,52 +22,33 @@ from p2psync._fetch.remote_peer import Asker, Farewells
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._fetch.seeding import Seeder
+from p2psync._net.control.standing_link import StandingLink
 from p2psync._net.network import Network
 from p2psync._net.throttle import Throttle
-from p2psync._node.gather import Gather
-from p2psync._options import Settings, checked_name, checked_step, checked_timeout, strings
-from p2psync._report import Phase, Progress, Receiver
+from p2psync._node.gather import Gather, each
+from p2psync._node.portal import InCaller
+from p2psync._options import Settings, checked_name, checked_step, checked_timeout
+from p2psync._report import Phase, Progress
 from p2psync._serve.server import Server
 from p2psync._staging import Stager, Streams
 from p2psync._store.catalog import Catalog
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
-from p2psync._store.store import Cache, MemoryCache
+from p2psync._store.store import MemoryCache
 from p2psync._threads import run_sync
-from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket, split_tickets
+from p2psync._wire.ticket import Ticket, parse_ticket, split_tickets
 
 _HOUSEKEEPING_S = 1.0
 _DRAIN_POLL_S = 0.1
 # A loop that fetches or publishes again within this time finds its buffer warm. Otherwise it is given back.
 _IDLE_BUFFER_S = 30.0
 
-
-def destinations(
-    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None
-) -> Callable[[object], Destination]:
-    """What `fetch`'s options ask for. The function takes the state that was fetched before, or None."""
-    patterns = None if include is None else strings("include", include)
-    if patterns == []:
-        raise ValueError("include is empty. Give at least one pattern, or None for the whole state")
-    if into is not None:
-        if device is not None:
-            raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
-        return lambda _: InPlace(into, patterns)
-    try:
-        # This also turns "cuda" into the calling thread's current device.
-        return functools.partial(NewState, CPU if device is None else torch.empty(0, device=device).device, patterns)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
-
-
-def destination_for(
-    into: Any, device: torch.device | str | int | None, include: str | Iterable[str] | None
-) -> Destination:
-    return destinations(into, device, include)(None)
+T = TypeVar("T")
+Watch = Callable[[Phase, Progress], None]
 
 
 @contextlib.contextmanager
-def watching(request: Request) -> Iterator[Callable[[Phase, Progress], None] | None]:
+def watching(request: Request) -> Iterator[Watch | None]:
     """One function for all that the request wants told of its progress, if anything."""
     with show_progress() if request.progress is True else contextlib.nullcontext(request.progress) as show:
 
@@ -85,13 +61,16 @@ def watching(request: Request) -> Iterator[Callable[[Phase, Progress], None] | N
         yield watch if callable(show) or request.watch else None
 
 
+async def _at_once(function: Callable[[], object]) -> None:
+    function()
+
+
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.stager = Stager(pinned_limit=settings.pinned_limit)
         self.catalog = Catalog(self.stager, settings.keep_versions)
-        self._cache_limit = settings.cache_limit
-        self._caches: dict[Path | None, Cache] = {}
-        cache = self._open_cache(settings.cache_dir)
+        folder, limit = settings.cache_dir, settings.cache_limit
+        cache = MemoryCache(self.stager, limit) if folder is None else DiskCache(folder, limit)
         try:
             self.network = Network(settings)
         except OSError as error:
@@ -116,13 +95,6 @@ class Engine:
         self._closed = False
         self._operations: set[trio.CancelScope] = set()
         self._backstops: dict[Callable[[], object], weakref.ref[object]] = {}
-
-    def _open_cache(self, directory: Path | None) -> Cache:
-        if directory not in self._caches:
-            limit = self._cache_limit
-            cache = MemoryCache(self.stager, limit) if directory is None else DiskCache(directory, limit)
-            self._caches[directory] = cache
-        return self._caches[directory]
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -189,8 +161,7 @@ class Engine:
     def _free_all(self) -> None:
         for name in [*self.catalog.names(), *self._resources.seeders]:
             self.unpublish(name)
-        for cache in self._caches.values():
-            cache.clear()
+        self._resources.cache.clear()
         self.stager.close()
 
     @property
@@ -198,16 +169,17 @@ class Engine:
         return os.getpid() != self._process
 
     def check_usable(self) -> None:
+        """Raises `SyncError` if the node is closed, or belongs to the parent process."""
         if self.in_forked_child:
             raise SyncError("this node belongs to the parent process. Open a new one after forking.")
         if self._closed:
             raise SyncError("this node is closed. Open a new one.")
 
     @contextlib.contextmanager
-    def operation(self) -> Iterator[None]:
-        """For trio code that must end when the node closes."""
+    def operation(self, timeout: float | None = None) -> Iterator[None]:
+        """For trio code that must end when the node closes, which raises. The timeout only ends the block."""
         self.check_usable()
-        with trio.CancelScope() as scope:
+        with trio.CancelScope() as scope, trio.move_on_after(math.inf if timeout is None else timeout):
             self._operations.add(scope)
             try:
                 yield
@@ -215,10 +187,6 @@ class Engine:
                 self._operations.remove(scope)
         if scope.cancelled_caught:
             raise SyncError("the node was closed while this was running.")
-
-    @property
-    def ticket(self) -> str:
-        return format_ticket(self.network.ticket(self.network.keyring.swarm_key))
 
     def publish(self, state: object, step: int, name: str, streams: Streams) -> None:
         """Blocks for the copy."""
@@ -263,17 +231,35 @@ class Engine:
             return Gather(self, dataclasses.replace(request, peers=peers), Streams.capture(), known_ranks=known)
         return Fetch(self.resources(request), self.peers(request), request, Streams.capture())
 
+    async def download(self, fetch: Fetch | Gather, watch: Watch | None, in_caller: InCaller = _at_once) -> None:
+        """`in_caller` runs `watch` in the user's thread."""
+        with self.operation():
+            await fetch.download(watch and (lambda *news: in_caller(functools.partial(watch, *news))))
+
+    async def ask_each(self, request: Request, question: Callable[[Peers], Awaitable[T]]) -> list[T]:
+        """All of the request's peers must answer."""
+        ranks = [self.peers(dataclasses.replace(request, peers=[peer])) for peer in request.peers]
+        with self.operation(request.timeout):
+            try:
+                return await each(ranks, question)
+            finally:
+                for peers in ranks:
+                    peers.close(done=False)
+        labels = ", ".join(peer.label for peers in ranks for peer in peers.named)
+        raise StalledError(f"the timeout ran out while asking peer {labels} for its step.")
+
     async def compare(self, request: Request, comparison: Comparison) -> list[str]:
-        with trio.move_on_after(math.inf if request.timeout is None else request.timeout):
+        with self.operation(request.timeout):
             return await comparison.run(self.peers(request), request.step)
         raise StalledError(f"the timeout of {request.timeout:g} s ran out while comparing.")
 
-    def receivers(self, name: str) -> list[Receiver]:
-        self.check_usable()
-        return self.server.receivers(checked_name(name))
+    async def connect(self, ticket: str, *, offer_ticket: bool = False) -> StandingLink:
+        """Keep a link open to a peer. One that is offered our ticket answers with receipts."""
+        with self.operation():
+            return await self.network.connect(parse_ticket(ticket), offer_ticket=offer_ticket)
 
     async def drain(self, timeout: float | None) -> None:
-        with trio.move_on_after(math.inf if (timeout := checked_timeout(timeout)) is None else timeout):
+        with self.operation(timeout := checked_timeout(timeout)):
             while busy := self.server.busy_receivers():
                 await trio.sleep(_DRAIN_POLL_S)
         if busy:

@@ -24,6 +24,7 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.request import Request
 from p2psync._fetch.resources import Resources
 from p2psync._format.manifest import Manifest, digest
+from p2psync._node.step_search import StepSearch
 from p2psync._report import Fetched, Phase, Progress, Report
 from p2psync._staging import Streams
 from p2psync._store.selection import Selection
@@ -33,25 +34,6 @@ from p2psync._threads import Stop, run_sync
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-
-ATTEMPTS = 10
-# Each failed attempt watches the run's pace for this much longer, and so aims further ahead.
-WATCH_S = 0.1
-
-
-def aim(before: int, now: int, attempt: int) -> int:
-    """A step that every rank is at or is yet to reach, from two looks at the foremost of them.
-
-    A run that seems to stand still may be idle, or inside one long block that ends with the next step.
-    """
-    return now + 2 * max(now - before, 0) + attempt % 2
-
-
-def no_common_step(reason: str) -> NoStateError:
-    return NoStateError(
-        f"the peer's ranks offered no common step in {ATTEMPTS} attempts. Check that the tickets are of one "
-        f"run, whose ranks count steps alike. The last attempt: {reason}"
-    )
 
 
 async def each(items: Sequence[Item], work: Callable[[Item], Awaitable[T]]) -> list[T]:
@@ -153,14 +135,14 @@ class Gather:
 
     async def download(self, notify: Notify | None) -> None:
         if self._ordinary is not None:
-            with contextlib.suppress(_OneOfSeveral):
+            try:
                 await self._ordinary.download(notify)
-                self.step = self._ordinary.step
-                return
-            self._ordinary = None
-        if not await self._gather(notify):
+            except _OneOfSeveral:
+                self._ordinary = None
+        if self._ordinary is None and not await self._gather(notify):
             self._ordinary = self._fetch(self._request, self._resources)
             await self._ordinary.download(notify)
+        if self._ordinary is not None:
             self.step = self._ordinary.step
 
     async def _gather(self, notify: Notify | None) -> bool:
@@ -181,11 +163,6 @@ class Gather:
             for peers in self._ranks:
                 peers.close(done=done)
         raise StalledError(f"the timeout of {timeout:g} s ran out while {self._sum()[1].phase}.", resumable=True)
-
-    def _start_again(self) -> None:
-        for peers in self._ranks:
-            peers.close(done=True)
-        self._ranks = [self._host.peers(one) for one in self._requests]
 
     async def _from_all_ranks(self) -> bool:
         request, manifests = self._request, await self._at_one_step()
@@ -248,16 +225,18 @@ class Gather:
             await each(self._ranks, lambda peers: peers.wait_for(lambda _, step: wanted is None or step >= wanted))
         if self._request.step is not None:
             return await reserve(self._request.step)
-        for attempt in range(ATTEMPTS):
+        search = StepSearch()
+        while True:
             before = await foremost()
-            await trio.sleep(attempt * WATCH_S)
-            step = aim(before, await foremost(), attempt)
+            await trio.sleep(search.pause)
+            step = search.aim(before, await foremost())
             try:
                 return await reserve(step)
             except NoStateError as error:
-                reason = str(error)
-            self._start_again()
-        raise no_common_step(reason)
+                search.missed(error)
+            for peers in self._ranks:
+                peers.close(done=True)
+            self._ranks = [self._host.peers(one) for one in self._requests]
 
     async def _keep_reporting(self, notify: Notify | None) -> None:
         while notify is not None:

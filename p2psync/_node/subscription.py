@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from p2psync._errors import SyncError
+from p2psync._node.api import Core
 from p2psync._node.follower import Background
 from p2psync._report import Fetched
 from p2psync._signals import uninterrupted
 from p2psync._threads import run_sync
-
-if TYPE_CHECKING:
-    from p2psync._node.api import Core
 
 
 class Subscription:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from p2psync import _errors
 from p2psync._errors import NoStateError, SyncError
-from p2psync._node.api import ATTEMPTS, WATCH_S, aim, no_common_step
+from p2psync._node.api import StepSearch
 
 T = TypeVar("T")
 
@@ -63,12 +63,12 @@ class Ranks:
                 step = peek()
             return max(self.gather(step))
 
-        for attempt in range(ATTEMPTS):
+        search = StepSearch()
+        while True:
             before = foremost()
-            time.sleep(attempt * WATCH_S)
-            step = aim(before, foremost(), attempt)
+            time.sleep(search.pause)
+            step = search.aim(before, foremost())
             try:
                 return download(step)
             except NoStateError as error:
-                reason = str(error)
-        raise no_common_step(reason)
+                search.missed(error)
