@@ -15,7 +15,7 @@ from torch.nn import Module
 from p2psync._delivery import tensors
 from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, mismatch, why_unwritable
 from p2psync._delivery.objects import ModuleEntries
-from p2psync._delivery.plan import Create, Load, Misfit, WritePlan, plan_writes
+from p2psync._delivery.plan import Create, Loader, Misfit, WritePlan, plan_writes
 from p2psync._delivery.received import CPU
 from p2psync._delivery.shares import mark_shares
 from p2psync._errors import StateMismatchError
@@ -134,7 +134,7 @@ class InPlace:
         )
         return plan_writes(
             wanted,
-            loads=[Load(tree.dotted(at) or "the target", functools.partial(self._load, at)) for at in self._modules],
+            loads=[Loader(tree.dotted(at) or "the target", functools.partial(self._load, at)) for at in self._modules],
             differences=[difference for pair in sides for difference in pair if difference],
             advice=_advice(only_theirs, only_ours),
         )

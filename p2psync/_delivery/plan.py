@@ -71,7 +71,7 @@ class Misfit:
     advice: str = ""
 
 
-class Load(NamedTuple):
+class Loader(NamedTuple):
     """Code that may fail. It is given the state, and puts what reverses it on the stack before it changes anything."""
 
     name: str
@@ -124,7 +124,7 @@ def can_write(wanted: Any, taken: set[object]) -> bool:
 def plan_writes(
     wanted: Any,
     *,
-    loads: Sequence[Load] = (),
+    loads: Sequence[Loader] = (),
     agree: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     finish: Callable[[Any], Any] = lambda state: state,
     similar: Sequence[tuple[Tensor, Slot]] = (),
@@ -227,7 +227,7 @@ class _Delivery:
         self._overwrites = overwrites
         self._advice = advice
         self._arrays: list[tuple[Any, Any]] = []
-        self._structured: list[Load] = []
+        self._structured: list[Loader] = []
         dense: dict[object, tuple[Path, Tensor, int]] = {}
         for path, overwrite in overwrites:
             slot, target = overwrite.slot, overwrite.target
@@ -235,7 +235,7 @@ class _Delivery:
                 self._arrays.append((target, received.value(slot)))
             elif slot.kind != "tensor":
                 copy = functools.partial(_copy_structured, target, received.value(slot, copy=True))
-                self._structured.append(Load(tree.show(path), copy))
+                self._structured.append(Loader(tree.show(path), copy))
             else:
                 (blob,) = slot.blobs
                 first, _, other = dense.setdefault(memory_key(target), (path, target, blob))
@@ -247,7 +247,7 @@ class _Delivery:
     def commit(
         self,
         state: Any,
-        loads: Sequence[Load],
+        loads: Sequence[Loader],
         agree: Callable[[], contextlib.AbstractContextManager[object]],
         finish: Callable[[Any], Any],
         *,
@@ -274,7 +274,7 @@ class _Delivery:
             undo.pop_all()
         return finish(state)
 
-    def _run(self, load: Load, state: Any, undo: contextlib.ExitStack) -> None:
+    def _run(self, load: Loader, state: Any, undo: contextlib.ExitStack) -> None:
         try:
             load.run(state, undo)
         except Exception as error:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from p2psync._delivery import header, shards, tensors
 from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.objects import NotUndone
-from p2psync._delivery.plan import Load, WritePlan, plan_writes
+from p2psync._delivery.plan import Loader, WritePlan, plan_writes
 from p2psync._errors import ProtocolError, StateMismatchError
 from p2psync._format import tree
 from p2psync._text import printable
@@ -45,7 +45,7 @@ class Loading:
             wanted = self._wanted(theirs, fields["parts"])
         return plan_writes(
             tree.nested(wanted),
-            loads=[Load(tree.dotted(path), functools.partial(self._load, path)) for path in self._parts],
+            loads=[Loader(tree.dotted(path), functools.partial(self._load, path)) for path in self._parts],
             agree=self._agreement,
             finish=functools.partial(self._finish, skeleton.get("step")),
             advice=_ADVICE,

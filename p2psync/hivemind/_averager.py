@@ -29,7 +29,7 @@ from p2psync.hivemind._libp2p.introduction import PROTOCOL
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._state.envelope import Schema, wrap
 from p2psync.hivemind._state.extra import ExtraState
-from p2psync.hivemind._state.load import Abandoned, Load
+from p2psync.hivemind._state.load import Abandoned, LoadAttempt
 from p2psync.hivemind._state.sharing import AVERAGING, HeldState, Sharing
 
 default_options: NodeOptions = {}
@@ -69,7 +69,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
     """
 
     last_report: Report | None = None
-    _last_load: Load | None = None
+    _last_load: LoadAttempt | None = None
     _loads = 0  # of those that replaced the state
     _catches_up = _keeps_base = False
     _endpoint: Endpoint | None = None
@@ -227,7 +227,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         def run() -> Any:
             with contextlib.suppress(Abandoned):
                 # As in hivemind, a caller who does not wait sets its own deadline on the future.
-                load = Load(self, endpoint, streams, timeout if wait else None, is_wanted)
+                load = LoadAttempt(self, endpoint, streams, timeout if wait else None, is_wanted)
                 with Patience(load.check_wanted).holding(self._loading, "waiting for another load"):
                     self._last_load, self.last_report = load, None
                     result = load.run()

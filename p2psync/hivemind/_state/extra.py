@@ -14,7 +14,7 @@ import torch
 
 from p2psync._delivery.mismatch import describe
 from p2psync._delivery.objects import load_undoably
-from p2psync._delivery.plan import Create, Load
+from p2psync._delivery.plan import Create, Loader
 from p2psync._format import manifest, tree
 from p2psync._format.slots import Slot, signature
 from p2psync._node.api import Patience, Torn
@@ -205,11 +205,11 @@ class ExtraState:
 
         return tree.map_leaves(theirs, place)
 
-    def loads(self, names: Mapping[str, Any], pick: Callable[[Any], Mapping[str, Any]]) -> list[Load]:
+    def loads(self, names: Mapping[str, Any], pick: Callable[[Any], Mapping[str, Any]]) -> list[Loader]:
         """`pick` finds what `wanted` has become, in the plan's state."""
 
         def load(name: str, state: Any, undo: contextlib.ExitStack) -> None:
             subject = self.objects[name]
             load_undoably(subject.state_dict(), subject.load_state_dict, pick(state)[name], undo)
 
-        return [Load(name, functools.partial(load, name)) for name in names]
+        return [Loader(name, functools.partial(load, name)) for name in names]

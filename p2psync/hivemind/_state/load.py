@@ -52,7 +52,7 @@ def _is_lasting(failure: SyncError) -> bool:
     return isinstance(failure, StateMismatchError | LimitExceededError) and not failure.transient
 
 
-class Load:
+class LoadAttempt:
     def __init__(
         self,
         averager: Any,

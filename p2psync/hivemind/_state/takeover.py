@@ -14,7 +14,7 @@ import torch
 from hivemind.utils import nested_pack
 
 from p2psync._delivery.mismatch import mismatch, why_unwritable
-from p2psync._delivery.plan import Compose, Load, Overwrite, WritePlan, plan_writes
+from p2psync._delivery.plan import Compose, Loader, Overwrite, WritePlan, plan_writes
 from p2psync._format.slots import Slot, memory_key
 from p2psync._node.api import Patience
 from p2psync._staging import Stager, Streams
@@ -77,7 +77,7 @@ class Takeover(TrainingState):
                     " and no ".join(self._extra.objects),
                 )
 
-        loads = [Load("the optimizer", load), *self._extra.loads(objects, lambda state: state["extra"])]
+        loads = [Loader("the optimizer", load), *self._extra.loads(objects, lambda state: state["extra"])]
         wanted = {"tensors": [leaf(*write) for write in writes], "extra": objects}
         plan = plan_writes(wanted, loads=loads, agree=still_fitting, finish=finish, advice=ADVICE)
         mirrors = {id(tensor) for tensor, _ in writes} - set(map(id, self.tensors))
