@@ -114,7 +114,7 @@ def for_each(items: Sequence[T], work: Callable[[T], None], stop: Stop) -> None:
 
     Threads from trio's pool help, as far as there are any. With none the caller does it all.
     """
-    remaining, places = iter(items), _places
+    remaining, places, job = iter(items), _places, [work]
     errors: list[BaseException] = []
     finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -124,7 +124,7 @@ def for_each(items: Sequence[T], work: Callable[[T], None], stop: Stop) -> None:
                 if errors:
                     return
                 stop.check()
-                work(item)
+                job[0](item)
         except BaseException as error:
             errors.append(error)
 
@@ -143,6 +143,7 @@ def for_each(items: Sequence[T], work: Callable[[T], None], stop: Stop) -> None:
     drain()
     for _ in range(helpers):
         finished.get()
+    job.clear()  # a helper may keep `drain` for a moment, and with it a buffer that the caller is about to reuse
     if errors:
         del errors[1:]
         raise errors.pop()

@@ -15,14 +15,16 @@ from p2psync._format import manifest
 from p2psync._store.live import COPYING, POLL_S, LiveSource, Patience, Torn
 from p2psync._store.reuse import Ask, PauseBudget, ReusePolicy
 from p2psync._store.snapshot import Snapshot
-from p2psync._store.versions import FIRST_WINDOW_BYTES, Versions, first_gpu
+from p2psync._store.versions import Versions, first_gpu
 from p2psync._text import printable
-from p2psync._threads import Stopped
+from p2psync._threads import Stop, Stopped, for_each
 
 logger = logging.getLogger("p2psync")
 
 # A snapshot is kept this long for further joiners, while its source stays at that step.
 _UNUSED_S = 30.0
+# One thread pages in this much at a time. A virtual machine may give fresh memory at only 500 MB/s to each core.
+_TOUCHED_BYTES = 8 << 20
 
 
 class _OutOfReach(Exception):
@@ -152,8 +154,11 @@ class OnDemand:
             return None
         patience.waiting_for(COPYING)
         buffer = self._versions.stager.allocate(bounds[-1], pin_for=first_gpu(placements))
-        for start in range(0, len(buffer), FIRST_WINDOW_BYTES):
-            np.frombuffer(buffer, np.uint8)[start : start + FIRST_WINDOW_BYTES : mmap.PAGESIZE] = 0
+
+        def touch(start: int) -> None:
+            np.frombuffer(buffer, np.uint8)[start : start + _TOUCHED_BYTES : mmap.PAGESIZE] = 0
             patience.advance()
             patience.check()
+
+        for_each(range(0, len(buffer), _TOUCHED_BYTES), touch, Stop())
         return buffer
