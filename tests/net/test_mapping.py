@@ -4,11 +4,11 @@ import pytest
 
 from p2psync._net.local_addresses import LocalAddresses
 from p2psync._net.nat import port_mapping
-from p2psync._net.nat.mapping import MappingError
+from p2psync._net.nat.mapping import Mapper, MappingError
 from p2psync._wire.address import Address
 
 
-class Router:
+class Router(Mapper):
     name = "a protocol"
 
     def __init__(self, host, lifetime=600):

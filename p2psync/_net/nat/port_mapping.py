@@ -26,6 +26,8 @@ LIFETIME_S = 600
 # Far more often than the lifetime needs, so that a restarted router forwards again within the stall timeout.
 RENEW_S = 20.0
 _MIN_RENEW_S = 0.5
+# How often an unanswered request is looked after.
+_LISTEN_S = 0.1
 # The longest that closing a node waits for the router.
 _REMOVAL_S = 3.0
 # Where carriers number the inside of their NAT (RFC 6598).
@@ -78,19 +80,35 @@ class MappingKeeper:
                 await ended.wait()
 
     def _keep(self, tried: Callable[[], None]) -> None:
-        pause = 0.0
-        while not self._stop.wait(pause):
+        while not self._stop.is_set():
             pause = max(min(self._renew() / 2, RENEW_S), _MIN_RENEW_S)
             tried()
+            self._pause(pause)
         self._remove()
+        for mapper in self._mappers:
+            if mapper.is_pending:  # the router may have granted it, and its answer been lost
+                _remove(mapper)
+
+    def _pause(self, seconds: float) -> None:
+        """A late answer ends it early."""
+        deadline, pending = time.monotonic() + seconds, [mapper for mapper in self._in_use() if mapper.is_pending]
+        while (left := deadline - time.monotonic()) > 0:
+            if self._stop.wait(min(left, _LISTEN_S) if pending else left):
+                return
+            with contextlib.suppress(LimitExceededError):
+                if any(mapper.pursue() for mapper in pending):
+                    return
+
+    def _in_use(self) -> list[Mapper]:
+        """While a mapping holds, an error may pass. Another protocol would move the port that is in the tickets."""
+        return [self.granted_by] if self.granted_by else self._mappers
 
     def _renew(self) -> float:
         """Returns the seconds for which the mapping holds."""
         if time.monotonic() >= self._expires:
             self._remove()
         reasons = []
-        # While a mapping holds, an error may pass. Another protocol would move the port that is in the tickets.
-        for mapper in [self.granted_by] if self.granted_by else self._mappers:
+        for mapper in self._in_use():
             if self._stop.is_set():
                 return 0
             try:
@@ -125,10 +143,14 @@ class MappingKeeper:
     def _remove(self) -> None:
         mapper, self.granted_by, self.address, self._local.mapped = self.granted_by, None, None, None
         if mapper is not None:
-            with contextlib.suppress(MappingError, LimitExceededError):
-                mapper.remove()
+            _remove(mapper)
 
     def _note(self, problem: str, remedy: str) -> None:
         if self.problem is None:
             logger.warning("p2psync cannot map its port, and keeps trying. %s", f"{problem} {remedy}".strip())
         self.problem = problem
+
+
+def _remove(mapper: Mapper) -> None:
+    with contextlib.suppress(MappingError, LimitExceededError):  # it expires anyway
+        mapper.remove()

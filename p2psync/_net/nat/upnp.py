@@ -6,8 +6,9 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
-from p2psync._net.nat.mapping import MappingError
+from p2psync._net.nat.mapping import Mapper, MappingError
 from p2psync._text import printable
 from p2psync._wire.address import Address
 
@@ -17,7 +18,7 @@ _ATTEMPTS = 5
 _DYNAMIC_PORTS = range(49152, 65536)
 
 
-class Upnp:
+class Upnp(Mapper):
     name = "UPnP"
 
     def __init__(self, port: int, secret: bytes) -> None:
@@ -83,7 +84,13 @@ def _discover() -> Any:
     router.discoverdelay = _DISCOVERY_MS
     try:
         router.discover()
-        router.selectigd()
+        control = urlsplit(router.selectigd())
     except Exception:  # its text is no help: where nothing answers, it is "Success"
         raise MappingError("no router answered") from None
+    # Where there is no gateway, miniupnpc settles for any device, such as a television, and gives its bare address.
+    if control.path in ("", "/"):
+        try:
+            router.externalipaddress()
+        except Exception:
+            raise MappingError(f"no router answered, only {printable(control.hostname)}, which is no gateway") from None
     return router
