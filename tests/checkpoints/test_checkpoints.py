@@ -47,6 +47,20 @@ def test_safetensors_of_every_dtype_comes_back_byte_for_byte(tmp_path):
     assert (tmp_path / "out.safetensors").read_bytes() == (tmp_path / "in.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("space", [b" ", b"\n\t\r ", b" " * 1000], ids=len)
+def test_a_safetensors_header_may_begin_with_white_space(tmp_path, space):
+    plain = safetensors.torch.save(WEIGHTS)
+    spaced = struct.pack("<Q", struct.unpack_from("<Q", plain)[0] + len(space)) + space + plain[8:]
+    assert_equal(dict(sorted(safetensors.torch.load(spaced).items())), dict(sorted(WEIGHTS.items())))
+    (tmp_path / "in.safetensors").write_bytes(spaced)
+    carry(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+    assert (tmp_path / "out.safetensors").read_bytes() == spaced
+
+    (tmp_path / "in.safetensors").write_bytes(struct.pack("<Q", len(space) + 1) + space + b"7")
+    with pytest.raises(CheckpointError, match="its header is invalid"):
+        carry(tmp_path / "in.safetensors", tmp_path / "other.safetensors")
+
+
 @pytest.mark.parametrize("suffix", [".pt", ".pth", ".bin", ".CKPT"])
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_torch_file_keeps_its_values_and_ties(tmp_path, suffix, zipped):

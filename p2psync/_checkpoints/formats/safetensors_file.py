@@ -48,12 +48,14 @@ _DTYPES = {
 }
 _BY_CODE = {code: DTYPES[name] for name, code in _DTYPES.items() if name in DTYPES}
 _MAX_HEADER_BYTES = 100_000_000  # as in the library
+_JSON_SPACE = b" \t\n\r"
 
 Dense = torch.Tensor | Slot
 
 
 def looks_like_one(head: bytes) -> bool:
-    return head[_LENGTH.size : _LENGTH.size + 1] == b"{" and _LENGTH.unpack_from(head)[0] <= _MAX_HEADER_BYTES
+    begins = len(head) > _LENGTH.size and head[_LENGTH.size :].lstrip(_JSON_SPACE)[:1] in (b"{", b"")
+    return begins and _LENGTH.unpack_from(head)[0] <= _MAX_HEADER_BYTES
 
 
 def read_header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, range]]:
@@ -67,7 +69,7 @@ def read_header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, range]]:
         entries = json.loads(header.decode())
         entries.pop(_METADATA, None)
         spans = {name: range(*(start + at for at in entry["data_offsets"])) for name, entry in entries.items()}
-    except (ValueError, RecursionError, KeyError, TypeError):
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
         raise ValueError("its header is invalid") from None
     for span in sorted(spans.values(), key=lambda span: (span.start, span.stop)):
         if span.start != end or span.stop < end:
