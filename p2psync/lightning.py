@@ -15,7 +15,7 @@ from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
 from p2psync._text import printable
-from p2psync._training.adapters.attachment import Attachment, logger
+from p2psync._training.adapters.attachment import Attachment, check_release, logger
 from p2psync._training.adapters.lightning_checkpoint import HookState
 from p2psync._training.adapters.lightning_feed import Feed, samplers_of
 from p2psync._training.adapters.wrappers import derives_from
@@ -24,11 +24,18 @@ from p2psync._training.small_parts import Generators
 
 __all__ = ["attach"]
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}  # and their names for pip
 # Their state is about this machine's files and clock.
 _LOCAL_CALLBACKS = ("Checkpoint", "Timer")
 _BATCHES = "epoch_loop.batch_progress"
-_LOOP_MEMBERS = ("_data_fetcher", "_load_combined_loader_states", "_last_train_dl_reload_epoch", "on_iteration_done")
+_LOOP_MEMBERS = (
+    "_data_fetcher",
+    "_load_combined_loader_states",
+    "_last_train_dl_reload_epoch",
+    "_resuming_from_checkpoint",
+    "on_iteration_done",
+)
+_LOWEST_TO_JOIN = "2.5.3"  # the first with _resuming_from_checkpoint
 
 
 def attach(
@@ -56,9 +63,10 @@ def attach(
         raise TypeError(
             f"trainer must be a Lightning Trainer, not a {type(trainer).__name__}. Fabric uses TrainingSync"
         )
-    missing = [name for name in _LOOP_MEMBERS if not hasattr(trainer.fit_loop, name)]
-    if join is not None and missing:
-        raise TypeError(f"this Lightning lacks the fit_loop.{missing[0]} that a join needs. Install lightning 2.6")
+    if join is not None:
+        check_release(_PACKAGES[package.__name__], package.__version__, _LOWEST_TO_JOIN)
+        if missing := [name for name in _LOOP_MEMBERS if not hasattr(trainer.fit_loop, name)]:
+            raise TypeError(f"this Lightning lacks the fit_loop.{missing[0]} that a join needs. Install lightning 2.6")
     kind = type("P2PSync", (_Hooks, package.Callback), {})
     callback: _Hooks = kind(node, join, extra, trainable_only, name, timeout, progress)
     callback._check_ahead(trainer.callbacks, _further_objects(trainer))  # the module comes only with `fit`

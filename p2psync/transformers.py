@@ -7,13 +7,14 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import transformers
 from transformers import Trainer, TrainerCallback
 
 from p2psync._node.api import ProgressOption
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
 from p2psync._text import printable
-from p2psync._training.adapters.attachment import Attachment, logger
+from p2psync._training.adapters.attachment import Attachment, check_release, logger
 from p2psync._training.part import Stateful
 from p2psync._training.small_parts import Generators
 
@@ -26,6 +27,7 @@ _UPDATES = ("warmup_steps", "lr_scheduler_type", "max_grad_norm", "label_smoothi
 # These are in the optimizer's state, so the peer's replace the joiner's.
 _TAKEN_OVER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _POSITION = ("epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch")
+_LOWEST_TO_JOIN = "5.3"  # the first with Trainer._run_epoch
 _BY_HAND = "Install transformers 5.27, or join with p2psync.TrainingSync from a callback of your own"
 
 
@@ -52,6 +54,7 @@ def attach(
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}")
     if join is not None:
+        check_release("transformers", transformers.__version__, _LOWEST_TO_JOIN)
         _check_hooks(trainer)
     callback = _Callback(node, join, extra, trainable_only, name, timeout, progress)
     subjects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}

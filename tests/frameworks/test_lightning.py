@@ -97,3 +97,10 @@ def test_a_donor_whose_state_cannot_travel_is_told_as_it_attaches(donor):
     trainer = lightning.Trainer(accelerator="cpu", callbacks=[Keeper()], **QUIET)
     with pytest.raises(p2psync.UnsupportedValueError, match="Keeper.thing"):
         p2psync.lightning.attach(trainer, donor)
+
+
+def test_a_release_that_is_too_old_to_join_is_refused_by_name_and_still_serves(donor, monkeypatch):
+    monkeypatch.setattr(lightning.pytorch, "__version__", "2.5.1.post0")
+    with pytest.raises(TypeError, match=r"needs lightning 2\.5\.3 or later, and this is 2\.5\.1\.post0"):
+        p2psync.lightning.attach(lightning.Trainer(**QUIET), donor, join=donor.ticket)
+    p2psync.lightning.attach(lightning.Trainer(**QUIET), donor)

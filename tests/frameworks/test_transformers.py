@@ -125,6 +125,9 @@ def test_mistakes_and_a_missing_hook_are_named_at_once(trainer, donor, monkeypat
         p2psync.transformers.attach(trainer(), donor, join="nonsense")
     with pytest.raises(TypeError, match="must be a transformers.Trainer"):
         p2psync.transformers.attach(donor, trainer())
+    with monkeypatch.context() as older, pytest.raises(TypeError, match="transformers 5.3 or later, and this is 5.2.0"):
+        older.setattr(p2psync.transformers.transformers, "__version__", "5.2.0")
+        p2psync.transformers.attach(trainer(), donor, join=donor.ticket)
     monkeypatch.delattr(Trainer, "_run_epoch")
     with pytest.raises(TypeError, match="lacks the _run_epoch"):
         p2psync.transformers.attach(trainer(), donor, join=donor.ticket)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -32,6 +33,19 @@ _ASK_AGAIN_S = 0.5
 
 def _all_ranks() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def check_release(package: str, release: str, lowest: str) -> None:
+    """A join sets private members of the framework's, and an older release would ignore some of them."""
+
+    def numbers(text: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", text)[:3]]
+
+    if numbers(release) < numbers(lowest):
+        raise TypeError(
+            f"a join needs {package} {lowest} or later, and this is {release}. Upgrade it: "
+            f"pip install '{package}>={lowest}'"
+        )
 
 
 class Attachment:
