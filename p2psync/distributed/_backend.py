@@ -5,9 +5,11 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
@@ -18,28 +20,31 @@ from torch.distributed.algorithms.join import Join
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import SyncError
 from p2psync._signals import uninterrupted
+from p2psync.distributed import _adapters, _local, _operators
+from p2psync.distributed._base import NAME, device_types
 from p2psync.distributed._client import JobClient, LocalClient
 from p2psync.distributed._drift.check import Check
-from p2psync.distributed._group import NAME, ProcessGroup, device_types
+from p2psync.distributed._group import ProcessGroup
 from p2psync.distributed._rank import Rank
 
 # The package's attribute of this name is a function.
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
-_BACKEND_ARGUMENT = 3
 
 
 class _Takeover:
-    """While it lasts, every group is ours. A group of gloo's or NCCL's could not connect across NAT."""
+    """While it lasts, every group that spans machines is ours. Gloo and NCCL cannot connect across NAT."""
 
     def __init__(self, seat: JobClient, *, is_final: bool, allow_drift: bool) -> None:
         """One that `is_final` outlasts its default group, and serves the next."""
         self._rank, self.store, self._is_final = Rank(seat), seat.store, is_final
         self._timeout: float | None = None
-        self._undo: list[Callable[[], object]] = []
+        self._asked: tuple[str, Any] = dist.Backend.UNDEFINED, None  # the default group's backend and device
+        self._local_groups: weakref.WeakKeyDictionary[Any, tuple[bytes, list[int]]] = weakref.WeakKeyDictionary()
+        self._undo: list[Callable[[], object]] = [_operators.intercept(self._note_other_call)]
         self._make_group: Callable[..., Any] = c10d._new_process_group_helper
         self._replace(c10d, "_new_process_group_helper", self._new_group)
-        for module in (c10d, dist):
-            self._replace(module, "monitored_barrier", _monitored_barrier)
+        for replacement in _adapters.replacements(self._new_group):
+            self._replace(*replacement)
         self._check = None if allow_drift else self._check_for_drift(seat)
 
     def _check_for_drift(self, seat: JobClient) -> Check:
@@ -56,7 +61,7 @@ class _Takeover:
         return check
 
     def _replace(self, owner: object, name: str, value: object) -> None:
-        self._undo.append(functools.partial(setattr, owner, name, getattr(owner, name)))
+        self._undo.append(functools.partial(setattr, owner, name, inspect.getattr_static(owner, name)))
         setattr(owner, name, value)
 
     def end(self) -> SyncError | None:
@@ -76,17 +81,44 @@ class _Takeover:
             dist.destroy_process_group()  # the call that we are in gets no further
             raise drift
 
-    def _new_group(self, *args: Any, **options: Any) -> Any:
-        if args[_BACKEND_ARGUMENT] == "fake":  # for tracing, with no ranks behind it
-            return self._make_group(*args, **options)
+    def _new_group(
+        self, size: int, position: int, ranks: list[int], backend: str, store: Any, *args: Any, **options: Any
+    ) -> Any:
+        """`ranks` is empty for the default group."""
+        make = functools.partial(self._make_group, size, position, ranks)
+        if backend == "fake":  # for tracing, with no ranks behind it
+            return make(backend, store, *args, **options)
+        if not ranks:
+            self._asked = backend, options.get("device_id")
+        asked, device = self._asked if backend == NAME else (backend, self._asked[1])
         timeout = options.get("timeout")
         # The very objects: a script that asks for ten or thirty minutes itself gets them.
-        is_default = timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout
-        self._timeout = None if is_default or timeout is None else timeout.total_seconds()
+        if timeout is constants.default_pg_timeout or timeout is constants.default_pg_nccl_timeout:
+            timeout = None
+        if self._is_local(ranks) and (local := _local.backend_for(asked)):
+            # The store may outlast a default group, and torch gives the next one's groups the same names.
+            store = dist.PrefixStore((name := self._rank.name_group(ranks)).decode(), store)
+            options |= {"timeout": timeout or _local.TIMEOUT, "device_id": options.get("device_id") or device}
+            with _local.on_loopback(local):
+                group, store = make(dist.Backend(local), store, *args, **options)
+            self._local_groups.setdefault(group, (name, ranks))
+            return group, store
+        self._timeout = None if timeout is None else timeout.total_seconds()
         if NAME not in dist.Backend.backend_list:
             dist.Backend.register_backend(NAME, _create, extended_api=True, devices=device_types())
-        arguments = *args[:_BACKEND_ARGUMENT], dist.Backend(NAME), *args[_BACKEND_ARGUMENT + 1 :]
-        return self._make_group(*arguments, **options | {"device_id": None, "backend_options": self})
+        group, store = make(dist.Backend(NAME), store, *args, **options | {"device_id": None, "backend_options": self})
+        if isinstance(group, ProcessGroup):
+            group.default_device = _local.default_device(asked)
+        return group, store
+
+    def _is_local(self, ranks: list[int]) -> bool:
+        """Whether this rank and its neighbours make up the group. Without a launcher, it has none."""
+        seat = self._rank.seat
+        return self._is_final and seat.rank in ranks and len({seat.machine_of[rank] for rank in ranks}) == 1
+
+    def _note_other_call(self, group: dist.ProcessGroup, method: str, inputs: Any) -> None:
+        if (local := self._local_groups.get(group)) and (call := _local.reduction(*local, method, inputs)):
+            self._rank.on_call(call)
 
     def create(self, options: Any) -> ProcessGroup:
         seat, ranks = self._rank.seat, options.global_ranks_in_group
@@ -109,13 +141,6 @@ def _create(options: Any, takeover: object) -> ProcessGroup:
     if not isinstance(takeover, _Takeover):
         raise ValueError("start the script with `p2psync run`, or call p2psync.distributed.init_process_group")
     return takeover.create(options)
-
-
-def _monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-    """Torch allows its own for gloo alone."""
-    if not c10d._rank_not_in_group(group):
-        limit = datetime.timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
-        cast(ProcessGroup, group or c10d._get_default_group()).monitored_barrier(limit, wait_all_ranks)
 
 
 _current: list[_Takeover] = []

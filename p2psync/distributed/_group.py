@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import datetime
+import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from p2psync._collectives.job import fold
 from p2psync._collectives.job.matching import ANY_RANK, is_message
 from p2psync._collectives.job.messages import Call
 from p2psync._staging import Streams
+from p2psync.distributed import _sparse
 from p2psync.distributed._arguments import (
     Tensors,
     check_holds,
@@ -28,10 +31,9 @@ from p2psync.distributed._arguments import (
     rows_of,
     sources,
 )
+from p2psync.distributed._base import Base
 from p2psync.distributed._rank import Rank, Request, Streak
-from p2psync.distributed._work import Work
-
-NAME = "p2psync"
+from p2psync.distributed._work import KEEPS_PYTHON_WORK, CollectiveError, Work
 
 
 class _Part(NamedTuple):
@@ -43,44 +45,47 @@ class _Part(NamedTuple):
     """A strided tensor that has to be copied to be cut up. `inputs` then only stand for its pieces' shapes."""
 
 
-class _NoBackend:
-    """What torch asks of the backend behind a group, which a Python group does not have."""
-
-    supports_splitting = supports_coalescing = supports_time_estimate = False
-
-    def supports_tensor_alloc(self, device: object) -> bool:
-        return False
-
-
 def _opaque(method: Callable[..., dist.Work]) -> Any:
-    """torch.compile must call it, and not trace it."""
-    return torch._disable_dynamo(method)  # type: ignore[attr-defined]
+    """torch.compile must call it, and not trace it.
+
+    Where C++ cannot keep the `Work` that it returns, C++ must not call it either. To pybind11 a built-in function is no
+    override, so the call then goes to an operator, which returns a `Work` that is made for C++.
+    """
+    method = torch._disable_dynamo(method)  # type: ignore[attr-defined]
+    if KEEPS_PYTHON_WORK:
+        return method
+    return property(lambda group: types.MethodType(operator.call, types.MethodType(method, group)))
 
 
-class ProcessGroup(dist.ProcessGroup):
+def _check_not_capturing(kind: str, tensors: Sequence[Tensor]) -> None:
+    if (device := next((tensor.device for tensor in tensors if tensor.is_cuda), None)) is not None:
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise CollectiveError(
+                    f"{kind} cannot be captured in a CUDA graph, as it goes through host memory. Call it outside the "
+                    "graph, or on an NCCL group whose ranks are all on one machine."
+                )
+
+
+class ProcessGroup(Base):
     def __init__(self, rank: Rank, ranks: Sequence[int], store: Store, timeout: float | None) -> None:
         """`ranks` are the members' global ranks, in the group's order."""
         self._position = list(ranks).index(rank.seat.rank)
-        super().__init__(self._position, len(ranks))  # type: ignore[call-arg]  # the form for subclasses
-        self._store = store
-        self._rank, self._ranks, self._timeout = rank, tuple(ranks), timeout
-        # Its members have made as many groups of these ranks before, whatever other groups each belongs to.
-        self._id = f"{self._ranks} {rank.groups[self._ranks]}".encode()
-        rank.groups[self._ranks] += 1
-        self._name = self._description = ""
-        self._coalescing: list[Work] | None = None
+        super().__init__(self._position, len(ranks), store, timeout)
+        self._rank, self._ranks, self._id = rank, tuple(ranks), rank.name_group(ranks)
         self._streak = Streak()
-        self.on_shutdown: Callable[[], object] = lambda: None
+        self._is_aborted = False
 
     def _start(
         self, kind: str, parts: Sequence[_Part], results: Sequence[Tensor], opts: Any = None, **fields: Any
     ) -> dist.Work:
         """`fields` are those of each `Call`, but for `op`, which is torch's."""
+        if self._is_aborted:
+            raise CollectiveError("this process group has been aborted.")
+        _check_not_capturing(kind, [tensor for part in parts for tensor in (*part.inputs[:1], *part.outputs[:1])])
         op, factor = operation(fields.pop("op")) if "op" in fields else ("", None)
         blank = Call(kind, self._id, fields.pop("ranks", self._ranks), op=op, rank=self._rank.seat.rank, **fields)
-        timeout = getattr(opts, "timeout", None)
-        seconds = timeout.total_seconds() if timeout and timeout > datetime.timedelta(0) else self._timeout
-        work, streams, requests = Work(results, len(parts)), Streams.capture(), []
+        work, streams, seconds, requests = Work(results, len(parts)), Streams.capture(), self._limit(opts), []
         if self._streak.is_over:
             self._streak = Streak()
         streak = Streak() if is_message(blank) else self._streak
@@ -93,10 +98,9 @@ class ProcessGroup(dist.ProcessGroup):
             requests.append(Request(call, reads, make_inputs, outputs, seconds, streams, work, streak))
         for request in requests:
             self._rank.enqueue(request)
-        if self._coalescing is not None:
-            self._coalescing.append(work)
         work.ranks = self._ranks
-        return work if ANY_RANK in blank.ranks else work.for_torch()  # only Python receives from any rank
+        self._note(work)
+        return work
 
     def _each(self, tensors: Sequence[Tensor] | Sequence[Sequence[Tensor]]) -> list[Tensor]:
         if len(row := flattened(tensors)) != self.size():
@@ -111,8 +115,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_opaque
     def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = None) -> dist.Work:
-        parts = [_Part([tensor], [tensor]) for tensor in listed(tensors)]
-        return self._start("all_reduce", parts, listed(tensors), opts, op=opts if op is None else op)
+        tensors, op = listed(tensors), opts if op is None else op
+        if tensors and all(tensor.is_sparse for tensor in tensors):
+            return self._allreduce_sparse(tensors, opts, op)
+        return self._start("all_reduce", [_Part([tensor], [tensor]) for tensor in tensors], tensors, opts, op=op)
+
+    def _allreduce_sparse(self, tensors: list[Tensor], opts: Any, op: Any) -> dist.Work:
+        _check_not_capturing("all_reduce", tensors)
+        for tensor in tensors:
+            _sparse.all_reduce(
+                tensor, operation(op)[0], self.size(), lambda *sides: self.allgather_coalesced(*sides, opts).wait()
+            )
+        return Work(tensors, 0)
 
     @_opaque
     def broadcast(self, tensors: Tensors, opts: Any = None, *, root: int | None = None) -> dist.Work:
@@ -162,6 +176,12 @@ class ProcessGroup(dist.ProcessGroup):
         root = self._root(opts)
         part = _Part([only(inputs)], self._each(outputs) if root == self._position else [])
         return self._start("gather", [part], part.outputs, opts, root=root)
+
+    @_opaque
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        part = _Part([input], pieces(output, input, self.size()) if root == self._position else [])
+        return self._start("gather", [part], [output], opts, root=root)
 
     @_opaque
     def scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> dist.Work:
@@ -216,54 +236,11 @@ class ProcessGroup(dist.ProcessGroup):
     all_gather_single_coalesced = _allgather_base = allgather_into_tensor_coalesced = all_gather_single
     reduce_scatter_single_coalesced = _reduce_scatter_base = reduce_scatter_tensor_coalesced = reduce_scatter_single
     alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
 
-    def _start_coalescing(self, device: torch.device) -> None:
-        self._coalescing = []
-
-    def _end_coalescing(self, device: torch.device) -> dist.Work:
-        works, self._coalescing = self._coalescing or [], None
-        return Work.of_all(works).for_torch()
-
-    def shutdown(self) -> None:
-        self.on_shutdown()
-
-    abort = shutdown
-
-    # What torch keeps in a group's C++ backend
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    name = _get_backend_name = getBackendName
-
-    def _get_backend(self, device: torch.device) -> Any:
-        return _NoBackend()
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device(kind) for kind in device_types()]
-
-    def get_group_store(self) -> Store:
-        return self._store
-
-    def _get_sequence_number_for_group(self) -> int:
-        return 0
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def _set_group_name(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def _set_group_desc(self, description: str) -> None:
-        self._description = description
-
-    group_name = property(getGroupName)
-    group_desc = property(getGroupDesc)
-
-
-def device_types() -> list[str]:
-    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    def abort(self) -> None:
+        """The other ranks may have its unfinished calls already, so those can only end with the job."""
+        self._is_aborted = True
+        if self._unfinished():
+            self._rank.seat.fail(f"rank {self._rank.seat.rank} aborted a process group that had unfinished calls.")
+        self.shutdown()

@@ -21,7 +21,7 @@ from p2psync._collectives.job.operation import Submission, Verdict
 from p2psync._errors import out_of_threads
 from p2psync._signals import Flag, start_thread
 from p2psync._staging import Streams
-from p2psync.distributed import _background, _work
+from p2psync.distributed import _background
 from p2psync.distributed._client import JobClient
 from p2psync.distributed._order import Order, Region, Step, regions
 from p2psync.distributed._work import CollectiveError, Work
@@ -74,8 +74,7 @@ class Rank:
 
     def __init__(self, seat: JobClient) -> None:
         self.seat = seat
-        self.groups: Counter[tuple[int, ...]] = Counter()
-        """How many it has made, of each set of ranks."""
+        self._groups: Counter[tuple[int, ...]] = Counter()
         self.on_call: Callable[[Call], object] = lambda _: None
         """Called on the script's thread."""
         self._process = os.getpid()
@@ -90,6 +89,11 @@ class Rank:
         self._is_closed = self._has_all = False
         self._untold: str | None = None
         start_thread(threading.Thread(target=self._submit_all, name="p2psync collectives", daemon=True))
+
+    def name_group(self, ranks: Sequence[int]) -> bytes:
+        """A new group's members have made as many of these ranks before, whatever other groups each belongs to."""
+        self._groups[members := tuple(ranks)] += 1
+        return f"{members} {self._groups[members]}".encode()
 
     def enqueue(self, request: Request) -> None:
         if self._is_closed or os.getpid() != self._process:
@@ -110,6 +114,7 @@ class Rank:
         unfinished.add(request.number)
         request.work.on_blocked.append(functools.partial(self._soon, self._note_blocked, request.number))
         request.work.on_raised.append(request.streak.end)
+        request.work.on_untold = self._end_untold
         self._soon(self._add, request, inputs, outputs)
 
     def close(self) -> None:
@@ -215,7 +220,7 @@ class Rank:
             progress.error = error
             is_due = write.release()
             progress.has_ended = error is not None and not is_due
-            tell = functools.partial(self._tell, progress.request.work, error) if progress.has_ended else None
+            tell = functools.partial(progress.request.work.finish_part, error) if progress.has_ended else None
         if is_due:
             self._write_soon(write)
         elif tell and not _background.start(tell):
@@ -263,10 +268,9 @@ class Rank:
         if progress.has_ended:
             pass_on()
         else:
-            self._tell(request.work, error, pass_on)
+            request.work.finish_part(error, pass_on)
 
-    def _tell(self, work: Work, error: Exception | None, then: Callable[[], object] = lambda: None) -> None:
-        if error is not None and not _work.KEEPS_PYTHON_WORK and self._untold is None:
+    def _end_untold(self, error: BaseException) -> None:
+        if self._untold is None:
             self._untold = f"{error} Under torch 2.6 a script cannot catch that, so it ends the job."
             self.seat.fail(self._untold)
-        work.finish_part(error, then)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import threading
@@ -18,7 +19,6 @@ from p2psync._signals import Flag
 # A wait this long is told to the other machines, in case their ranks are waiting for this one elsewhere.
 _BLOCKED_S = 1.0
 # Earlier, C++ keeps only its own half of a `Work` from Python, and waits on that for ever.
-# What stands in for it there has a `wait` that never raises.
 KEEPS_PYTHON_WORK = torch.__version__ >= "2.7"
 
 _Then = Callable[[], object]
@@ -26,6 +26,17 @@ _Then = Callable[[], object]
 
 class CollectiveError(SyncError, dist.DistBackendError):
     """A collective has failed, and has left its tensors as they were. It is a `RuntimeError`, as torch's are."""
+
+
+class _Holder(dist.ProcessGroup):
+    """C++ wraps the `Work` that a Python group gives it in one that keeps the Python half alive."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]  # the form for subclasses
+        self._work = work
+
+    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+        return self._work
 
 
 class Work(dist.Work):
@@ -38,6 +49,7 @@ class Work(dist.Work):
         self._parts = parts
         self._lock = threading.Lock()
         self._done = Flag()
+        self._has_stand_in = False
         self._error: BaseException | None = None
         self._heralds: list[Callable[[_Then], object]] = []  # each marks a future or a whole as done, and goes on
         self.ranks: Sequence[int] = ()
@@ -47,6 +59,8 @@ class Work(dist.Work):
         """Called now and then while the main thread waits, and will do nothing else."""
         self.on_raised: list[Callable[[], object]] = []
         """Called when the script learns of its failure."""
+        self.on_untold: Callable[[BaseException], object] = lambda _: None
+        """Called with a failure that the script cannot learn of."""
         if not parts:
             self._done.set()
 
@@ -82,8 +96,12 @@ class Work(dist.Work):
                 return self._heralds.append(herald)
         herald(lambda: None)
 
-    def for_torch(self) -> dist.Work:
-        return self if KEEPS_PYTHON_WORK else _create_work_from_future(self.get_future())
+    def boxed(self) -> Any:
+        """For C++ to own."""
+        if KEEPS_PYTHON_WORK:
+            return dist.ProcessGroup.barrier(_Holder(self), dist.BarrierOptions()).boxed()
+        self._has_stand_in = True  # whose `wait` never raises
+        return _create_work_from_future(self.get_future()).boxed()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         is_final = not timeout and threading.current_thread() is threading.main_thread()
@@ -103,8 +121,11 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> Any:
-        for tell in self.on_raised if self._error is not None else ():
-            tell()
+        if self._error is not None:
+            if self._has_stand_in:
+                self.on_untold(self._error)
+            for tell in self.on_raised:
+                tell()
         return self._error
 
     def result(self) -> list[torch.Tensor]:
@@ -119,11 +140,12 @@ class Work(dist.Work):
     def _source_rank(self) -> int:
         return self.ranks.index(self.source)
 
+    def _devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(tensor.device for tensor in self._tensors if tensor.is_cuda))
+
     def get_future(self) -> torch.futures.Future[Any]:
         # With its devices named, a future orders its callbacks' kernels against the streams of those who wait for it.
-        future: torch.futures.Future[Any] = torch.futures.Future(
-            devices=list({t.device for t in self._tensors if t.is_cuda})
-        )
+        future: torch.futures.Future[Any] = torch.futures.Future(devices=list(self._devices()))
         # To C++, an exception that is set looks like a result, and DDP crashes on it. One that is raised does not.
         raising = future.then(lambda settled: settled.value())
         next_steps: list[_Then] = []
@@ -134,10 +156,12 @@ class Work(dist.Work):
     def _settle(self, future: torch.futures.Future[Any], next_steps: list[_Then], then: _Then) -> None:
         next_steps.append(then)
         try:
-            if (error := self.exception()) is None:
-                future.set_result(self._tensors)
-            else:
-                future.set_exception(error)
+            # Torch goes back to this thread's device after each event and callback, which makes a context there.
+            with torch.cuda.device(devices[0]) if (devices := self._devices()) else contextlib.nullcontext():
+                if (error := self.exception()) is None:
+                    future.set_result(self._tensors)
+                else:
+                    future.set_exception(error)
         finally:
             _take_all(next_steps)
 

@@ -198,7 +198,8 @@ def test_a_gathered_tensor_can_still_be_freed_and_is_no_news_to_autograd(world):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda group: group.allreduce(torch.ones(2).to_sparse()),
+        lambda group: group.allreduce(torch.ones(2).to_sparse(), options(reduceOp=ReduceOp.MAX)),
+        lambda group: group.broadcast(torch.ones(2).to_sparse(), 0),
         lambda group: group.allreduce(torch.ones(2), options(reduceOp=ReduceOp.BOR)),
         lambda group: group.allgather([[torch.ones(2)]], [torch.ones(2)]),
         lambda group: group.all_gather_single(torch.ones(5), torch.ones(2)),

@@ -66,6 +66,7 @@ except RuntimeError as error:
     assert "rank 0 waits in barrier() for rank" in str(error) and "in all_reduce(float16[1], op=SUM)" in str(error)
 fresh = dist.new_group()
 dist.monitored_barrier(fresh)
+del pair  # it is gloo's, which listens on loopback
 dist.destroy_process_group()
 dist.init_process_group(init_method="tcp://127.0.0.1:1", rank=rank, world_size=3)
 dist.barrier()

@@ -146,7 +146,7 @@ def test_where_torch_cannot_raise_a_failure_it_ends_the_job(make_world, monkeypa
     monkeypatch.setattr("p2psync.distributed._work.KEEPS_PYTHON_WORK", False)
 
     def check(group, rank):
-        group.allreduce(torch.ones(1 + rank)).wait()
+        dist.Work.unbox(group.allreduce(torch.ones(1 + rank)).boxed()).wait()  # as C++ does
         with pytest.raises(RuntimeError, match="ends the job"):
             group.allreduce(torch.ones(1))
 
