@@ -15,3 +15,14 @@ def test_diloco_lowers_the_loss_and_leaves_both_machines_with_the_same_weights(t
     one, other = (re.findall(r"loss (\S+), weights (\w+)", launcher.finish().out) for launcher in (first, second))
     (loss_before, weights_before), (loss, weights) = one
     assert one == other and weights != weights_before and float(loss) < float(loss_before)
+
+
+def test_hybrid_sharding_uses_gloo_within_each_machine_and_keeps_the_replicas_equal(tmp_path, stack):
+    script = "--nproc-per-node", 2, ROOT / "examples" / "hybrid_sharding.py", "--steps", 3, "--width", 32
+    on_the_cpu = {"environment": {"CUDA_VISIBLE_DEVICES": ""}}
+    first = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--nnodes", 2, *script, **on_the_cpu)))
+    second = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--join", first.ticket, *script, **on_the_cpu)))
+    out = first.finish().out + second.finish().out
+    assert out.count("gloo within this machine, p2psync across machines") == 4
+    before, after = (re.findall(rf"loss (\S+), weights (\w+) {when}", out) for when in ("at the start", "after"))
+    assert before == before[:1] * 4 and after == after[:1] * 4 and float(after[0][0]) < float(before[0][0])
