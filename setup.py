@@ -37,7 +37,8 @@ setup(
             depends=sources("*.h", "*.cu"),
             include_dirs=[str(CSRC)],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
+            # A fused multiply-add would round differently on the processors that have one.
+            extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["dl"],
             py_limited_api=True,

@@ -11,6 +11,7 @@
 #include "codec/functions.h"
 #include "copy.h"
 #include "cuda/runtime.h"
+#include "fold/functions.h"
 #include "kernel_source.h"  // written by setup.py
 #include "pulse.h"
 #include "records.h"
@@ -174,6 +175,7 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 PyMethodDef functions[] = {
     {"architecture", translating_errors<architecture>, METH_VARARGS, nullptr},
     {"copy", translating_errors<copy_tensors>, METH_VARARGS, nullptr},
+    {"fold", translating_errors<fold::fold>, METH_VARARGS, nullptr},
     {"is_capturing", translating_errors<is_capturing>, METH_VARARGS, nullptr},
     {"load_driver", translating_errors<load_driver>, METH_VARARGS, nullptr},
     {"open_device", translating_errors<open_device>, METH_VARARGS, nullptr},

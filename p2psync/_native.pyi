@@ -29,6 +29,23 @@ def copy(
     have all later ones on its device. All devices must come from one runtime.
     """
 
+def fold(
+    op: str,
+    dtype: str,
+    shares: list[memoryview],
+    out: memoryview,
+    divisor: float = 1,
+    weights: list[float] = ...,
+    vectorised: bool = True,
+    /,
+) -> None:
+    """Combine the shares in their order, and divide. `out` may be one of them. A large fold releases the GIL once.
+
+    `op` is SUM, PRODUCT, MIN, MAX, BAND, BOR, BXOR, or MEAN with a positive weight for each share. `dtype` is torch's
+    name. Narrow floats are computed in float32 and rounded once. The result has the same bits on any CPU.
+    Raises ValueError if the arguments do not fit each other.
+    """
+
 def load_driver(library: str, pinned_limit: int, /) -> _Runtime: ...
 def architecture(runtime: _Runtime, index: int, /) -> int:
     """The device's compute capability: 90 for 9.0."""
