@@ -41,7 +41,7 @@ def fold(
 ) -> None:
     """Combine the shares in their order, and divide. `out` may be one of them. A large fold releases the GIL once.
 
-    `op` is SUM, PRODUCT, MIN, MAX, BAND, BOR, BXOR, or MEAN with a positive weight for each share. `dtype` is torch's
+    `op` is SUM, PRODUCT, MIN, MAX, BAND, BOR, BXOR, or MEAN with a non-zero weight for each share. `dtype` is torch's
     name. Narrow floats are computed in float32 and rounded once. The result has the same bits on any CPU.
     Raises ValueError if the arguments do not fit each other.
     """

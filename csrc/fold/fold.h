@@ -12,7 +12,7 @@ enum class Op { kSum, kProduct, kMin, kMax, kAnd, kOr, kXor, kMean };
 struct Task {
   Op op;
   std::vector<const char*> shares;  // at least one. None needs to be aligned.
-  std::vector<double> weights;      // for a mean: one for each share, and all positive
+  std::vector<double> weights;      // for a mean: one for each share, and none zero
   double divisor;                   // positive
   char* out;                        // it may be one of the shares
   size_t size;                      // of each, in bytes

@@ -48,7 +48,7 @@ PyObject* fold(PyObject* arguments) {
     if (share.size() != out.size()) throw std::invalid_argument("a share has another length");
     const double weight = task.op == Op::kMean ? PyFloat_AsDouble(checked(PyList_GetItem(weights, i))) : 1;
     checked(!PyErr_Occurred());
-    if (!(weight > 0 && std::isfinite(weight))) throw std::invalid_argument("a weight is not positive");
+    if (weight == 0 || !std::isfinite(weight)) throw std::invalid_argument("a weight is zero or not finite");
     task.shares.push_back(share.data());
     task.weights.push_back(weight);
   }

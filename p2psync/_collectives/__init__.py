@@ -1,4 +1,5 @@
 """Collectives over lanes: hivemind's rounds (`averaging`) and torch.distributed's (`job`).
 
-Both cut their tensors into chunks, send them over a `channel` to each peer, and combine them in a `Reduction`.
+Both are an `exchange` of chunks over a channel to each peer. They differ in who takes part in each chunk, in the
+arithmetic, and in whether they go on without a member that fails.
 """

@@ -1,6 +1,7 @@
 """Averaging rounds between real nodes, without hivemind."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import secrets
 
@@ -8,8 +9,9 @@ import pytest
 import torch
 
 from p2psync._collectives.averaging.chunks import Exact, Round, TensorPart, cut
-from p2psync._collectives.averaging.member import Member, Outcome
-from p2psync._collectives.averaging.reducer import Reducer
+from p2psync._collectives.averaging.member import Member
+from p2psync._collectives.averaging.progress import Outcome, verdict
+from p2psync._collectives.exchange import CHUNK_BYTES
 from p2psync._node import api
 
 PART = 1 << 17
@@ -22,18 +24,19 @@ class Group:
         for name, core in self.cores.items():
             dial = functools.partial(self._dialer, name)
             parts = core.network, core.server, core.stager, core.settings
-            self.members[name] = Member("averaging", *parts, Reducer(lambda _: True), dial)
+            self.members[name] = Member("averaging", *parts, lambda _: True, dial)
 
     def _dialer(self, name, other):
         return self.cores[name].dialer(self.cores[other].ticket(self.members[other].grant(name)))
 
-    def average(self, tensors, timeout=None):
-        """A member whose tensor is None stays away."""
+    def average(self, tensors, timeout=None, **each):
+        """A member whose tensor is None stays away. `each` has every member's value for a field of its round."""
         round_id = secrets.token_bytes(16)
 
         def take_part(name, tensor):
             spans = [cut(map(TensorPart, span.split(PART))) for span in tensor.chunk(len(self.cores))]
             round_ = Round(round_id, name, dict(zip(self.cores, spans, strict=True)), 1.0, 1, Exact(), timeout, timeout)
+            round_ = dataclasses.replace(round_, **{field: values[int(name)] for field, values in each.items()})
             self.cores[name].run(functools.partial(self.members[name].average, round_, outcome := Outcome()))
             return outcome
 
@@ -56,7 +59,7 @@ def test_every_member_ends_with_the_mean_and_its_figures(make_node):
         for outcome in outcomes:
             assert outcome.averaged_share == 1 and len(outcome.members) == 2
             for figures in outcome.members.values():
-                assert figures.path == "direct" and not figures.failures
+                assert figures.path == "direct" and not figures.error
                 assert figures.received_bytes > 2 / 3 * mean.nbytes and figures.sent_bytes > mean.nbytes / 3
 
 
@@ -76,4 +79,69 @@ def test_a_member_that_stays_away_is_named_and_its_span_is_not_counted(make_node
         absent = outcome.members.pop(b"2")
         (present,) = outcome.members.values()
         assert outcome.averaged_share == pytest.approx(2 / 3)
-        assert "left 100% of its part unaveraged" in absent.failures[0] and absent.waited > 1 and not present.failures
+        assert "left 100% of its part unaveraged" in absent.error and absent.waited > 1 and not present.error
+
+
+@pytest.mark.parametrize("alpha", [1, 0.25, 1.5])
+def test_strided_tensors_are_read_and_written_in_their_own_places(make_node, alpha):
+    matrices = [torch.tensor([[1.0, 100]] * 4), torch.tensor([[5.0, 100]] * 4)]
+    Group([make_node(), make_node()]).average([matrix[:, 0] for matrix in matrices], alpha=[alpha, 1])
+    assert [matrix.tolist() for matrix in matrices] == [[[1 + 2 * alpha, 100]] * 4, [[3, 100]] * 4]
+
+
+def test_values_that_all_members_have_alike_keep_their_bits(make_node):
+    (tensor,) = gradients(1, 1000)
+    Group([make_node() for _ in range(3)]).average(copies := [tensor.clone() for _ in range(3)], weight=[1.0, 0.3, 7.0])
+    assert all(torch.equal(copy, tensor) for copy in copies)
+
+
+def test_a_span_that_is_larger_than_the_window_is_averaged(make_node, monkeypatch):
+    monkeypatch.setattr("p2psync._collectives.averaging.progress._WINDOW_BYTES", 1)
+    mean = torch.stack(tensors := gradients(3, 3 << 20)).mean(0)
+    Group([make_node() for _ in tensors]).average(tensors)
+    torch.testing.assert_close(tensors[2], mean)
+
+
+def test_members_that_cut_differently_say_so_and_keep_their_values(make_node):
+    tensors = gradients(2, 1000)[:1] + gradients(1, 2000)
+    for outcome in Group([make_node(), make_node()]).average(copies := [tensor.clone() for tensor in tensors]):
+        assert all("other parts" in figures.error for figures in outcome.members.values())
+    assert all(map(torch.equal, tensors, copies))
+
+
+class Broken(Exact):
+    def reduce(self, *_):
+        raise MemoryError("no room for the mean")
+
+
+def test_a_fault_in_the_arithmetic_ends_the_round_with_that_error(make_node):
+    with pytest.raises(MemoryError, match="no room"):
+        Group([make_node(), make_node()]).average(gradients(2, 1000), coding=[Broken(), Exact()])
+
+
+def test_parts_are_cut_into_chunks_as_the_protocol_says():
+    half = CHUNK_BYTES // 8
+    sizes = [half, half, 1, 0, 3 * half, 5]
+    parts = [TensorPart(torch.empty(size)) for size in sizes] + [TensorPart(torch.empty(5, dtype=torch.bfloat16))]
+    assert [chunk.numel for chunk in cut(parts)] == [2 * half, 1, 3 * half, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("has_begun", "is_silent", "lanes", "timeout", "stall", "seconds"),
+    [
+        (False, False, 4, None, 30, None),  # it is not triggered yet
+        (False, False, 4, 7, 30, 7),
+        (False, True, 0, None, None, None),  # nobody can dial a client
+        (False, True, 4, None, 30, 30),
+        (True, True, 0, None, 30, 5),
+        (True, True, 4, None, 30, 30),
+        (True, True, 4, 60, 30, 60),
+        (True, False, 1, 2, 30, None),
+    ],
+)
+def test_a_member_is_given_up_when_the_manual_says(has_begun, is_silent, lanes, timeout, stall, seconds):
+    def after(n):
+        heard_for, quiet = n if has_begun else None, n * is_silent
+        return verdict(waited=n, heard_for=heard_for, quiet=quiet, lanes=lanes, timeout=timeout, stall=stall)
+
+    assert next(filter(after, range(200)), None) == seconds

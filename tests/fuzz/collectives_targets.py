@@ -47,9 +47,7 @@ def pieces(data):
             inbox.store(piece, fill)
 
 
-@target(
-    *map(averaging.encode, [averaging.Share(b"r", b"l", 0, 1.0, 4), averaging.Mean(b"r", 0), averaging.Refusal(b"r")])
-)
+@target(*map(averaging.encode, [averaging.Values(b"r", b"l", 1.0, 0, 4), averaging.Begun(b"r"), averaging.Left(b"r")]))
 def averaging_heads(data):
     averaging.decode(data)
 

@@ -10,7 +10,7 @@ from hivemind.compression import Float16Compression, NoCompression, ScaledFloat1
 from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils import MSGPackSerializer
 
-from p2psync._collectives.averaging.chunks import Chunk, TensorPart
+from p2psync._collectives.averaging.chunks import Chunk, TensorPart, Weighted
 from p2psync._format import manifest
 from p2psync._options import Settings
 from p2psync._packing import pack
@@ -135,6 +135,6 @@ def _chunk():
 @target(*(Lossy(codec).share(_chunk(), 1) for codec in (Float16Compression(), ScaledFloat16Compression())))
 def compressed_shares(data):
     coding = Lossy(None)
-    values, answer = coding.read(_chunk(), memoryview(data), 1)
-    assert values.shape == (7,) and answer(values.float())
-    coding.apply(_chunk(), memoryview(data), 1)
+    parts = coding.read(_chunk(), memoryview(data))
+    assert coding.reduce(_chunk(), 1, {b"a": Weighted(parts, 1)}, memoryview(bytearray(28)))(b"a")
+    coding.apply(_chunk(), parts, 1)

@@ -210,12 +210,12 @@ def test_lanes_carry_over_to_the_next_round(peers, run):
     assert before & set(peers[0].run(connections))
 
 
-def when_midway(peer, action, *args):
-    """Run `action` once a third of this peer's values have been averaged."""
+def when_midway(peer, action, *args, share=1 / 3):
+    """Run `action` once that share of this peer's values has been averaged."""
     [tensor], [original] = peer.averager._averaged_tensors, [peer.averager._averaged_tensors[0][::4096].clone()]
 
     def watch():
-        wait_until(lambda: (tensor[::4096] != original).float().mean() > 1 / 3, 60)
+        wait_until(lambda: (tensor[::4096] != original).float().mean() > share, 60)
         action(*args)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -254,8 +254,8 @@ def test_lanes_that_drop_midway_lose_nothing(peers, run, compression):
     assert_on_lanes(peers)
 
 
-def signal_self_midway(peer, number):
-    when_midway(peer, os.killpg, 0, number)
+def signal_self_midway(peer, number, share):
+    when_midway(peer, os.killpg, 0, number, share=share)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_a_member_that_fails_midway_costs_only_its_own_part(peers, make_peer, ru
     # The shares of the three kinds depend on when the signal lands, so the round is made long.
     form(group, run, specs, node_options={"upload_limit": 4e6}, **options)
     failing = group[2].id()
-    group[2].run(signal_self_midway, number)
+    group[2].run(signal_self_midway, number, 1 / 3 if "stock" in options else 1 / 6)  # our shares all go first
     group[2].begin(step, weight=3)
     for seed, [result] in enumerate(average(group[:2], [1, 2])):
         [own] = tensors_of_as_double(specs, seed)

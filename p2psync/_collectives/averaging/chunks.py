@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from blake3 import blake3
 
+from p2psync import _native
+from p2psync._channel import new_buffer
 from p2psync._codec import Element
-from p2psync._collectives.reduction import CHUNK_BYTES, SERIAL
+from p2psync._collectives.exchange import CHUNK_BYTES, Payload
 from p2psync._errors import ProtocolError
+from p2psync._format.dtypes import DTYPE_NAMES
 from p2psync._packing import pack
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorPart(NamedTuple):
@@ -25,58 +29,61 @@ class TensorPart(NamedTuple):
     """For the `Coding`."""
 
 
+class Weighted(NamedTuple):
+    values: Any
+    weight: float
+
+
+def raw(values: torch.Tensor) -> memoryview:
+    return values.view(torch.uint8).numpy().data
+
+
+def mean_of(dtype: torch.dtype, shares: Iterable[Weighted], out: memoryview) -> memoryview:
+    """Of raw values, of which some have weight. If only one share has, the mean has its bits."""
+    counted = [share for share in shares if share.weight]
+    _native.fold("MEAN", DTYPE_NAMES[dtype], [s.values for s in counted], out, 1, [s.weight for s in counted])
+    return out
+
+
 class Chunk:
-    """Consecutive parts of one dtype. A flat tensor of `numel` values stands for all of them."""
+    """Consecutive parts of one dtype. It leaves torch out of its work, or every lane would start a team of threads."""
 
     def __init__(self, parts: Sequence[TensorPart]) -> None:
         self.parts = parts
-        self.dtype = parts[0].values.dtype
-        self.numel = sum(part.values.numel() for part in parts)
+        first = parts[0].values
+        self.dtype, self.numel = first.dtype, sum(part.values.numel() for part in parts)
         self.nbytes = self.numel * self.dtype.itemsize
+        pairs = itertools.pairwise(part.values for part in parts)
+        is_flat = first.is_contiguous() and all(itertools.starmap(_follows, pairs))
+        self._flat = raw(first.as_strided((self.numel,), (1,))) if is_flat else None
 
-    def values(self) -> torch.Tensor:
-        """Flat, and in the tensor's own memory if it lies there in one piece."""
-        first = self.parts[0].values
-        pairs = itertools.pairwise(part.values for part in self.parts)
-        if first.is_contiguous() and all(itertools.starmap(_follows, pairs)):
-            return first.as_strided((self.numel,), (1,))
-        flat = torch.empty(self.numel, dtype=self.dtype)
-        own, pieces = self._pieces(flat)
-        torch._foreach_copy_(pieces, own)
+    def values(self) -> memoryview:
+        """Raw, and in the tensor's own memory if they lie there in one piece."""
+        if self._flat is not None:
+            return self._flat
+        for own, piece in self._pieces(flat := new_buffer(self.nbytes)):
+            piece[:] = own
         return flat
 
-    def move_towards(self, mean: torch.Tensor, alpha: float) -> None:
-        _blend(*self._pieces(converted(mean, self.dtype)), alpha)
+    def move_towards(self, mean: memoryview, alpha: float) -> None:
+        """With an `alpha` of 1 it is a copy, so that members end with the same bits."""
+        if self._flat is not None or alpha != 1:
+            own = self.values()
+            mean = mean_of(self.dtype, [Weighted(own, 1 - alpha), Weighted(mean, alpha)], own)
+        for own, piece in self._pieces(mean) if self._flat is None else ():
+            own[:] = piece
 
-    def _pieces(self, flat: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        own = [piece for part in self.parts for piece in part.values.split(SERIAL)]
-        return own, list(flat.split([piece.numel() for piece in own]))
+    def _pieces(self, flat: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
+        """Each part, and its place in the flat values."""
+        for part in self.parts:
+            own = part.values.view(_INTEGERS[self.dtype.itemsize]).numpy().data
+            yield own, flat[: own.nbytes].cast(own.format)
+            flat = flat[own.nbytes :]
 
 
 def _follows(one: torch.Tensor, other: torch.Tensor) -> bool:
     same_storage = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
     return same_storage and other.is_contiguous() and one.data_ptr() + one.nbytes == other.data_ptr()
-
-
-def _blend(targets: list[torch.Tensor], values: list[torch.Tensor], share: float) -> None:
-    """One call, and so one wait for the GIL. A whole share is a copy, so that members end with the same bits."""
-    if share == 1:
-        torch._foreach_copy_(targets, values)
-    else:
-        torch._foreach_lerp_(targets, values, share)
-
-
-def blend(target: torch.Tensor, values: torch.Tensor, share: float) -> None:
-    """Move a flat tensor by this share of the way to other values."""
-    values = values if share == 1 else converted(values, target.dtype)
-    _blend(list(target.split(SERIAL)), list(values.split(SERIAL)), share)
-
-
-def converted(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if values.dtype == dtype:
-        return values
-    blend(result := torch.empty(values.shape, dtype=dtype), values, 1)
-    return result
 
 
 def cut(parts: Iterable[TensorPart]) -> list[Chunk]:
@@ -93,10 +100,6 @@ def cut(parts: Iterable[TensorPart]) -> list[Chunk]:
     return [Chunk(group) for group in groups]
 
 
-Answer = Callable[[torch.Tensor], bytes | memoryview]
-"""Makes the answer to one share, from the chunk's mean."""
-
-
 class Coding(Protocol):
     """How chunks look on the wire. It raises `ProtocolError` for data that it cannot read."""
 
@@ -106,16 +109,17 @@ class Coding(Protocol):
     def element(self, chunk: Chunk) -> Element | None:
         """For the lossless codec, if that can gain anything."""
 
-    def share(self, chunk: Chunk, weight: float) -> bytes | memoryview: ...
+    def share(self, chunk: Chunk, weight: float) -> Payload: ...
 
-    def read(self, chunk: Chunk, data: memoryview, weight: float) -> tuple[torch.Tensor, Answer]:
-        """A share's values, which may lie in `data`. They need not be right if they have no weight."""
+    def read(self, chunk: Chunk, data: memoryview) -> Any:
+        """A share or an answer that is not empty."""
 
-    def apply(self, chunk: Chunk, answer: memoryview, alpha: float) -> None: ...
+    def reduce(
+        self, chunk: Chunk, weight: float, shares: Mapping[bytes, Weighted], out: memoryview
+    ) -> Callable[[bytes], Payload]:
+        """Write the raw mean of this member's values and those shares to `out`. Returns each sender's answer."""
 
-
-def _raw(values: torch.Tensor) -> memoryview:
-    return values.view(torch.uint8).numpy().data
+    def apply(self, chunk: Chunk, answer: Any, alpha: float) -> None: ...
 
 
 class Exact:
@@ -127,20 +131,22 @@ class Exact:
     def element(self, chunk: Chunk) -> Element | None:
         return Element.of(chunk.dtype)
 
-    def share(self, chunk: Chunk, weight: float) -> bytes | memoryview:
-        return _raw(chunk.values()) if weight else b""
+    def share(self, chunk: Chunk, weight: float) -> Payload:
+        return chunk.values() if weight else b""
 
-    def read(self, chunk: Chunk, data: memoryview, weight: float) -> tuple[torch.Tensor, Answer]:
-        values = self._values(chunk, data) if weight else torch.empty(0)
-        return values, lambda mean: _raw(converted(mean, chunk.dtype))
-
-    def apply(self, chunk: Chunk, answer: memoryview, alpha: float) -> None:
-        chunk.move_towards(self._values(chunk, answer), alpha)
-
-    def _values(self, chunk: Chunk, data: memoryview) -> torch.Tensor:
+    def read(self, chunk: Chunk, data: memoryview) -> memoryview:
         if len(data) != chunk.nbytes:
             raise ProtocolError(f"the peer sent {len(data):,} bytes for a chunk of {chunk.nbytes:,}.")
-        return torch.frombuffer(data, dtype=chunk.dtype)
+        return data
+
+    def reduce(
+        self, chunk: Chunk, weight: float, shares: Mapping[bytes, Weighted], out: memoryview
+    ) -> Callable[[bytes], Payload]:
+        mean_of(chunk.dtype, [Weighted(chunk.values(), weight), *shares.values()], out)
+        return lambda _: out
+
+    def apply(self, chunk: Chunk, answer: memoryview, alpha: float) -> None:
+        chunk.move_towards(answer, alpha)
 
 
 @dataclass

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import trio
 
-from p2psync._channel.health import TICK_S
+from p2psync._channel import Slot
+from p2psync._collectives.averaging import messages
 from p2psync._collectives.averaging.chunks import Round
+from p2psync._collectives.averaging.messages import Begun, Left, Values
 from p2psync._collectives.averaging.partner import Partner
-from p2psync._collectives.averaging.reducer import Reducer
-from p2psync._collectives.averaging.reducer_round import ReducerRound
-from p2psync._collectives.averaging.sending import Sending
-from p2psync._errors import SyncError, naming, ungrouped
+from p2psync._collectives.averaging.progress import Outcome, Progress
+from p2psync._collectives.exchange import FLIGHT_BYTES, MAX_EARLY_BYTES
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
@@ -31,28 +31,8 @@ _CROWD = 16
 _LANES = 60
 # Beyond this many peers, the one that was met longest ago is forgotten, and has to be introduced again.
 _GRANTS_KEPT = 1024
-# Heartbeats and confirmations come to less than this in a tick.
-_CHATTER_BYTES = 2000
-
-
-@dataclass
-class MemberOutcome:
-    path: str | None = None
-    sent_bytes: int = 0
-    """On the wire, since the last round with this member."""
-    received_bytes: int = 0
-    waited: float = 0.0
-    """The seconds for which it owed something and sent nothing, or was the last of several to owe anything."""
-    failures: list[str] = field(default_factory=list)
-    """Each is the rest of a sentence that says what the member has cost the round."""
-
-
-@dataclass
-class Outcome:
-    members: dict[bytes, MemberOutcome] = field(default_factory=dict)
-    """All but this one."""
-    averaged_share: float = 0.0
-    """Of this member's values, those that were averaged with another's."""
+# So many rounds that have yet to begin here are kept, and as many that are over.
+_ROUNDS_REMEMBERED = 64
 
 
 class Member:
@@ -65,13 +45,16 @@ class Member:
         server: Server,
         stager: Stager,
         settings: Settings,
-        reducer: Reducer,
+        is_expecting: Callable[[bytes], bool],
         dialer_for: Callable[[bytes], Dialer],
     ) -> None:
+        """Members that begin a round sooner wait for this one while it `is_expecting` that round's id."""
         self._service = service
         self._network, self._server, self._stager, self._settings = network, server, stager, settings
-        self._reducer = reducer
-        self._dialer_for = dialer_for
+        self._is_expecting, self._dialer_for = is_expecting, dialer_for
+        self._lock = threading.RLock()
+        self._rounds: dict[bytes, Progress] = {}
+        self._past: collections.deque[bytes] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
         self._partners: dict[bytes, Partner] = {}
         self._grants: dict[bytes, bytes] = {}  # the one that was met last comes last
         server.services.register(service, self._serve, grants_only=True)
@@ -91,13 +74,55 @@ class Member:
     def _partner(self, member: bytes) -> Partner:
         if member not in self._partners:
             dialer, pace, spawn = self._dialer_for(member), self._server.pacer(), self._network.spawn
-            self._partners[member] = Partner(member, self._reducer, dialer, self._settings, pace, spawn)
+            self._partners[member] = Partner(
+                functools.partial(self._accept, member), dialer, self._settings, pace, spawn
+            )
             spawn(self._partners[member].run)
         return self._partners[member]
 
     def _part_from(self, member: bytes) -> None:
-        if member in self._partners and not self._partners[member].in_use:
-            self._partners.pop(member).close()
+        with self._lock:
+            if member in self._partners and not self._partners[member].in_use:
+                self._partners.pop(member).close()
+
+    def _accept(self, member: bytes, partner: Partner, data: bytes, size: int) -> Slot | None:
+        """On a lane's thread."""
+        if not isinstance(head := messages.decode(data), Begun | Values | Left):
+            return None
+        with self._lock:
+            if self._partners.get(member) is not partner:  # unconfirmed, the message will come again on a new channel
+                raise ConnectionAbortedError
+            progress = self._find(head.round)
+            if progress is not None and not (progress.exchange.has_begun or self._has_room(size)):
+                progress.dismiss(member)
+            if progress is not None and progress.admits(member):
+                return progress.accept(member, partner, head, size)
+        if not isinstance(head, Left):
+            partner.tell(Left(head.round))
+        return None
+
+    def _has_room(self, size: int) -> bool:
+        """Until a round begins anybody may be a member, so all together get no more room than one."""
+        return sum(each.link.early_received for each in list(self._partners.values())) + size <= MAX_EARLY_BYTES
+
+    def _find(self, round_id: bytes) -> Progress | None:
+        """None if the round is over here, or will never be. Hold the lock."""
+        if round_id not in self._rounds and round_id not in self._past and self._is_expecting(round_id):
+            self._rounds[round_id] = Progress(round_id, self._lock)
+        if (progress := self._rounds.get(round_id)) is None or not progress.exchange.has_begun:
+            self._forget_unexpected()
+        return self._rounds.get(round_id)
+
+    def _forget_unexpected(self) -> None:
+        waiting = [round_id for round_id, progress in self._rounds.items() if not progress.exchange.has_begun]
+        for later, round_id in enumerate(reversed(waiting)):
+            if later >= _ROUNDS_REMEMBERED or not self._is_expecting(round_id):
+                self._end(round_id)
+
+    def _end(self, round_id: bytes) -> None:
+        with self._lock:
+            self._rounds.pop(round_id).close()
+            self._past.append(round_id)
 
     async def average(self, round_: Round, outcome: Outcome) -> None:
         """Cancellation leaves each chunk averaged or untouched. Once this ends, the tensors are not written again.
@@ -108,74 +133,26 @@ class Member:
             if member not in round_.spans and trio.current_time() - partner.used_at > _FORMER_PARTNER_S:
                 self._part_from(member)
         partners = {member: self._partner(member) for member in round_.spans if member != round_.me}
-        outcome.members = {member: MemberOutcome() for member in partners}
         reducers = [member for member in partners if round_.spans[member]]
-        sendings = {member: Sending(round_, member, len(reducers)) for member in reducers}
-        own = self._reduce(round_, partners) if round_.spans[round_.me] else None
-
-        async def send_to(member: bytes, sending: Sending) -> None:
-            channel = partners[member].channel
-            channel.gives_way, channel.most = round_.me < member, max(_LANES // len(reducers), 1)
-            try:
-                await partners[member].send(sending, len(reducers))
-            except SyncError as error:
-                lost = len(sending.unanswered) / len(sending.chunks)
-                outcome.members[member].failures.append(
-                    f"left {lost:.0%} of its part unaveraged: {naming('it', error)}"
-                )
-                if own is not None:
-                    own.senders[member].suspect = True
-
-        try:
-            with ungrouped():
-                async with trio.open_nursery() as timing:
-                    timing.start_soon(_time_waits, outcome, partners, sendings, own)
-                    async with trio.open_nursery() as nursery:
-                        for member, sending in sendings.items():
-                            nursery.start_soon(send_to, member, sending)
-                    if own is not None:
-                        await own.complete.wait()
-                        async with own.judging:
-                            for member, what in own.left_out.items():
-                                outcome.members[member].failures.append(what)
-                    timing.cancel_scope.cancel()
-        except BaseException:
-            if own is not None:
-                own.reduction.abandon()
-                self._reducer.close(own)
-            raise
-        finally:
-            for member, figures in outcome.members.items():
-                figures.path = partners[member].busiest_path()
-                figures.sent_bytes, figures.received_bytes = partners[member].count_bytes()
-            averaged = sum(sending.averaged for sending in sendings.values()) + (own.averaged if own else 0)
-            outcome.averaged_share = averaged / max(1, sum(c.numel for span in round_.spans.values() for c in span))
-            if own is None:
-                self._thin_out(round_)
-
-    def _reduce(self, round_: Round, partners: dict[bytes, Partner]) -> ReducerRound:
-        own = ReducerRound(round_, self._stager.allocate)
-        self._reducer.open(own)
-        uses = contextlib.ExitStack()
-        for partner in partners.values():
-            uses.enter_context(partner.using())
-            partner.invite(own)
-
-        def activity(member: bytes) -> tuple[int, int]:
-            return partners[member].received, partners[member].channel.lanes
+        for member, partner in partners.items():
+            channel, crowd = partner.channel, max(len(reducers), 1)
+            channel.gives_way, channel.crowd, channel.most = round_.me < member, crowd, max(_LANES // crowd, 1)
+            partner.link.allowance = FLIGHT_BYTES // len(partners)
+        memory = self._stager.allocate(sum(chunk.nbytes for chunk in round_.spans[round_.me]))
+        with self._lock:
+            progress = self._rounds.setdefault(round_.id, Progress(round_.id, self._lock))
+            progress.begin(round_, partners, memory, outcome)
+            self._forget_unexpected()
 
         async def watch() -> None:
-            with uses:
-                try:
-                    await own.watch(activity, self._settings.stall_timeout)
-                finally:
-                    self._reducer.close(own)
-                    for partner in partners.values():
-                        partner.dismiss(own)
+            try:
+                await progress.watch(self._settings.stall_timeout)
+            finally:
+                self._end(round_.id)
             self._thin_out(round_)
 
         self._network.spawn(watch)
-        return own
+        await progress.run()
 
     def _thin_out(self, round_: Round) -> None:
         async def part_once_flushed(member: bytes, partner: Partner) -> None:
@@ -189,8 +166,9 @@ class Member:
     async def close(self, patience: float) -> None:
         """The others get this many seconds to collect the answers of a round that is over here."""
         with trio.move_on_after(patience):
-            for own in list(self._reducer.rounds.values()):
-                await own.over.wait()
+            for progress in list(self._rounds.values()):
+                if progress.exchange.has_begun:
+                    await progress.over.wait()
         with trio.move_on_after(1):  # for the word that this member has left its last round
             for partner in list(self._partners.values()):
                 if partner.channel.lanes:
@@ -198,22 +176,3 @@ class Member:
         self._server.services.unregister(self._service)
         while self._partners:
             self._partners.popitem()[1].close()
-
-
-async def _time_waits(
-    outcome: Outcome, partners: dict[bytes, Partner], sendings: dict[bytes, Sending], own: ReducerRound | None
-) -> None:
-    """A reducer whose answers wait for a third member's shares is not blamed for that."""
-
-    def is_late(member: bytes) -> bool:
-        if own is not None:
-            return own.reduction.awaits(member)
-        return member in sendings and not (sendings[member].is_ready or sendings[member].over.is_set())
-
-    while True:
-        before, heard = trio.current_time(), {member: partner.received for member, partner in partners.items()}
-        await trio.sleep(TICK_S)
-        late = [member for member in partners if is_late(member)]
-        for member in late:
-            if partners[member].received - heard[member] < _CHATTER_BYTES or len(late) == 1 < len(partners):
-                outcome.members[member].waited += trio.current_time() - before

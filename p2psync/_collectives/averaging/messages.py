@@ -9,55 +9,34 @@ from p2psync._wire.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Waiting:
-    """The sender has shares for this round. It says so several times a second, until the reducer is `Ready`."""
+class Begun:
+    """The sender has begun the round. It says so several times a second, until the receiver has begun too."""
 
     round: bytes
 
 
 @dataclass(frozen=True)
-class Ready:
-    """The reducer takes shares."""
-
-    round: bytes
-
-
-@dataclass(frozen=True)
-class Share:
-    """A member's values for one chunk of an averaging round, as a payload of `size` bytes."""
+class Values:
+    """For one chunk of a member's span: a share on the way to that member, or the answer on the way back."""
 
     round: bytes
     layout: bytes
-    """A digest of how the member has cut its tensors into chunks."""
-    chunk: int
+    """A digest of how the sender has cut its tensors into chunks."""
     weight: float
-    size: int
-
-
-@dataclass(frozen=True)
-class Mean:
-    """Answers a `Share`. The payload is empty if no member had any weight."""
-
-    round: bytes
+    """The sender's."""
+    span: int
     chunk: int
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """The reducer takes no more of this sender's shares. With no reason, the round has gone on without it."""
+class Left:
+    """The sender will send and take nothing more in this round. It gives a reason if it refuses what it was sent."""
 
     round: bytes
     reason: str = ""
 
 
-@dataclass(frozen=True)
-class Finished:
-    """The sender has left the round."""
-
-    round: bytes
-
-
-Head = Waiting | Ready | Share | Mean | Refusal | Finished | Unknown
+Head = Begun | Values | Left | Unknown
 
 _VOCABULARY = Vocabulary[Head](Head)
 encode = _VOCABULARY.encode

@@ -7,6 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
 from p2psync._channel import Channel, Slot
+from p2psync._collectives.exchange import Link
 from p2psync._collectives.job import matching
 from p2psync._collectives.job.matching import ANY_RANK, describe, name_ranks
 from p2psync._collectives.job.messages import MAX_MESSAGES, Blocked, Call, Control, Failed, Filled, Left
@@ -31,7 +32,8 @@ class Operations:
         self, me: int, machine_of: Sequence[int], channels: Mapping[int, Channel], tell: Callable[[int, Control], None]
     ) -> None:
         """`machine_of` goes by rank. `tell` sends a message to a machine."""
-        self._machine, self._tell = Machine(me, machine_of, channels, tell, self._settle), tell
+        links = {machine: Link(channel) for machine, channel in channels.items()}
+        self._machine, self._tell = Machine(me, machine_of, links, tell, self._settle), tell
         self._lock = self._machine.lock
         self._operations: dict[bytes, Operation] = {}
         self._ended: OrderedDict[bytes, None] = OrderedDict()
@@ -52,7 +54,7 @@ class Operations:
     def is_idle(self) -> bool:
         """Whether no collective is under way that all its ranks have called."""
         with self._lock:
-            return not any(operation.exchange and not operation.missing for operation in self._operations.values())
+            return not any(each.exchange.has_begun and not each.missing for each in self._submitted.values())
 
     @property
     def have_all_left(self) -> bool:
@@ -167,7 +169,8 @@ class Operations:
         """Tell the ranks, if there is a verdict. A failure is kept for those that have yet to call."""
         if not (operation.error or operation.is_complete) or operation.matching is None:
             return
-        submissions, operation.submissions, operation.exchange = operation.submissions, {}, None
+        submissions, operation.submissions = operation.submissions, {}
+        operation.exchange.close()
         for rank, submission in submissions.items():
             del self._submitted[rank, submission.number]
             self._waits.discard(submission)
@@ -193,7 +196,7 @@ class Operations:
     def receive_filled(self, machine: int, filled: Filled) -> None:
         with self._lock:
             if operation := self._operations.get(filled.operation):
-                operation.note_delivered(machine)
+                operation.exchange.recall(machine)
 
     def fail_all(self, reason: str, *, tell_others: bool = False) -> None:
         """Those that this machine's ranks are in, and every later call."""
@@ -216,7 +219,7 @@ class Operations:
         """One of this machine's ranks will call nothing more."""
         with self._lock:
             if rank not in self._gone:
-                for machine in self._machine.channels:
+                for machine in self._machine.links:
                     self._tell(machine, Left(rank, self._calls_sent[rank, machine]))
                 self._leaving[rank] = 0
                 self._notice_leaving(rank)
@@ -231,7 +234,7 @@ class Operations:
         """It has all that it needed, though its last confirmations may never come."""
         with self._lock:
             for operation in list(self._operations.values()):
-                operation.note_delivered(machine)
+                operation.exchange.recall(machine)
 
     def _notice_leaving(self, rank: int) -> None:
         if rank in self._leaving and self._calls_received[rank] >= self._leaving[rank]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
 from hivemind.proto import runtime_pb2
 
-from p2psync._collectives.averaging.chunks import DTYPES, Answer, Chunk
+from p2psync._collectives.averaging.chunks import DTYPES, Chunk, Weighted, mean_of, raw
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._text import printable
 from p2psync.hivemind._codecs import fault_in
@@ -39,20 +39,27 @@ class Lossy:
         except Exception as error:  # it may be the user's
             raise UnsupportedValueError(f"{self._compression!r} failed here: {error}") from error
 
-    def read(self, chunk: Chunk, data: memoryview, weight: float) -> tuple[torch.Tensor, Answer]:
-        codecs, parts = zip(*self._split(chunk, data), strict=True)
+    def reduce(
+        self, chunk: Chunk, weight: float, shares: Mapping[bytes, Weighted], out: memoryview
+    ) -> Callable[[bytes], bytes]:
+        mean = torch.empty(chunk.numel, dtype=torch.promote_types(chunk.dtype, torch.float32))
+        every = [([part.values for part in chunk.parts], weight)]
+        every += [([part for _, part in share.values], share.weight) for share in shares.values() if share.weight]
+        mean_of(mean.dtype, [Weighted(raw(torch.cat(parts).to(mean.dtype)), w) for parts, w in every], raw(mean))
+        out[:] = raw(mean.to(chunk.dtype))
+        means = mean.split([part.values.numel() for part in chunk.parts])
 
-        def answer(mean: torch.Tensor) -> bytes:
-            means = mean.split([part.numel() for part in parts])
-            return _join(serialize_torch_tensor(m - p, codec) for m, p, codec in zip(means, parts, codecs, strict=True))
+        def answer(sender: bytes) -> bytes:
+            pairs = zip(means, shares[sender].values or (), strict=False)
+            return _join(serialize_torch_tensor(mean - part, codec) for mean, (codec, part) in pairs)
 
-        return torch.cat(parts), answer
+        return answer
 
-    def apply(self, chunk: Chunk, answer: memoryview, alpha: float) -> None:
-        for part, (_, difference) in zip(chunk.parts, self._split(chunk, answer), strict=True):
+    def apply(self, chunk: Chunk, answer: list[tuple[int, torch.Tensor]], alpha: float) -> None:
+        for part, (_, difference) in zip(chunk.parts, answer, strict=True):
             part.values.add_(difference, alpha=alpha)
 
-    def _split(self, chunk: Chunk, data: memoryview) -> list[tuple[int, torch.Tensor]]:
+    def read(self, chunk: Chunk, data: memoryview) -> list[tuple[int, torch.Tensor]]:
         """Each part's codec and values."""
         parts, message = [], runtime_pb2.Tensor()
         try:

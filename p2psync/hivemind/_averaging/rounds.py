@@ -14,8 +14,8 @@ from hivemind.averaging.partition import AllreduceException, TensorPartContainer
 from hivemind.p2p import PeerID
 
 from p2psync._collectives.averaging.chunks import DTYPES, Exact, Round, TensorPart, cut
-from p2psync._collectives.averaging.member import Member, MemberOutcome, Outcome
-from p2psync._collectives.averaging.reducer import Reducer
+from p2psync._collectives.averaging.member import Member
+from p2psync._collectives.averaging.progress import MemberOutcome, Outcome
 from p2psync._errors import SyncError
 from p2psync._net.connection import TUNNEL
 from p2psync._wire.handshake import VERSION
@@ -69,7 +69,7 @@ class Rounds:
             core.server,
             core.stager,
             core.settings,
-            Reducer(self._is_expecting),
+            self._is_expecting,
             lambda member: PeerDialer(endpoint, PeerID(member), self._protocol),
         )
         if self._listens:
@@ -173,14 +173,7 @@ class Rounds:
 
 
 def _report_of(member: bytes, figures: MemberOutcome) -> MemberReport:
-    return MemberReport(
-        peer=str(PeerID(member)),
-        path=figures.path,
-        sent_bytes=figures.sent_bytes,
-        received_bytes=figures.received_bytes,
-        waited=figures.waited,
-        error=" It ".join(figures.failures) or None,
-    )
+    return MemberReport(peer=str(PeerID(member)), **vars(figures))
 
 
 def _share_averaged_by(runner: Any) -> float:
