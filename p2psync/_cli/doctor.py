@@ -7,7 +7,6 @@ import importlib.util
 import json
 import logging
 import textwrap
-import warnings
 from collections.abc import AsyncIterator
 
 import trio
@@ -26,8 +25,6 @@ from p2psync._wire.ticket import Ticket
 
 # For each connection attempt. It allows for two lost packets, and somebody is waiting for the report.
 _TIMEOUT_S = 4.0
-# Enough for the staging ring and its self-check.
-_PINNED_BYTES = 1 << 30
 _INDENT = 27
 _PATHS = (DIRECT, REVERSED, PUNCHED, RELAYED)
 
@@ -74,30 +71,11 @@ def check_hivemind() -> list[Finding]:
 
 
 def check_cuda() -> list[Finding]:
-    """Runs the self-check on each device."""
     try:
-        import torch
-
-        from p2psync._staging.cuda import Gpus
+        from p2psync._cli import doctor_cuda
     except ImportError as error:
         return [Finding("cuda", "not checked", f"It cannot be loaded: {error}.", "Only a relay runs without it.")]
-    if torch.version.hip or not torch.cuda.is_available():
-        remedy = "If this host has an NVIDIA GPU, check nvidia-smi and install a CUDA build of torch."
-        return [Finding("cuda", "not checked", f"torch {torch.__version__} sees no CUDA device.", remedy)]
-    findings = []
-    for index in range(torch.cuda.device_count()):
-        device = torch.device("cuda", index)
-        with contextlib.closing(Gpus(_PINNED_BYTES)) as gpus, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            gpu = gpus.get(device)
-        facts = {"device": str(device)}
-        if gpu is not None and gpu.has_kernel:
-            findings.append(Finding("cuda", "yes", f"Staging on {device} passed its self-check.", facts=facts))
-        else:
-            detail = " ".join(str(warning.message) for warning in caught)
-            remedy = "Transfers still work. Free some of the device's memory, or update the driver and torch."
-            findings.append(Finding("cuda", "no", detail, remedy, facts))
-    return findings
+    return doctor_cuda.check_cuda()
 
 
 def _as_text(finding: Finding) -> str:

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.staging.fixtures import fake_driver  # noqa: F401
-
 ROOT = Path(__file__).parents[2]
 
 

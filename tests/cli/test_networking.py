@@ -87,10 +87,3 @@ def test_the_doctor_says_how_to_allow_bbr_where_that_can_be_done(
     monkeypatch.setattr("p2psync._net.doctor.tune", lambda sock: allowed)
     (bbr,) = [found for found in doctor.check_network(Settings(listen=None), None) if found.check == "bbr"]
     assert (bbr.status, "sysctl" in (bbr.remedy or "")) == (status, advises_sysctl)
-
-
-def test_the_doctor_runs_the_self_check_of_cuda_staging(fake_driver, monkeypatch):
-    assert [found.status for found in doctor.check_cuda()] == ["yes", "yes"]
-    monkeypatch.setattr("p2psync._staging.cuda.DRIVER_LIBRARY", "libmissing.so")
-    broken, _ = doctor.check_cuda()
-    assert broken.status == "no" and "libmissing.so" in broken.detail

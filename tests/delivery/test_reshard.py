@@ -11,7 +11,6 @@ from p2psync._delivery.plan import Overwrite, plan_writes
 from p2psync._delivery.shards import ShardLayout
 from p2psync._format.manifest import Divisible
 from p2psync._node import api
-from tests.staging.fixtures import real_gpu  # noqa: F401
 from tests.support import assert_same, once
 
 
@@ -128,16 +127,3 @@ def test_ranks_that_hold_different_layers_are_not_taken_for_replicas(make_node, 
         node.publish({f"layer{rank}": torch.ones(2), "training_sync": {"format": 1, "rank": (rank, 2)}})
     with pytest.raises(p2psync.StateMismatchError, match="layer0 is no DTensor, and yet one rank's share"):
         joiner.fetch(",".join(node.ticket for node in stages))
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("real_gpu")
-@pytest.mark.parametrize("theirs", ["Shard(0)", "Shard(1)"])
-def test_shards_on_a_gpu_are_put_together_on_a_gpu(make_node, joiner, theirs):
-    whole = torch.randn(1001, 768, device="cuda")
-    tickets = serve([make_node() for _ in range(3)], whole, (theirs,), (3,))
-    assert torch.equal(joiner.fetch(tickets, device="cuda").state["w"], whole)
-    target = torch.zeros_like(whole)
-    joiner.fetch(tickets, into={"w": target})
-    assert torch.equal(target, whole)
-    assert joiner.fetch(tickets, into={"w": target}).report.reused_bytes == whole.nbytes

@@ -1,11 +1,14 @@
 """CUDA tensors, on the fake driver and on a real GPU."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from tests.distributed.launching import Launcher
 from tests.distributed.ranks import options
-from tests.staging.fixtures import fall_behind
+from tests.staging.fixtures import fall_behind, last_gpu
 
 SIZE = 1 << 20
 
@@ -38,6 +41,55 @@ def test_strided_small_and_host_tensors_mix_with_device_tensors(cuda, make_world
     for work in [group.all_gather_single(*pair) for group, *pair in zip((first, second), wholes, parts, strict=True)]:
         work.wait()
     assert [whole.cpu().tolist() for whole in wholes] == [[1, 1, 2, 2]] * 2
+
+
+def test_each_rank_may_have_another_device(cuda, make_world):
+    tensors = [torch.full([SIZE], 1.0).to(cuda), torch.full([SIZE], 2.0).to(last_gpu())]
+    works = [group.allreduce(tensor) for group, tensor in zip(make_world(2).groups, tensors, strict=True)]
+    for work, tensor in zip(works, tensors, strict=True):
+        (result,) = work.get_future().wait()
+        assert result.device == tensor.device and torch.equal(result.cpu(), torch.full([SIZE], 3.0))
+
+
+TRAINING = """
+import sys, torch, torch.distributed as dist
+from tests.staging import fixtures
+
+if sys.argv[1] == "fake":
+    fixtures.simulate()
+torch.cuda.set_device(device := fixtures.last_gpu())
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+weight = torch.nn.Parameter(torch.randn(500, 400).to(device))
+optimizer = torch.optim.SGD([weight], lr=0.1, foreach=False)
+torch.manual_seed(1 + dist.get_rank())
+for step in range(12):
+    weight.grad = torch.randn(500, 400).to(device)
+    dist.all_reduce(weight.grad, async_op=True).get_future().wait()
+    if step == 6 and dist.get_rank() == 1 and sys.argv[2] == "disturbed":
+        weight.detach().copy_(torch.randn(500, 400))
+    optimizer.step()
+assert device.index == 0 or not torch._C._cuda_hasPrimaryContext(0)
+print("sum", weight.detach().sum().item())
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
+def test_launched_ranks_train_on_the_last_gpu_alone_and_are_checked_for_drift(request, tmp_path, kind):
+    if kind == "real":
+        request.getfixturevalue("real_gpu")
+    (tmp_path / "train.py").write_text(TRAINING)
+
+    def run(how, status):
+        with contextlib.closing(Launcher(tmp_path, "--nproc-per-node", 2, "train.py", kind, how)) as launcher:
+            return launcher.finish(status)
+
+    alike = run("alike", 0)
+    first, second = (line.rpartition("sum")[2] for line in alike.out.splitlines() if "sum " in line)
+    assert first == second and "no longer checked" not in alike.err
+    assert "moved differently" in run("disturbed", 1).err
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ def build(peer, run, seed, offloaded):
     """Nothing here computes on the GPU, which the fake cannot."""
 
     def on_gpu(seed):
-        return [tensor.to("cuda:0") for tensor in random_tensors(SHAPES, seed)]
+        return [tensor.to(fixtures.last_gpu()) for tensor in random_tensors(SHAPES, seed)]
 
     peer.parameters = [torch.nn.Parameter(tensor) for tensor in on_gpu(seed)]
     if offloaded:

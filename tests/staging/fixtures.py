@@ -49,6 +49,11 @@ def cuda(request):
     return torch.device("cuda", 0)
 
 
+def last_gpu():
+    """Not device 0, unless there is no other."""
+    return torch.device("cuda", torch.cuda.device_count() - 1)
+
+
 def fall_behind():
     """Keep the current stream busy for tens of milliseconds, so that work queued next races with the host."""
     torch.cuda._sleep(100_000_000)

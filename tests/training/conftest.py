@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from p2psync._store.versions import Versions
-from tests.staging.fixtures import fake_driver, real_gpu  # noqa: F401
+from tests.staging.fixtures import cuda, fake_driver, real_gpu  # noqa: F401
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import p2psync
-from tests.staging.fixtures import fall_behind
+from p2psync._training.fingerprint import Fingerprinter
+from tests.staging.fixtures import fall_behind, last_gpu
 from tests.support import assert_same
 from tests.training.runs import Ema, Net, Run, two_groups
 
@@ -47,6 +48,19 @@ def test_weights_and_moments_go_through_pinned_memory_both_ways(fake_driver, don
     assert state["exp_avg"].is_cuda and state["step"].is_cpu
     assert [fake_driver.torch.bytes_behind(t).unique().item() for t in (new_weight, state["exp_avg"])] == [3, 4]
     assert donor._engine.stager.pinned_bytes and joiner._engine.stager.pinned_bytes
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_fingerprint_notices_one_changed_element_on_any_device(cuda, layout):
+    values = torch.randn(1024, 768) if layout == "contiguous" else torch.randn(768, 1024).t()
+    tensors, fingerprinter = [torch.ones(7).to(cuda), values.to(last_gpu())], Fingerprinter()
+    fingerprint = fingerprinter.take(tensors)
+    assert fingerprint.first_change(tensors) is None
+    assert fingerprint.first_change(tensors, read=lambda tensor: tensor.cpu()) is None
+    values[3, 5] += 1
+    tensors[1].data.copy_(values)  # which torch does not count
+    assert fingerprint.first_change(tensors) == 1
+    assert fingerprinter.take(tensors).first_change(tensors) is None
 
 
 @pytest.mark.gpu

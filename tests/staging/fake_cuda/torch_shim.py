@@ -25,7 +25,7 @@ KERNELS = """
 """.split()  # noqa: SIM905
 
 _real = torch._C.TensorBase
-_real_empty, _real_empty_like, _real_future = torch.empty, torch.empty_like, torch.futures.Future
+_real_empty, _real_empty_like = torch.empty, torch.empty_like
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ class TorchShim:
             "_sleep": lambda cycles: None,  # a lazy stream is always behind
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr(torch.futures, "Future", _future_class(self))
+        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", self._has_context, raising=False)
+        self._install_futures(monkeypatch)
 
     def bytes_behind(self, tensor):
         """A CPU alias of the tensor, after the work on its device's current stream."""
@@ -125,6 +126,9 @@ class TorchShim:
 
     def use_current_device(self):
         self.contexts.add(self._current.device)
+
+    def _has_context(self, index):
+        return index in self.contexts or self._library.fake_calls(f"context {index}".encode()) > 0
 
     def _device_of(self, tensor):
         dense = tensor.layout == torch.strided
@@ -233,21 +237,21 @@ class TorchShim:
         finally:
             self._current.streams = before
 
+    def _install_futures(self, monkeypatch):
+        """With devices, completing one selects each of them, and then this thread's own device again."""
+        create, complete = torch.futures.Future.__init__, torch.futures.Future.set_result
 
-def _future_class(shim):
-    class Future(_real_future):
-        """With devices, completing it selects each of them, and then this thread's own device again."""
+        def initialize(future, *, devices=None):
+            create(future)
+            future.has_devices = bool(devices)
 
-        def __init__(self, *, devices=None):
-            super().__init__()
-            self._has_devices = bool(devices)
+        def set_result(future, result):
+            if future.has_devices:
+                self.use_current_device()
+            complete(future, result)
 
-        def set_result(self, result):
-            if self._has_devices:
-                shim.use_current_device()
-            super().set_result(result)
-
-    return Future
+        monkeypatch.setattr(torch.futures.Future, "__init__", initialize)
+        monkeypatch.setattr(torch.futures.Future, "set_result", set_result)
 
 
 def _tensor_over(memory, like):
