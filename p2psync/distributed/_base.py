@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import Store
 from p2psync.distributed._work import Work
 
 NAME = "p2psync"
+_UNSET = datetime.timedelta(milliseconds=-1)  # as in torch's options
 # These need no backend.
 _INHERITED = {"rank", "size", "boxed", "unbox"}
 # Any public method that we do not know is refused too. An unknown private one may be how torch sets a group up.
@@ -84,9 +85,9 @@ class Base(dist.ProcessGroup):
 
     def _limit(self, opts: Any) -> float | None:
         """How many seconds the next call waits for the other ranks."""
-        timeout = getattr(opts, "timeout", None)
-        seconds = timeout.total_seconds() if timeout and timeout > datetime.timedelta(0) else self._timeout
-        return seconds and seconds + self._extra_seconds
+        timeout = getattr(opts, "timeout", _UNSET)
+        seconds = self._timeout if timeout < datetime.timedelta(0) else timeout.total_seconds()
+        return None if seconds is None else seconds + self._extra_seconds
 
     def _note(self, work: Work) -> None:
         self._works.add(work)
@@ -100,7 +101,7 @@ class Base(dist.ProcessGroup):
         return [work for work in self._works.copy() if not work.is_completed()]
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._timeout = timeout.total_seconds() or None
+        self._timeout = timeout.total_seconds()
 
     def _add_ephemeral_timeout(self, timeout: datetime.timedelta) -> None:
         """It lasts until a later call has ended."""

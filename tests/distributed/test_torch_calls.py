@@ -97,6 +97,11 @@ def test_a_timeout_can_be_set_and_lengthened_for_a_while(world):
         group.barrier().wait()
 
 
+def test_a_timeout_of_zero_does_not_wait(world):
+    with pytest.raises(RuntimeError, match="timeout of 0 s"):
+        world.new_group([0, 1])[0].monitored_barrier(datetime.timedelta(0))
+
+
 def test_an_abort_ends_the_calls_that_wait(make_world):
     group = make_world(2).groups[0]
     work = group.barrier()
