@@ -9,8 +9,8 @@ import torch
 import trio
 
 import p2psync
+from p2psync._collectives.exchange import Exchange
 from p2psync._collectives.job.messages import Bye, Left, encode
-from p2psync._collectives.job.operation import Operation
 from p2psync._net.relay import pipe
 from p2psync._node import api
 from tests.distributed.ranks import World, succeeded, together
@@ -134,7 +134,7 @@ def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_world
 
 def test_a_machine_that_dies_with_a_finished_ranks_tensor_unsent_is_named(make_world, monkeypatch):
     world = make_world(2, stall_timeout=2)
-    monkeypatch.setattr(Operation, "_transmit", lambda *_: None)
+    monkeypatch.setattr(Exchange, "_transmit", lambda *_: None)
     work = world.groups[0].broadcast(torch.zeros(3), 1)
     world.groups[1].broadcast(torch.ones(3), 1).wait()  # it is over for the root once the job has a copy
     finish_and_die(world, 1)
