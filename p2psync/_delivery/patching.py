@@ -14,11 +14,12 @@ import torch
 from xxhash import xxh3_128_digest as fingerprint
 
 from p2psync._delivery.plan import WritePlan
-from p2psync._delivery.targets import Patch, Targets, words
+from p2psync._delivery.targets import Targets
 from p2psync._errors import Blame, StateMismatchError, SyncError
 from p2psync._format.manifest import digest
 from p2psync._staging import Stager, Streams, half_written
 from p2psync._store.assembly import Assembly, Base
+from p2psync._store.own_tensors import Patch, copied, words
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store, window_apart
 from p2psync._threads import Stop, for_each
@@ -82,7 +83,7 @@ class PatchAssembly(Assembly):
             else:
                 load = functools.partial(_copy, below)
             if (own_hash := self._known.get(mark := fingerprint(data))) is None:
-                data = _copied(data)  # the caller may be writing to it, and both hashes must be of the same bytes
+                data = copied(data)  # the caller may be writing to it, and both hashes must be of the same bytes
                 mark, own_hash = fingerprint(data), digest(data)
             self._hashes[mark] = own_hash
             if own_hash != hashes[chunk]:
@@ -91,7 +92,7 @@ class PatchAssembly(Assembly):
                 self._chunks[chunk] = patch = below or Patch(np.empty(0, np.int32), words(memoryview(b""), width))
                 self._patches[chunk] = patch, mark
                 self._settle(own_hash, data, kept=chunk)
-            elif fingerprint(data := _copied(data)) == mark:
+            elif fingerprint(data := copied(data)) == mark:
                 self._settle(own_hash, data)
 
         whole = [(chunk, below) for chunk, below in chunks.items() if isinstance(below, memoryview)]
@@ -159,10 +160,6 @@ class PatchAssembly(Assembly):
             raise Altered
         targets.read_each(patches, check, Stop())
         return write
-
-
-def _copied(data: memoryview) -> memoryview:
-    return words(data, 1).copy().data
 
 
 def _copy(data: memoryview, out: memoryview) -> None:

@@ -1,110 +1,41 @@
-"""The caller's tensors, seen as the chunks of a version."""
+"""Writing patches into the caller's tensors."""
 
 from __future__ import annotations
 
-import bisect
-import ctypes
-import functools
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from p2psync._delivery.plan import WritePlan
 from p2psync._format.manifest import padded
 from p2psync._format.slots import memory_key
-from p2psync._staging import Stager, Streams, Waited
+from p2psync._staging import Stager, Streams
+from p2psync._store.own_tensors import OwnTensors, Patch, host_memory, words
 from p2psync._store.selection import Selection
 from p2psync._threads import Stop, for_each
-
-# A device's tensors cross the bus this much at a time, which is all the host memory that it takes.
-_BATCH_BYTES = 32 << 20
-
-
-class Patch(NamedTuple):
-    """New values for some of a chunk's words. Since they are values and not differences, writing twice is harmless."""
-
-    places: NDArray[np.int32]
-    """Ascending."""
-    values: NDArray[Any]
-
-    def apply(self, data: memoryview) -> None:
-        words(data, self.values.itemsize)[self.places] = self.values
-
-
-def words(data: memoryview, width: int) -> NDArray[Any]:
-    return np.frombuffer(data, "u1" if width == 1 else f"i{width}")
 
 
 def _is_flat(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _host_memory(tensor: Tensor) -> memoryview | None:
-    """Not through `Tensor.numpy`, which would forbid resizing the storage for good."""
-    if not (tensor.is_cpu and _is_flat(tensor) and tensor.data_ptr()):
-        return None
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    memory.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")
-
-
-class Targets:
-    """It waits for the caller's streams before its first read and before it writes, and at no other time.
-
-    Threads may `read` and `load` at once.
-    """
+class Targets(OwnTensors):
+    """It waits for the caller's streams once more before it writes."""
 
     def __init__(self, selection: Selection, plan: WritePlan, stager: Stager, streams: Streams) -> None:
-        self._bounds, self._stager, self._streams = selection.bounds, stager, streams
         # Detached, so that their memory stays valid if the model is moved or converted meanwhile.
-        own = {blob: tensor.detach() for tensor, blob in plan.own if blob in selection.offsets}
-        self._placed = sorted(((tensor, selection.offsets[blob]) for blob, tensor in own.items()), key=lambda p: p[1])
-        self._starts = [start for _, start in self._placed]
-        self._patchable = {selection.offsets[blob] for blob in _patchable_blobs(plan) if blob in own}
-        self._devices = {tensor.device for tensor in own.values()}
-        self._is_on_host = all(tensor.is_cpu for tensor in own.values())
-        self._lock = threading.Lock()
-        self._waited: Waited | None = None
-
-    def has(self, chunk: int) -> bool:
-        """Whether any of the tensors lies in this chunk."""
-        return bool(self._within(chunk))
+        own = [(tensor.detach(), blob) for tensor, blob in plan.own if blob in selection.offsets]
+        super().__init__(selection, own, stager, streams)
+        self._patchable = {selection.offsets[blob] for blob in _patchable_blobs(plan) if blob in selection.offsets}
 
     def width(self, chunk: int) -> int | None:
         """The size of the words in which the chunk can be patched. None if it holds anything but such tensors."""
         (start, end), placed = self._bounds[chunk : chunk + 2], self._within(chunk)
         covered = sum(min(end, at + padded(t.nbytes)) - max(start, at) for t, at in placed if at in self._patchable)
         return min(8, *(tensor.itemsize for tensor, _ in placed)) if covered == end - start else None
-
-    def read(self, chunk: int, patch: Patch | None = None) -> memoryview:
-        """What the tensors spell in this chunk, or would with the patch. It may be their own memory."""
-        start, end = self._bounds[chunk : chunk + 2]
-        if (patch is None or not len(patch.places)) and len(placed := self._within(chunk)) == 1:
-            ((tensor, at),) = placed
-            if at <= start and end <= at + tensor.nbytes and (memory := _host_memory(tensor)):
-                return memory[start - at : end - at]
-        self.load(chunk, patch, data := np.empty(end - start, np.uint8).data)
-        return data
-
-    def load(self, chunk: int, patch: Patch | None, out: memoryview) -> None:
-        self._gather(range(chunk, chunk + 1), out)
-        if patch is not None:
-            patch.apply(out)
-
-    def read_each(
-        self, patches: Mapping[int, Patch | None], visit: Callable[[int, memoryview], None], stop: Stop
-    ) -> None:
-        """Call `visit`, on several threads, with each chunk and what `read` gives. The bytes are only lent."""
-        if self._is_on_host:
-            return for_each(list(patches), lambda chunk: visit(chunk, self.read(chunk, patches[chunk])), stop)
-        for run in self._runs(sorted(patches)):
-            self._load_run(run, patches, visit, stop)
 
     def write(self, patches: Mapping[int, Patch]) -> None:
         """Every device has finished when this returns. After `read_each` it needs no more memory of any kind.
@@ -129,54 +60,10 @@ class Targets:
             shift = (at - self._bounds[chunk]) // width
             first, last = np.searchsorted(patch.places, (shift, shift + tensor.nbytes // width))
             if first < last:
-                memory = _host_memory(tensor)
+                memory = host_memory(tensor)
                 assert memory is not None
                 words(memory, width)[patch.places[first:last].astype(np.int64) - shift] = patch.values[first:last]
                 torch.autograd.graph.increment_version(tensor)
-
-    @functools.cached_property
-    def _batch(self) -> memoryview:
-        gpu = next((device for device in self._devices if device.type == "cuda"), None)
-        return self._stager.allocate(min(_BATCH_BYTES, self._bounds[-1]), pin_for=gpu)
-
-    def _runs(self, chunks: Sequence[int]) -> Iterator[range]:
-        """Ascending chunks, as runs without gaps that each fit a batch."""
-        run = range(0)
-        for chunk in chunks:
-            if run and (chunk > run.stop or self._bounds[chunk + 1] - self._bounds[run.start] > len(self._batch)):
-                yield run
-                run = range(0)
-            run = range(run.start if run else chunk, chunk + 1)
-        if run:
-            yield run
-
-    def _load_run(
-        self, run: range, patches: Mapping[int, Patch | None], visit: Callable[[int, memoryview], None], stop: Stop
-    ) -> memoryview:
-        bounds, start = self._bounds, self._bounds[run.start]
-        self._gather(run, data := self._batch[: bounds[run.stop] - start])
-
-        def finish(chunk: int) -> None:
-            part = data[bounds[chunk] - start : bounds[chunk + 1] - start]
-            if (patch := patches[chunk]) is not None:
-                patch.apply(part)
-            visit(chunk, part)
-
-        for_each(run, finish, stop)
-        return data
-
-    def _gather(self, run: range, out: memoryview) -> None:
-        self._stager.gather(self._within(run.start, run.stop), out, self._wait(), start=self._bounds[run.start])
-
-    def _wait(self) -> Waited:
-        with self._lock:
-            self._waited = self._waited or self._stager.wait_once(self._devices, self._streams)
-            return self._waited
-
-    def _within(self, chunk: int, stop: int | None = None) -> list[tuple[Tensor, int]]:
-        start, end = self._bounds[chunk], self._bounds[stop or chunk + 1]
-        first, last = max(0, bisect.bisect_right(self._starts, start) - 1), bisect.bisect_left(self._starts, end)
-        return [(tensor, at) for tensor, at in self._placed[first:last] if at + tensor.nbytes > start]
 
 
 def _patchable_blobs(plan: WritePlan) -> set[int]:

@@ -18,6 +18,7 @@ from p2psync._errors import Blame, LimitExceededError
 from p2psync._text import format_bytes
 
 HUGE_PAGE_BYTES = 2 << 20
+_MADV_HUGEPAGE = 14  # a Python that was built against old headers lacks the name
 
 # A block may exceed a request by an eighth, so that a state whose size wavers still finds its last buffer,
 # but by no more than this, so that a large snapshot costs little beyond its size.
@@ -129,7 +130,7 @@ def _map(size: int) -> memoryview:
         raise LimitExceededError(
             f"cannot allocate {format_bytes(size)} of host memory ({error}). {_REMEDY}", blame=Blame.LOCAL
         ) from None
-    if size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= HUGE_PAGE_BYTES:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_HUGEPAGE)
     return memoryview(memory)

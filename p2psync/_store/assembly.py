@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import threading
@@ -11,14 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from p2psync._format.manifest import chunks_under, digest
+from p2psync._format.manifest import digest
 from p2psync._staging import Stager, Streams
+from p2psync._store.own_tensors import OwnTensors, copied
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store
 from p2psync._threads import Stop, for_each
-
-# The receiver's own tensors are compared with the manifest this much at a time.
-_COMPARE_BYTES = 32 << 20
 
 
 class WrongChunk(Exception):
@@ -111,39 +108,17 @@ class Assembly:
 
         What they spell instead becomes the base of the other chunks.
         """
-        bounds, hashes, offsets = self.selection.bounds, self.selection.hashes, self.selection.offsets
-        own = sorted({offsets[blob]: tensor for tensor, blob in tensors if blob in offsets}.items())
-        starts = [start for start, _ in own]
-        queue = sorted(
-            {
-                chunk
-                for start, tensor in own
-                for chunk in chunks_under(bounds, start, start + tensor.nbytes)
-                if hashes[chunk] in self._wanted
-            }
-        )
+        own, hashes = OwnTensors(self.selection, tensors, stager, streams), self.selection.hashes
 
-        def gather(start: int, out: memoryview) -> None:
-            first, end = max(0, bisect.bisect_right(starts, start) - 1), bisect.bisect_left(starts, start + len(out))
-            stager.gather([(tensor, at) for at, tensor in own[first:end]], out, waited, start=start)
-
-        def compare(start: int, chunk: int) -> None:
-            data = buffer[bounds[chunk] - start : bounds[chunk + 1] - start]
+        def compare(chunk: int, data: memoryview) -> None:
+            data = copied(data)  # the caller may be writing to it, and what is kept must be what was hashed
             if (own_hash := digest(data)) == hashes[chunk]:
                 self._settle(own_hash, data)
             else:
-                self.bases.setdefault(chunk, Base(own_hash, functools.partial(gather, bounds[chunk])))
+                self.bases.setdefault(chunk, Base(own_hash, functools.partial(own.load, chunk, None)))
 
-        if queue:
-            waited = stager.wait_once((tensor.device for _, tensor in own), streams)
-            gpu = next((tensor.device for _, tensor in own if tensor.is_cuda), None)
-            buffer = stager.allocate(min(_COMPARE_BYTES, self.selection.size), pin_for=gpu)
-        while queue:
-            start = bounds[queue[0]]
-            fitting = bisect.bisect_right(queue, start + len(buffer), key=lambda chunk: bounds[chunk + 1])
-            batch, queue = queue[:fitting], queue[fitting:]
-            gather(start, buffer[: bounds[batch[-1] + 1] - start])
-            for_each(batch, functools.partial(compare, start), stop)
+        own.read_each({c: None for c in range(len(hashes)) if hashes[c] in self._wanted and own.has(c)}, compare, stop)
+        own.free_batch()
 
     def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
         """Memory in which to put these chunks before they are verified."""

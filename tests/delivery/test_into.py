@@ -13,6 +13,7 @@ from torch import nn
 import p2psync
 from p2psync._delivery.destinations import InPlace
 from p2psync._node import api
+from p2psync._store import assembly
 from tests.support import MIB, assert_same, noise, once
 
 
@@ -64,6 +65,20 @@ def test_chunks_that_the_target_holds_do_not_travel(donor, joiner):
     assert_same(ours, theirs)
     assert report.reused_bytes == 69 * MIB
     assert report.wire_bytes < 3.1 * MIB
+
+
+def test_a_target_that_changes_as_it_is_compared_lends_no_wrong_bytes(donor, joiner, monkeypatch):
+    donor.publish(state := {"w": torch.randn(1 << 16)})
+    target, digest = {"w": state["w"].clone()}, assembly.digest
+
+    def hash_then_train(data):
+        hashed = digest(data)
+        target["w"].add_(1)
+        return hashed
+
+    monkeypatch.setattr(assembly, "digest", hash_then_train)
+    assert joiner.fetch(donor.ticket, into=target).report.reused_bytes == state["w"].nbytes
+    assert torch.equal(target["w"], state["w"])
 
 
 def test_differences_are_listed_before_any_data_moves(donor, joiner, make_proxy):
