@@ -183,6 +183,8 @@ PyMethodDef functions[] = {
     {"pin_in_place", translating_errors<pin_in_place>, METH_VARARGS, nullptr},
     {"pinned_bytes", translating_errors<pinned_bytes>, METH_VARARGS, nullptr},
     {"pulse", translating_errors<pulse>, METH_VARARGS, nullptr},
+    {"open_records", translating_errors<records::open_records>, METH_VARARGS, nullptr},
+    {"has_room", translating_errors<records::has_room>, METH_VARARGS, nullptr},
     {"receive_ready", translating_errors<records::receive_ready>, METH_VARARGS, nullptr},
     {"send_records", translating_errors<records::send_records>, METH_VARARGS, nullptr},
     {"decode_sparse", translating_errors<codec::decode_sparse>, METH_VARARGS, nullptr},

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
@@ -27,19 +28,30 @@ constexpr size_t kHeaderBytes = 8, kTagBytes = 16, kKeyBytes = 32, kNonceBytes =
 using Encrypt = int (*)(char* sealed, size_t tag_size, const char* plain, size_t size, const char* associated,
                         size_t associated_size, const char* nonce, const char* key);
 
+// And its aegis256x2_decrypt.
+using Decrypt = int (*)(char* plain, const char* sealed, size_t sealed_size, size_t tag_size, const char* associated,
+                        size_t associated_size, const char* nonce, const char* key);
+
+std::array<uint32_t, 2> header_of(size_t plain_size) {
+  const auto length = static_cast<uint32_t>(plain_size + kTagBytes);
+  return {htobe32(length), htobe32(~length)};
+}
+
+std::array<char, kNonceBytes> nonce_of(uint64_t count) {
+  std::array<char, kNonceBytes> nonce{};
+  const uint64_t number = htobe64(count);
+  std::memcpy(nonce.data() + kNonceBytes - sizeof number, &number, sizeof number);
+  return nonce;
+}
+
 struct Sealer {
   // Returns the framed record's length.
   size_t seal(const char* plain, size_t size, char* out) {
-    const auto length = static_cast<uint32_t>(size + kTagBytes);
-    const uint32_t header[] = {htobe32(length), htobe32(~length)};
-    std::memcpy(out, header, kHeaderBytes);
-    char nonce[kNonceBytes] = {};
-    const uint64_t number = htobe64(count++);
-    std::memcpy(nonce + kNonceBytes - sizeof number, &number, sizeof number);
-    if (encrypt(out + kHeaderBytes, kTagBytes, plain, size, nullptr, 0, nonce, key) != 0) {
+    std::memcpy(out, header_of(size).data(), kHeaderBytes);
+    if (encrypt(out + kHeaderBytes, kTagBytes, plain, size, nullptr, 0, nonce_of(count++).data(), key) != 0) {
       throw std::runtime_error("libaegis could not encrypt a record");
     }
-    return kHeaderBytes + length;
+    return kHeaderBytes + size + kTagBytes;
   }
 
   Encrypt encrypt;
@@ -92,6 +104,40 @@ PyObject* send_records(PyObject* arguments) {
     }
   });
   return Py_BuildValue("kkkk", sealed, sent, start, end);
+}
+
+PyObject* open_records(PyObject* arguments) {
+  unsigned long long function, count;
+  PyObject *key_object, *sealed_object, *out_object;
+  Py_ssize_t record_argument;
+  checked(PyArg_ParseTuple(arguments, "(KOK)OnO", &function, &key_object, &count, &sealed_object, &record_argument,
+                           &out_object));
+  const Buffer key(key_object, PyBUF_SIMPLE), sealed(sealed_object, PyBUF_SIMPLE), out(out_object, PyBUF_WRITABLE);
+  const auto record = static_cast<size_t>(record_argument);
+  if (!function || key.size() != kKeyBytes || record_argument <= 0 || record > INT32_MAX ||
+      sealed.size() < out.size() + (out.size() + record - 1) / record * (kHeaderBytes + kTagBytes)) {
+    throw std::invalid_argument("the key, the record's length and the buffers do not fit each other");
+  }
+
+  const auto decrypt = reinterpret_cast<Decrypt>(function);
+  bool is_sound = true;
+  python::without_gil([&] {
+    const char* next = sealed.data();
+    for (size_t done = 0; is_sound && done < out.size(); done += record) {
+      const size_t size = std::min(record, out.size() - done);
+      is_sound = std::memcmp(next, header_of(size).data(), kHeaderBytes) == 0 &&
+                 decrypt(out.data() + done, next + kHeaderBytes, size + kTagBytes, kTagBytes, nullptr, 0,
+                         nonce_of(count++).data(), key.data()) == 0;
+      next += kHeaderBytes + size + kTagBytes;
+    }
+  });
+  return PyBool_FromLong(is_sound);
+}
+
+PyObject* has_room(PyObject* arguments) {
+  pollfd writable{-1, POLLOUT, 0};
+  checked(PyArg_ParseTuple(arguments, "i", &writable.fd));
+  return PyBool_FromLong(poll(&writable, 1, 0) != 0);
 }
 
 PyObject* receive_ready(PyObject* arguments) {

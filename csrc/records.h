@@ -1,4 +1,4 @@
-// The two socket calls of a lane that Python cannot make without waiting for the GIL once more.
+// The calls of a lane that Python cannot make without waiting for the GIL once more.
 // p2psync/_native.pyi documents them.
 #pragma once
 
@@ -7,6 +7,8 @@
 namespace p2psync::records {
 
 PyObject* send_records(PyObject* arguments);
+PyObject* open_records(PyObject* arguments);
+PyObject* has_room(PyObject* arguments);
 PyObject* receive_ready(PyObject* arguments);
 
 }  // namespace p2psync::records

@@ -81,6 +81,12 @@ def send_records(
     `buffer` those that are sealed and not sent start and end.
     """
 
+def open_records(opener: tuple[int, bytes, int], sealed: Buffer, record: int, out: Buffer, /) -> bool:
+    """Fill `out` from framed AEGIS records of this length, and say whether all were sound. Releases the GIL once."""
+
+def has_room(socket: int, /) -> bool:
+    """Whether sending would not block, without releasing the GIL."""
+
 def receive_ready(socket: int, /) -> bytes:
     """Up to 4 KiB that have arrived already, without releasing the GIL. It leaves errors to the next blocking call."""
 

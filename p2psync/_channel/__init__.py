@@ -6,6 +6,6 @@ both ways, so it is enough that one of the two peers can dial the other.
 
 from p2psync._channel.channel import Channel, turn_away
 from p2psync._channel.inbox import Slot, new_buffer
-from p2psync._channel.piece_worker import FULL
+from p2psync._channel.worker import FULL
 
 __all__ = ["FULL", "Channel", "Slot", "new_buffer", "turn_away"]

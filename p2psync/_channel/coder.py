@@ -2,78 +2,77 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 from p2psync._codec import Codec, Element
+from p2psync._limits import cpu_count
 
-# On a faster link, encoding at one end and decoding at the other costs more time than it saves.
-_FAST_BYTES_PER_S = 150e6
-# The best rate of late counts, and is forgotten by half in about this much sending.
-_MEMORY_S = 10.0
-# A near peer's slow rate may be the processors' doing, and then encoding makes it worse. That shows in lanes that
-# spend this share of a period in the codec, waiting for a core included. It then rests for `_MEMORY_S` of sending.
-# A far peer has dozens of lanes, which wait for each other whenever they come in a burst.
-_BUSY, _PERIOD_S = 0.5, 0.25
-# A shorter piece fits a packet or two either way.
-_LEAST = 4 << 10
+# Encoding pays while it would take less than this share of the cores. The peer decodes, and both have other work.
+_AFFORDABLE = 0.25
+# The seconds that encoding a byte is taken to cost, until that has been measured.
+_USUAL_COST = 1e-9
+# Half of what has been measured is forgotten in this much sending.
+_MEMORY_S = 5.0
+# A shorter piece fits a packet or two either way. A longer one would not stay in the CPU's cache.
+_LEAST, LARGEST_ENCODED = 4 << 10, 1 << 20
 
 
 class Coder:
     """Any thread may use it. Lanes share its codecs, so a hundred lanes need no more of them than run at once."""
 
     def __init__(self, mode: str) -> None:
-        self.mode = mode
-        self.is_wanted = False
-        """By the peer."""
+        self.mode, self.peers_mode = mode, "off"
         self.is_near = False
+        self._cores = cpu_count()
         self._best_rate: float | None = None
+        self._cost, self._workers = _USUAL_COST, 1.0
         self._spare: list[Codec] = []
-        self.spent = 0.0
-        """The seconds in the codec, of all lanes together, since the period began."""
-        self._elapsed = self._rest = 0.0
+        self._spent, self._encoded = 0.0, 0
 
-    def observe(self, sent: int, seconds: float, *, crowd: int, saturated: bool) -> None:
-        """So many bytes were sent in that time, `saturated` if more were always waiting.
+    def observe(self, carried: int, seconds: float, *, lanes: int, crowd: int) -> None:
+        """The peer has confirmed so many raw bytes in a time in which more were always waiting.
 
         A `crowd` of channels is sending just now, and the others are taken to fare alike.
         """
-        if saturated:
-            self._rest -= seconds
-            self._best_rate = max(crowd * sent / seconds, (self._best_rate or 0.0) * 0.5 ** (seconds / _MEMORY_S))
-        self._elapsed += seconds
-        if self._elapsed >= _PERIOD_S:
-            if self.is_near and crowd * self.spent > _BUSY * self._elapsed:
-                self._rest = _MEMORY_S
-            self.spent = self._elapsed = 0.0
+        kept = 0.5 ** (seconds / _MEMORY_S)
+        self._best_rate = max(carried / seconds, (self._best_rate or 0.0) * kept)
+        self._workers = min(self._cores / crowd, max(lanes, 1))
+        if self._encoded >= LARGEST_ENCODED:
+            self._cost, self._spent, self._encoded = (self._cost + self._spent / self._encoded) / 2, 0.0, 0
+        elif not self.pays:
+            self._cost = min(self._cost, _USUAL_COST + (self._cost - _USUAL_COST) * kept)
 
     @property
-    def _pays(self) -> bool:
-        if self.mode != "auto":
-            return self.mode == "on"
-        if self._rest > 0:
-            return False
-        return not self.is_near if self._best_rate is None else self._best_rate < _FAST_BYTES_PER_S
+    def is_allowed(self) -> bool:
+        return self.mode != "off" != self.peers_mode
 
-    def encode(self, data: memoryview, element: Element | None) -> bytes | memoryview:
-        """It is shorter than the data if it is encoded."""
-        if element is None or len(data) < _LEAST or not (self.is_wanted and self._pays):
-            return data
-        with self._codec() as codec:
-            return codec.encode(data, element) or data
+    @property
+    def pays(self) -> bool:
+        if not self.is_allowed or self.mode == "on" or self.peers_mode == "on":
+            return self.is_allowed
+        if self._best_rate is None:  # the cheaper mistake
+            return not self.is_near
+        return self._best_rate * self._cost < _AFFORDABLE * self._workers
 
-    def decode(self, encoded: memoryview, out: memoryview) -> None:
-        with self._codec() as codec:
-            codec.decode(encoded, out)
+    def wants(self, size: int, element: Element | None) -> bool:
+        return element is not None and _LEAST <= size <= LARGEST_ENCODED and self.pays
 
-    @contextlib.contextmanager
-    def _codec(self) -> Iterator[Codec]:
-        try:
-            codec = self._spare.pop()
-        except IndexError:
-            codec = Codec()
-        began = time.perf_counter()
-        yield codec
-        self.spent += time.perf_counter() - began
+    def encode(self, data: memoryview, element: Element, base: memoryview | None = None) -> bytes | None:
+        """None if it would be no shorter."""
+        # A near peer has few lanes, and each wait for a core or for the GIL holds the link up.
+        clock = time.perf_counter if self.is_near else time.thread_time
+        began, codec = clock(), self._codec()
+        encoded = codec.encode(data, element, base)
         self._spare.append(codec)
+        self._spent, self._encoded = self._spent + clock() - began, self._encoded + len(data)
+        return encoded
+
+    def decode(self, encoded: memoryview, out: memoryview, base: memoryview | None = None) -> None:
+        (codec := self._codec()).decode(encoded, out, base)
+        self._spare.append(codec)
+
+    def _codec(self) -> Codec:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return Codec()

@@ -11,11 +11,12 @@ from p2psync._text import printable
 
 # How often the bytes that lanes' threads have counted are looked at.
 TICK_S = 0.1
+# A lane that brings nothing for this long, beyond a few round trips, is not merely retransmitting. It is also how
+# long a channel with nothing to do sleeps, and over how long a rate is taken.
+SILENT_S = 1.0
 # A peer that says it is busy is believed for this many stall timeouts, ten minutes by default. While it can also
 # count off its work, it gets as many times that.
 BUSY_TIMEOUTS = 20
-# More than the message that turns a lane away.
-REFUSAL_BYTES = 256
 # A link that breaks this often with nothing sound in between is not merely slow.
 _FRUITLESS_LANES = 16
 # More kinds of work than any peer goes through for one answer.
@@ -44,7 +45,7 @@ class PeerHealth:
         self.begin(0.0, 0)
 
     def begin(self, now: float, heard: int) -> None:
-        """Something new is asked of the peer. `heard` is the running total of its bytes."""
+        """Something new is asked of the peer. `heard` is the running total of what it has brought."""
         self._checked_at, self._heard, self._quiet = now, heard, 0.0
         self._wipe_slate()
 
@@ -79,11 +80,11 @@ class PeerHealth:
         self._fruitless += not isinstance(fault, SyncError | Busy)
 
     def check(self, now: float, heard: int, *, owed: bool) -> Stall | None:
-        """Why the peer should be given up, if it should. Call it every tick."""
-        passed = min(now - self._checked_at, 5 * TICK_S)  # our own suspension is not its silence
+        """Why the peer should be given up, if it should. Call it every tick, with its channel's clock."""
+        passed = now - self._checked_at
         news, self._checked_at, self._heard = heard - self._heard, now, heard
         self._heard_at_fault = at_fault = heard if self._heard_at_fault is None else self._heard_at_fault
-        is_full = isinstance(self._fault, Busy) and heard - at_fault <= REFUSAL_BYTES
+        is_full = isinstance(self._fault, Busy) and heard == at_fault
         self._quiet = 0.0 if news else self._quiet + (passed if owed and not is_full else 0.0)
         if is_full or self.activity is not None:
             self._busy += passed

@@ -10,20 +10,22 @@ from p2psync._channel.window import TARGET_QUEUE_S
 START = 4
 # With a round trip this short two streams fill any link, and lanes beyond the cores only push each other's bytes out of
 # the CPU's cache. A donor that is busy training answers later than this, and needs the lanes to hide that.
-_NEAR_S, _FEWEST = 0.003, 2
+NEAR_S = 0.003
+# From here on a handshake takes long enough to be worth doing ahead, and loss slows a cubic stream down.
+FAR_S = 0.02
 # More BBR streams than this mostly retransmit. Without BBR only more streams make up for loss: at 1% and 100 ms, each
 # carries 1.3 Mbit/s. A donor admits 128, which leaves a few spares.
 MAX_WITH_BBR, MAX_WITHOUT_BBR = 16, 120
 # Under loss a cubic stream's rate falls as the round trip grows, so without BBR a transfer starts with a lane for each
-# so many seconds of it.
-_ROUND_TRIP_PER_LANE_S, _MOST_AT_START = 0.003, 32
+# `NEAR_S` of it, up to this many.
+MOST_AT_START = 32
 # Less of a change than this is noise.
 _GAIN = 1.1
 # Links change, so a count that did not pay is tried again after this long, or once goodput has fallen to this share.
 _RETRY_S, _FALLEN = 30.0, 0.75
 # A BBR lane with less than this under way is far from the limits of its buffer and its thread. The link is then most
 # likely full, where more lanes cost retransmissions, so trying them can wait.
-_STRAINED_BYTES, _FAR_S = 1 << 20, 0.02
+_STRAINED_BYTES = 1 << 20
 # With this much of a queue the link is full, and with that much we are in the way of its other users.
 _FULL_S, _CROWDED_S = 0.8 * TARGET_QUEUE_S, 2 * TARGET_QUEUE_S
 # Slow starts crowd a link for a moment.
@@ -47,12 +49,12 @@ class _Trial(NamedTuple):
 
 
 def usual_count(round_trip: float, *, bbr: bool) -> int:
-    return START if bbr else min(max(START, int(round_trip / _ROUND_TRIP_PER_LANE_S)), _MOST_AT_START)
+    return START if bbr else min(max(START, int(round_trip / NEAR_S)), MOST_AT_START)
 
 
 def start_for_cores(round_trip: float, cores: int) -> int | None:
     """A lower count to start with, where the CPU and not the link will be the limit."""
-    return max(_FEWEST, cores) if round_trip < _NEAR_S and cores < START else None
+    return max(2, cores) if round_trip < NEAR_S and cores < START else None
 
 
 class LaneCount:
@@ -65,7 +67,7 @@ class LaneCount:
         self.bbr = bbr
         self._round_trip = round_trip
         # Under loss a cubic stream finds its rate in a few round trips. Elsewhere there is no hurry.
-        in_a_hurry = not bbr and round_trip >= _FAR_S
+        in_a_hurry = not bbr and round_trip >= FAR_S
         self._period = max(0.3, 4 * round_trip) if in_a_hurry else max(1.0, 15 * round_trip)
         self._settling = self._period / 2 if in_a_hurry else self._period
         self._trial: _Trial | None = None
@@ -104,7 +106,7 @@ class LaneCount:
         if trial is not None and not self._has_paid(trial, goodput, sample.queue):
             self._held_at, self._retry_at = min(goodput, trial.goodput), now + _RETRY_S
             return trial.lanes
-        under_way = goodput * max(self._round_trip, _FAR_S) / self.target
+        under_way = goodput * max(self._round_trip, FAR_S) / self.target
         if self._may_wait and under_way < _STRAINED_BYTES:
             self._held_at = 0.0
         self._may_wait = False

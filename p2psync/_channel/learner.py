@@ -7,7 +7,6 @@ import time
 from typing import NamedTuple
 
 from p2psync._channel.lane_count import START, LaneCount, Sample, start_for_cores
-from p2psync._channel.worker import Transfer
 from p2psync._limits import cpu_count
 from p2psync._net.connection import DETOURS
 from p2psync._net.lane import Lane
@@ -49,26 +48,17 @@ class Learner:
     def __init__(self) -> None:
         self._current: tuple[_Link, LaneCount] | None = None
 
-    def target(self, now: float, transfer: Transfer, newest: Lane | None, sample: Sample) -> int:
-        """How many lanes would fill the link of the `newest` lane. Call it every tick."""
-        if newest is None:
-            return START
-        is_detour = newest.path in DETOURS
-        # A relay sends the second half of the way, and may lack BBR whatever the peers have.
-        link = _Link(
-            newest.peer_key, is_detour, not is_detour and (newest.bbr if transfer.bbr is None else transfer.bbr)
-        )
+    def target(self, now: float, newest: Lane, sample: Sample | None, *, bbr: bool) -> int:
+        """How many lanes would fill the link of the `newest`. Call it every tick, with a sample if it says anything."""
+        link = _Link(newest.peer_key, newest.path in DETOURS, bbr)
         if self._current is None or self._current[0] != link:
-            # A relay is shared, and is usually left within a second.
-            start = _recall(link) or (START if is_detour else start_for_cores(newest.round_trip, cpu_count()))
-            self._current = link, LaneCount(now, newest.round_trip, bbr=link.bbr, start=start)
+            start = _recall(link) or start_for_cores(newest.round_trip, cpu_count())
+            self._current = link, LaneCount(now, newest.round_trip, bbr=bbr, start=start)
         count = self._current[1]
-        # In a crowd, more BBR lanes would gain only what they take from the others.
-        may_learn = transfer.is_alone or not (link.bbr or transfer.bbr)
-        if may_learn and transfer.useful_lanes() >= min(count.target, max(1, sample.lanes)):
+        if sample is None:
+            count.rest(now)
+        else:
             count.observe(now, sample)
             if count.proven >= START:  # a lower one says nothing about the link
                 _remember(link, count.proven)
-        else:
-            count.rest(now)
         return count.target

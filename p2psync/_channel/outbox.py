@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,32 +10,45 @@ from typing import NamedTuple
 
 from p2psync._codec import Element
 from p2psync._errors import ProtocolError
+from p2psync._net.lane import Lend
 
-MAX_PIECE = 1 << 20
+MAX_PIECE = 4 << 20
 # What a connection that has been idle may send without waiting for a round trip: ten segments, less our headers.
-_FIRST_FLIGHT = 13 << 10
-# Nearer than this, a round trip costs less than handling several pieces does.
-NEAR_S, _NEAR_PIECE = 0.002, 256 << 10
-# A piece takes a slow lane this long, so that no lane holds up the end of a message.
-_SLOW_PIECE_S, _USUAL_PIECE = 0.08, 64 << 10
-# On a fast lane it takes this long, so that the cost of each piece does not count.
-_FAST_PIECE_S = 0.03
+FIRST_FLIGHT = 13 << 10
+# To a near peer, a round trip costs less than handling smaller pieces does.
+_NEAR_PIECE = 256 << 10
+# A piece takes its lane this long, so that no lane holds up the end of a message.
+_PIECE_S = 0.04
 # Towards the end pieces shrink, so that each lane has this many left and all finish together.
-_LAST_PIECES = 4
+_LAST_PIECES = 3
 # No element is cut in two, which would spoil it for the codec.
 _ALIGNMENT = 64
-# A piece that is this much later than usual is stuck, and is sent again even while others wait.
-_STUCK_S, _STUCK_FACTOR = 1.0, 4
-# A lane with nothing else to do sends it again much sooner.
-_LATE_S, _LATE_FACTOR = 0.05, 1.5
+# A lane with nothing else to do sends a piece again that has taken this many times as long as it should.
+_LATE_FACTOR = 1.5
 # How much of the measured past counts after each piece.
-_RATE_MEMORY, _LATENCY_MEMORY = 0.7, 0.9
+_MEMORY = 0.8
+# This much on its way fills 10 Gbit/s over 100 ms.
+MAX_FLYING = 128 << 20
 
 
-@dataclass(eq=False)
+class Loan(NamedTuple):
+    """A payload that is borrowed piece by piece, and whose owner may take it back at any time."""
+
+    lend: Lend
+    span: range
+    on_gone: Callable[[], object] = lambda: None
+    """Called once `lend` has raised `Gone`. It must cancel the message."""
+
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> Loan:
+        view = memoryview(data)
+        return cls(lambda span: view[span.start : span.stop], range(len(view)))
+
+
+@dataclass(eq=False, slots=True)
 class Outgoing:
     head: bytes
-    payload: memoryview
+    payload: Loan
     element: Element | None = None
     """Lets the codec be used."""
     tag: object = None
@@ -46,29 +60,23 @@ class Outgoing:
     """Those that the peer has yet to confirm."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Part:
     """The bytes of a message that travel as one piece, on every lane that is given them."""
 
     message: Outgoing
     span: range
-    copies: int = 0
     sent_at: float = 0.0
-    loads: list[Load] = field(default_factory=list)
+    loads: list[InFlight] = field(default_factory=list)
     is_settled: bool = False
 
 
-class _Sent(NamedTuple):
-    part: Part
-    at: float
-    carried_before: int
-
-
-@dataclass(eq=False)
-class Load:
+@dataclass(eq=False, slots=True)
+class InFlight:
     """What one lane has under way. The peer confirms pieces in the order that they were sent."""
 
-    sent: deque[_Sent] = field(default_factory=deque)
+    sent: deque[tuple[Part, float, int]] = field(default_factory=deque)
+    """Each with the time, and with what the lane had carried by then."""
     confirmed: int = 0
     carried: int = 0
     rate: float = 0.0
@@ -76,22 +84,35 @@ class Load:
 
 class Outbox:
     def __init__(self) -> None:
-        self.backlog = 0
-        """The bytes that no lane has taken yet."""
-        self.round_trip = float("inf")
+        self.backlog = self.flying = self.carried = 0
+        """The bytes that no lane has taken yet, those that are on their way, and all that have been confirmed."""
+        self.round_trip = math.inf
         """The shortest that has been seen."""
         self.latency = 0.0
         """How long a piece usually takes to be confirmed."""
+        self.is_near = False
+        self.limit: float = MAX_FLYING
+        """No bulk is cut while this much is on its way."""
+        self.largest = self._unbroken = MAX_PIECE
         self._urgent: deque[Outgoing] = deque()
         self._bulk: deque[Outgoing] = deque()
         self._begun: dict[int, Outgoing] = {}
         self._count = 0
-        self._lost: deque[Part] = deque()
+        self._lost: dict[Part, None] = {}
         self._flying: dict[Part, None] = {}  # the one that was sent longest ago comes first
 
     @property
+    def messages(self) -> int:
+        """About how many the peer has yet to confirm."""
+        return len(self._urgent) + len(self._bulk) + len(self._begun)
+
+    @property
+    def owed(self) -> int:
+        """The bytes that it has yet to confirm."""
+        return self.backlog + self.flying + sum(len(part.span) for part in list(self._lost))
+
+    @property
     def is_empty(self) -> bool:
-        """Whether the peer has confirmed everything."""
         return not (self._urgent or self._bulk or self._begun)
 
     @property
@@ -100,12 +121,14 @@ class Outbox:
         return next(iter(self._begun), self._count)
 
     @property
-    def has_unsent(self) -> bool:
-        return bool(self._lost or self._urgent or self._bulk)
+    def least(self) -> int:
+        """Only the end of a message is a smaller piece."""
+        return min(_NEAR_PIECE if self.is_near else FIRST_FLIGHT, self._unbroken)
 
     @property
-    def stuck_after(self) -> float:
-        return _STUCK_S + _STUCK_FACTOR * self.latency
+    def has_work(self) -> bool:
+        """For any lane."""
+        return bool(self._lost or self._urgent or (self._bulk and self.flying < self.limit))
 
     def note_round_trip(self, seconds: float) -> None:
         self.round_trip = min(self.round_trip, seconds)
@@ -113,89 +136,105 @@ class Outbox:
 
     def add(self, message: Outgoing, *, urgent: bool) -> None:
         (self._urgent if urgent else self._bulk).append(message)
-        self.backlog += len(message.payload)
+        self.backlog += len(message.payload.span)
 
     def cancel(self, tag: object) -> None:
         """Drop the messages with this tag. The peer may or may not get those that are under way."""
         for queue in (self._urgent, self._bulk):
             for message in [message for message in queue if message.tag == tag]:
                 queue.remove(message)
-                self.backlog -= len(message.payload) - message.cut
+                self.backlog -= len(message.payload.span) - message.cut
         self._begun = {number: message for number, message in self._begun.items() if message.tag != tag}
-        for part in (*self._flying, *self._lost):
-            if part.message.tag == tag:
-                part.is_settled = True
-                self._flying.pop(part, None)
+        for part in [part for part in (*self._flying, *self._lost) if part.message.tag == tag]:
+            self._settle(part)
 
-    def take(self, load: Load, lanes: int, now: float) -> Part | None:
+    def take(self, load: InFlight, lanes: int, now: float) -> Part | None:
         """What this lane should send now, if anything."""
-        while self._lost and self._lost[0].is_settled:
-            self._lost.popleft()
-        part = self._lost.popleft() if self._lost else self.overdue(load, now) or self._cut(load, lanes)
-        if part is not None:
-            part.copies, part.sent_at = part.copies + 1, now
+        lost = next((part for part in self._lost if load not in part.loads), None) if self._lost else None
+        if part := lost or self._cut(load, lanes) or self.late(load, now):
+            part.sent_at = now
             part.loads.append(load)
-            self._flying.pop(part, None)
+            self._ground(part)
             self._flying[part] = None
-            load.sent.append(_Sent(part, now, load.carried))
+            self.flying += len(part.span)
+            load.sent.append((part, now, load.carried))
         return part
 
-    def overdue(self, load: Load, now: float) -> Part | None:
-        """A piece that other lanes are late with. Each further copy waits twice as long."""
-        is_idle = not (load.sent or self.has_unsent)
-        patience = _LATE_S + _LATE_FACTOR * self.latency if is_idle else self.stuck_after
+    def late(self, load: InFlight, now: float) -> Part | None:
+        """A piece that this lane, which has nothing else to do, would bring sooner. Each copy waits longer."""
+        if load.sent or self.backlog:
+            return None
         for part in self._flying:
-            if now - part.sent_at < patience:
+            if (age := (now - part.sent_at) / _LATE_FACTOR / len(part.loads)) < self.latency + _PIECE_S / 4:
                 break
-            if load not in part.loads and now - part.sent_at >= patience * min(2 ** (len(part.loads) - 1), 8):
+            if len(part.span) <= max(FIRST_FLIGHT, age * load.rate):
                 return part
         return None
 
-    def _cut(self, load: Load, lanes: int) -> Part | None:
-        if not (queue := self._urgent or self._bulk):
+    def _cut(self, load: InFlight, lanes: int) -> Part | None:
+        if not (queue := self._urgent or (self._bulk if self.flying < self.limit else None)):
             return None
         message = queue[0]
         if message.number < 0:
             message.number, self._count = self._count, self._count + 1
             self._begun[message.number] = message
-        suits = max(min(load.rate * _SLOW_PIECE_S, _USUAL_PIECE), load.rate * _FAST_PIECE_S)
-        least = _NEAR_PIECE if self.round_trip < NEAR_S else _FIRST_FLIGHT
-        size = (
-            int(min(max(min(suits, self.backlog / lanes / _LAST_PIECES), least), MAX_PIECE)) // _ALIGNMENT * _ALIGNMENT
-        )
-        span = range(message.cut, min(message.cut + size, len(message.payload)))
+        share = min(self.backlog, self.limit) / lanes / _LAST_PIECES
+        size = int(max(min(load.rate * _PIECE_S, share, self.largest, self._unbroken), self.least))
+        total = len(message.payload.span)
+        span = range(message.cut, min(message.cut + size - size % _ALIGNMENT, total))
         message.cut, message.pieces = span.stop, message.pieces + 1
         self.backlog -= len(span)
-        if message.cut == len(message.payload):
+        if span.stop == total:
             queue.popleft()
         return Part(message, span)
 
-    def confirm(self, load: Load, count: int, now: float) -> list[Outgoing]:
+    def confirm(self, load: InFlight, count: int, now: float) -> list[Outgoing]:
         """The peer has dealt with this many of the lane's pieces. Returns the messages that this completes."""
         if not 0 <= count - load.confirmed <= len(load.sent):
             raise ProtocolError("the peer confirmed pieces that were never sent.")
         delivered = []
         while load.confirmed < count:
             part, at, carried_before = load.sent.popleft()
-            load.confirmed, load.carried, took = load.confirmed + 1, load.carried + len(part.span), max(now - at, 1e-6)
-            if len(part.span) >= _FIRST_FLIGHT:
-                load.rate = max((load.carried - carried_before) / took, load.rate * _RATE_MEMORY)
+            size, took = len(part.span), max(now - at, 1e-6)
+            load.confirmed, load.carried = load.confirmed + 1, load.carried + size
+            if size >= FIRST_FLIGHT:
+                load.rate = max((load.carried - carried_before) / took, load.rate * _MEMORY)
             self.round_trip = min(self.round_trip, took)
-            if part.is_settled:
-                continue
-            self.latency += (took - self.latency) * (1 - _LATENCY_MEMORY)
-            part.is_settled, message = True, part.message
-            self._flying.pop(part, None)
-            message.pieces -= 1
-            if not message.pieces and message.cut == len(message.payload):
-                delivered.append(self._begun.pop(message.number))
+            if not part.is_settled:
+                self._settle(part)
+                self.latency += (took - self.latency) * (1 - _MEMORY) / 2
+                self.carried, self._unbroken = self.carried + size, min(self._unbroken + size // 2, MAX_PIECE)
+                message = part.message
+                message.pieces -= 1
+                if not message.pieces and message.cut == len(message.payload.span):
+                    delivered.append(self._begun.pop(message.number))
         return delivered
 
-    def drop(self, load: Load) -> None:
-        """The lane has closed, so what only it had under way must go again."""
+    def doubt(self, load: InFlight) -> None:
+        """The lane has fallen silent, so others are to send what it was the last to be given."""
         for part, _, _ in load.sent:
-            part.loads.remove(load)
-            if not (part.is_settled or part.loads):
-                del self._flying[part]
-                self._lost.append(part)
-        load.sent.clear()
+            if not part.is_settled and part.loads[-1] is load:
+                self._ground(part)
+                self._lost[part] = None
+
+    def drop(self, load: InFlight) -> None:
+        """The lane has closed. Pieces shrink, so that some get through a link that damages every large one."""
+        self.doubt(load)
+        if load.sent and (size := len(load.sent[0][0].span)) > FIRST_FLIGHT:
+            self._unbroken = max(size // 2 // _ALIGNMENT * _ALIGNMENT, FIRST_FLIGHT)
+        while load.sent:
+            (part := load.sent.popleft()[0]).loads.remove(load)
+            while not (part.is_settled or part.loads) and len(part.span) > self._unbroken:
+                size = self._unbroken - self._unbroken % _ALIGNMENT
+                self._lost[Part(part.message, part.span[:size])] = None
+                part.span, part.message.pieces = part.span[size:], part.message.pieces + 1
+
+    def _ground(self, part: Part) -> None:
+        self._lost.pop(part, None)
+        if part in self._flying:
+            del self._flying[part]
+            self.flying -= len(part.span)
+
+    def _settle(self, part: Part) -> None:
+        part.is_settled = True
+        self._ground(part)

@@ -99,10 +99,10 @@ class PatchAssembly(Assembly):
         for_each(whole, lambda item: compare(*item), stop)
         targets.read_each({c: below for c, below in chunks.items() if not isinstance(below, memoryview)}, compare, stop)
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
+    def window(self, chunks: range) -> memoryview:
         if self._is_first:  # little of it is likely to be like the target, so it goes straight to its place
-            return super().window(chunks, spare)
-        return window_apart(self.selection.bounds, chunks, spare)
+            return super().window(chunks)
+        return window_apart(self.selection.bounds, chunks)
 
     def _keep(self, chunk: int, data: memoryview, *, in_window: bool) -> None:
         if chunk in self._patches:  # the target has it, and so has a twin

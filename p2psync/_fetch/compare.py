@@ -19,11 +19,10 @@ from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._format import manifest, tree
 from p2psync._format.manifest import HASH_BYTES, Manifest, chunks_under, digest, padded, split_hashes
 from p2psync._format.slots import Slot
-from p2psync._net.lane import Lane
 from p2psync._staging import Stager, Streams
 from p2psync._store.served import Gone
 from p2psync._threads import Stop, for_each, stoppable
-from p2psync._wire.messages import MAX_CUTS, Data, Digest
+from p2psync._wire.messages import MAX_CUTS, Data, Digest, Message
 
 # A peer that replaces its version this often in a row while it is asked will go on doing so.
 _ATTEMPTS = 4
@@ -87,8 +86,7 @@ class Comparison:
             if len(cuts) == 2:
                 digests = [theirs.hashes[chunk]]
             else:
-                exchange = functools.partial(_digests, peer.name, theirs.version, chunk, cuts)
-                digests = await peer.pool.ask(exchange, peer.standing.health, lambda: "while comparing")
+                digests = await _digests(peer, theirs.version, chunk, cuts)
             at = dict(zip(cuts, digests, strict=False))
             different |= {piece.path for piece, own in here if at[piece.span.start] != own}
         return [tree.dotted(path) for path in paths if path in different]
@@ -123,16 +121,19 @@ class Comparison:
         return hashes
 
 
-def _digests(name: str, version: bytes, chunk: int, cuts: Sequence[int], lane: Lane) -> list[bytes]:
+async def _digests(peer: RemotePeer, version: bytes, chunk: int, cuts: Sequence[int]) -> list[bytes]:
     """The hashes of a chunk's bytes between each cut and the next."""
 
-    def answer(batch: tuple[int, ...]) -> memoryview:
-        lane.send(Digest(name, version, chunk, batch))
-        if not isinstance(data := lane.receive(), Data):
-            reject(data)
-        if data.size != (size := (len(batch) - 1) * HASH_BYTES):
-            raise ProtocolError(f"the peer sent {data.size:,} bytes where {size:,} were asked for.")
-        return lane.receive_bytes(size)
+    def check(answer: Message, size: int) -> None:
+        if not isinstance(answer, Data):
+            reject(answer)
+        if size != (expected := (len(batch) - 1) * HASH_BYTES):
+            raise ProtocolError(f"the peer sent {size:,} bytes where {expected:,} were asked for.")
 
-    batches = (tuple(cuts[at : at + MAX_CUTS]) for at in range(0, len(cuts) - 1, MAX_CUTS - 1))
-    return split_hashes(b"".join(map(answer, batches)))
+    hashes = []
+    async with peer.client.errand(peer.standing.health, lambda: "while comparing") as errand:
+        for at in range(0, len(cuts) - 1, MAX_CUTS - 1):
+            batch = tuple(cuts[at : at + MAX_CUTS])
+            hashes += split_hashes(bytes((await errand.ask(Digest(peer.name, version, chunk, batch), check))[1]))
+            peer.standing.health.note_progress()
+    return hashes

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 import trio
 
 from p2psync._backoff import Backoff
-from p2psync._channel.requests import Availability
-from p2psync._channel.schedule import Schedule
 from p2psync._delivery.patching import PatchAssembly, Pending
 from p2psync._delivery.plan import WritePlan
 from p2psync._delivery.targets import Targets
@@ -20,9 +18,10 @@ from p2psync._errors import LimitExceededError, NoStateError, StalledError, Unre
 from p2psync._fetch import swarm
 from p2psync._fetch.catch_up import EvictionGuard
 from p2psync._fetch.peers import Peers
-from p2psync._fetch.receiving import ChunkTransfer
+from p2psync._fetch.receiving import ChunkTransfer, Intake
 from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._fetch.resources import Resources
+from p2psync._fetch.schedule import Schedule, Source
 from p2psync._fetch.seeding import Seeder
 from p2psync._format.manifest import Manifest
 from p2psync._report import Phase
@@ -68,7 +67,7 @@ class Download:
         self.phase = Phase.CONNECTING
         self.step = 0
         self._evicted = False
-        self._schedule: Schedule | None = None
+        self._intake: Intake | None = None
 
     @property
     def complete(self) -> Assembly:
@@ -79,7 +78,7 @@ class Download:
     @property
     def unverified_bytes(self) -> int:
         """What has arrived of chunks that are under way."""
-        return self._schedule.unverified if self._schedule else 0
+        return self._intake.unverified if self._intake else 0
 
     def position(self) -> str:
         if self.assembly is None:
@@ -90,7 +89,6 @@ class Download:
         """If the version is evicted, or its holders fail, it moves to the best one left and keeps what matches."""
 
         async def describe(peer: RemotePeer) -> tuple[RemotePeer, Described]:
-            nursery.start_soon(functools.partial(peer.pool.dial_ahead, few=self._peers.asker.following))
             described = await peer.describe(step, self.position)
             if version not in (None, described.offer.version):
                 raise NoStateError(
@@ -99,25 +97,22 @@ class Download:
             return peer, described
 
         guard = EvictionGuard()
-        with ungrouped():
-            async with trio.open_nursery() as nursery:
-                while True:
-                    self.phase, self._evicted = Phase.CONNECTING, False
-                    leader, described = await self._peers.lead(step, describe, self.position)
-                    with leader.failing():
-                        assembly = await self._open(described, make_plan)
-                        self.phase = Phase.DOWNLOADING
-                        with self._serving(assembly, described) as ticket:
-                            if await self._pull(leader, described, assembly, ticket):
-                                break
-                        self._peers.table.pardon_empty(assembly.done_bytes)
-                        held = assembly.done_bytes - assembly.fetched_bytes
-                        if self._evicted and guard.is_futile(held, time.monotonic(), self._resources.stall_timeout):
-                            raise StalledError(
-                                f"the peer keeps replacing its state before it can be fetched, last at "
-                                f"{self.position()}. Raise its keep_versions, or have it publish less often."
-                            )
-                nursery.cancel_scope.cancel()
+        while True:
+            self.phase, self._evicted = Phase.CONNECTING, False
+            leader, described = await self._peers.lead(step, describe, self.position)
+            with leader.failing():
+                assembly = await self._open(described, make_plan)
+                self.phase = Phase.DOWNLOADING
+                with self._serving(assembly, described) as ticket:
+                    if await self._pull(leader, described, assembly, ticket):
+                        break
+                self._peers.table.pardon_empty(assembly.done_bytes)
+                held = assembly.done_bytes - assembly.fetched_bytes
+                if self._evicted and guard.is_futile(held, time.monotonic(), self._resources.stall_timeout):
+                    raise StalledError(
+                        f"the peer keeps replacing its state before it can be fetched, last at "
+                        f"{self.position()}. Raise its keep_versions, or have it publish less often."
+                    )
         self._return_loans()
         self._earlier = None
         self._peers.asker.version, self._peers.asker.manifest = described.offer.version, described.data
@@ -156,10 +151,12 @@ class Download:
         listens = ticket is not None and self._resources.network.addresses
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
-        self._schedule = schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
+        schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
+        self._intake = intake = Intake(schedule, assembly)
         # A peer that has not told its step was too slow to, was down, or had yet to publish. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
         others.sort(key=lambda peer: (peer.standing.failure is not None, peer.standing.late))
+        schedule.expects_others = bool(others)
 
         def end_unless_supplied() -> None:
             if not (schedule.missing and self._peers.table.can_finish(schedule.missing)):
@@ -168,7 +165,7 @@ class Download:
         def transfer(peer: RemotePeer, described: Described) -> ChunkTransfer:
             source = _availability(assembly.selection, described.manifest)
             self._peers.table.supplies(peer.standing, source.chunks)
-            return ChunkTransfer(peer, described.offer, schedule, source, assembly, self._resources)
+            return ChunkTransfer(peer, described.offer.version, intake, source)
 
         async def supply(peer: RemotePeer, running: ChunkTransfer | None) -> None:
             if described.offer.ahead and trading:
@@ -198,7 +195,7 @@ class Download:
 
         trading = None
         if ticket is not None:
-            trading = swarm.Swarm(self._resources, self._peers, schedule, assembly, end_unless_supplied)
+            trading = swarm.Swarm(self._resources, self._peers, intake, end_unless_supplied)
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(supply, leader, first := transfer(leader, described))
@@ -252,12 +249,12 @@ class Download:
         if self.assembly is not None:
             self._resources.cache.close(self._peers.name, self.assembly.store, delivered=delivered)
             del self.plan  # it may hold the version before
-        self.assembly = self._schedule = None
+        self.assembly = self._intake = None
 
 
-def _availability(selection: Selection, offered: Manifest) -> Availability:
+def _availability(selection: Selection, offered: Manifest) -> Source:
     """Peers at one step often differ in their bits, so chunks are matched by hash."""
     if offered.version == selection.manifest.version:
-        return Availability(dict(enumerate(selection.remote)))
+        return Source(dict(enumerate(selection.remote)))
     numbers = {chunk_hash: number for number, chunk_hash in enumerate(offered.hashes)}
-    return Availability({chunk: numbers[h] for chunk, h in enumerate(selection.hashes) if h in numbers})
+    return Source({chunk: numbers[h] for chunk, h in enumerate(selection.hashes) if h in numbers})

@@ -220,7 +220,7 @@ class Fetch:
         if (earlier := self._resources.seeders.get(self._peers.name, seeder)) is not seeder:
             earlier.close()
         self._resources.seeders[self._peers.name] = seeder
-        seeder.announce(self._peers.name, [peer.pool for peer in self._peers.named])
+        seeder.announce(self._peers.name, [peer.client for peer in self._peers.named])
         self._delivered = True  # whatever becomes of the commit, the cache must not reuse this memory
 
     async def _follow_up(self) -> str | None:
@@ -312,7 +312,7 @@ class Fetch:
                     total_bytes=total,
                     rate=rate,
                     eta=(total - done) / pace if pace and self._running.phase is Phase.DOWNLOADING else None,
-                    peers=tuple(peer.label for peer in self._peers.everyone if peer.pool.lanes),
+                    peers=tuple(peer.label for peer in self._peers.everyone if peer.client.lanes),
                 ),
             )
             with trio.move_on_after(TICK_S):

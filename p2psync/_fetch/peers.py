@@ -12,9 +12,9 @@ from typing import TypeVar
 import trio
 
 from p2psync._channel.health import BUSY_TIMEOUTS
-from p2psync._channel.pool import LanePool
 from p2psync._errors import NoStateError, NotAuthorizedError, SyncError, combine, ungrouped
 from p2psync._fetch.health_table import HealthTable
+from p2psync._fetch.line import Client, Lines
 from p2psync._fetch.remote_peer import Asker, Described, HowFar, RemotePeer
 from p2psync._net.dial.dialer import Dialer
 from p2psync._report import Source
@@ -42,10 +42,12 @@ def _step(peer: RemotePeer) -> float:
 
 
 class Peers:
-    def __init__(self, dialers: Sequence[Dialer], name: str, stall_timeout: float, asker: Asker | None = None) -> None:
-        self.asker = asker or Asker()
-        self._neighbours: dict[bytes | None, LanePool] = {}  # by their grants, the one met last comes last
-        self.waited_for: set[LanePool] = set()
+    def __init__(
+        self, lines: Lines, dialers: Sequence[Dialer], name: str, stall_timeout: float, asker: Asker | None = None
+    ) -> None:
+        self.asker, self._lines = asker or Asker(), lines
+        self._neighbours: dict[bytes | None, Client] = {}  # by their grants, the one met last comes last
+        self.waited_for: set[Client] = set()
         """The neighbours that did not answer in time when they were first ahead of us."""
         self.name = name
         self.unpublished: NoStateError | None = None
@@ -53,7 +55,7 @@ class Peers:
         self._warn_at: float | None = None
         self.table = HealthTable(stall_timeout)
         self._stall_timeout = stall_timeout
-        self.named = [RemotePeer(LanePool(dialer), name, self.asker, self.table, named=True) for dialer in dialers]
+        self.named = [RemotePeer(Client(lines, dialer), name, self.asker, self.table, named=True) for dialer in dialers]
         self.everyone = list(self.named)
         self._peeking: set[RemotePeer] = set()
         self._peeked = trio.lowlevel.ParkingLot()
@@ -62,12 +64,12 @@ class Peers:
     def introduce(self, ticket: Ticket, dialer: Callable[[Ticket], Dialer]) -> RemotePeer:
         """Another receiver. Its lanes last from one version to the next."""
         known = self._neighbours.pop(ticket.key, None)
-        self._neighbours[ticket.key] = pool = known or LanePool(dialer(ticket))
+        self._neighbours[ticket.key] = client = known or Client(self._lines, dialer(ticket))
         if len(self._neighbours) > _NEIGHBOURS_KEPT:
             (forgotten := self._neighbours.pop(next(iter(self._neighbours)))).close()
             self.waited_for.discard(forgotten)
-        self.everyone.append(peer := RemotePeer(pool, self.name, self.asker, self.table, named=False))
-        self._earlier_bytes[peer] = pool.received_by_path()
+        self.everyone.append(peer := RemotePeer(client, self.name, self.asker, self.table, named=False))
+        self._earlier_bytes[peer] = client.received_by_path()
         return peer
 
     @property
@@ -84,9 +86,9 @@ class Peers:
     def sources(self) -> tuple[Source, ...]:
         sources = []
         for peer in self.everyone:
-            if peer.pool.path is not None:
+            if peer.client.path is not None:
                 counts, failure = self._bytes_by_path(peer), peer.standing.failure
-                path = max(counts, key=counts.__getitem__, default=peer.pool.path)
+                path = max(counts, key=counts.__getitem__, default=peer.client.path)
                 has_finished = not peer.standing.named and isinstance(failure, NotAuthorizedError)  # its grant lapsed
                 error = str(failure) if failure and not has_finished else None
                 if not failure and peer.standing.busy_with:
@@ -152,7 +154,7 @@ class Peers:
                     again_at = trio.current_time() + (POLL_S if turn else 0)
                     self.table.start_again()
                     self.everyone = list(self.named)
-                    self._earlier_bytes = {peer: peer.pool.received_by_path() for peer in self.named}
+                    self._earlier_bytes = {peer: peer.client.received_by_path() for peer in self.named}
                     if best := await self._poll(nursery, self.named, None, _at_the_start, seconds if turn else 0):
                         self.unpublished = None
                         if is_news(best, int(_step(best))):
@@ -185,14 +187,14 @@ class Peers:
         if done:
             self.release(keep=False)
         for peer in self.named:
-            peer.pool.close(warm=peer.is_released)
-        for pool in self._neighbours.values():
-            pool.close()
+            peer.client.close(warm=peer.is_released)
+        for client in self._neighbours.values():
+            client.close()
         if (seeder := self.asker.seeder) and not seeder.is_announcing:
             seeder.close()
 
     def _bytes_by_path(self, peer: RemotePeer) -> Counter[str]:
-        return peer.pool.received_by_path() - self._earlier_bytes.get(peer, Counter())
+        return peer.client.received_by_path() - self._earlier_bytes.get(peer, Counter())
 
     def _candidates(self) -> list[RemotePeer]:
         return [peer for peer in self.named if peer.standing.failure is None]

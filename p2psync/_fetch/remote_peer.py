@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from p2psync._channel.pool import LanePool
+import trio
+
+from p2psync._channel.health import TICK_S
 from p2psync._channel.worker import reject
 from p2psync._errors import Blame, LimitExceededError, ProtocolError, SyncError
 from p2psync._fetch.health_table import HealthTable
+from p2psync._fetch.line import Client
 from p2psync._fetch.seeding import Seeder
 from p2psync._format import difference, manifest
 from p2psync._format.manifest import MAX_MANIFEST_BYTES, Manifest
-from p2psync._net.lane import Lane
 from p2psync._text import format_bytes
 from p2psync._threads import run_sync
 from p2psync._wire import messages
-from p2psync._wire.messages import Describe, Done, Failure, Offer, Working
+from p2psync._wire.messages import Describe, Done, Failure, Message, Offer
 
 HowFar = Callable[[], str]
 """Says how far the fetch has come, for errors."""
@@ -43,15 +45,18 @@ class Farewells:
     """
 
     def __init__(self) -> None:
-        self._last: OrderedDict[tuple[bytes, str], Done] = OrderedDict()
+        self._last: OrderedDict[tuple[str, str], Done] = OrderedDict()
 
-    def note(self, peer: bytes, done: Done) -> None:
+    def note(self, peer: str, done: Done) -> None:
         self._last[peer, done.name] = done
         if len(self._last) > _FAREWELLS_KEPT:
             self._last.popitem(last=False)
 
-    def take(self, peer: bytes, name: str) -> Done | None:
-        return self._last.pop((peer, name), None)
+    def last(self, peer: str, name: str) -> Done | None:
+        return self._last.get((peer, name))
+
+    def forget(self, peer: str, name: str) -> None:
+        self._last.pop((peer, name), None)
 
 
 @dataclass
@@ -70,8 +75,8 @@ class Asker:
 
 
 class RemotePeer:
-    def __init__(self, pool: LanePool, name: str, asker: Asker, table: HealthTable, *, named: bool) -> None:
-        self.pool = pool
+    def __init__(self, client: Client, name: str, asker: Asker, table: HealthTable, *, named: bool) -> None:
+        self.client = client
         self.name = name
         self.standing = table.add(named=named)
         self.serial = 0
@@ -81,11 +86,10 @@ class RemotePeer:
         self.asker = asker
         self._table = table
         self._version: bytes | None = None
-        self._key = b""
 
     @property
     def label(self) -> str:
-        return self.pool.label
+        return self.client.label
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -108,9 +112,12 @@ class RemotePeer:
     async def describe(self, step: int | None, position: HowFar) -> Described:
         """It takes a snapshot if need be, and holds it for us."""
         asker = self.asker
+        self.client.line.channel.is_eager = not asker.following
         data: bytes | memoryview
         ticket = asker.seeder.ticket if asker.seeder else ""
-        offer, data = await self._ask(Describe(self.name, step, base=asker.version, ticket=ticket), position)
+        done = messages.encode(last) if (last := asker.farewells.last(self.client.name, self.name)) else b""
+        offer, data = await self._ask(Describe(self.name, step, base=asker.version, ticket=ticket, done=done), position)
+        asker.farewells.forget(self.client.name, self.name)
         if offer.difference:
             data = await run_sync(difference.decode, data, asker.manifest, abandon_on_cancel=True)
         if manifest.digest(data) != offer.version:
@@ -122,46 +129,41 @@ class RemotePeer:
         """Tell the peer that we are through with its version. `keep` asks it to stay on as a base for deltas."""
         if self._version is not None:
             whole, seeder = self._version == self.asker.version, self.asker.seeder
-            done = Done(self.name, self._version, keep, whole, seeding=bool(whole and seeder and seeder.lasting))
-            self.asker.farewells.note(self._key, done)
-            self.pool.tell(done)
+            seeding = bool(whole and seeder and seeder.lasting)
+            done = Done(self.name, self._version, keep, whole, seeding, secrets.randbits(62))
+            self.asker.farewells.note(self.client.name, done)
+            self.client.tell(done)
             self.is_released = True
 
     async def _ask(self, request: Describe, position: HowFar) -> tuple[Offer, memoryview]:
-        answer = await self.pool.ask(
-            functools.partial(self._exchange, request),
-            self.standing.health,
-            lambda: f"while waiting for the manifest, at {position()}",
-        )
-        if isinstance(answer, Failure):
-            reject(answer)
-        offer, _ = answer
-        if request.step not in (None, offer.step):
-            raise ProtocolError(f"the peer offered step {offer.step} when asked for step {request.step}.")
-        self._table.answered(self.standing, offer.step)
-        return answer
-
-    def _exchange(self, request: Describe, lane: Lane) -> tuple[Offer, memoryview] | Failure:
-        """That the peer has no such state is returned and not raised, since it leaves the lane sound."""
-        health, self._key = self.standing.health, lane.peer_key
-        farewell = None if request.peek else self.asker.farewells.take(self._key, self.name)
-        if farewell and self._version is None:  # it is an earlier fetch's
-            lane.send(farewell)
-        lane.send(request)
-        while isinstance(answer := lane.receive(), Working):
-            health.note_working(answer.phase, answer.done)
-        health.note_answering()
-        if isinstance(answer, Failure) and answer.code == messages.GONE:
-            raise OSError("the version was gone. It keeps replacing its state: raise its keep_versions")
-        if isinstance(answer, Failure) and answer.code == messages.NO_STATE:
-            if health.was_down and self._version and request.step is None and not self.asker.waits:
-                raise OSError("it is back, but has not published the state again")
-            return answer
+        health = self.standing.health
+        async with self.client.errand(health, lambda: f"while waiting for the manifest, at {position()}") as errand:
+            while True:
+                answer, data = await errand.ask(request, _check_manifest_size)
+                if not (excuse := self._excuse(request, answer)):
+                    break
+                health.note_fault(OSError(excuse))
+                await trio.sleep(2 * TICK_S)
+        health.note_progress()
         if not isinstance(answer, Offer):
             reject(answer)
-        if not 0 <= answer.size <= MAX_MANIFEST_BYTES:
-            raise LimitExceededError(
-                f"the peer offers a manifest of {format_bytes(answer.size)}, and the limit is "
-                f"{format_bytes(MAX_MANIFEST_BYTES)}. Have it publish the state in parts, under several names."
-            )
-        return answer, lane.receive_bytes(answer.size)
+        if request.step not in (None, answer.step):
+            raise ProtocolError(f"the peer offered step {answer.step} when asked for step {request.step}.")
+        self._table.answered(self.standing, answer.step)
+        return answer, data
+
+    def _excuse(self, request: Describe, answer: Message) -> str | None:
+        """Why it is worth asking again, if it is."""
+        code = answer.code if isinstance(answer, Failure) else None
+        if code == messages.GONE:
+            return "the version was gone. It keeps replacing its state: raise its keep_versions"
+        is_back = self.standing.health.was_down and self._version and request.step is None and not self.asker.waits
+        return "it is back, but has not published the state again" if code == messages.NO_STATE and is_back else None
+
+
+def _check_manifest_size(_: Message, size: int) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise LimitExceededError(
+            f"the peer offers a manifest of {format_bytes(size)}, and the limit is "
+            f"{format_bytes(MAX_MANIFEST_BYTES)}. Have it publish the state in parts, under several names."
+        )

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from p2psync._fetch.line import Lines
 from p2psync._fetch.seeding import Seeder
 from p2psync._net.network import Network
 from p2psync._staging import Stager
 from p2psync._store.served import Seed
 from p2psync._store.store import Cache
-from p2psync._threads import Stop
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,7 @@ class Resources:
     """What the node's fetches serve to other receivers, each under a grant of its own."""
     seeders: dict[str, Seeder]
     """By name, those that go on after their fetch."""
-    pace: Callable[[int, Stop], int] | None
-    """`download_limit`, for all lanes together."""
+    lines: Lines
     stall_timeout: float
     max_state_size: int | None
-    compression: str
     reseed: bool

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 import trio
 
-from p2psync._channel.pool import LanePool
 from p2psync._errors import SyncError
+from p2psync._fetch.line import Client
 from p2psync._net.interfaces import host_id
-from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._net.network import Network
 from p2psync._serve.tracker import LAPSE_S, MAX_TICKET
 from p2psync._store.assembly import Assembly
@@ -57,7 +56,7 @@ class Seeder:
             if not (whole and self.lasting):
                 seed.retire()  # its bytes are about to become the caller's
 
-    def announce(self, name: str, donors: Sequence[LanePool]) -> None:
+    def announce(self, name: str, donors: Sequence[Client]) -> None:
         """Keep telling the donors that we hold their version, so that they send later joiners here."""
         if not self.is_announcing:
             self.is_announcing = True
@@ -73,19 +72,14 @@ class Seeder:
         self._seeds.pop(self._grant, None)
         self.on_close()
 
-    async def _announce(self, name: str, donor: LanePool) -> None:
-        def tell(lane: Lane, gossip: Gossip) -> None:
-            lane.patience = ANNOUNCE_S
-            lane.send(gossip)
-            lane.receive()
-
+    async def _announce(self, name: str, donor: Client) -> None:
         try:
             while not self.closed:
                 await trio.sleep(ANNOUNCE_S)
                 if gossip := self._announcement(name):
-                    with contextlib.suppress(*LANE_FAULTS, SyncError):  # it may come back, with the same version
-                        async with donor.borrow(aside=True) as lane:
-                            await lane.run(functools.partial(tell, lane, gossip))
+                    with contextlib.suppress(SyncError), trio.move_on_after(ANNOUNCE_S):  # it may come back
+                        await donor.gossip(gossip, 0)
+                    donor.close()
         finally:
             donor.close()
 

@@ -12,7 +12,6 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2psync._net.control.rendezvous import Rendezvous
 from p2psync._net.control.rpc_channel import KEEPALIVE_S
 from p2psync._net.dial.initiator import Initiator
-from p2psync._net.dial.warm import WarmLanes
 from p2psync._net.keyring import Keyring
 from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, Listener
 from p2psync._net.local_addresses import LocalAddresses
@@ -38,7 +37,6 @@ class NetContext:
         self.local = local
         self.timeout = min(settings.stall_timeout, HANDSHAKE_TIMEOUT_S)
         self.keepalive = min(max(settings.stall_timeout / _KEEPALIVES_PER_STALL, _MIN_KEEPALIVE_S), KEEPALIVE_S)
-        self.warm = WarmLanes()
         self.callbacks = Rendezvous()
         self.requests = trio.CapacityLimiter(_MAX_REQUESTS)
         self.grantee_requests = trio.CapacityLimiter(_MAX_GRANTEE_REQUESTS)

@@ -36,7 +36,6 @@ from p2psync._wire.ticket import MAX_RELAYS, Ticket, format_ticket
 _READY_S = 5.0
 # Once one relay has registered us, the others get this long.
 _STRAGGLER_S = 0.5
-_SWEEP_S = 1.0
 
 
 class Network:
@@ -119,12 +118,7 @@ class Network:
                 nursery.start_soon(self.mapping.run)
             for registration in self.registrations:
                 self._context.spawn(registration.run)
-            try:
-                while True:
-                    await trio.sleep(_SWEEP_S)
-                    self._context.warm.sweep(trio.current_time())
-            finally:
-                self._context.warm.close()
+            await trio.sleep_forever()
 
     async def accept_tunnels(self, listener: socket.socket, preface: Preface) -> None:
         """Serve the streams that a local process hands over on this socket, until cancelled."""

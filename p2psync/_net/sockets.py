@@ -19,7 +19,8 @@ from p2psync._wire.handshake import Script, Session
 
 # With its headers this fits the 1,280 bytes that every IPv6 link, and nearly every tunnel, must carry.
 _SMALL_SEGMENT = 1200
-_SO_MAX_PACING_RATE = 47
+# Linux's numbers. A Python that was built against old headers, as conda's is, does not name them.
+_SO_MAX_PACING_RATE, _TCP_NOTSENT_LOWAT = 47, 25
 # A few packets a second, so that a lane never looks silent.
 _SLOWEST = 16 << 10
 # `tcpi_rtt` and `tcpi_min_rtt` in Linux's `struct tcp_info`, in microseconds.
@@ -123,17 +124,15 @@ def tune(sock: socket.socket) -> bool:
     """
     with contextlib.suppress(OSError):  # a tunnel need not be TCP
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_KEEPIDLE"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_S)
-        if hasattr(socket, "TCP_CONGESTION"):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
-            return True
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEPALIVE_S)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+        return True
     return False
 
 
 def round_trips(sock: socket.socket) -> tuple[float, float]:
     """The smoothed one and the shortest, in seconds. Both are 0 if the kernel tells none."""
-    with contextlib.suppress(OSError, AttributeError, struct.error):
+    with contextlib.suppress(OSError, struct.error):
         smoothed, shortest = _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
         return smoothed / 1e6, shortest / 1e6
     return 0.0, 0.0
@@ -161,6 +160,18 @@ def block_for_at_most(sock: socket.socket, seconds: float) -> None:
 def is_readable(sock: socket.socket) -> bool:
     (poll := select.poll()).register(sock, select.POLLIN)
     return bool(poll.poll(0))
+
+
+def limit_unsent(sock: socket.socket, size: int) -> None:
+    if sock.family != socket.AF_UNIX:  # a tunnel need not be TCP
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, size)
+
+
+def wait_for_room(sock: socket.socket, seconds: float) -> None:
+    """Raises `BlockingIOError` if the socket would still take no more."""
+    (poll := select.poll()).register(sock, select.POLLOUT)
+    if not poll.poll(1000 * seconds):
+        raise BlockingIOError
 
 
 def shut_down(sock: socket.socket) -> None:

@@ -17,6 +17,7 @@ from p2psync._display import show_progress
 from p2psync._errors import LimitExceededError, StalledError, SyncError, shortage, ungrouped
 from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
+from p2psync._fetch.line import Lines
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import Asker, Farewells
 from p2psync._fetch.request import Request
@@ -76,19 +77,19 @@ class Engine:
         except OSError as error:
             raise shortage(error) or error from None
         seeds: dict[bytes, Seed] = {}
+        pace = None if settings.download_limit is None else Throttle(settings.download_limit).pacer()
         self._resources = Resources(
             stager=self.stager,
             cache=cache,
             network=self.network,
             seeds=seeds,
             seeders={},
-            pace=None if settings.download_limit is None else Throttle(settings.download_limit).pacer(),
+            lines=Lines(settings, pace, self.network.spawn),
             stall_timeout=settings.stall_timeout,
             max_state_size=settings.max_state_size,
-            compression=settings.compression,
             reseed=settings.reseed,
         )
-        self.server = Server(self.catalog, self.network.keyring, seeds, settings)
+        self.server = Server(self.catalog, self.network.keyring, seeds, settings, self.network.spawn)
         self.listener = self.network.listener(self.server.serve)
         self._farewells = Farewells()
         self._process = os.getpid()
@@ -208,7 +209,7 @@ class Engine:
         dialers = [self.network.dialer(peer) if isinstance(peer, Ticket) else peer for peer in named]
         seeder = self._seeder(request, following)
         asker = Asker(seeder=seeder, following=following, waits=bool(request.wait), farewells=self._farewells)
-        return Peers(dialers, request.name, self._resources.stall_timeout, asker)
+        return Peers(self._resources.lines, dialers, request.name, self._resources.stall_timeout, asker)
 
     def _seeder(self, request: Request, following: bool) -> Seeder | None:
         reseed, is_reachable = self._resources.reseed, self.network.addresses or self.network.registrations

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from p2psync import _limits
 from p2psync._net.lane import Lane
 
-# Each lane has a thread and a descriptor. The second half is kept for peers that have fewer than two.
+# Each lane has two threads and a descriptor. The second half is kept for peers that have fewer than two.
 MAX_LANES = 256
 # A grant may hold this many lanes for each that is free, so it always leaves some to the next grant.
 _HELD_PER_FREE = 3
@@ -24,7 +24,7 @@ class Admission:
 
     def __init__(self, swarm_key: bytes) -> None:
         self._swarm_key = swarm_key
-        self._threads = max(2, _limits.threads_available() // 2)
+        self._threads = max(2, _limits.threads_available() // 4)
         self._lock = threading.Lock()
         self._lanes: set[Lane] = set()
 

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 
 import trio
 
+from p2psync._channel.coder import Coder
+from p2psync._limits import cpu_count
 from p2psync._store.catalog import Catalog
 from p2psync._store.history import Change, budget, is_sparse, is_worth_sending
-from p2psync._store.served import ChunkSource, Gone
+from p2psync._store.served import Gone
 from p2psync._store.snapshot import Snapshot
-
-Encode = Callable[[ChunkSource, range, tuple[ChunkSource, range] | None], bytes | None]
 
 # A bridge is given up if it is not sparse after this many bytes of chunks.
 _TRIAL_BYTES = 8 << 20
@@ -23,18 +22,26 @@ _TRIAL_BYTES = 8 << 20
 class Deltas:
     """Lanes' threads call it."""
 
-    def __init__(self, catalog: Catalog, encode: Encode) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._encode = encode
+        self._coder = Coder("on")
+        self._turns = threading.Semaphore(cpu_count())
         self._bridging = threading.Lock()
         self._bridged = 0
+
+    def trim(self) -> None:
+        self._coder = Coder("on")
+
+    def knows(self, name: str, base: bytes) -> bool:
+        """Whether a delta might lead from there."""
+        return self._catalog.find_base(name, base) is not None or self._catalog.history(name).leads_on(base)
 
     def find(self, name: str, snapshot: Snapshot, chunk: int, base: bytes, *, shared: bool) -> list[bytes] | None:
         """Encodings to decode in turn, starting from `base`. None if no way leads from there, or none is short.
 
         A dense one is kept only if it is `shared`, which is to say that other receivers are connected.
         """
-        history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(_span(snapshot, chunk))
+        history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(snapshot.place(chunk))
 
         def is_end(chunk_hash: bytes) -> bool:
             is_known = history.get(Change(chunk_hash, new)) is not None
@@ -73,7 +80,7 @@ class Deltas:
         for old in (old for old in older if old.version and old.bounds == new.bounds):
             with contextlib.suppress(Gone):
                 for chunk in range(len(new.bounds) - 1):
-                    change, size = Change(old.hashes[chunk], new.hashes[chunk]), len(_span(new, chunk))
+                    change, size = Change(old.hashes[chunk], new.hashes[chunk]), len(new.place(chunk))
                     if change.base != change.new and not history.leads_on(change.base):
                         delta = self._delta(name, new, chunk, change, shared=False)
                         spent, covered = spent + (len(delta) if delta else size), covered + size
@@ -81,20 +88,19 @@ class Deltas:
                             return
 
     def _delta(self, name: str, snapshot: Snapshot, chunk: int, change: Change, *, shared: bool) -> bytes | None:
-        span = _span(snapshot, chunk)
+        span = snapshot.place(chunk)
 
         def encode() -> bytes | None:
             found = self._catalog.find_base(name, change.base)
-            if found is None or len(_span(*found)) != len(span):
+            if found is None or len(found[0].place(found[1])) != len(span):
                 return None
-            return self._encode(snapshot, span, (found[0], _span(*found)))
+            base, place = found[0], found[0].place(found[1])
+            with self._turns, snapshot.reading(span) as new, contextlib.suppress(Gone), base.reading(place) as old:
+                return self._coder.encode(new, snapshot.element(span.start), old)
+            return None
 
         def limit(size: int) -> int | None:
             dense = not is_sparse(size, len(span))
             return None if dense and not shared else budget(snapshot.bounds[-1], dense=dense)
 
         return self._catalog.history(name).delta(change, encode, limit)
-
-
-def _span(snapshot: Snapshot, chunk: int) -> range:
-    return range(snapshot.bounds[chunk], snapshot.bounds[chunk + 1])

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import trio
 
 from p2psync._errors import NoStateError, SyncError, ungrouped
-from p2psync._net.lane import Lane
 from p2psync._serve.receivers import Receivers
+from p2psync._serve.session import Session
 from p2psync._serve.tracker import Tracker
 from p2psync._store.catalog import Catalog
 from p2psync._store.live import COPYING, Patience
@@ -21,9 +21,9 @@ from p2psync._threads import Stop, stoppable
 from p2psync._wire import messages
 from p2psync._wire.messages import Describe, Failure, Message, Offer, Working
 
-# Also how soon a donor notices that the receiver it is hashing for has gone.
+# Sooner than the receiver would ask whether we are there.
 _HEARTBEAT_S = 0.2
-# A peek that waits for news is answered well within a lane's patience.
+# A peek that waits for news is answered well within a stall timeout.
 _LONGEST_WAIT_S = 4.0
 # Only `publish` wakes it, so it also looks: often at a live source, whose steps nobody announces.
 _LOOK_LIVE_S, _LOOK_AGAIN_S = 0.1, 1.0
@@ -39,73 +39,72 @@ class Offering:
     def published(self) -> None:
         self._watchers.unpark_all()
 
-    async def answer(self, lane: Lane, request: Describe, may_read: Callable[[str], bool]) -> tuple[Message, bytes]:
-        """The answer and its payload. Until there is one, the lane is told what is going on."""
+    async def answer(
+        self, session: Session, number: int, request: Describe, may_read: Callable[[str], bool]
+    ) -> tuple[Message, bytes]:
+        """The answer and its payload. Until there is one, the receiver is told what is going on."""
         try:
             if not may_read(request.name):
                 raise NoStateError(f"nothing is published under the name '{printable(request.name, 80)}'")
-            return (await self._peek(lane, request), b"") if request.peek else await self._offer(lane, request)
+            return (
+                (await self._peek(session, request), b"")
+                if request.peek
+                else await self._offer(session, number, request)
+            )
         except Gone:
             return Failure(messages.GONE), b""
         except SyncError as error:
-            if error.transient:  # a shortage costs the lane, and the peer dials again
+            if error.transient:  # a shortage costs the channel, and the peer dials again
                 raise
             names = [name for name in self._catalog.names() if may_read(name)]
             hint = f". It has: {', '.join(map(repr, names[:8]))}" if names and request.name not in names else ""
             return Failure(messages.NO_STATE, f"{str(error).rstrip('.')}{hint}."[:1000]), b""
 
-    async def _peek(self, lane: Lane, request: Describe) -> Offer:
+    async def _peek(self, session: Session, request: Describe) -> Offer:
         seconds = min(max(request.wait, 0) / 1000, _LONGEST_WAIT_S)
-        self._receivers.watching(request.name, lane, time.monotonic(), seconds)
+        self._receivers.watching(request.name, session, time.monotonic(), seconds)
         deadline = trio.current_time() + seconds
         while True:
             step, serial = self._catalog.peek(request.name, request.step)
             if serial != request.serial or trio.current_time() >= deadline:
-                self._receivers.told(request.name, lane, time.monotonic(), serial)
+                self._receivers.told(request.name, session, time.monotonic(), serial)
                 return Offer(step, serial=serial)
             pause = _LOOK_LIVE_S if self._catalog.is_live(request.name) else _LOOK_AGAIN_S
             with trio.move_on_at(min(deadline, trio.current_time() + pause)):
                 await self._watchers.park()
 
-    async def _offer(self, lane: Lane, request: Describe) -> tuple[Offer, bytes]:
+    async def _offer(self, session: Session, number: int, request: Describe) -> tuple[Offer, bytes]:
         name, offered = request.name, None
-        self._receivers.asked(name, lane, time.monotonic())
+        self._receivers.asked(name, session, time.monotonic())
         try:
-            snapshot, difference = await _with_heartbeats(lane, _Preparation(self._catalog, request, lane.peer_key))
+            snapshot, difference = await _with_heartbeats(
+                session, number, _Preparation(self._catalog, request, session.peer_key)
+            )
             version = snapshot.version
             assert version is not None
             offered = version, snapshot.step
         finally:
-            self._receivers.offered(name, lane, now := time.monotonic(), offered)
+            self._receivers.offered(name, session, now := time.monotonic(), offered)
         ahead, payload = "", difference or snapshot.manifest
         if self._tracker is not None:
             ahead = self._tracker.ahead(
-                lane.key, version, lane.peer_key, request.ticket, now, name=name, base=request.base
+                session.key, version, session.peer_key, request.ticket, now, name=name, base=request.base
             )
-        self._receivers.sent(name, lane, now, len(payload))
-        return Offer(snapshot.step, version, len(payload), lane.bbr, difference=bool(difference), ahead=ahead), payload
+        return Offer(snapshot.step, version, difference=bool(difference), ahead=ahead), payload
 
 
-async def _with_heartbeats(lane: Lane, work: _Preparation) -> tuple[Snapshot, bytes | None]:
-    ready = trio.Event()
-
+async def _with_heartbeats(session: Session, number: int, work: _Preparation) -> tuple[Snapshot, bytes | None]:
     async def beat() -> None:
         while True:
-            with trio.move_on_after(_HEARTBEAT_S):
-                return await ready.wait()
-            await lane.run(lambda: lane.send(work.status()))
+            await trio.sleep(_HEARTBEAT_S)
+            session.channel.cancel(number)  # the last one, if it has found no lane
+            session.reply(number, work.status())
 
-    outcome: tuple[Snapshot, bytes | None] | Exception
     with ungrouped():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(beat)
-            try:
-                outcome = await stoppable(work.run)
-            except (Gone, SyncError) as error:  # raising here would cancel a heartbeat, and the lane with it
-                outcome = error
-            ready.set()
-    if isinstance(outcome, Exception):
-        raise outcome
+            outcome = await stoppable(work.run)
+            nursery.cancel_scope.cancel()
     return outcome
 
 

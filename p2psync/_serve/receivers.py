@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from p2psync._net.lane import Lane
 from p2psync._report import Receiver
+from p2psync._serve.session import Session
 from p2psync._wire.keys import peer_name
 
 # A peer that has lost its lanes may be redialling, and one that has heard of a version is about to ask for it.
@@ -15,6 +15,8 @@ _GRACE_S = 2.0
 # A peer that has fallen silent is listed this much longer.
 _MEMORY_S = 600.0
 _MAX_ROWS = 4096
+# Confirmations and keepalives come to less than this between two looks.
+_CHATTER_BYTES = 2000
 _NEVER = float("-inf")
 
 
@@ -22,10 +24,11 @@ _NEVER = float("-inf")
 class _Row:
     """One peer's dealings with one name."""
 
-    lanes: set[Lane] = field(default_factory=set)
+    sessions: set[Session] = field(default_factory=set)
     path: str = ""
     heard: float = _NEVER
-    sampled: int = 0
+    has_asked: bool = False
+    """For more than the step."""
     wire_bytes: int = 0
     step: int | None = None
     offered: tuple[bytes, int] | None = None
@@ -36,6 +39,10 @@ class _Row:
     told_at: float = _NEVER
     watching_until: float = _NEVER
 
+    @property
+    def is_connected(self) -> bool:
+        return any(session.lanes for session in self.sessions)
+
 
 class Receivers:
     """Any thread may use it."""
@@ -45,48 +52,54 @@ class Receivers:
         self._patience = patience
         self._lock = threading.Lock()
         self._rows: dict[tuple[str, bytes], _Row] = {}
+        self._counted: dict[Session, tuple[_Row, int, int]] = {}
 
-    def watching(self, name: str, lane: Lane, now: float, seconds: float) -> None:
+    def watching(self, name: str, session: Session, now: float, seconds: float) -> None:
         """It will ask for the next version as soon as it hears of one. Its question stays open for `seconds`."""
         with self._lock:
-            row = self._row(name, lane, now)
+            row = self._row(name, session, now)
             row.fetching, row.watching_until = False, now + seconds + _GRACE_S
 
-    def told(self, name: str, lane: Lane, now: float, serial: int) -> None:
+    def told(self, name: str, session: Session, now: float, serial: int) -> None:
         with self._lock:
-            if serial != (row := self._row(name, lane, now)).serial:
+            if serial != (row := self._row(name, session, now)).serial:
                 row.serial, row.told_at = serial, now
 
-    def asked(self, name: str, lane: Lane, now: float) -> None:
+    def asked(self, name: str, session: Session, now: float) -> None:
         with self._lock:
-            row = self._row(name, lane, now)
+            row = self._row(name, session, now)
+            row.has_asked = True
             row.offered, row.fetching, row.told_at, row.watching_until = None, True, _NEVER, _NEVER
 
-    def offered(self, name: str, lane: Lane, now: float, offer: tuple[bytes, int] | None) -> None:
+    def offered(self, name: str, session: Session, now: float, offer: tuple[bytes, int] | None) -> None:
         with self._lock:
-            row = self._row(name, lane, now)
+            row = self._row(name, session, now)
             row.offered, row.fetching = offer, offer is not None
 
-    def sent(self, name: str, lane: Lane, now: float, count: int) -> None:
+    def reading(self, name: str, session: Session, now: float) -> None:
         with self._lock:
-            self._row(name, lane, now).wire_bytes += count
+            self._row(name, session, now).has_asked = True
 
-    def done(self, name: str, lane: Lane, now: float, version: bytes, *, whole: bool, follows: bool) -> None:
+    def done(self, name: str, session: Session, now: float, version: bytes, *, whole: bool, follows: bool) -> None:
         with self._lock:
-            row = self._row(name, lane, now)
+            row = self._row(name, session, now)
             if row.offered and row.offered[0] == version:
                 row.fetching, row.step = False, row.offered[1] if whole else row.step
             row.watching_until = now + _GRACE_S if follows else _NEVER
 
-    def closed(self, lane: Lane, now: float) -> None:
+    def closed(self, session: Session, now: float) -> None:
         with self._lock:
+            self._count(session, now)
+            self._counted.pop(session, None)
             for row in self._rows.values():
-                if lane in row.lanes:
-                    row.lanes.remove(lane)
+                if session in row.sessions:
+                    row.sessions.remove(session)
                     row.heard = now
 
     def report(self, name: str, now: float) -> list[Receiver]:
         with self._lock:
+            for session in self._counted:
+                self._count(session, now)
             return [
                 Receiver(
                     peer=peer_name(peer),
@@ -104,24 +117,34 @@ class Receivers:
 
         def is_about_to(name: str, row: _Row) -> bool:
             has_news = now < row.watching_until and serial_of(name) not in (None, row.serial)
-            return bool(row.lanes) and (has_news or now - row.told_at < _GRACE_S)
+            return row.is_connected and (has_news or now - row.told_at < _GRACE_S)
 
         with self._lock:
+            for session in self._counted:
+                self._count(session, now)
             rows = self._rows.items()
             return [
                 peer_name(peer) for (name, peer), row in rows if self._is_fetching(row, now) or is_about_to(name, row)
             ]
 
     def _is_fetching(self, row: _Row, now: float) -> bool:
-        if row.fetching and row.lanes and (sent := sum(lane.sent for lane in row.lanes)) != row.sampled:
-            row.sampled, row.heard = sent, now  # one answer can take longer than our patience
-        return row.fetching and now - row.heard < (self._patience if row.lanes else _GRACE_S)
+        return row.fetching and now - row.heard < (self._patience if row.is_connected else _GRACE_S)
 
-    def _row(self, name: str, lane: Lane, now: float) -> _Row:
-        if (row := self._rows.get((name, lane.peer_key))) is None:
+    def _count(self, session: Session, now: float) -> None:
+        """What it has been sent goes to the name that it last asked about. One answer can outlast our patience."""
+        if counted := self._counted.get(session):
+            row, sent, carried = counted
+            self._counted[session] = _, new_sent, new_carried = row, session.sent, session.channel.outbox.carried
+            row.wire_bytes, row.path = row.wire_bytes + (new_sent - sent) * row.has_asked, session.path
+            row.heard = now if new_carried != carried or new_sent - sent > _CHATTER_BYTES else row.heard
+
+    def _row(self, name: str, session: Session, now: float) -> _Row:
+        self._count(session, now)
+        if (row := self._rows.get((name, session.peer_key))) is None:
             if len(self._rows) >= _MAX_ROWS:
                 del self._rows[min(self._rows, key=lambda key: self._rows[key].heard)]
-            row = self._rows[name, lane.peer_key] = _Row()
-        row.lanes.add(lane)
-        row.path, row.heard = lane.path, now
+            row = self._rows[name, session.peer_key] = _Row()
+        self._counted[session] = row, *self._counted.get(session, (row, 0, 0))[1:]
+        row.sessions.add(session)
+        row.path, row.heard = session.path, now
         return row

@@ -120,9 +120,9 @@ class Assembly:
         own.read_each({c: None for c in range(len(hashes)) if hashes[c] in self._wanted and own.has(c)}, compare, stop)
         own.free_batch()
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
+    def window(self, chunks: range) -> memoryview:
         """Memory in which to put these chunks before they are verified."""
-        return self.store.window(chunks, spare)
+        return self.store.window(chunks)
 
     def keep_encoded(self, chunk: int, encoded: Encoded) -> None:
         with self._lock:

@@ -136,8 +136,8 @@ class DiskStore:
         if not allocate(self.fd, self.file_size):
             os.ftruncate(self.fd, self.file_size)
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
-        return window_apart(self.bounds, chunks, spare)
+    def window(self, chunks: range) -> memoryview:
+        return window_apart(self.bounds, chunks)
 
     def write(self, data: memoryview, at: int) -> None:
         with explained(self.path.parent, self.file_size):

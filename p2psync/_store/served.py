@@ -63,6 +63,10 @@ class ChunkSource:
             return None
         return range(self.bounds[first], self.bounds[first + count])
 
+    def place(self, chunk: int) -> range:
+        """Where a chunk that is part of this source lies, or will."""
+        return range(self.bounds[chunk], self.bounds[chunk + 1])
+
     def element(self, offset: int) -> Element:
         """What the chunk that starts here is made of."""
         place = bisect.bisect_right(self._dtypes, offset, key=lambda entry: entry[0])
@@ -127,6 +131,9 @@ class Seed(ChunkSource):
         if not (place <= last < len(self._numbers) and self._numbers[last] == first + count - 1):
             return None
         return super().span(place, count) if all(self._verified[place : last + 1]) else None
+
+    def place(self, chunk: int) -> range:
+        return super().place(bisect.bisect_left(self._numbers, chunk))
 
     def bitmap(self, *, deltas: bool = False) -> bytes:
         """A bit for each chunk of the manifest, lowest first. With `deltas`, also for those that are here encoded."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from p2psync import _limits
@@ -31,8 +32,8 @@ class Store(Protocol):
     durable: bool
     """If so its chunks have been out of our sight, and `held` is only a hint."""
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
-        """Memory in which to put these chunks before they are verified: their own place, or `spare`."""
+    def window(self, chunks: range) -> memoryview:
+        """Memory in which to put these chunks before they are verified: their own place, if they have one."""
 
     def keep(self, chunk: int, data: memoryview) -> None:
         """Hold on to a verified chunk, which lies in a window."""
@@ -43,10 +44,9 @@ class Store(Protocol):
         """All the bytes, for the caller to own and change."""
 
 
-def window_apart(bounds: Sequence[int], chunks: range, spare: memoryview | None) -> memoryview:
+def window_apart(bounds: Sequence[int], chunks: range) -> memoryview:
     """The `window` of chunks that have no place of their own in memory."""
-    size = bounds[chunks.stop] - bounds[chunks.start]
-    return memoryview(bytearray(size)) if spare is None else spare[:size]
+    return np.empty(bounds[chunks.stop] - bounds[chunks.start], np.uint8).data
 
 
 class Cache(Protocol):
@@ -86,7 +86,7 @@ class MemoryStore:
                 self.held[chunk], self.stale[chunk] = 0, old
         self.hashes = hashes
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
+    def window(self, chunks: range) -> memoryview:
         return self._data[self.bounds[chunks.start] : self.bounds[chunks.stop]]
 
     def keep(self, chunk: int, data: memoryview) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import operator
 from pathlib import Path
 from types import ModuleType
 
@@ -15,8 +16,9 @@ from p2psync._wire.noise import TAG_BYTES, Garbled
 logger = logging.getLogger("p2psync")
 
 _NONCE_BYTES = 32
-# How csrc/records.cpp calls aegis256x2_encrypt. cffi's types have no `const`.
+# How csrc/records.cpp calls the two functions. cffi's types have no `const`.
 _ENCRYPT_TYPE = "int(*)(uint8_t *, size_t, uint8_t *, size_t, uint8_t *, size_t, uint8_t *, uint8_t *)"
+_DECRYPT_TYPE = "int(*)(uint8_t *, uint8_t *, size_t, size_t, uint8_t *, size_t, uint8_t *, uint8_t *)"
 
 # The specification's test vectors for AEGIS-256X2: associated data, plaintext, and ciphertext with a 128-bit tag.
 _VECTOR_KEY, _VECTOR_NONCE = bytes(range(32)), bytes(range(16, 48))
@@ -56,21 +58,29 @@ def is_available() -> bool:
 
 
 @functools.cache
-def encrypt_address() -> int:
-    """Where the C function behind `Aegis.encrypt_into` is, or 0 if this release of `aeg` does not show it."""
+def addresses() -> tuple[int, int]:
+    """Where the C functions that encrypt and decrypt are, or zeros if this release of `aeg` does not show them."""
+    found = _find_functions()
+    if not all(found):
+        logger.warning("This release of the aeg package hides its C functions, which costs speed. Install aeg 0.9.")
+    return found
+
+
+def _find_functions() -> tuple[int, int]:
     try:
-        loader = importlib.import_module("aeg._loader")
-        function = loader.ffi.addressof(loader.lib, "aegis256x2_encrypt")
+        ffi, library = operator.attrgetter("ffi", "lib")(importlib.import_module("aeg._loader"))
+        functions = [ffi.addressof(library, f"aegis256x2_{verb}") for verb in ("encrypt", "decrypt")]
     except (ImportError, AttributeError):
-        return 0
-    if loader.ffi.typeof(function) != loader.ffi.typeof(_ENCRYPT_TYPE):
-        return 0
-    address = int(loader.ffi.cast("uintptr_t", function))
-    # The type does not tell the key from the nonce. With no socket to send to, the record stays in the buffer.
-    plain, record, expected = bytes(range(200)), bytearray(256), bytearray(200 + TAG_BYTES)
-    *_, end = _native.send_records(-1, (address, _VECTOR_KEY, 7), plain, len(plain), record, 0, 0)
+        return 0, 0
+    if list(map(ffi.typeof, functions)) != [ffi.typeof(_ENCRYPT_TYPE), ffi.typeof(_DECRYPT_TYPE)]:
+        return 0, 0
+    encrypt, decrypt = (int(ffi.cast("uintptr_t", function)) for function in functions)
+    # The types do not tell the key from the nonce. With no socket to send to, the record stays in the buffer.
+    plain, record, expected, back = bytes(range(200)), bytearray(256), bytearray(200 + TAG_BYTES), bytearray(200)
+    *_, end = _native.send_records(-1, (encrypt, _VECTOR_KEY, 7), plain, len(plain), record, 0, 0)
     Aegis(_VECTOR_KEY).encrypt_into(7, plain, memoryview(expected))
-    return address if record[:end].endswith(expected) else 0
+    is_right = record[:end].endswith(expected) and _native.open_records((decrypt, _VECTOR_KEY, 7), record, 200, back)
+    return (encrypt, decrypt) if is_right and back == plain else (0, 0)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What peers say to each other. Each message is a msgpack map in a record of its own."""
+"""What peers say to each other, as msgpack maps: on a lane, and in the heads of a channel's messages about states."""
 
 from __future__ import annotations
 
@@ -9,6 +9,11 @@ from p2psync._wire.vocabulary import Vocabulary
 MAX_MESSAGE = 16 << 10
 # So many offsets fit one message.
 MAX_CUTS = 2048
+# The chunks of one `Read`, whose bases fit one message, and those of one `Data`.
+MAX_READ, MAX_DATA = 256, 32
+MAX_DATA_BYTES = 4 << 20
+# The chunks that a receiver may have on order.
+MAX_ORDERED = 1024
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Describe:
     """The version that the receiver holds. The manifest may come as its difference from that one's."""
     ticket: str = ""
     """As in `Gossip`."""
+    done: bytes = b""
+    """The receiver's last `Done` for this name, encoded. That has no answer, so it may be lost or late."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +46,10 @@ class Working:
 
 @dataclass(frozen=True)
 class Offer:
-    """Followed by the manifest, as a payload of `size` bytes."""
+    """Its payload is the manifest."""
 
     step: int
     version: bytes = b""
-    size: int = 0
-    bbr: bool = False
-    """Whether the donor's end of this connection runs BBR. If not, only more lanes outrun loss."""
-    encode: bool = False
-    """The donor wants encoded chunks asked for, however fast the link."""
     serial: int = 0
     """In the answer to a peek: it changes with every publication, even at the same step."""
     alone: bool = False
@@ -60,36 +62,33 @@ class Offer:
 
 @dataclass(frozen=True)
 class Read:
-    """Asks for `count` consecutive chunks."""
+    """Asks for `count` consecutive chunks, which come in any number of `Data`."""
 
     name: str
     version: bytes
     first: int
     count: int
-    encoded: bool = False
-    """The one chunk may come encoded."""
-    base: bytes = b""
-    """The hash of bytes that the receiver has, and that the chunk may be encoded against."""
-    offset: int = 0
-    length: int = 0
-    """If not 0, only so many bytes of the one chunk are wanted, from `offset` on."""
-    rate: int = 0
-    """If not 0, the most bytes a second that this lane should send from now on."""
+    bases: tuple[bytes, ...] = ()
+    """If given, for each chunk the hash of bytes that the receiver has in its place, or nothing."""
+    polite: bool = False
+    """The donor is to keep the link's queue short."""
 
 
 @dataclass(frozen=True)
 class Data:
-    """Followed by the chunks of a `Read`, as a payload of `size` bytes. If that is short, they are encoded."""
+    """Its payload is `count` consecutive chunks."""
 
-    size: int
-    cost: int = 0
-    """The microseconds that encoding took."""
+    first: int = 0
+    count: int = 0
     lanes: int = 0
     """The receiver's fair share of lanes, if the donor has to share them out."""
-    queue: int = 0
-    """The microseconds by which the sender's round trip exceeds the shortest that it has seen on this lane."""
-    parts: tuple[int, ...] = ()
-    """If given, the payload is deltas of these sizes, each of which has the result of the one before as its base."""
+    deltas: tuple[tuple[int, ...], ...] = ()
+    """If given, each chunk is a chain of encodings of these sizes, each against the result of the one before."""
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """The request with the same number needs no further answer."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +113,8 @@ class Done:
     """It has all that it wanted of it."""
     seeding: bool = False
     """It goes on serving it, under the ticket that it has given."""
+    serial: int = 0
+    """The same when it is repeated in a `Describe`."""
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,8 @@ class Gossip:
 
 @dataclass(frozen=True)
 class Holdings:
-    """A donor names other receivers. A receiver follows it with a bit for each chunk, as a payload of `size` bytes."""
+    """A donor names other receivers. From a receiver, its payload has a bit for each chunk."""
 
-    size: int = 0
     tickets: str = ""
     """Separated by spaces."""
     rank: int = 0
@@ -160,8 +160,7 @@ class Attach:
     peer: bytes = b""
     """The other end's, if the sender knows it."""
     bbr: bool = False
-    decodes: bool = False
-    """Pieces may come encoded."""
+    compression: str = "off"
 
 
 @dataclass(frozen=True)
@@ -177,7 +176,8 @@ class Piece:
     length: int
     size: int
     got: int
-    """As in `Got`."""
+    queue: int = 0
+    """Both as in `Got`."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,10 @@ class Got:
     pieces: int
     last: bool = False
     """It will send no more on this lane, which the other end is to close once its own are confirmed."""
+    ask: bool = False
+    """The other end is to answer on this lane."""
+    queue: int = 0
+    """The microseconds by which the round trip has grown, as far as the sender's sockets show."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +227,7 @@ Message = (
     | Offer
     | Read
     | Data
+    | Cancel
     | Digest
     | Done
     | Gossip
@@ -239,3 +244,9 @@ Message = (
 _VOCABULARY = Vocabulary[Message](Message)
 encode = _VOCABULARY.encode
 decode = _VOCABULARY.decode
+
+
+def decode_head(head: bytes) -> tuple[Message, int]:
+    """A request or an answer, and the request's number."""
+    message, header = _VOCABULARY.decode_with_header(head, "id")
+    return message, header.get("id", -1)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import struct
 
-from p2psync._wire.aegis import Aegis, encrypt_address
+from p2psync import _native
+from p2psync._wire.aegis import Aegis, addresses
 from p2psync._wire.noise import TAG_BYTES, CipherState, Garbled
 
 # The length, then its complement. Without that check, a damaged length would leave the reader waiting for
@@ -13,10 +14,8 @@ _HEADER = struct.Struct(">II")
 HEADER_BYTES = _HEADER.size
 OVERHEAD = HEADER_BYTES + TAG_BYTES
 
-# Large enough that the calls per record cost little, even when each one has to wait for the GIL.
-MAX_RECORD = 4 << 20
-# Every record of a payload but the last is at least this long, which bounds the space their tags take.
-MIN_RECORD = 16 << 10
+# Of each record of a payload but the last. It is still in the CPU's cache when it is sent.
+RECORD = 1 << 20
 # TLS 1.3 allows an AES-GCM key about 360 GiB in records of 16 KiB. Long records use the margin up faster.
 REKEY_BYTES = 1 << 30
 # Shorter records stay with AES-GCM, which keeps the GIL for them. AEGIS would give it up, and a busy training
@@ -41,6 +40,11 @@ def frame_length(data: bytes | bytearray | memoryview, limit: int) -> int:
     return int(length)
 
 
+def aegis_part(size: int) -> int:
+    """How much of a payload lies in records that are long enough for AEGIS."""
+    return size - size % RECORD if size % RECORD < MIN_AEGIS_RECORD else size
+
+
 class RecordCipher:
     """One direction of a connection. Both ends count its bytes, and so change keys at the same record.
 
@@ -51,6 +55,8 @@ class RecordCipher:
         self._cipher = cipher
         self._aegis = aegis
         self._used = 0
+        self.is_native = bool(aegis and all(addresses()))
+        """Whether the extension can seal and open its long records."""
 
     def seal(self, plain: bytes | memoryview, out: memoryview) -> int:
         """Write one framed record to the start of `out`, and return its length."""
@@ -73,15 +79,33 @@ class RecordCipher:
         self._count(length)
         return length
 
-    def native_sealer(self) -> tuple[int, bytes, int] | None:
-        """What `_native.send_records` needs to seal the next records. Each must then be `sealed_natively`."""
-        if self._aegis and (address := encrypt_address()):
-            return address, self._aegis.key, self._cipher.count
-        return None
+    def open_payload(self, records: memoryview, out: memoryview) -> None:
+        """Decrypt framed records into the whole of `out`. A failure spoils it."""
+        done = aegis_part(len(out)) if self.is_native else 0
+        if done:
+            if not _native.open_records(self._for_native(addresses()[1]), records, RECORD, out[:done]):
+                raise Garbled("a record failed authentication")
+            self.skip(done)
+        for start in range(done, len(out), RECORD):
+            framed = records[start // RECORD * (RECORD + OVERHEAD) :][: RECORD + OVERHEAD]
+            if framed[:HEADER_BYTES] != header(len(framed) - HEADER_BYTES):
+                raise Garbled("a damaged frame header")
+            self.open(framed[HEADER_BYTES:], out[start:])
 
-    def sealed_natively(self, length: int) -> None:
-        self._cipher.next_count()
-        self._count(length)
+    @property
+    def sealer(self) -> tuple[int, bytes, int]:
+        """What `_native.send_records` needs to seal the next records. They must then be counted with `skip`."""
+        return self._for_native(addresses()[0])
+
+    def skip(self, size: int) -> None:
+        """Count the records of a payload that the extension has dealt with, or that nobody wants."""
+        for start in range(0, size, RECORD):
+            self._cipher.next_count()
+            self._count(min(RECORD, size - start))
+
+    def _for_native(self, function: int) -> tuple[int, bytes, int]:
+        assert self._aegis is not None
+        return function, self._aegis.key, self._cipher.count
 
     def _count(self, length: int) -> None:
         self._used += length

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Awaitable, Callable
 
 import trio
 
 from p2psync._channel import Channel, Slot
-from p2psync._channel.health import PeerHealth
 from p2psync._channel.pool import LanePool
 from p2psync._collectives.averaging import messages
 from p2psync._collectives.exchange import Link
@@ -41,7 +39,7 @@ class Partner:
         """Why no lane could be opened, since it was last put to use."""
         self.channel.in_use = False
         self.used_at = trio.current_time()
-        self._pool = LanePool(dialer)
+        self._dialer, self._pool = dialer, LanePool(dialer, self.channel)
         self._counted = (0, 0)
         self._by_path: collections.Counter[str] = collections.Counter()
         self._users = 0
@@ -57,7 +55,7 @@ class Partner:
         self._life.cancel()
         if self._dialling is not None:
             self._dialling.cancel()
-        self._pool.close()
+        self._dialer.close()
 
     @property
     def in_use(self) -> bool:
@@ -98,10 +96,9 @@ class Partner:
 
     async def _dial(self, scope: trio.CancelScope) -> None:
         """Keep lanes open, also between rounds, until the member is down."""
-        health = PeerHealth(math.inf, lambda: self.channel.quiet > COMEBACK_S or not self._users)
         try:
             with scope:
-                await self._pool.run(self.channel, health, lambda: "while averaging")
+                await self._pool.run(lambda: self.channel.quiet > COMEBACK_S or not self._users)
         except SyncError as error:
             if not self.channel.lanes:
                 self.fault = error

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 
 import trio
 
 from p2psync._channel import Channel, Slot, new_buffer
-from p2psync._channel.health import PeerHealth
 from p2psync._channel.pool import LanePool
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.messages import MAX_CONTROL, SERVICE, Control
@@ -66,11 +64,11 @@ class Peer:
         self._life.cancel()
 
     async def _dial(self, dialer: Dialer) -> None:
-        channel = self.channel
-        with contextlib.closing(LanePool(dialer)) as pool:
+        channel, pool = self.channel, LanePool(dialer, self.channel)
+        with contextlib.closing(dialer):
             while not self.has_left:
                 try:
-                    await pool.run(channel, PeerHealth(math.inf, lambda: not channel.has_peer), str)
+                    await pool.run(lambda: not channel.has_peer)
                 except UnreachableError as error:
                     self._fault = error
                 except (NoStateError, NotAuthorizedError) as error:  # its keys end with its job

@@ -11,6 +11,7 @@ import trio
 from p2psync._errors import Blame, NotAuthorizedError, SyncError, combine, ungrouped
 from p2psync._net.connection import C
 from p2psync._net.lane import Lane
+from p2psync._wire.ticket import Ticket
 
 # The head start that each attempt has on the next, as in Happy Eyeballs (RFC 8305).
 STAGGER_S = 0.25
@@ -23,6 +24,10 @@ class Dialer(Protocol):
     def label(self) -> str:
         """Names the peer until a handshake has."""
 
+    @property
+    def ticket(self) -> Ticket | None:
+        """If it always dials the same one."""
+
     async def dial(self) -> Lane:
         """Open one more lane, or raise a `SyncError` that says why not."""
 
@@ -32,8 +37,8 @@ class Dialer(Protocol):
     def note_silence(self, lane: Lane) -> None:
         """This lane owes data and brings none, so its path may have died."""
 
-    def close(self, spare: Sequence[Lane] = ()) -> None:
-        """No more lanes will be asked for. It takes over the `spare` ones, which owe nothing."""
+    def close(self) -> None:
+        """No more lanes will be asked for, for now."""
 
 
 class KeyRefusedError(NotAuthorizedError):

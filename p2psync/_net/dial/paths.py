@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import trio
@@ -62,7 +61,7 @@ class PathDialer:
         self._context = context
         self.routes = Routes(context, ticket, tunnel)
         self.introduced = Introduced(context, inbound, self.routes)
-        self.label = self.routes.initiator.label
+        self.label, self.ticket = self.routes.initiator.label, ticket
         self._call = Call()
         self._shortcut: _Shortcut | None = None
         self._shortcut_lost = trio.Event()
@@ -78,8 +77,6 @@ class PathDialer:
         self._doubted_until = float("-inf")
 
     async def dial(self) -> Lane:
-        if lane := self._context.warm.take(self.routes.initiator.ticket):
-            return lane
         if self._spare is not None:
             spare, self._spare = self._spare, None
             return spare.lane()
@@ -104,16 +101,13 @@ class PathDialer:
     def note_silence(self, lane: Lane) -> None:
         # A path-MTU black hole looks just like this. Small segments cure it, and cost 1% if it was something else.
         self._call = Call(small_segments=True)
-        self._context.warm.drop(self.routes.initiator.ticket)
         if lane.path in DETOURS:
             return
         self._lose_shortcut()
         if lane.received < _PROVEN_BYTES and not self._in_doubt():
             self._doubted_until = trio.current_time() + self._doubt.next()
 
-    def close(self, spare: Sequence[Lane] = ()) -> None:
-        for lane in spare:
-            self._context.warm.keep(self.routes.initiator.ticket, lane, trio.current_time())
+    def close(self) -> None:
         self._closings += 1
         if self._search is not None:
             self._search.cancel()

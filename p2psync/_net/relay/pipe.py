@@ -7,7 +7,7 @@ import socket
 
 import trio
 
-from p2psync._net.sockets import send_all, tune
+from p2psync._net.sockets import limit_unsent, send_all, tune
 from p2psync._net.throttle import Throttle
 
 # All that one direction holds in this process. Nothing more is read until it has been passed on.
@@ -20,8 +20,7 @@ async def forward(one: socket.socket, other: socket.socket, throttle: Throttle |
     """Until both sides have finished, either one fails, or neither moves a byte for a long time."""
     for sock in (one, other):
         tune(sock)
-        with contextlib.suppress(OSError, AttributeError):  # else the kernel queues megabytes for a slow reader
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * BUFFER_BYTES)
+        limit_unsent(sock, 2 * BUFFER_BYTES)  # else the kernel queues megabytes for a slow reader
 
     async def pump(source: socket.socket, sink: socket.socket) -> None:
         try:

@@ -104,8 +104,8 @@ class FileStore:
         for_each([chunk for chunk, held in enumerate(self.held) if held], look, stop)
         self.hashes = hashes
 
-    def window(self, chunks: range, spare: memoryview | None = None) -> memoryview:
-        return window_apart(self.bounds, chunks, spare)
+    def window(self, chunks: range) -> memoryview:
+        return window_apart(self.bounds, chunks)
 
     def keep(self, chunk: int, data: memoryview) -> None:
         for start, size, file, offset in self._extents.within(self._spans[chunk]):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import trio
 from hivemind.p2p import PeerID
 
@@ -20,7 +18,7 @@ class PeerDialer:
         self._endpoint, self._peer, self._protocol = endpoint, peer, protocol
         self._dialer: Dialer | None = None
         self._introducing = trio.Lock()
-        self.label = str(peer)
+        self.label, self.ticket = str(peer), None
 
     async def dial(self) -> Lane:
         dialer = None
@@ -45,9 +43,7 @@ class PeerDialer:
         if self._dialer is not None:
             self._dialer.note_silence(lane)
 
-    def close(self, spare: Sequence[Lane] = ()) -> None:
-        for lane in spare:
-            lane.close()
+    def close(self) -> None:
         if self._dialer is not None:
             self._dialer.close()
             self._dialer = None

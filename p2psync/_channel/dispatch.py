@@ -1,0 +1,104 @@
+"""Whose turn it is among the threads that send on a channel's lanes."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+
+from p2psync._channel.coder import Coder
+from p2psync._channel.outbox import InFlight, Outbox, Part
+
+
+class Sender:
+    """A lane, as far as it sends pieces."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.load = InFlight()
+        self.woken = threading.Condition(dispatcher.lock)
+        self.is_silent = self.is_leaving = False
+
+    @property
+    def takes_pieces(self) -> bool:
+        return not (self.is_leaving or self.is_silent)
+
+
+class Dispatcher:
+    """Hold its lock for all but `confirm`."""
+
+    def __init__(self, compression: str, on_news: Callable[[], object]) -> None:
+        """`on_news` is called whenever a lane has heard from the peer."""
+        self.lock = threading.Lock()
+        self.outbox, self.coder = Outbox(), Coder(compression)
+        self.lanes = 0
+        self.is_open = self.has_heard = False
+        self.was_drained = True
+        self.queue_to_tell = self.queue_told = 0
+        self.free: dict[Sender, None] = {}
+        """Those with nothing under way. The one that was heard last comes last, and is the least likely to be dead."""
+        self._idle: dict[Sender, None] = {}
+        self._room, self._room_below = threading.Condition(self.lock), -1.0
+        self._on_news = on_news
+
+    def rank(self, sender: Sender) -> None:
+        self.free.pop(sender, None)
+        if sender.takes_pieces and not sender.load.sent:
+            self.free[sender] = None
+
+    def take(self, sender: Sender) -> Part | None:
+        if not (self.is_open and sender.takes_pieces) or (sender not in self.free and self._is_for_the_free):
+            return None
+        if part := self.outbox.take(sender.load, self.lanes, time.monotonic()):
+            self.free.pop(sender, None)
+            self.wake()
+            self.was_drained |= not self.outbox.backlog
+            if self.outbox.backlog <= self._room_below:
+                self._room_below = -1
+                self._room.notify_all()
+        return part
+
+    def idle(self, sender: Sender, seconds: float) -> bool:
+        """Returns whether the sender was woken within that time."""
+        self._idle[sender] = None
+        try:
+            return sender.woken.wait(seconds)
+        finally:
+            self._idle.pop(sender, None)
+
+    def wait_for_backlog(self, size: float, seconds: float) -> bool:
+        """Returns whether it is down to that size."""
+        if self.outbox.backlog > size:
+            self._room_below = size
+            self._room.wait(seconds)
+        return self.outbox.backlog <= size
+
+    def confirm(self, sender: Sender, count: int, queue: int) -> None:
+        with self.lock:
+            self.has_heard, self.queue_told, sender.is_silent = True, queue, False
+            delivered = self.outbox.confirm(sender.load, count, time.monotonic())
+            self.rank(sender)
+            self.wake()
+        self._on_news()
+        for message in delivered:
+            if message.on_delivered is not None:
+                message.on_delivered()
+
+    @property
+    def _is_for_the_free(self) -> bool:
+        """Whether the lanes with nothing under way can take all that waits, which then need queue nowhere."""
+        return bool(self.free) and self.outbox.backlog <= len(self.free) * self.outbox.least
+
+    def wake(self, count: int = 1) -> None:
+        """Up to so many, if there is work. Each that takes a piece wakes the next."""
+        if self.outbox.has_work:
+            others = () if self._is_for_the_free else (sender for sender in self._idle if sender.takes_pieces)
+            willing = itertools.chain(filter(self._idle.__contains__, reversed(self.free)), others)
+        elif self.outbox.flying and self.free and not self.outbox.backlog:
+            fastest = max(self.free, key=lambda sender: sender.load.rate)
+            willing = itertools.chain([fastest] if self.outbox.late(fastest.load, time.monotonic()) else [])
+        else:
+            return
+        for sender in list(itertools.islice(willing, count)):
+            self._idle.pop(sender, None)
+            sender.woken.notify()

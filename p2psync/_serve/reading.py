@@ -1,0 +1,138 @@
+"""Answering a `Read`: chunks as they lie, which the channel may compress, or deltas against what the receiver has."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from p2psync._channel.outbox import Loan
+from p2psync._serve.deltas import Deltas
+from p2psync._serve.session import Session
+from p2psync._store.history import is_sparse
+from p2psync._store.served import ChunkSource, Gone, Seed
+from p2psync._store.snapshot import Snapshot
+from p2psync._wire import messages
+from p2psync._wire.messages import MAX_DATA, MAX_DATA_BYTES, MAX_READ, Data, Read
+
+# After so many dense deltas in a row on a fast link, only one chunk in so many is tried.
+_TRIAL_CHUNKS = 32
+
+
+class Reading:
+    """Any thread may use it."""
+
+    def __init__(
+        self,
+        session: Session,
+        number: int,
+        request: Read,
+        source: ChunkSource,
+        deltas: Deltas,
+        *,
+        fair_lanes: int,
+        is_shared: bool,
+        on_progress: Callable[[], object],
+    ) -> None:
+        """`on_progress` is called as bytes leave, and as they are confirmed."""
+        self._session, self._number, self._request, self._source = session, number, request, source
+        self._deltas, self._fair_lanes, self._is_shared, self._on_progress = deltas, fair_lanes, is_shared, on_progress
+
+    def start(self) -> None:
+        """Raises `Gone`."""
+        request, source = self._request, self._source
+        chunks = range(request.first, request.first + request.count)
+        if not 0 < request.count <= MAX_READ or len(request.bases) not in (0, request.count):
+            return self._session.refuse(self._number, messages.INVALID, "that is too many chunks, or none")
+        if not isinstance(source, Seed) and source.span(request.first, request.count) is None:
+            return self._session.refuse(self._number, messages.INVALID, "there are no such chunks")
+        for has_base, group in itertools.groupby(chunks, self._has_base) if request.bases else [(False, chunks)]:
+            for batch in self._batches(list(group)):
+                if has_base:
+                    job = functools.partial(self._send_deltas, batch)
+                    self._session.defer(self._number, job, alone=not self._is_shared)
+                else:
+                    self._send_plain(batch)
+
+    def _has_base(self, chunk: int) -> bool:
+        request, source = self._request, self._source
+        if not (base := request.bases[chunk - request.first]):
+            return False
+        if isinstance(source, Seed):
+            return chunk in source.encoded and source.encoded[chunk].base == base
+        return self._session.channel.coder.is_allowed and self._deltas.knows(request.name, base)
+
+    def _batches(self, chunks: Sequence[int]) -> Iterator[range]:
+        """Of one dtype, for the codec's sake. Only a fast link gains from large ones."""
+        source, first = self._source, chunks[0]
+        most = MAX_DATA_BYTES if self._session.channel.outbox.is_near else MAX_DATA_BYTES // 4
+        for chunk in chunks[1:]:
+            span = source.span(first, chunk + 1 - first)
+            if not span or len(span) > most or chunk - first >= MAX_DATA or _is_mixed(source, first, chunk):
+                yield range(first, chunk)
+                first = chunk
+        yield range(first, chunks[-1] + 1)
+
+    def _send_plain(self, chunks: range) -> None:
+        source = self._source
+        if not source.is_readable or (span := source.span(chunks.start, len(chunks))) is None:
+            raise Gone
+        loan = Loan(self._lend, span, functools.partial(self._session.refuse, self._number, messages.GONE))
+        self._reply(chunks, loan, offset=span.start)
+
+    def _lend(self, span: range) -> AbstractContextManager[memoryview]:
+        self._on_progress()
+        return self._source.reading(span)
+
+    def _send_deltas(self, chunks: range) -> None:
+        """A seed passes on what it was sent, which for some chunks was no delta."""
+        found = [(chunk, self._chain(chunk)) for chunk in chunks]
+        for is_delta, group in itertools.groupby(found, lambda it: bool(it[1]) and not self._is_whole(*it)):
+            numbers, chains = zip(*group, strict=True)
+            if is_delta:
+                sizes = tuple(tuple(map(len, chain)) for chain in chains)
+                self._reply(range(numbers[0], numbers[-1] + 1), b"".join(itertools.chain(*chains)), deltas=sizes)
+            else:
+                for chunk, chain in zip(numbers, chains, strict=True):
+                    one = range(chunk, chunk + 1)
+                    if chain:
+                        self._reply(one, chain[0], offset=self._source.place(chunk).start)
+                    else:
+                        self._send_plain(one)
+
+    def _is_whole(self, chunk: int, chain: Sequence[bytes]) -> bool:
+        return len(chain[0]) == len(self._source.place(chunk))
+
+    def _chain(self, chunk: int) -> Sequence[bytes]:
+        """Where the link is faster than the codec, only a sparse delta arrives sooner than the chunk."""
+        request, source = self._request, self._source
+        if isinstance(source, Seed):
+            return source.encoded[chunk].parts
+        assert isinstance(source, Snapshot)
+        session = self._session
+        session.dense_chunks += 1
+        is_trial = session.dense_chunks <= _TRIAL_CHUNKS or not session.dense_chunks % _TRIAL_CHUNKS
+        if not (is_trial or self._is_shared or session.channel.coder.pays):
+            return ()
+        base = request.bases[chunk - request.first]
+        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared) or ()
+        if chain and is_sparse(sum(map(len, chain)), 2 * len(source.place(chunk))):
+            session.dense_chunks = 0
+        return chain
+
+    def _reply(
+        self,
+        chunks: range,
+        payload: bytes | Loan,
+        *,
+        offset: int | None = None,
+        deltas: tuple[tuple[int, ...], ...] = (),
+    ) -> None:
+        data = Data(chunks.start, len(chunks), self._fair_lanes, deltas)
+        element = None if offset is None else self._source.element(offset)
+        self._session.reply(self._number, data, payload, element=element, on_delivered=self._on_progress)
+
+
+def _is_mixed(source: ChunkSource, one: int, other: int) -> bool:
+    return source.element(source.place(one).start) != source.element(source.place(other).start)
