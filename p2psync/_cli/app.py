@@ -13,7 +13,6 @@ from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, parse_size, read
 from p2psync._cli.console import UsageError
 from p2psync._net.relay.limits import Limits
 from p2psync._options import NodeOptions
-from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 
 app = typer.Typer(
@@ -275,8 +274,6 @@ def run(
         raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
     if standalone and (join or int(count) > 1):
         raise UsageError("--standalone runs on this machine alone. Leave it out to use --nnodes or --join.")
-    if not (module or os.path.exists(script)):
-        raise UsageError(f"there is no file {printable(script)}. Give a Python file, or -m and a module.")
     tickets = [] if join is None else read_tickets([join])
     if len(tickets) > 1:
         raise UsageError("--join takes one ticket, that of the first machine.")

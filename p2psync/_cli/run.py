@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence
 
 from torch.distributed.run import determine_local_world_size
@@ -13,8 +14,10 @@ from p2psync._collectives.job.messages import MAX_MACHINES, MAX_RANKS
 from p2psync._collectives.job.roster import Terms
 from p2psync._node import api
 from p2psync._options import NodeOptions
+from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed import job_ticket
+from p2psync.distributed._launcher import nested
 from p2psync.distributed._launcher.launch import launch
 
 
@@ -30,6 +33,10 @@ def run(
     allow_drift: bool = False,
 ) -> int:
     """Returns the exit status."""
+    if refusal := nested.in_command(command):
+        raise UsageError(refusal)
+    if command[0] != "-m" and not os.path.exists(command[0]):
+        raise UsageError(f"there is no file {printable(command[0])}. Give a Python file, or -m and a module.")
     try:
         ranks = determine_local_world_size(processes)
     except ValueError as error:

@@ -15,6 +15,7 @@ from multiprocessing.context import SpawnProcess
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_timeout
 
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.store import HOST
@@ -61,7 +62,8 @@ class _SaverClient(RemoteClient):
         call = submission.call
         ranks = tuple(self._ranks[each] for each in call.ranks)
         call = dataclasses.replace(call, group=b"saver " + call.group, ranks=ranks, rank=self._ranks[call.rank])
-        super().submit(submission._replace(number=-1 - submission.number, call=call), memory)
+        timeout = default_pg_timeout.total_seconds()  # as with gloo: another saver may have died while its rank lives
+        super().submit(submission._replace(number=-1 - submission.number, call=call, timeout=timeout), memory)
 
     def note_blocked(self, number: int) -> None:
         """The rank itself is not."""

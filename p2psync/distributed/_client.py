@@ -121,10 +121,7 @@ class LocalClient(JobClient):
         _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
         self.rank = rosters.ranks_of(roster, roster.place)[0]
         self.machine_of = self.job.machine_of
-        try:
-            self._connect_store(self.job.store.port)
-        except RuntimeError as error:
-            raise self.job.failure or SyncError(f"cannot reach the job's store: {error}") from None
+        self._connect_store(self.job.store.port)
 
     def _take(self, job: Job) -> None:
         self.job, self._is_taken = job, True

@@ -173,7 +173,7 @@ class Job:
         lobby.review()
 
     async def _join(self) -> None:
-        """It asks to join only once it has a pulse, as its rank may hold the GIL from its first line."""
+        """It dials its pulse before it asks to join, as its rank may hold the GIL from its first line."""
         first = self._terms.first
         assert first is not None
         self._say("Dialling the first machine.")

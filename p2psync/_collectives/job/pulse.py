@@ -29,12 +29,14 @@ _BEAT_MS = 250
 _SILENT_TICKS = 50
 
 
-async def dial(first: Dialer, on_open: Callable[[], object], on_busy: Callable[[], object]) -> None:
-    """Keep a connection to the first machine, until cancelled."""
+async def dial(first: Dialer, on_dialled: Callable[[], object], on_busy: Callable[[], object]) -> None:
+    """Keep a connection to the first machine, until cancelled. `on_dialled` is told of each attempt's end."""
     while True:
+        sock = None
         with contextlib.suppress(SyncError):  # the channel meets the same fault, and reports it
             sock = await open_stream(first, [Open(PULSE)])
-            on_open()
+        on_dialled()
+        if sock is not None:
             await exchange(sock, on_busy)
         await trio.sleep(_BEAT_MS / 1000)
 

@@ -13,6 +13,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 
+import torch
 import trio
 from torch.distributed import TCPStore
 
@@ -20,7 +21,7 @@ from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
 from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.tasks import until
 from p2psync._errors import ProtocolError
-from p2psync._net.sockets import connect, is_readable, receive_some, send_all, shut_down
+from p2psync._net.sockets import connect, is_readable, receive_exactly, receive_some, send_all, shut_down
 from p2psync._threads import run_sync
 from p2psync._wire.address import Address
 
@@ -29,9 +30,8 @@ logger = logging.getLogger("p2psync")
 HOST = "127.0.0.1"
 # What a stream may have under way in each direction.
 WINDOW_BYTES = 1 << 20
-# A new client dials again until its timeout if it is refused or cut off. It raises at once if its ping is answered with
-# another number than its process id.
-_WRONG_PONG = bytes(4)
+# A new client begins with a magic number and a ping, whose last four bytes must come back. Otherwise it redials.
+_GREETING_BYTES = 10
 
 
 class Inflow:
@@ -119,9 +119,11 @@ class Store:
 
     async def host(self) -> None:
         """On the first machine. Left to itself, torch's server would listen on every interface."""
-        with socket.create_server((HOST, 0), backlog=socket.SOMAXCONN) as listener:
-            self.port = listener.getsockname()[1]
-            options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+        listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
+        self.port = listener.getsockname()[1]
+        options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.dup().detach()}
+        options["use_libuv"] = torch.__version__ >= "2.8"  # before that, only the older server takes a socket
+        self._spawn(functools.partial(self._listen, listener, None))
         server = await run_sync(functools.partial(TCPStore, HOST, self.port, **options))  # type: ignore[arg-type]
         self._server = None if self._ended.is_set() else server
 
@@ -174,33 +176,35 @@ class Store:
             await self._streams[key].carry(sock)
         del self._streams[key]
 
-    async def _listen(self, listener: socket.socket, first: Peer) -> None:
+    async def _listen(self, listener: socket.socket, first: Peer | None) -> None:
+        """On the first machine, it takes over when torch's server has ended."""
+
         async def accept() -> None:
+            if first is None:
+                await self._ended.wait()
+            listener.setblocking(False)
             for number in itertools.count():
                 await trio.lowlevel.wait_readable(listener)
                 with contextlib.suppress(BlockingIOError, ConnectionError):
-                    attend = functools.partial(self._attend, listener.accept()[0], (first, number))
+                    attend = functools.partial(self._attend, listener.accept()[0], first, number)
                     self._spawn(functools.partial(until, self._closed, attend))
 
         with listener:
-            listener.setblocking(False)
             await until(self._closed, accept)
 
-    async def _attend(self, sock: socket.socket, key: tuple[Peer, int]) -> None:
-        stream = self._streams[key] = _Stream(*key)
-        try:
-            with contextlib.suppress(OSError, EOFError):
-                sock.setblocking(False)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if is_late := self._ended.is_set():
-                    await send_all(sock, _WRONG_PONG)
-                else:
-                    await until(self._ended, functools.partial(stream.carry, sock))
-                if self._reason and (stream.is_unanswered or await receive_some(sock, WINDOW_BYTES)):
-                    logger.warning("The job's store is gone: %s", self._reason)
-                while is_late:  # to close would reset the connection, before the client has read the answer
-                    await receive_some(sock, WINDOW_BYTES)
-        finally:
-            del self._streams[key]
-            shut_down(sock)
-            sock.close()
+    async def _attend(self, sock: socket.socket, first: Peer | None, number: int) -> None:
+        """Once the store has ended, a client is cut off at its next request."""
+        is_unanswered = False
+        with sock, contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError):
+            stack.callback(shut_down, sock)
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if first is None or self._ended.is_set():
+                await send_all(sock, (await receive_exactly(sock, _GREETING_BYTES))[-4:])
+            else:
+                stream = self._streams[first, number] = _Stream(first, number)
+                stack.callback(self._streams.pop, (first, number))
+                await until(self._ended, functools.partial(stream.carry, sock))
+                is_unanswered = stream.is_unanswered
+            if self._reason and (is_unanswered or await receive_some(sock, 1)):
+                logger.warning("The job's store is gone: %s", self._reason)

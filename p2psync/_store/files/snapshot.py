@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import contextlib
+import ctypes
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -90,13 +91,21 @@ def _locate(placements: Iterable[tuple[torch.Tensor, int]], files: Sequence[Held
     return extents + (_set_aside(loose, files) if loose else [])
 
 
+def _file_in_memory() -> int:
+    """A Python that was built against an old C library, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"p2psync", 1)  # MFD_CLOEXEC
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
+
+
 def _set_aside(loose: Sequence[tuple[torch.Tensor, int]], files: Sequence[HeldFile]) -> list[Extent[HeldFile]]:
     small = sum(tensor.nbytes for tensor, _ in loose) <= _LOOSE_BYTES
     in_memory = small or all(file.copy is not None for file in files)
     if not in_memory:  # the usual temporary folder is often in memory itself
         cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
     offsets = []
-    with open(os.memfd_create("p2psync"), "w+b") if in_memory else tempfile.TemporaryFile(dir=cache_home()) as out:
+    with open(_file_in_memory(), "w+b") if in_memory else tempfile.TemporaryFile(dir=cache_home()) as out:
         for tensor, _ in loose:
             offsets.append(out.tell())
             rows = torch.atleast_1d(tensor.detach())

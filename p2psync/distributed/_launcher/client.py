@@ -6,7 +6,6 @@ import contextlib
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable
 
 import torch
@@ -33,7 +32,7 @@ class RemoteClient(JobClient):
         self._arena = Arena(self.stager, self._share, lambda segment: self._pipe.send(Unshare(segment)))
         self._blocks: dict[int, Block] = {}  # by the id of the view
         self._requests = Requests(lambda reason: Done(0, reason), limit=sys.maxsize)  # the rank bounds its calls
-        self.has_called = False
+        self.has_called, self._is_lost = False, threading.Event()
         for work in (self._listen, self._trim):
             threading.Thread(target=work, name="p2psync launcher", daemon=True).start()
         self._connect_store(welcome.store_port)
@@ -71,9 +70,10 @@ class RemoteClient(JobClient):
         with contextlib.suppress(OSError, EOFError):
             while isinstance(done := self._pipe.receive(), Done):
                 self._requests.answer(done.id, done)
+        self._is_lost.set()
+        self._pipe.close()
         self._on_lost()
 
     def _trim(self) -> None:
-        while True:
-            time.sleep(IDLE_S / 3)
+        while not self._is_lost.wait(IDLE_S / 3):
             self._arena.trim(IDLE_S)

@@ -20,6 +20,7 @@ from p2psync._collectives.job.messages import Roster
 from p2psync._collectives.job.store import HOST
 from p2psync._errors import SyncError
 from p2psync._text import printable
+from p2psync.distributed._launcher import nested
 from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE
 from p2psync.distributed._launcher.server import RankServer
 
@@ -103,7 +104,7 @@ class Ranks:
             time.sleep(_POLL_S)
 
     def _watch(self, running: dict[int, subprocess.Popen[bytes]], server: RankServer) -> None:
-        end_at = float("inf")
+        end_at, look_at = float("inf"), 0.0
         while running:
             time.sleep(_POLL_S)
             for rank, process in list(running.items()):
@@ -113,7 +114,13 @@ class Ranks:
                         self._groups.remove(process.pid)
                     server.disconnect(process.pid)
                     self._note_exit(rank, process.returncode)
-            now = time.monotonic()
+            if (now := time.monotonic()) >= look_at and not self._job.failure:
+                look_at = now + nested.LOOK_EVERY_S
+                if refusal := nested.in_sessions(
+                    [it.pid for rank, it in running.items() if rank not in server.callers]
+                ):
+                    self._job.fail(SyncError(refusal))
+                    end_at = now
             if self._job.failure and self._kill_at == float("inf") and now >= (end_at := min(end_at, now + _REPORT_S)):
                 self._kill_at = now + _GRACE_S
                 self._signal(signal.SIGTERM)

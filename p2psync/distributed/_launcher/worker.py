@@ -10,6 +10,8 @@ import pkgutil
 import runpy
 import signal
 import sys
+import threading
+import time
 import types
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import cast
@@ -17,6 +19,7 @@ from typing import cast
 from p2psync._command_line import hide_tickets
 from p2psync.distributed import _backend
 from p2psync.distributed._async_save import adopting_savers
+from p2psync.distributed._launcher import nested
 from p2psync.distributed._launcher.client import RemoteClient
 from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE
 
@@ -51,6 +54,15 @@ def _compile(source: bytes, path: str) -> types.CodeType:
     return compile(source, path, "exec", dont_inherit=True)
 
 
+def _refuse_launchers(client: RemoteClient) -> None:
+    """A script that has made a collective is a rank, whatever it goes on to start."""
+    while not client.has_called:
+        if refusal := nested.in_main_thread():
+            client.fail(refusal)
+            return os.killpg(0, signal.SIGTERM)
+        time.sleep(nested.LOOK_EVERY_S)
+
+
 def main() -> None:
     hide_tickets()
     allow_drift = sys.argv[1] == "--allow-drift"
@@ -61,6 +73,7 @@ def main() -> None:
     client = RemoteClient(address, functools.partial(os.killpg, 0, signal.SIGKILL))
     _backend.intercept(client, allow_drift=allow_drift)
     _for_good.enter_context(adopting_savers(lambda: address))
+    threading.Thread(target=_refuse_launchers, args=[client], name="p2psync launcher", daemon=True).start()
     _run_as_main(sys.argv[0], is_module=is_module)
 
 

@@ -1,0 +1,50 @@
+"""A rank that holds the GIL is busy, also where no launcher answers for it. One that is stopped is dead."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.distributed.launching import ROOT
+
+# Ranks 1 and 2 have no port, and so talk through rank 0. A call through PyDLL keeps the GIL.
+SCRIPT = """
+import ctypes, os, signal, sys, torch, torch.distributed as dist, p2psync, p2psync.distributed
+rank = int(sys.argv[1])
+node = p2psync.Node(listen=None if rank else "127.0.0.1:0", stall_timeout=3)
+if not rank:
+    print(node.ticket, flush=True)
+p2psync.distributed.init_process_group(node, world_size=3, rank=rank, join=input() if rank else None)
+for busy in (2, 0):
+    if rank == busy:
+        ctypes.PyDLL(None).sleep(5)
+    dist.all_reduce(total := torch.ones(1))
+    print(int(total), flush=True)
+dist.barrier()
+if rank == 2:
+    os.kill(os.getpid(), signal.SIGSTOP)
+try:
+    dist.barrier()
+    dist.barrier()  # torch 2.6 raises at the next call
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.heavy
+def test_a_rank_that_holds_the_gil_is_waited_for_and_one_that_is_stopped_is_not(stack):
+    ranks, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    for rank in range(3):
+        process = subprocess.Popen(
+            [sys.executable, "-c", SCRIPT, str(rank)], env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes
+        )
+        ranks.append(stack.enter_context(process))
+        stack.callback(process.send_signal, signal.SIGKILL)
+    ticket = ranks[0].stdout.readline()
+    for process in ranks[1:]:
+        print(ticket, file=process.stdin, flush=True)
+    for process in ranks[:2]:
+        out = process.stdout.read()
+        assert out.startswith("3\n3\n") and "has not answered for 3 s" in out
