@@ -146,8 +146,7 @@ def test_a_collective_in_a_cuda_graph_is_refused_and_the_job_goes_on(fake_driver
     assert group.allreduce(tensor).wait()
 
 
-def test_a_future_is_completed_with_its_tensors_device_selected(fake_driver, make_world, monkeypatch):
-    monkeypatch.setattr(torch.futures.Future, "__class_getitem__", classmethod(lambda kind, _: kind))  # for `then`
+def test_a_future_is_completed_with_its_tensors_device_selected(fake_driver, make_world):
     first, second = make_world(2).groups
     device = first.allreduce(torch.ones(2).to("cuda:1")).get_future().then(lambda _: torch.cuda.current_device())
     assert second.allreduce(torch.ones(2)).wait() and device.wait() == 1
