@@ -5,6 +5,7 @@ Every peer has an uplink that sends one thing after another, and a downlink and 
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import random
@@ -12,9 +13,8 @@ from collections.abc import Callable, Iterator
 
 from bench.results import Result, Settings
 from p2psync._channel.health import TICK_S
-from p2psync._channel.requests import Availability, LaneState, share_of
-from p2psync._channel.schedule import Schedule
 from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
+from p2psync._fetch.schedule import Schedule, Source, share_of
 from p2psync._fetch.swarm import DONOR_GOSSIP_S, gossip_interval
 from p2psync._format.manifest import CHUNK_BYTES, HASH_BYTES
 from p2psync._serve.tracker import NEIGHBOURS, Tracker
@@ -74,8 +74,8 @@ class Follower(Peer):
         self._ticket = ticket
         bounds = range(0, (CHUNKS + 1) * CHUNK_BYTES, CHUNK_BYTES)
         self._schedule = Schedule(bounds, range(CHUNKS), world.random.randrange(CHUNKS))
-        self._donor = Availability({chunk: chunk for chunk in range(CHUNKS)})
-        self._lanes: dict[LaneState, Peer] = {}
+        self._donor = Source({chunk: chunk for chunk in range(CHUNKS)})
+        self._peers: dict[Source, Peer] = {}
         self._neighbours: dict[str, Neighbour] = {}
         self._began = 0.0
         self.finished_at = float("inf")
@@ -122,6 +122,7 @@ class Follower(Peer):
 
     def _ask_the_donor(self) -> None:
         def hear() -> None:
+            self._schedule.crowd = min(max(1, holdings.members), NEIGHBOURS)
             self._donor.share = share_of(range(CHUNKS), holdings.rank, holdings.members) & ~self._seeded()
             self._meet(tickets)
             self._after(DONOR_GOSSIP_S + ROUND_TRIP_S / 2, self._ask_the_donor)
@@ -135,11 +136,12 @@ class Follower(Peer):
         for ticket in tickets:
             if ticket not in self._neighbours and len(self._neighbours) < NEIGHBOURS:
                 self._neighbours[ticket] = Neighbour(untried=False, was_reached=True)
-                source = Availability(self._donor.remote, chunks=0)
+                self._schedule.expects_others = True
+                source = Source(self._donor.remote, chunks=0)
                 self._open(source, self.world.followers[ticket])
                 self._after((DIAL_ROUND_TRIPS + 0.5) * ROUND_TRIP_S, lambda t=ticket, s=source: self._gossip(t, s))
 
-    def _gossip(self, ticket: str, source: Availability) -> None:
+    def _gossip(self, ticket: str, source: Source) -> None:
         def hear() -> None:
             neighbour.chunks, neighbour.final = chunks, chunks == ALL
             self._schedule.update_source(source, chunks)
@@ -151,23 +153,27 @@ class Follower(Peer):
         chunks = other.chunks
         other.send(MESSAGE_BYTES, hear)
 
-    def _open(self, source: Availability, peer: Peer) -> None:
+    def _open(self, source: Source, peer: Peer) -> None:
         self._schedule.add_source(source)
-        self._lanes[self._schedule.open_lane(source, ROUND_TRIP_S)] = peer
+        self._peers[source], source.round_trip = peer, ROUND_TRIP_S
 
-    def _ask(self, *lanes: LaneState) -> None:
-        for lane in lanes or self._lanes:
-            for _ in self._schedule.top_up(lane, self.world.now, singly=True):
-                self.world.after(ROUND_TRIP_S / 2, lambda lane=lane: self._serve(lane))
+    def _ask(self, *sources: Source) -> None:
+        for source in sources or self._peers:
+            for run in self._schedule.top_up(source, self.world.now):
+                self.world.after(ROUND_TRIP_S / 2, functools.partial(self._serve, source, run))
 
-    def _serve(self, lane: LaneState) -> None:
-        self._lanes[lane].send(MESSAGE_BYTES + DELTA_BYTES, lambda: self._receive(lane))
+    def _serve(self, source: Source, run: range) -> None:
+        for chunk in run:
+            self._peers[source].send(MESSAGE_BYTES + DELTA_BYTES, functools.partial(self._receive, source, chunk))
 
-    def _receive(self, lane: LaneState) -> None:
-        world, schedule = self.world, self._schedule
-        schedule.answered(lane, world.now, stored=schedule.claim(lane))
+    def _receive(self, source: Source, chunk: int) -> None:
+        world, schedule, chunks = self.world, self._schedule, range(chunk, chunk + 1)
+        if schedule.missing >> chunk & 1:
+            schedule.store(chunks)
+            source.note_arrival(CHUNK_BYTES, world.now)
+        schedule.settle(source, chunks)
         if schedule.missing:
-            self._ask(lane)
+            self._ask(source)
         elif self.finished_at > world.now:
             self.finished_at = world.now
             world.tracker.finish(KEY, VERSION, self._ticket.encode(), world.now)
