@@ -80,6 +80,7 @@ ROWS = {
     "dist-small": distributed.small_collectives,
     "dist-overlap": distributed.calls_in_flight,
     "dist-rented": distributed.rented_machines,
+    "dist-auto": distributed.automatic_codec,
     "dist-local": distributed.loopback,
     "dist-ddp": distributed.fine_tune,
     "drift": drift.step_overhead,

@@ -122,6 +122,16 @@ def rented_machines(_: Settings) -> Iterator[Result]:
         yield Result(what, 1000 * ours, "gloo", 1000 * gloo, "ms", at_most=most)
 
 
+def automatic_codec(settings: Settings) -> Iterator[Result]:
+    """Loops of all-reduces, each long enough for `"auto"` to have to decide."""
+    links = {"loopback": (None, 64 * MB), "1 Gbit/s": (RENTED, 16 * MB), "200 Mbit/s": (LINK, 8 * MB)}
+    for what, (link, size) in links.items():
+        with _two_sites(link, BBR_REFUSED) if link else contextlib.nullcontext([None, None]) as hosts:
+            task = "loop", min(settings.size, size), settings.runs
+            auto, on, off = (_job(hosts, *task, options=("--compression", mode)) for mode in ("auto", "on", "off"))
+        yield Result(f"auto, {what}", 1000 * auto, "on" if on < off else "off", 1000 * min(on, off), "ms", at_most=1.05)
+
+
 def fine_tune(_: Settings) -> Iterator[Result]:
     from huggingface_hub import snapshot_download
 

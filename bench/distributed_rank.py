@@ -127,6 +127,13 @@ def buckets() -> dict[str, list[float]]:
     return {what: [from_the_third(make(group)) for group in groups] for what, make in works.items()}
 
 
+def loop(size: str, runs: str) -> float:
+    """The mean seconds of an all-reduce from the third on, so that whatever the codec's switch tries counts."""
+    tensor = torch.randn(int(size) // 4, generator=torch.Generator().manual_seed(dist.get_rank()))
+    times = timeit.repeat(lambda: dist.all_reduce(tensor, dist.ReduceOp.AVG), number=1, repeat=2 + 10 * int(runs))
+    return statistics.mean(times[2:])
+
+
 def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
     """The last block alone, since gloo would take ten minutes for each step of the whole model."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -160,6 +167,6 @@ def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
 
 if __name__ == "__main__":
     dist.init_process_group()
-    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, buckets, fine_tune)}
+    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, buckets, loop, fine_tune)}
     print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))
     dist.barrier()

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import secrets
+import time
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ class Group:
     def _dialer(self, name, other):
         return self.cores[name].dialer(self.cores[other].ticket(self.members[other].grant(name)))
 
-    def average(self, tensors, timeout=None, **each):
+    def average(self, tensors, timeout=None, delays=None, **each):
         """A member whose tensor is None stays away. `each` has every member's value for a field of its round."""
         round_id = secrets.token_bytes(16)
 
@@ -37,6 +38,7 @@ class Group:
             spans = [cut(map(TensorPart, span.split(PART))) for span in tensor.chunk(len(self.cores))]
             round_ = Round(round_id, name, dict(zip(self.cores, spans, strict=True)), 1.0, 1, Exact(), timeout, timeout)
             round_ = dataclasses.replace(round_, **{field: values[int(name)] for field, values in each.items()})
+            time.sleep(delays[int(name)] if delays else 0)  # the lateness itself
             self.cores[name].run(functools.partial(self.members[name].average, round_, outcome := Outcome()))
             return outcome
 
@@ -145,3 +147,14 @@ def test_a_member_is_given_up_when_the_manual_says(has_begun, is_silent, lanes, 
         return verdict(waited=n, heard_for=heard_for, quiet=quiet, lanes=lanes, timeout=timeout, stall=stall)
 
     assert next(filter(after, range(200)), None) == seconds
+
+
+@pytest.mark.heavy
+def test_a_crowd_that_closes_its_lanes_after_each_round_loses_no_early_share(make_node, monkeypatch):
+    monkeypatch.setattr("p2psync._collectives.averaging.member._CROWD", 2)
+    group = Group([make_node() for _ in range(4)])
+    for round_ in range(12):
+        mean = torch.stack(tensors := gradients(4, 1 << 19)).mean(0)
+        outcomes = group.average(tensors, delays=[0.03 * ((round_ + n) % 4) * (round_ % 3) for n in range(4)])
+        assert [figures.error for outcome in outcomes for figures in outcome.members.values()] == [None] * 12
+        torch.testing.assert_close(tensors, [mean] * 4)

@@ -6,20 +6,20 @@ import contextlib
 import functools
 import itertools
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import trio
 
-from p2psync._channel import Slot, new_buffer
+from p2psync._channel import Slot
 from p2psync._channel.health import TICK_S
 from p2psync._collectives.averaging import messages
-from p2psync._collectives.averaging.chunks import Chunk, Round, Weighted
+from p2psync._collectives.averaging.chunks import Round
+from p2psync._collectives.averaging.means import ME, Tensors, means_of
 from p2psync._collectives.averaging.messages import Begun, Left, Values
 from p2psync._collectives.averaging.partner import Partner
-from p2psync._collectives.exchange import Address, Exchange, Link, Payload, Reduction
+from p2psync._collectives.exchange import Address, Exchange, Link
 from p2psync._errors import ProtocolError, naming
 from p2psync._text import printable
 from p2psync._threads import Stop, run_sync, stoppable
@@ -29,8 +29,6 @@ from p2psync._threads import Stop, run_sync, stoppable
 _WINDOW_BYTES = 64 << 20
 # A member whose lanes have all closed gets this long to dial again.
 _REDIAL_S = 5.0
-# This member, in the exchange. That exists before the round says who this is.
-_ME = b""
 
 
 @dataclass
@@ -69,68 +67,6 @@ def verdict(
     return f"it fell silent for {limit:g} s." if quiet >= limit else None
 
 
-class _Tensors:
-    """What a round's chunks share."""
-
-    def __init__(self, round_: Round, heads: Mapping[bytes, Values]) -> None:
-        self.round, self.heads = round_, heads
-        self.lock = threading.Lock()
-        self.is_writable = True
-        self.averaged = 0
-
-    def write(self, work: Callable[[], object], averaged: int) -> None:
-        with self.lock:
-            if self.is_writable:
-                work()
-                self.averaged += averaged
-
-
-class _Mean(Reduction[bytes]):
-    """One chunk. If this member reduces it, it has `memory` for the result, where the first share goes too."""
-
-    def __init__(
-        self, tensors: _Tensors, chunk: Chunk, reducer: bytes, members: list[bytes], memory: memoryview | None
-    ) -> None:
-        self._tensors, self._round, self._chunk = tensors, tensors.round, chunk
-        self._memory, self._tenant = memory, _ME
-        self.reducers, self.receivers = [reducer], members
-        self.senders = members[1:] if reducer == _ME else [_ME]
-        self.element = self._round.coding.element(chunk)
-
-    def share(self) -> Payload:
-        return self._round.coding.share(self._chunk, self._round.weight)
-
-    def buffer_for(self, sender: bytes, size: int) -> memoryview:
-        if size > (limit := self._round.coding.limit(self._chunk)):
-            raise ProtocolError(f"the peer sent {size:,} bytes where at most {limit:,} may come.")
-        if self._memory is None or size != len(self._memory) or self._tenant != _ME:
-            return new_buffer(size)
-        self._tenant = sender
-        return self._memory
-
-    def read(self, sender: bytes, data: memoryview) -> Weighted:
-        weight = self._tensors.heads[sender].weight
-        is_empty = not data and not (weight and self.reducers == [_ME])
-        return Weighted(None if is_empty else self._round.coding.read(self._chunk, data), weight)
-
-    def reduce(self, shares: dict[bytes, Weighted]) -> Callable[[bytes], Payload]:
-        round_, chunk, mean = self._round, self._chunk, self._memory
-        has_others = any(share.weight for share in shares.values())
-        if not (has_others or round_.weight):
-            return lambda _: b""
-        if mean is None or self._tenant not in (_ME, *shares):  # a member that is left out may still be writing there
-            mean = new_buffer(chunk.nbytes)
-        in_order = {sender: shares[sender] for sender in self.senders if sender in shares}
-        answer = round_.coding.reduce(chunk, round_.weight, in_order, mean)
-        self._tensors.write(functools.partial(chunk.move_towards, mean, round_.alpha), chunk.numel * has_others)
-        return answer
-
-    def take(self, result: Weighted) -> None:
-        if result.values is not None:
-            apply = functools.partial(self._round.coding.apply, self._chunk, result.values, self._round.alpha)
-            self._tensors.write(apply, self._chunk.numel)
-
-
 class Progress:
     """It exists from the first word of the round, and until every member has its answers or is given up.
 
@@ -140,7 +76,7 @@ class Progress:
     def __init__(self, round_id: bytes, lock: AbstractContextManager[object]) -> None:
         self._id, self._lock = round_id, lock
         self._links: dict[bytes, Link] = {}
-        self.exchange = Exchange(round_id, _ME, self._links, lock)
+        self.exchange = Exchange(round_id, ME, self._links, lock)
         self.over = trio.Event()
         self._filled = trio.Event()
         self._ticks = 0  # they stand still while this process does, as a channel's measure of silence does
@@ -155,16 +91,15 @@ class Progress:
     def admits(self, member: bytes) -> bool:
         return member in self._partners or not (self.exchange.has_begun or member in self._reasons)
 
-    def dismiss(self, member: bytes, reason: str = "it has left the round, or has gone on without this one.") -> None:
-        self._reasons.setdefault(member, reason)
+    def dismiss(self, member: bytes, reason: str = "") -> None:
+        self._reasons.setdefault(member, reason or "it has left the round, or has gone on without this one.")
         if not self.exchange.has_begun:
             self.exchange.drop(member)
 
     def accept(self, member: bytes, partner: Partner, head: Begun | Values | Left, size: int) -> Slot | None:
         self._links[member] = partner.link
         if isinstance(head, Left):
-            refusal = f"it refused what this peer sent: {printable(head.reason, 400)}"
-            self.dismiss(member, refusal) if head.reason else self.dismiss(member)
+            self.dismiss(member, head.reason and f"it refused what this peer sent: {printable(head.reason, 400)}")
             return None
         self._begun_at.setdefault(member, self._ticks)
         self.exchange.open(member)
@@ -209,27 +144,19 @@ class Progress:
     def begin(self, round_: Round, partners: dict[bytes, Partner], memory: memoryview, outcome: Outcome) -> None:
         """`memory` has the size of this member's span. Call `run` and `watch` next."""
         self._round, self._everybody, self._outcome = round_, partners, outcome
-        self._tensors = _Tensors(round_, self._heads)
+        self._tensors = Tensors(round_, self._heads)
         self._own_span = list(round_.spans).index(round_.me)
         outcome.members = {member: MemberOutcome() for member in partners}
-        chunks, members = dict[Address, Reduction[bytes]](), [_ME, *partners]
         for span, (member, own) in enumerate(round_.spans.items()):
-            addresses = [Address(span, index) for index in range(len(own))]
-            for address, chunk in zip(addresses, own, strict=True):
-                if member == round_.me:
-                    chunks[address] = _Mean(self._tensors, chunk, _ME, members, memory[: chunk.nbytes])
-                    memory = memory[chunk.nbytes :]
-                else:
-                    chunks[address] = _Mean(self._tensors, chunk, member, members, None)
             if member != round_.me and (own or round_.spans[round_.me]):
                 self._partners[member], self._links[member] = partners[member], partners[member].link
-                self._unsent[member] = iter(addresses)
+                self._unsent[member] = iter([Address(span, index) for index in range(len(own))])
                 partners[member].use()
                 partners[member].tell(Begun(self._id), (self._id, Begun))
         for stranger in self._links.keys() - self._partners.keys():
             self.exchange.drop(stranger)
         review = functools.partial(trio.lowlevel.current_trio_token().run_sync_soon, self._review)
-        self._early = self.exchange.begin(chunks, functools.partial(_head_of, round_), review)
+        self._early = self.exchange.begin(means_of(self._tensors, memory), functools.partial(_head_of, round_), review)
 
     def _review(self) -> None:
         if self.exchange.is_filled:
