@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +31,7 @@ from p2psync.distributed._arguments import (
 )
 from p2psync.distributed._base import Base
 from p2psync.distributed._rank import Rank, Request, Streak
-from p2psync.distributed._work import KEEPS_PYTHON_WORK, CollectiveError, Work
+from p2psync.distributed._work import KEEPS_PYTHON_WORK, CollectiveError, StandInForCpp, Work
 
 
 class _Part(NamedTuple):
@@ -45,16 +43,10 @@ class _Part(NamedTuple):
     """A strided tensor that has to be copied to be cut up. `inputs` then only stand for its pieces' shapes."""
 
 
-def _opaque(method: Callable[..., dist.Work]) -> Any:
-    """torch.compile must call it, and not trace it.
-
-    Where C++ cannot keep the `Work` that it returns, C++ must not call it either. To pybind11 a built-in function is no
-    override, so the call then goes to an operator, which returns a `Work` that is made for C++.
-    """
+def _opaque(method: Callable[..., Work]) -> Any:
+    """torch.compile must call it, and not trace it."""
     method = torch._disable_dynamo(method)  # type: ignore[attr-defined]
-    if KEEPS_PYTHON_WORK:
-        return method
-    return property(lambda group: types.MethodType(operator.call, types.MethodType(method, group)))
+    return method if KEEPS_PYTHON_WORK else StandInForCpp(method)
 
 
 def _check_not_capturing(kind: str, tensors: Sequence[Tensor]) -> None:
@@ -78,7 +70,7 @@ class ProcessGroup(Base):
 
     def _start(
         self, kind: str, parts: Sequence[_Part], results: Sequence[Tensor], opts: Any = None, **fields: Any
-    ) -> dist.Work:
+    ) -> Work:
         """`fields` are those of each `Call`, but for `op`, which is torch's."""
         if self._is_aborted:
             raise CollectiveError("this process group has been aborted.")
@@ -114,13 +106,13 @@ class ProcessGroup(Base):
         return root
 
     @_opaque
-    def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = None) -> dist.Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = None) -> Work:
         tensors, op = listed(tensors), opts if op is None else op
         if tensors and all(tensor.is_sparse for tensor in tensors):
             return self._allreduce_sparse(tensors, opts, op)
         return self._start("all_reduce", [_Part([tensor], [tensor]) for tensor in tensors], tensors, opts, op=op)
 
-    def _allreduce_sparse(self, tensors: list[Tensor], opts: Any, op: Any) -> dist.Work:
+    def _allreduce_sparse(self, tensors: list[Tensor], opts: Any, op: Any) -> Work:
         _check_not_capturing("all_reduce", tensors)
         for tensor in tensors:
             _sparse.all_reduce(
@@ -129,39 +121,39 @@ class ProcessGroup(Base):
         return Work(tensors, 0)
 
     @_opaque
-    def broadcast(self, tensors: Tensors, opts: Any = None, *, root: int | None = None) -> dist.Work:
+    def broadcast(self, tensors: Tensors, opts: Any = None, *, root: int | None = None) -> Work:
         root, tensor = self._root(opts if root is None else root), only(tensors)
         part = _Part(inputs=[tensor]) if root == self._position else _Part(outputs=[tensor])
         return self._start("broadcast", [part], [tensor], opts, root=root)
 
     @_opaque
-    def reduce(self, tensors: Tensors, opts: Any = None, op: Any = None) -> dist.Work:
+    def reduce(self, tensors: Tensors, opts: Any = None, op: Any = None) -> Work:
         root, tensor = self._root(opts), only(tensors)
         part = _Part([tensor], [tensor] if root == self._position else [])
         return self._start("reduce", [part], [tensor], opts, root=root, op=opts if op is None else op)
 
     @_opaque
-    def allgather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> dist.Work:
+    def allgather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Work:
         return self._start("all_gather", [_Part([only(inputs)], self._each(outputs))], flattened(outputs), opts)
 
     @_opaque
-    def allgather_coalesced(self, outputs: Sequence[Sequence[Tensor]], inputs: Tensors, opts: Any = None) -> dist.Work:
+    def allgather_coalesced(self, outputs: Sequence[Sequence[Tensor]], inputs: Tensors, opts: Any = None) -> Work:
         parts = [_Part([tensor], self._each([row[n] for row in outputs])) for n, tensor in enumerate(listed(inputs))]
         return self._start("all_gather", parts, flattened(outputs), opts)
 
     @_opaque
-    def all_gather_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+    def all_gather_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         pairs = zip(listed(outputs), listed(inputs), strict=True)
         parts = [_Part([own], pieces(whole, own, self.size())) for whole, own in pairs]
         return self._start("all_gather", parts, listed(outputs), opts)
 
     @_opaque
-    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None, *, op: Any = None) -> dist.Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = None, *, op: Any = None) -> Work:
         part = _Part(self._each(inputs), [only(outputs)])
         return self._start("reduce_scatter", [part], listed(outputs), opts, op=opts if op is None else op)
 
     @_opaque
-    def reduce_scatter_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+    def reduce_scatter_single(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         parts = []
         for own, whole in zip(listed(outputs), listed(inputs), strict=True):
             if dense(whole).is_contiguous():
@@ -172,36 +164,36 @@ class ProcessGroup(Base):
         return self._start("reduce_scatter", parts, listed(outputs), opts, op=opts)
 
     @_opaque
-    def gather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> dist.Work:
+    def gather(self, outputs: Any, inputs: Tensors, opts: Any = None) -> Work:
         root = self._root(opts)
         part = _Part([only(inputs)], self._each(outputs) if root == self._position else [])
         return self._start("gather", [part], part.outputs, opts, root=root)
 
     @_opaque
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         root = self._root(opts)
         part = _Part([input], pieces(output, input, self.size()) if root == self._position else [])
         return self._start("gather", [part], [output], opts, root=root)
 
     @_opaque
-    def scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> dist.Work:
+    def scatter(self, outputs: Tensors, inputs: Any, opts: Any = None) -> Work:
         root = self._root(opts)
         part = _Part(self._each(inputs) if root == self._position else [], [only(outputs)])
         return self._start("scatter", [part], part.outputs, opts, root=root)
 
     @_opaque
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> dist.Work:
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> Work:
         return self._start("all_to_all", [_Part(self._each(inputs), self._each(outputs))], outputs, opts)
 
     @_opaque
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
-    ) -> dist.Work:
+    ) -> Work:
         part = _Part(rows_of(input, input_sizes, self.size()), rows_of(output, output_sizes, self.size()))
         return self._start("all_to_all", [part], [output], opts)
 
     @_opaque
-    def barrier(self, opts: Any = None) -> dist.Work:
+    def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", [_Part()], [], opts)
 
     def monitored_barrier(self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False) -> None:
@@ -212,17 +204,17 @@ class ProcessGroup(Base):
         self.barrier(opts).wait()
 
     @_opaque
-    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> dist.Work:
+    def send(self, tensors: Tensors, destination: int, tag: int = 0) -> Work:
         ranks = self._rank.seat.rank, self._other(destination)
         return self._start("send", [_Part(inputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
 
     @_opaque
-    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> dist.Work:
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
         ranks = self._other(source), self._rank.seat.rank
         return self._start("recv", [_Part(outputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
 
     @_opaque
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         ranks = ANY_RANK, self._rank.seat.rank
         return self._start("recv", [_Part(outputs=[only(tensors)])], listed(tensors), ranks=ranks, tag=tag)
 

@@ -69,6 +69,6 @@ def _run(on_other: OnOther, operator: Any, method: str, names: list[str], keys: 
 def _reduce_op(boxed: Any, method: str) -> Any:
     if boxed is None:
         return None
-    if (op := dist.ReduceOp.RedOpType(boxed.op())) == dist.ReduceOp.PREMUL_SUM:  # Python cannot read its factor
-        raise NotImplementedError(unsupported(f"PREMUL_SUM in a {method} that C++ calls"))
-    return op
+    if not hasattr(boxed, "op") or boxed.op() == dist.ReduceOp.PREMUL_SUM.value:
+        raise NotImplementedError(unsupported(f"{method} from C++ with a reduce operation that Python cannot read"))
+    return dist.ReduceOp.RedOpType(boxed.op())

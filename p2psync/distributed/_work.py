@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import dis
 import functools
+import sys
 import threading
+import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -100,8 +103,12 @@ class Work(dist.Work):
         """For C++ to own."""
         if KEEPS_PYTHON_WORK:
             return dist.ProcessGroup.barrier(_Holder(self), dist.BarrierOptions()).boxed()
-        self._has_stand_in = True  # whose `wait` never raises
-        return _create_work_from_future(self.get_future()).boxed()
+        return self.stand_in().boxed()
+
+    def stand_in(self) -> dist.Work:
+        """It has no Python half, and its `wait` never raises."""
+        self._has_stand_in = True
+        return cast(dist.Work, _create_work_from_future(self.get_future()))
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         is_final = not timeout and threading.current_thread() is threading.main_thread()
@@ -164,6 +171,24 @@ class Work(dist.Work):
                     future.set_exception(error)
         finally:
             _take_all(next_steps)
+
+
+class StandInForCpp:
+    """A method whose `Work` goes to Python as it is, and to C++ as a stand-in.
+
+    Python looks a method up with an instruction of its own. C++ does so in the middle of a call, or with no frame.
+    """
+
+    def __init__(self, method: Callable[..., Work]) -> None:
+        self._method = method
+
+    def __get__(self, group: object, owner: type | None = None) -> Any:
+        if group is None:
+            return self._method
+        method, caller = types.MethodType(self._method, group), sys._getframe().f_back
+        if caller and dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD"):
+            return method
+        return lambda *args, **options: method(*args, **options).stand_in()
 
 
 def _take_all(steps: list[_Then]) -> None:

@@ -33,6 +33,8 @@ def draw(rng, memories, size, me, longest):
     """
     kind, memory = rng.choice(KINDS), rng.choice(memories)
     count, op = rng.choice([1, 2, 5, longest]), rng.choice(OPS[memory.dtype])
+    if kind == "reduce_scatter_tensor" and torch.__version__ < "2.7":  # whose gloo adds, whatever it is told
+        op = ReduceOp.SUM
     root, other = rng.sample(range(size), 2)
     one, two, many = view(rng, memory, count), view(rng, memory, count), view(rng, memory, count * size)
     flat, tag, is_root = view(rng, memory, count * size, is_contiguous=True), rng.randrange(3), me == root

@@ -62,19 +62,24 @@ def test_a_method_that_a_later_torch_adds_is_refused_by_name(world, monkeypatch)
     "call",
     [
         lambda cpp, group, out, x: cpp._allgather_base(group, out, x),
-        lambda cpp, group, out, x: cpp._reduce_scatter_base(group, out, x),
         lambda cpp, group, out, x: cpp.alltoall(group, [out], [x]),
         lambda cpp, group, out, x: cpp.alltoall_base(group, out, x, [2], [2]),
         lambda cpp, group, out, x: cpp.gather(group, [[out]], [x]),
         lambda cpp, group, out, x: cpp.scatter(group, [out], [[x]]),
         lambda cpp, group, out, x: cpp.allgather_coalesced(group, [[out]], [x]),
-        lambda cpp, group, out, x: cpp.reduce(group, [out.copy_(x)]),
+        lambda cpp, group, out, x: cpp.allreduce(group, [out.copy_(x)]),
     ],
 )
 def test_a_collective_that_cpp_calls_is_ours(start_alone, call):
     work = call(dist.ProcessGroup, start_alone(), out := torch.zeros(2), torch.tensor([1.0, 2]))
     gc.collect()
     assert work.wait() and out.tolist() == [1, 2]
+
+
+def test_a_reduction_that_cpp_does_not_forward_keeps_its_operation(start_alone):
+    opts = options(dist.ReduceScatterOptions, reduceOp=ReduceOp.BXOR)
+    with pytest.raises(Exception, match="Python cannot read" if torch.__version__ < "2.7" else "cannot apply BXOR"):
+        dist.ProcessGroup._reduce_scatter_base(start_alone(), torch.zeros(2), torch.ones(2), opts)
 
 
 def test_a_gather_into_one_tensor(world):

@@ -42,8 +42,8 @@ def gloo(ranks):
     options = dist.ProcessGroupGloo._Options()
     options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     group, kind = dist.ProcessGroup(store, ranks.index(RANK), len(ranks)), dist.ProcessGroup.BackendType.GLOO
-    group._set_default_backend(kind)
     group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, group.rank(), len(ranks), options))
+    group._set_default_backend(kind)
     group._set_group_name(name)
     c10d._world.pg_map[group], c10d._world.pg_names[group] = ("gloo", store), name
     c10d._world.pg_backend_config[group] = "cpu:gloo"
@@ -64,7 +64,8 @@ def random_programs_give_gloos_results():
         (programs.run(seed, ours, is_reference=False), programs.run(seed, theirs, is_reference=True))
         for seed in range(PROGRAMS)
     ]
-    assert [seed for seed, pair in enumerate(results) if not all(map(torch.equal, *pair))] == []
+    differing = [seed for seed, pair in enumerate(results) if not all(map(torch.equal, *pair))]
+    assert not differing, differing
 
 
 def train_unevenly(group, *, has_zero=False, **options):
