@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import gc
 import json
@@ -182,8 +183,16 @@ def groups_within_a_machine_can_be_made_again_under_a_new_default_group():
         assert summed(dist.new_subgroups(2)[0]) == RANK // 2 * 4 + 1
 
 
-def drift_on_one_machine_while_the_other_waits():
+@check
+def a_script_that_asks_for_p2psync_gets_it_everywhere():
+    dist.destroy_process_group()
+    dist.init_process_group("p2psync")
     group, _ = dist.new_subgroups(2)
+    assert dist.get_backend(group) == "p2psync" and summed(group) == RANK // 2 * 4 + 1
+
+
+def drift_on_one_machine_while_the_other_waits():
+    group, _ = dist.new_subgroups(2, backend="gloo")
     dist.barrier()
     if RANK < 2:
         model = DistributedDataParallel(nn.Linear(20, 20), process_group=group)
@@ -197,6 +206,7 @@ def drift_on_one_machine_while_the_other_waits():
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(400, exit=True)  # a hang then shows where each rank is
     warnings.simplefilter("ignore", FutureWarning)
     dist.init_process_group("gloo")
     RANK = dist.get_rank()
