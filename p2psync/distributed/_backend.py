@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import constants
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms.join import Join
@@ -97,7 +98,7 @@ class _Takeover:
             timeout = None
         if self._is_local(ranks) and (local := _local.backend_for(asked)):
             # The store may outlast a default group, and torch gives the next one's groups the same names.
-            store = dist.PrefixStore((name := self._rank.name_group(ranks)).decode(), store)
+            store = PrefixStore((name := self._rank.name_group(ranks)).decode(), store)
             options |= {"timeout": timeout or _local.TIMEOUT, "device_id": options.get("device_id") or device}
             with _local.on_loopback(local):
                 group, store = make(dist.Backend(local), store, *args, **options)
@@ -132,7 +133,7 @@ class _Takeover:
             group.on_shutdown = self._shut_down
         return group
 
-    def rendezvous(self, url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    def rendezvous(self, url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
         given, seat = parse_qs(urlparse(url).query), self._rank.seat
         yield self.store, int(given.get("rank", [seat.rank])[0]), int(given.get("world_size", [seat.world_size])[0])
 

@@ -38,7 +38,7 @@ class _Holder(dist.ProcessGroup):
         super().__init__(0, 1)  # type: ignore[call-arg]  # the form for subclasses
         self._work = work
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> dist.Work:
         return self._work
 
 
