@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import mmap
 import threading
 import time
@@ -18,13 +19,14 @@ from p2psync._errors import Blame, LimitExceededError
 from p2psync._text import format_bytes
 
 HUGE_PAGE_BYTES = 2 << 20
-_MADV_HUGEPAGE = 14  # a Python that was built against old headers lacks the name
+# Python's `mmap` lacks these names, the first if it was built against old headers.
+_MADV_HUGEPAGE, _MADV_WIPEONFORK, _MADV_KEEPONFORK = 14, 18, 19
 
 # A block may exceed a request by an eighth, so that a state whose size wavers still finds its last buffer,
 # but by no more than this, so that a large snapshot costs little beyond its size.
 MAX_SLACK_BYTES = 16 << 20
 
-# A smaller buffer is not worth reading the limits for.
+# A smaller buffer is not worth reading the limits for, nor hiding from forks.
 _CHECKED_BYTES = 16 << 20
 # The interpreter, the lanes and the kernel's page tables need some memory beside a new buffer.
 _RESERVE_BYTES = 64 << 20
@@ -69,6 +71,7 @@ class Pool:
             check_memory(capacity)
             memory = pin(capacity) if pin else None
             block = _Block(memory or _map(capacity), for_gpu=pin is not None)
+        _advise(block.memory, _MADV_KEEPONFORK)
         lease = np.frombuffer(block.memory, np.uint8, size)  # every view of the result keeps this alive
         # A callback written in Python could be where Ctrl-C is raised, and it would be lost there.
         reference = weakref.ref(lease, self._returned.append)
@@ -109,7 +112,28 @@ class Pool:
         with self._lock:
             while self._returned:
                 if lent := self._lent.pop(id(self._returned.popleft()), None):
+                    hide_from_forks(lent[1].memory)
                     self._idle.append(_Idle(lent[1], time.monotonic()))
+
+
+def hide_from_forks(buffer: memoryview) -> None:
+    """Until it is lent again, a forked child sees zeros in this buffer of a pool's.
+
+    A fork, as for a DataLoader's workers, makes the next write to each page that the child inherits a page fault.
+    """
+    _advise(buffer, _MADV_WIPEONFORK)
+
+
+def _advise(buffer: memoryview, advice: int) -> None:
+    owner: object = buffer
+    while isinstance(owner, memoryview | np.ndarray):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and len(owner) >= _CHECKED_BYTES:
+        try:
+            owner.madvise(advice)
+        except OSError as error:
+            if advice == _MADV_KEEPONFORK and error.errno != errno.EINVAL:  # a sandbox knows both or neither
+                raise
 
 
 def check_memory(size: int, freeing: int = 0) -> None:

@@ -11,6 +11,7 @@ import torch
 from p2psync._format import manifest
 from p2psync._format.slots import memory_key
 from p2psync._staging import ALIGNMENT, Stager, Streams
+from p2psync._staging.pool import hide_from_forks
 from p2psync._store.history import History
 from p2psync._store.leases import choose_victim
 from p2psync._store.live import Verify
@@ -114,6 +115,7 @@ class Versions:
         advance: Callable[[], object],
     ) -> memoryview:
         data = self.stager.allocate(snapshot.bounds[-1], pin_for=first_gpu(placements))
+        hide_from_forks(data)  # or the next copy into this memory would pause training many times as long
         size = FIRST_WINDOW_BYTES
         while (start := snapshot.copied_bytes) < len(data):
             began = time.monotonic()
