@@ -197,12 +197,16 @@ class Pair:
             load.result()
         return (peak - before) / MB
 
-    @contextlib.contextmanager
-    def _joining(self, variant: str) -> Iterator[str]:
+    def build(self, variant: str) -> None:
+        """Averagers fork, which makes each page of the variants that were built before slow to write to, once."""
         if variant not in self._served:
             run = secrets.token_hex(4)
             self._served[variant] = run, self._donor.call("build", run, variant, self._size, True)
             self._joiner.call("build", run, variant, self._size, False)
+
+    @contextlib.contextmanager
+    def _joining(self, variant: str) -> Iterator[str]:
+        self.build(variant)
         run, expected = self._served[variant]
         self._joiner.call("forget", run, variant)
         yield run
@@ -226,7 +230,9 @@ def _pair(size: int, hosts: tuple[Host, Host] | tuple[None, None] = (None, None)
 
 def loopback(settings: Settings) -> Iterator[Result]:
     with _pair(settings.size) as pair:
-        measures = [functools.partial(pair.speed, variant) for variant in (DIRECT, TUNNEL, STOCK)]
+        for variant in (variants := (DIRECT, TUNNEL, STOCK)):
+            pair.build(variant)
+        measures = [functools.partial(pair.speed, variant) for variant in variants]
         direct, tunnel, stock = medians(settings.runs, *measures)
     yield Result("load, direct", direct, "stock hivemind", stock, "MB/s", at_least=6)
     yield Result("load, libp2p only", tunnel, "stock hivemind", stock, "MB/s", at_least=2.5)
