@@ -91,7 +91,7 @@ class Core:
         except SyncError:
             self._engine.network.close()
             raise
-        self.farewells: set[Callable[[], Awaitable[object]]] = set()
+        self.close_hooks: set[Callable[[], Awaitable[object]]] = set()
         """What `close` awaits while the lanes are still open. Each must bound its own waits."""
         self.settings = settings
         self.stager = self._engine.stager
@@ -108,9 +108,9 @@ class Core:
         if self.in_forked_child:
             return
         try:
-            while self.farewells:
+            while self.close_hooks:
                 with contextlib.suppress(SyncError):
-                    self.run(self.farewells.pop())
+                    self.run(self.close_hooks.pop())
         finally:
             self._portal.close()
 

@@ -125,7 +125,7 @@ class LocalClient(JobClient):
 
     def _take(self, job: Job) -> None:
         self.job, self._is_taken = job, True
-        self._core.farewells.add(job.close)
+        self._core.close_hooks.add(job.close)
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
         if size < _POOLED_BYTES:
@@ -157,5 +157,5 @@ class LocalClient(JobClient):
             return
         if self._is_taken:
             self._core.run(self.job.close)
-            self._core.farewells.discard(self.job.close)
+            self._core.close_hooks.discard(self.job.close)
             self._is_taken = False

@@ -219,7 +219,7 @@ def test_an_interrupt_at_any_moment_of_joining_leaves_no_job_behind(make_node):
         if dist.is_initialized():
             dist.destroy_process_group()
         assert all(value is before[name] for name, value in vars(dist.distributed_c10d).items() if callable(value))
-        assert not node._core.farewells
+        assert not node._core.close_hooks
         if not fired:
             break
     assert line > 200

@@ -54,8 +54,8 @@ def test_a_machine_that_gives_up_as_the_roster_arrives_calls_nobody(make_node, m
     seats = together(lambda rank: take_seat(nodes[rank], nodes[0].ticket if rank else None, 3, rank), range(3))
     assert "has run out" in str(seats[2])
     for node in nodes:
-        for farewell in list(api.of(node).farewells):
-            api.of(node).run(farewell)
+        for hook in list(api.of(node).close_hooks):
+            api.of(node).run(hook)
     wait_until(lambda: not running)
 
 
