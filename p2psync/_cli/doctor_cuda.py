@@ -84,7 +84,7 @@ def _staging(device: torch.device) -> Finding:
 
 
 def _has_context(index: int) -> bool:
-    return torch._C._cuda_hasPrimaryContext(index)
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
 
 
 def _first_device(used: torch.device, was_untouched: bool) -> Finding:
