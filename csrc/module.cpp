@@ -185,7 +185,7 @@ PyMethodDef functions[] = {
     {"pulse", translating_errors<pulse>, METH_VARARGS, nullptr},
     {"open_records", translating_errors<records::open_records>, METH_VARARGS, nullptr},
     {"has_room", translating_errors<records::has_room>, METH_VARARGS, nullptr},
-    {"receive_ready", translating_errors<records::receive_ready>, METH_VARARGS, nullptr},
+    {"receive", translating_errors<records::receive>, METH_VARARGS, nullptr},
     {"send_records", translating_errors<records::send_records>, METH_VARARGS, nullptr},
     {"decode_sparse", translating_errors<codec::decode_sparse>, METH_VARARGS, nullptr},
     {"encode_sparse", translating_errors<codec::encode_sparse>, METH_VARARGS, nullptr},

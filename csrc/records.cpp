@@ -140,12 +140,25 @@ PyObject* has_room(PyObject* arguments) {
   return PyBool_FromLong(poll(&writable, 1, 0) != 0);
 }
 
-PyObject* receive_ready(PyObject* arguments) {
+PyObject* receive(PyObject* arguments) {
   int socket;
-  checked(PyArg_ParseTuple(arguments, "i", &socket));
-  char data[4096];
-  const ssize_t count = recv(socket, data, sizeof data, MSG_DONTWAIT);
-  return PyBytes_FromStringAndSize(data, std::max<ssize_t>(count, 0));
+  PyObject* out_object;
+  checked(PyArg_ParseTuple(arguments, "iO", &socket, &out_object));
+  const Buffer out(out_object, PyBUF_WRITABLE);
+  char ahead[4096];
+  ssize_t count = 0, more = 0;
+  int error = 0;
+  python::without_gil([&] {
+    const bool is_wanted = out.size() > 0;
+    if (is_wanted) count = recv(socket, out.data(), out.size(), MSG_WAITALL);
+    if (count == static_cast<ssize_t>(out.size())) more = recv(socket, ahead, sizeof ahead, is_wanted ? MSG_DONTWAIT : 0);
+    error = count < 0 || (more < 0 && !is_wanted) ? errno : 0;
+  });
+  if (error) {
+    errno = error == EINTR ? EAGAIN : error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+  }
+  return Py_BuildValue("nN", count, PyBytes_FromStringAndSize(ahead, std::max<ssize_t>(more, 0)));
 }
 
 }  // namespace p2psync::records

@@ -9,6 +9,6 @@ namespace p2psync::records {
 PyObject* send_records(PyObject* arguments);
 PyObject* open_records(PyObject* arguments);
 PyObject* has_room(PyObject* arguments);
-PyObject* receive_ready(PyObject* arguments);
+PyObject* receive(PyObject* arguments);
 
 }  // namespace p2psync::records

@@ -87,8 +87,11 @@ def open_records(opener: tuple[int, bytes, int], sealed: Buffer, record: int, ou
 def has_room(socket: int, /) -> bool:
     """Whether sending would not block, without releasing the GIL."""
 
-def receive_ready(socket: int, /) -> bytes:
-    """Up to 4 KiB that have arrived already, without releasing the GIL. It leaves errors to the next blocking call."""
+def receive(socket: int, out: Buffer, /) -> tuple[int, bytes]:
+    """Fill `out` until the socket's timeout, then take up to 4 KiB that have come behind it. Releases the GIL once.
+
+    Returns how much it filled, and those bytes. If `out` is empty, it waits for them. Raises as `socket.recv` does.
+    """
 
 # The codec of docs/internals/codec.md. Sizes that do not fit each other, and malformed changes, raise ValueError.
 # `transform` is a `Transform` of _codec/choice.py.

@@ -9,6 +9,8 @@ import msgpack
 
 # An empty map takes one byte to send and 64 to hold, so a size limit alone does not bound memory.
 MAX_CONTAINERS = 4_000_000
+# msgpack takes no array to be longer than its input, so this many bytes can claim no more than half a megabyte.
+_SHORT = 256
 
 
 def pack(value: object) -> bytes:
@@ -57,13 +59,15 @@ def unpack_map(data: bytes | bytearray | memoryview) -> dict[str, Any]:
         return container
 
     try:
-        # Decoding allocates each array at its declared length. A dry run shows that the items are there.
-        dry_run = msgpack.Unpacker(max_buffer_size=len(data) + 1)
-        dry_run.feed(data)
-        dry_run.skip()
-        value = msgpack.unpackb(
-            data, use_list=False, unicode_errors="surrogatepass", list_hook=count, object_hook=count
-        )
+        if len(data) <= _SHORT:
+            value = msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+        else:  # decoding allocates each array at its declared length, and a dry run shows that the items are there
+            dry_run = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+            dry_run.feed(data)
+            dry_run.skip()
+            value = msgpack.unpackb(
+                data, use_list=False, unicode_errors="surrogatepass", list_hook=count, object_hook=count
+            )
     except (msgpack.UnpackException, ValueError, TypeError) as error:
         raise ValueError(f"invalid msgpack ({str(error) or type(error).__name__})") from None
     if not isinstance(value, dict):

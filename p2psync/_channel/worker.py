@@ -27,6 +27,7 @@ KEEPALIVE_S = 20.0
 # The kernel queues about this much of a lane's sending beyond what is on the wire. With more, a slow lane would take
 # pieces that a fast one could send sooner.
 _UNSENT_S = 0.02
+_BATCH = 4
 
 
 class Worker(Sender):
@@ -167,9 +168,11 @@ class Worker(Sender):
             elif type(message) is Piece:
                 self._dispatcher.confirm(self, message.got, message.queue)
                 self._receive(message, self._inbox, sealed, plain)
-                with self.woken:
-                    self._got, self.fed = self._got + 1, self.fed + message.size
-                    self.woken.notify()
+                self._got, self.fed = self._got + 1, self.fed + message.size
+                # Waking the other thread costs as much as a piece does, so a fast lane confirms several at once.
+                if not (message.length >= LARGEST_ENCODED and self.lane.has_more and self._got - self._told < _BATCH):
+                    with self.woken:
+                        self.woken.notify()
             elif type(message) is Got:
                 self._is_last |= message.last
                 self.is_leaving |= message.last

@@ -33,12 +33,11 @@ Lend = Callable[[range], AbstractContextManager[memoryview]]
 
 # A blocked call comes back this often, so that progress is seen in bytes and not in whole records.
 _TICK_S = 0.2
-# One read then takes in a batch of requests, or a message and the header after it.
-_READ_AHEAD = 4096
 # Borrowed bytes are held for this long at most while the socket is full. Giving them back costs a wait for the GIL.
 _BORROWED_MS = 20
 # What `Lane.send_with_payload` needs.
 SEND_BUFFER = MAX_MESSAGE + RECORD + 2 * OVERHEAD
+_NOTHING = memoryview(bytearray())
 
 # What ends a lane and leaves the peer worth another one.
 LANE_FAULTS = (OSError, EOFError, Garbled)
@@ -183,21 +182,43 @@ class Lane:
         self.sent += sent
         return sealed, start, end
 
+    @property
+    def has_more(self) -> bool:
+        """Whether the next message has begun to arrive."""
+        return bool(self._ahead)
+
     def receive(self) -> Message:
-        sealed = memoryview(bytearray(self._read_length(MAX_MESSAGE + TAG_BYTES)))
-        self._read_into(sealed)
+        while len(self._ahead) < HEADER_BYTES:
+            self._recv(_NOTHING)
+        end = HEADER_BYTES + frame_length(self._ahead[:HEADER_BYTES], MAX_MESSAGE + TAG_BYTES)
+        while len(self._ahead) < end:
+            self._recv(_NOTHING)
+        sealed = memoryview(self._ahead[HEADER_BYTES:end])
+        del self._ahead[:end]
         plain = memoryview(bytearray(len(sealed)))
         return messages.decode(plain[: self._session.receiving.open(sealed, plain)])
 
     def receive_last(self) -> Message:
         """Like `receive`, but what follows the message stays in the socket, for whoever takes it with `detach`."""
-        self._read_into(header := memoryview(bytearray(HEADER_BYTES)))
-        self._ahead[:0] = header
+
+        def take(size: int) -> None:
+            while (missing := size - len(self._ahead)) > 0:
+                if not (data := self._patiently(functools.partial(self._sock.recv, missing))):
+                    raise EOFError
+                self._ahead += data
+
+        take(HEADER_BYTES)
+        take(HEADER_BYTES + frame_length(self._ahead[:HEADER_BYTES], MAX_MESSAGE + TAG_BYTES))
         return self.receive()
 
     def receive_payload(self, size: int, buffer: memoryview) -> memoryview:
         """Read a payload's records into `buffer`, still encrypted. Pass them to `decrypt` next, or `skip` them."""
-        self._read_into(records := buffer[: sealed_size(size)])
+        records = buffer[: sealed_size(size)]
+        done = min(len(records), len(self._ahead))
+        records[:done] = self._ahead[:done]
+        del self._ahead[:done]
+        while done < len(records):
+            done += self._recv(records[done:])
         return records
 
     def decrypt(self, records: memoryview, out: memoryview) -> None:
@@ -207,29 +228,12 @@ class Lane:
     def skip(self, size: int) -> None:
         self._session.receiving.skip(size)
 
-    def _read_length(self, limit: int) -> int:
-        if len(self._ahead) < HEADER_BYTES and not self.aborted.is_set():
-            self._ahead += (ready := _native.receive_ready(self._sock.fileno()))
-            self._count(len(ready))
-        while len(self._ahead) < HEADER_BYTES:
-            more = memoryview(bytearray(_READ_AHEAD))
-            self._ahead += more[: self._recv(more, 0)]
-        length = frame_length(self._ahead[:HEADER_BYTES], limit)
-        del self._ahead[:HEADER_BYTES]
-        return length
-
-    def _read_into(self, out: memoryview) -> None:
-        done = min(len(out), len(self._ahead))
-        out[:done] = self._ahead[:done]
-        del self._ahead[:done]
-        while done < len(out):
-            done += self._recv(out[done:], socket.MSG_WAITALL)
-
-    def _recv(self, out: memoryview, flags: int) -> int:
-        count = self._patiently(lambda: self._sock.recv_into(out, len(out), flags))
-        if not count:
+    def _recv(self, out: memoryview) -> int:
+        count, ahead = self._patiently(functools.partial(_native.receive, self._sock.fileno(), out))
+        if not (count or ahead):
             raise EOFError
-        self._count(count)
+        self._ahead += ahead
+        self._count(count + len(ahead))
         return count
 
     def _count(self, count: int) -> None:

@@ -23,9 +23,12 @@ class Vocabulary(Generic[M]):
 
     def __init__(self, union: object) -> None:
         self._kinds = {kind.__name__.lower(): (kind, typing.get_type_hints(kind)) for kind in typing.get_args(union)}
+        self._with_addresses = {kind for kind, hints in self._kinds.values() if "Address" in str(hints)}
 
     def encode(self, message: M, **header: int) -> bytes:
-        fields = {name: _plain(value) for name, value in vars(message).items()}
+        fields = vars(message)
+        if type(message) in self._with_addresses:
+            fields = {name: _plain(value) for name, value in fields.items()}
         return pack({"type": type(message).__name__.lower(), **header, **fields})
 
     def decode(self, data: bytes | memoryview) -> M:
@@ -36,7 +39,13 @@ class Vocabulary(Generic[M]):
         try:
             fields = unpack_map(data)
             kind, hints = self._kinds.get(_typed("type", fields["type"], str), self._kinds["unknown"])
-            message = kind(**{name: _typed(name, fields[name], hints[name]) for name in hints if name in fields})
+            message = kind(
+                **{
+                    name: value if type(value) is hints[name] else _typed(name, value, hints[name])
+                    for name, value in fields.items()
+                    if name in hints
+                }
+            )
             return message, {key: _typed(key, fields[key], int) for key in keys if key in fields}
         except (ValueError, KeyError, TypeError) as error:
             raise ProtocolError(f"the peer sent an invalid message: {error}") from None
@@ -57,6 +66,6 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
         item = hint.__args__[0]
         values = _typed(name, value, tuple)[: MAX_ADDRESSES if item is Address else None]
         return tuple(_typed(name, each, item) for each in values)
-    if not isinstance(value, hint):
+    if not isinstance(value, hint) or (hint is int and isinstance(value, bool)):
         raise TypeError(f"{name} has the wrong type")
     return value
