@@ -48,7 +48,7 @@ Accept = Callable[[bytes, int], Slot | None]
 
 class Incoming:
     def __init__(self, piece: Piece) -> None:
-        self.head, self.total = piece.head, piece.total
+        self.number, self.head, self.total = piece.message, piece.head, piece.total
         self.accepting = threading.Lock()
         self.is_new = True
         self.slot: Slot | None = None
@@ -86,12 +86,12 @@ class Inbox:
             self._finish(piece.message)
         return message if message.slot else None
 
-    def store(self, message: Incoming, piece: Piece, fill: Callable[[memoryview], None]) -> bool:
-        """Have `fill` write the piece to its place, unless that is not needed. Returns whether it was.
+    def store(self, message: Incoming, start: int, end: int, fill: Callable[[memoryview], None]) -> bool:
+        """Have `fill` write these bytes of a piece to their place, unless that is not needed. Returns whether it was.
 
         Once this returns, the piece may be confirmed: a copy of it waits until the first has been stored or has failed.
         """
-        slot, spans, start, end = message.slot, message.spans, piece.start, piece.start + piece.length
+        slot, spans = message.slot, message.spans
         assert slot is not None
         with slot.lock:
             at = bisect.bisect_left(spans, (start, end))
@@ -100,13 +100,13 @@ class Inbox:
                 return False
             fill(slot.buffer[start:end])
             spans.insert(at, (start, end))
-            slot.filled += piece.length
+            slot.filled += end - start
             if slot.filled == message.total:
                 try:
                     slot.on_filled()
                 finally:
                     slot.let_go()
-                    self._finish(piece.message)
+                    self._finish(message.number)
             return True
 
     def _raise_floor(self, floor: int) -> None:

@@ -12,12 +12,12 @@ from p2psync._codec import Element
 from p2psync._errors import ProtocolError
 from p2psync._net.lane import Lend
 
-MAX_PIECE = 4 << 20
+MAX_PIECE = 16 << 20
 # What a connection that has been idle may send without waiting for a round trip: ten segments, less our headers.
 FIRST_FLIGHT = 13 << 10
 # To a near peer, a round trip costs less than handling smaller pieces does.
 _NEAR_PIECE = 256 << 10
-# A piece takes its lane this long, so that no lane holds up the end of a message.
+# A piece takes its lane this long, or a round trip, so that no lane holds up the end of a message.
 _PIECE_S = 0.04
 # Towards the end pieces shrink, so that each lane has this many left and all finish together.
 _LAST_PIECES = 3
@@ -90,6 +90,8 @@ class Outbox:
         """The shortest that has been seen."""
         self.latency = 0.0
         """How long a piece usually takes to be confirmed."""
+        self.queue, self.few = 0.0, 0
+        """With no more than `few` pieces on their way, one should take a round trip and the link's `queue`."""
         self.is_near = False
         self.limit: float = MAX_FLYING
         """No bulk is cut while this much is on its way."""
@@ -164,8 +166,9 @@ class Outbox:
         """A piece that this lane, which has nothing else to do, would bring sooner. Each copy waits longer."""
         if load.sent or self.backlog:
             return None
+        patience = self.latency if len(self._flying) > self.few else min(self.latency, self.round_trip + self.queue)
         for part in self._flying:
-            if (age := (now - part.sent_at) / _LATE_FACTOR / len(part.loads)) < self.latency + _PIECE_S / 4:
+            if (age := (now - part.sent_at) / _LATE_FACTOR / len(part.loads)) < patience + _PIECE_S / 4:
                 break
             if len(part.span) <= max(FIRST_FLIGHT, age * load.rate):
                 return part
@@ -178,8 +181,13 @@ class Outbox:
         if message.number < 0:
             message.number, self._count = self._count, self._count + 1
             self._begun[message.number] = message
-        share = min(self.backlog, self.limit) / lanes / _LAST_PIECES
-        size = int(max(min(load.rate * _PIECE_S, share, self.largest, self._unbroken), self.least))
+        share = min(self.backlog / _LAST_PIECES, self.limit / 2) / lanes
+        size = int(
+            max(
+                min(load.rate * max(_PIECE_S, min(self.round_trip, 4 * _PIECE_S)), share, self.largest, self._unbroken),
+                self.least,
+            )
+        )
         total = len(message.payload.span)
         span = range(message.cut, min(message.cut + size - size % _ALIGNMENT, total))
         message.cut, message.pieces = span.stop, message.pieces + 1
@@ -221,11 +229,11 @@ class Outbox:
         """The lane has closed. Pieces shrink, so that some get through a link that damages every large one."""
         self.doubt(load)
         if load.sent and (size := len(load.sent[0][0].span)) > FIRST_FLIGHT:
-            self._unbroken = max(size // 2 // _ALIGNMENT * _ALIGNMENT, FIRST_FLIGHT)
+            self._unbroken = max(size // 2, FIRST_FLIGHT)
+        size = 1 << self._unbroken.bit_length() - 1  # so that a part never straddles what the peer has stored
         while load.sent:
             (part := load.sent.popleft()[0]).loads.remove(load)
-            while not (part.is_settled or part.loads) and len(part.span) > self._unbroken:
-                size = self._unbroken - self._unbroken % _ALIGNMENT
+            while not (part.is_settled or part.loads) and len(part.span) > size:
                 self._lost[Part(part.message, part.span[:size])] = None
                 part.span, part.message.pieces = part.span[size:], part.message.pieces + 1
 

@@ -10,7 +10,7 @@ import trio
 from p2psync._backoff import Backoff
 from p2psync._channel.channel import Channel
 from p2psync._channel.health import SILENT_S
-from p2psync._channel.lane_count import FAR_S, NEAR_S, START, Sample
+from p2psync._channel.lane_count import FAR_S, NEAR_S, START, Sample, usual_count
 from p2psync._channel.learner import Learner
 from p2psync._channel.outbox import FIRST_FLIGHT
 from p2psync._channel.worker import KEEPALIVE_S, Worker
@@ -132,10 +132,7 @@ class LanePool:
             if channel.is_eager and lane.distance >= FAR_S and lane.path not in DETOURS:
                 useful = channel.most
         useful *= channel.in_use
-        busy = sum(bool(worker.load.sent) or worker.quiet < channel.silent_after / 2 for worker in self._workers)
-        sample = Sample(
-            channel.traffic.received + channel.traffic.sent, len(self._workers), busy, channel.steering.queue
-        )
+        sample = Sample(channel.traffic.received + channel.traffic.sent, len(self._workers), channel.steering.queue)
         # In a crowd, more BBR lanes would gain only what they take from the others.
         may_learn = channel.is_busy and useful >= len(self._workers) and (channel.crowd == 1 or not bbr)
         target = self._learner.target(channel.clock, lane, sample if may_learn else None, bbr=bbr)
@@ -143,10 +140,14 @@ class LanePool:
             target = int(target * _TWO_WAY_LANES)
         return max(1, min(max(min(target, 2 * target // channel.crowd), least), channel.most)), useful
 
+    @staticmethod
+    def _spares(round_trip: float, bbr: bool) -> int:
+        return usual_count(round_trip, bbr=bbr) - 1 if round_trip >= FAR_S else 0
+
     async def _work(self) -> None:
         """The life of one lane."""
         try:
-            lane = await self._dialer.dial()
+            lane = await self._dialer.dial(self._spares if self._channel.is_eager and not self.dialled else None)
         finally:
             self._starting -= 1
         self.dialled += 1

@@ -65,7 +65,8 @@ class Steering:
         loaded = [worker.lane for worker in workers if worker.load.sent] if outbox.flying else []
         watched = loaded or [worker.lane for worker in fed if worker.lane.path in DETOURS]
         queue = statistics.median([lane.queue for lane in watched[:: 1 + len(watched) // 8]] or [0.0])
-        self.queue = max(queue, dispatcher.queue_told / 1e6)
+        self.queue = outbox.queue = max(queue, dispatcher.queue_told / 1e6)
+        outbox.few = 0 if outbox.is_near or any(lane.pace for lane in loaded[:1]) else len(workers) // 2
         is_steered = self.is_polite and workers and (loaded or self.rested < SILENT_S)
         if window := self._window_for(workers[-1].lane, path in DETOURS) if is_steered else None:
             window.observe(now, outbox.carried, sent, self.queue, outbox.flying)

@@ -27,7 +27,8 @@ KEEPALIVE_S = 20.0
 # The kernel queues about this much of a lane's sending beyond what is on the wire. With more, a slow lane would take
 # pieces that a fast one could send sooner.
 _UNSENT_S = 0.02
-_BATCH = 4
+# A long piece is stored so much at a time, while that is still in the CPU's cache.
+_STRETCH = 4 << 20
 
 
 class Worker(Sender):
@@ -160,7 +161,7 @@ class Worker(Sender):
             lane.wait_for_room()
 
     def _read(self) -> None:
-        sealed, plain = scratch(sealed_size(MAX_PIECE)), scratch(LARGEST_ENCODED)
+        sealed, plain = scratch(sealed_size(_STRETCH)), scratch(LARGEST_ENCODED)
         while True:
             message = self.lane.receive()
             if not isinstance(self._inbox, Inbox):
@@ -169,8 +170,8 @@ class Worker(Sender):
                 self._dispatcher.confirm(self, message.got, message.queue)
                 self._receive(message, self._inbox, sealed, plain)
                 self._got, self.fed = self._got + 1, self.fed + message.size
-                # Waking the other thread costs as much as a piece does, so a fast lane confirms several at once.
-                if not (message.length >= LARGEST_ENCODED and self.lane.has_more and self._got - self._told < _BATCH):
+                # Waking the other thread costs as much as a piece does, so a fast lane confirms two at once.
+                if message.length < LARGEST_ENCODED or not self.lane.has_more or self._got > self._told + 1:
                     with self.woken:
                         self.woken.notify()
             elif type(message) is Got:
@@ -204,13 +205,17 @@ class Worker(Sender):
             raise ProtocolError(f"the peer sent a piece of {piece.size:,} bytes, which stand for {piece.length:,}.")
         message = inbox.expect(piece)
         self._slot = message.slot if message else None
-        records = lane.receive_payload(piece.size, sealed)
+        if is_encoded:
+            lane.decrypt(lane.receive_payload(piece.size, sealed), encoded := plain[: piece.size])
+            if message:
+                decode = functools.partial(self._dispatcher.coder.decode, encoded)
+                inbox.store(message, piece.start, piece.start + piece.length, decode)
+        for start in () if is_encoded else range(0, piece.size or 1, _STRETCH):
+            size, at = min(piece.size - start, _STRETCH), piece.start + start
+            decrypt = functools.partial(lane.decrypt, lane.receive_payload(size, sealed))
+            if not (message and inbox.store(message, at, at + size, decrypt)):
+                lane.skip(size)
         self._slot = None
-        if message and is_encoded:
-            lane.decrypt(records, encoded := plain[: piece.size])
-            inbox.store(message, piece, functools.partial(self._dispatcher.coder.decode, encoded))
-        elif not (message and inbox.store(message, piece, functools.partial(lane.decrypt, records))):
-            lane.skip(piece.size)
 
 
 def reject(message: Message) -> NoReturn:

@@ -99,6 +99,10 @@ class PatchAssembly(Assembly):
         for_each(whole, lambda item: compare(*item), stop)
         targets.read_each({c: below for c, below in chunks.items() if not isinstance(below, memoryview)}, compare, stop)
 
+    @property
+    def has_places(self) -> bool:
+        return self._is_first and super().has_places
+
     def window(self, chunks: range) -> memoryview:
         if self._is_first:  # little of it is likely to be like the target, so it goes straight to its place
             return super().window(chunks)

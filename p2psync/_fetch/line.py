@@ -272,6 +272,11 @@ class Errand:
         self._errors.append(error)
         self.wake()
 
+    def restart(self) -> None:
+        """Have `wait` cancel all requests, as if the peer had lost them."""
+        self._restarts = -1
+        self.wake()
+
     def note_fault(self, fault: Exception) -> None:
         if self._client.path is None and isinstance(fault, SyncError):
             self.fail(fault)

@@ -20,7 +20,10 @@ from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.schedule import Schedule, Source, mask_of
 from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk
 from p2psync._store.history import MAX_CHAIN
-from p2psync._wire.messages import MAX_DATA, MAX_DATA_BYTES, Data, Message, Read
+from p2psync._wire.messages import Data, Message, Read
+
+# In one answer. Large ones cost less for each byte, but unless they go straight to their place, each needs a buffer.
+_CHUNKS_IN_PLACE, _CHUNKS_APART = 16, 4
 
 
 @dataclass(eq=False)
@@ -71,7 +74,8 @@ class ChunkTransfer:
         self.peer, self.source, self._version = peer, source, version
         self._intake, self._schedule, self._assembly = intake, intake.schedule, intake.assembly
         self._orders: dict[int, _Order] = {}
-        self._fair_lanes = 0
+        self._fair_lanes, self._has_ordered_alone = 0, False
+        self._most = _CHUNKS_IN_PLACE if self._assembly.has_places else _CHUNKS_APART
 
     async def receive(self, position: HowFar) -> None:
         """Returns when nothing is missing any more, whoever brought it."""
@@ -111,6 +115,9 @@ class ChunkTransfer:
     def _review(self) -> None:
         """Cancel what others have brought, and tell the channel how many lanes this is worth."""
         schedule, source, channel = self._schedule, self.source, self._errand.channel
+        if self._has_ordered_alone and not schedule.has_one_source:  # the work is to be shared out anew
+            self._has_ordered_alone = False
+            self._errand.restart()
         with self._intake.lock:
             needless = [it for it in self._orders.items() if not mask_of(it[1].chunks) & source.owed & schedule.missing]
             for number, order in needless:
@@ -132,13 +139,16 @@ class ChunkTransfer:
     def _order(self) -> None:
         with self._intake.lock:
             runs = self._schedule.top_up(self.source, time.monotonic())
+            self._has_ordered_alone |= self._schedule.has_one_source
         wants_deltas = self._errand.channel.coder.mode != "off"
         for run in runs:
             bases = [self._assembly.bases.get(chunk) if wants_deltas else None for chunk in run]
             hashes = tuple(base.hash if base else b"" for base in bases) if any(bases) else ()
             # Receivers that trade chunks fill each other's links in both directions, so giving way would starve them.
             is_polite = (self._schedule.crowd or 1) == 1
-            read = Read(self.peer.name, self._version, self.source.remote[run.start], len(run), hashes, is_polite)
+            read = Read(
+                self.peer.name, self._version, self.source.remote[run.start], len(run), hashes, is_polite, self._most
+            )
             order = _Order(run, bases, mask_of(run))
             number = self._errand.send(read, functools.partial(self._hear, order))
             with self._intake.lock:
@@ -151,7 +161,7 @@ class ChunkTransfer:
         at = data.first - self.source.remote[order.chunks.start]
         chunks = order.chunks[max(at, 0) : max(at + data.count, 0)]
         mask = mask_of(chunks)
-        if not 0 < len(chunks) == data.count <= MAX_DATA or mask & ~order.unanswered:
+        if not 0 < len(chunks) == data.count <= self._most or mask & ~order.unanswered:
             raise ProtocolError("the peer sent chunks that were not asked for.")
         _check_size(data, size, [schedule.size_of(range(chunk, chunk + 1)) for chunk in chunks])
         order.unanswered &= ~mask
@@ -249,7 +259,7 @@ class ChunkTransfer:
 
 def _check_size(data: Data, size: int, sizes: Sequence[int]) -> None:
     if not data.deltas:
-        is_right = size == sum(sizes) and (size <= MAX_DATA_BYTES or len(sizes) == 1)
+        is_right = size == sum(sizes)
     else:
         is_right = len(data.deltas) == len(sizes) and size == sum(map(sum, data.deltas))
         chains = zip(data.deltas, sizes, strict=False)

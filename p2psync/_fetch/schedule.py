@@ -14,7 +14,7 @@ from p2psync._format.manifest import CHUNK_BYTES
 from p2psync._wire.messages import MAX_ORDERED, MAX_READ
 
 # What a peer is asked for at first: one that shares the work, and one that does it alone.
-_FIRST_CHUNKS, _FIRST_CHUNKS_ALONE = 2, 8
+_FIRST_CHUNKS, _FIRST_CHUNKS_ALONE = 2, 64
 # Beyond that, as much is on order as it brings in a few round trips and this time, which covers both ends' delays.
 _SLACK_S = 0.05
 # Asking twice wastes bandwidth, so it must promise to be twice as soon, and to save this long.
@@ -113,13 +113,16 @@ class Schedule:
                 held[level] |= held[level - 1] & source.chunks
             held[0] |= source.chunks
 
+    @property
+    def has_one_source(self) -> bool:
+        return self.crowd == 1 == len(self.sources) and not self.expects_others
+
     def size_of(self, chunks: range) -> int:
         return self._bounds[chunks.stop] - self._bounds[chunks.start]
 
     def top_up(self, source: Source, now: float) -> list[range]:
         """The runs of chunks to ask of this peer now. Each is consecutive at the peer too."""
-        is_alone = self.crowd == 1 == len(self.sources) and not self.expects_others
-        first, trips = (_FIRST_CHUNKS_ALONE, 4) if is_alone else (_FIRST_CHUNKS, 2)
+        first, trips = (_FIRST_CHUNKS_ALONE, 4) if self.has_one_source else (_FIRST_CHUNKS, 2)
         allowed = first * CHUNK_BYTES + source.rate * (trips * source.round_trip + _SLACK_S)
         if source.backlog > 0.75 * allowed:  # so that a fast peer gets few requests
             return []

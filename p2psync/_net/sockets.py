@@ -56,10 +56,12 @@ async def resolve(address: Address) -> list[Address]:
 async def connect(
     target: Address, *, small_segments: bool = False, source_port: int = 0, even_if_reset: bool = False
 ) -> socket.socket:
-    """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions.
+    """A non-blocking socket, connected to an IP address. `small_segments` applies to both directions."""
+    sock = start_connecting(target, small_segments=small_segments, source_port=source_port)
+    return await connected(sock, even_if_reset=even_if_reset)
 
-    With `even_if_reset`, one that opened and was reset at once fails at its first use, as after any later reset.
-    """
+
+def start_connecting(target: Address, *, small_segments: bool = False, source_port: int = 0) -> socket.socket:
     host = target.host.encode()  # a str would have Python import a codec, which takes a descriptor
     with naming_shortages():
         found = socket.getaddrinfo(host, target.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
@@ -75,6 +77,15 @@ async def connect(
             sock.bind(("", source_port))
         with contextlib.suppress(BlockingIOError):
             sock.connect(where)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def connected(sock: socket.socket, *, even_if_reset: bool = False) -> socket.socket:
+    """With `even_if_reset`, one that opened and was reset at once fails at its first use, as after any later reset."""
+    try:
         await trio.lowlevel.wait_writable(sock)
         code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code and not (even_if_reset and code in (errno.ECONNRESET, errno.EPIPE)):

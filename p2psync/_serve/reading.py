@@ -14,10 +14,11 @@ from p2psync._store.history import is_sparse
 from p2psync._store.served import ChunkSource, Gone, Seed
 from p2psync._store.snapshot import Snapshot
 from p2psync._wire import messages
-from p2psync._wire.messages import MAX_DATA, MAX_DATA_BYTES, MAX_READ, Data, Read
+from p2psync._wire.messages import MAX_READ, Data, Read
 
-# After so many dense deltas in a row on a fast link, only one chunk in so many is tried.
-_TRIAL_CHUNKS = 32
+# After so many dense deltas in a row on a fast link, only one chunk in so many is tried. The sizes of as many
+# chains of deltas fit one head.
+_CHUNKS = 32
 
 
 class Reading:
@@ -66,10 +67,9 @@ class Reading:
     def _batches(self, chunks: Sequence[int]) -> Iterator[range]:
         """Of one dtype, for the codec's sake. Only a fast link gains from large ones."""
         source, first = self._source, chunks[0]
-        most = MAX_DATA_BYTES if self._session.channel.outbox.is_near else MAX_DATA_BYTES // 4
+        most = min(self._request.most, _CHUNKS) if self._session.channel.outbox.is_near else 1
         for chunk in chunks[1:]:
-            span = source.span(first, chunk + 1 - first)
-            if not span or len(span) > most or chunk - first >= MAX_DATA or _is_mixed(source, first, chunk):
+            if chunk - first >= most or not source.span(first, chunk + 1 - first) or _is_mixed(source, first, chunk):
                 yield range(first, chunk)
                 first = chunk
         yield range(first, chunks[-1] + 1)
@@ -112,7 +112,7 @@ class Reading:
         assert isinstance(source, Snapshot)
         session = self._session
         session.dense_chunks += 1
-        is_trial = session.dense_chunks <= _TRIAL_CHUNKS or not session.dense_chunks % _TRIAL_CHUNKS
+        is_trial = session.dense_chunks <= _CHUNKS or not session.dense_chunks % _CHUNKS
         if not (is_trial or self._is_shared or session.channel.coder.pays):
             return ()
         base = request.bases[chunk - request.first]

@@ -14,7 +14,7 @@ from p2psync._format.manifest import digest
 from p2psync._staging import Stager, Streams
 from p2psync._store.own_tensors import OwnTensors, copied
 from p2psync._store.selection import Selection
-from p2psync._store.store import Store
+from p2psync._store.store import MemoryStore, Store
 from p2psync._threads import Stop, for_each
 
 
@@ -119,6 +119,11 @@ class Assembly:
 
         own.read_each({c: None for c in range(len(hashes)) if hashes[c] in self._wanted and own.has(c)}, compare, stop)
         own.free_batch()
+
+    @property
+    def has_places(self) -> bool:
+        """Whether a `window` is where its chunks will stay."""
+        return isinstance(self.store, MemoryStore)
 
     def window(self, chunks: range) -> memoryview:
         """Memory in which to put these chunks before they are verified."""

@@ -9,9 +9,8 @@ from p2psync._wire.vocabulary import Vocabulary
 MAX_MESSAGE = 16 << 10
 # So many offsets fit one message.
 MAX_CUTS = 2048
-# The chunks of one `Read`, whose bases fit one message, and those of one `Data`.
-MAX_READ, MAX_DATA = 256, 32
-MAX_DATA_BYTES = 4 << 20
+# The chunks of one `Read`, whose bases fit one message.
+MAX_READ = 256
 # The chunks that a receiver may have on order.
 MAX_ORDERED = 1024
 
@@ -72,6 +71,8 @@ class Read:
     """If given, for each chunk the hash of bytes that the receiver has in its place, or nothing."""
     polite: bool = False
     """The donor is to keep the link's queue short."""
+    most: int = 1
+    """How many chunks may come in one `Data`."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from p2psync._wire.ticket import Ticket
 # The head start that each attempt has on the next, as in Happy Eyeballs (RFC 8305).
 STAGGER_S = 0.25
 
+Spares = Callable[[float, bool], int]
+"""How many more lanes will be asked for, given the first one's round trip and whether it runs BBR."""
+
 
 class Dialer(Protocol):
     """A way to one peer."""
@@ -28,7 +31,7 @@ class Dialer(Protocol):
     def ticket(self) -> Ticket | None:
         """If it always dials the same one."""
 
-    async def dial(self) -> Lane:
+    async def dial(self, spares: Spares | None = None) -> Lane:
         """Open one more lane, or raise a `SyncError` that says why not."""
 
     def has_better_than(self, lane: Lane) -> bool:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import socket
 
 import trio
 
-from p2psync._errors import UnreachableError
+from p2psync._errors import SyncError, UnreachableError
 from p2psync._net.connection import DIRECT, Connection
 from p2psync._net.dial import diagnosis
 from p2psync._net.dial.dialer import race
 from p2psync._net.dial.initiator import Call, Initiator, Mute
 from p2psync._net.interfaces import may_dial
-from p2psync._net.sockets import connect, resolve
+from p2psync._net.sockets import connect, connected, resolve, round_trips, start_connecting, tune
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import MAX_ADDRESSES
 
@@ -24,6 +25,12 @@ class Direct:
     def __init__(self, initiator: Initiator) -> None:
         self._initiator = initiator
         self._addresses = list(initiator.ticket.addresses)
+        self._spares: dict[Address, list[socket.socket]] = {}
+
+    def close(self) -> None:
+        while self._spares:
+            for sock in self._spares.popitem()[1]:
+                sock.close()
 
     async def open(self, call: Call) -> Connection:
         same_host = self._initiator.may_dial_loopback
@@ -57,13 +64,25 @@ class Direct:
             reason = getattr(error, "strerror", None) or str(error) or "no answer"
             raise UnreachableError(f"cannot resolve {address.host} ({reason}). Check the host name.") from None
 
+    def _connect_ahead(self, target: Address, count: int) -> None:
+        """They are connected by the time that the first has proved who answers, and say nothing until then."""
+        self._spares[target] = spares = []
+        with contextlib.suppress(OSError, SyncError):  # they are dialled later, and say then what is lacking
+            spares.extend(start_connecting(target) for _ in range(count))
+
     async def _open_target(self, address: Address, target: Address, call: Call) -> Connection:
         async def open_socket() -> socket.socket:
+            spares = None if call.small_segments or call.source_port else self._spares.get(target)
             try:
                 with trio.move_on_after(self._initiator.timeout):
-                    return await connect(
+                    if spares:
+                        return await connected(spares.pop(0), even_if_reset=True)
+                    sock = await connect(
                         target, small_segments=call.small_segments, source_port=call.source_port, even_if_reset=True
                     )
+                    if call.spares and not self._spares:
+                        self._connect_ahead(target, call.spares(round_trips(sock)[1], tune(sock)))
+                    return sock
             except OSError as error:
                 raise diagnosis.not_connected(address, error) from None
             raise diagnosis.silent(address, self._initiator.timeout, connected=False)

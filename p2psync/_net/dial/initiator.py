@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2psync._errors import NotAuthorizedError, ProtocolError, SyncError, UnreachableError, naming
 from p2psync._net.connection import Connection, closed_on_error
 from p2psync._net.dial import diagnosis
-from p2psync._net.dial.dialer import KeyRefusedError
+from p2psync._net.dial.dialer import KeyRefusedError, Spares
 from p2psync._net.interfaces import host_id
 from p2psync._net.lane import LANE_FAULTS, explain_fault
 from p2psync._net.sockets import Handshake
@@ -37,6 +37,7 @@ class Call(NamedTuple):
     """In place of the ticket's."""
     small_segments: bool = False
     source_port: int = 0
+    spares: Spares | None = None
 
 
 class Mute(Exception):

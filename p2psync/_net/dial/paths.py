@@ -14,7 +14,7 @@ from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
 from p2psync._net.connection import DETOURS, Connection, closed_on_error
 from p2psync._net.context import NetContext
 from p2psync._net.control.inbound_links import InboundLinks
-from p2psync._net.dial.dialer import KeyRefusedError, race
+from p2psync._net.dial.dialer import KeyRefusedError, Spares, race
 from p2psync._net.dial.initiator import Call, OpenSocket
 from p2psync._net.dial.introduced import Introduced
 from p2psync._net.dial.routes import Route, Routes
@@ -76,13 +76,13 @@ class PathDialer:
         self._doubt = Backoff(_FIRST_DOUBT_S, _LONGEST_PAUSE_S)
         self._doubted_until = float("-inf")
 
-    async def dial(self) -> Lane:
+    async def dial(self, spares: Spares | None = None) -> Lane:
         if self._spare is not None:
             spare, self._spare = self._spare, None
             return spare.lane()
         try:
             began = trio.current_time()
-            connection = await self._open()
+            connection = await self._open(spares)
             if connection.path in DETOURS and await self._finds_shortcut(connection, trio.current_time() - began):
                 connection.close()
                 return await self.dial()
@@ -114,6 +114,7 @@ class PathDialer:
             self._search = None
         self._lose_shortcut()
         self.introduced.close()
+        self.routes.close()
 
     async def _finds_shortcut(self, detour: Connection, took: float) -> bool:
         """Only the first detour waits for one. That is once it has opened, so that a failure is not delayed."""
@@ -128,9 +129,9 @@ class PathDialer:
     def _in_doubt(self) -> bool:
         return trio.current_time() < self._doubted_until
 
-    async def _open(self) -> Connection:
+    async def _open(self, spares: Spares | None) -> Connection:
         if (shortcut := self._shortcut) is None:
-            return await self._open_any()
+            return await self._open_any(spares)
 
         async def fall_back() -> Connection:
             if self._shortcut is shortcut:
@@ -143,7 +144,7 @@ class PathDialer:
             heading=f"no path to peer {self.label} worked",
         )
 
-    async def _open_any(self) -> Connection:
+    async def _open_any(self, spares: Spares | None = None) -> Connection:
         routes, detours = [self.routes.direct], list(self.routes.detours)
         if link := self.introduced.standing_link:
             self._was_linked = True
@@ -154,7 +155,7 @@ class PathDialer:
         try:
             if detours and self._in_doubt():
                 return await self.routes.first_of([*detours, *routes], self._call, stagger=_FIRST_DOUBT_S)
-            return await self.routes.first_of([*routes, *detours], self._call)
+            return await self.routes.first_of([*routes, *detours], self._call._replace(spares=spares))
         except UnreachableError as error:
             if self.routes.initiator.ticket.public_key is None or link:
                 raise
@@ -166,7 +167,7 @@ class PathDialer:
     async def _take_detour(self, detour: Route, call: Call) -> Connection:
         if self.introduced.standing_link:
             self._start_search()
-        closings, connection = self._closings, await detour.open(call)
+        closings, connection = self._closings, await detour.open(call._replace(spares=None))
         if closings == self._closings:
             self._start_search()  # no sooner, since its link could take the last place at a relay
         return connection

@@ -30,7 +30,8 @@ class Routes:
         self.initiator = context.initiator(ticket)
         # The ticket's word on who may dial loopback holds for its relays too.
         self.relays = [context.relay_client(dataclasses.replace(r, host=ticket.host or r.host)) for r in ticket.relays]
-        self.direct = Route(DIRECT, Direct(self.initiator).open)
+        direct = Direct(self.initiator)
+        self.direct, self.close = Route(DIRECT, direct.open), direct.close
         self.detours = [Route(RELAYED, self._relayed)] if self.relays else []
         if tunnel is not None:
             self.detours.append(Route(TUNNEL, functools.partial(self._tunnelled, tunnel)))

@@ -6,7 +6,7 @@ import trio
 from hivemind.p2p import PeerID
 
 from p2psync._errors import Blame, SyncError, UnreachableError
-from p2psync._net.dial.dialer import Dialer
+from p2psync._net.dial.dialer import Dialer, Spares
 from p2psync._net.lane import Lane
 from p2psync.hivemind._libp2p.endpoint import Endpoint
 
@@ -20,7 +20,7 @@ class PeerDialer:
         self._introducing = trio.Lock()
         self.label, self.ticket = str(peer), None
 
-    async def dial(self) -> Lane:
+    async def dial(self, spares: Spares | None = None) -> Lane:
         dialer = None
         try:
             async with self._introducing:
@@ -28,7 +28,7 @@ class PeerDialer:
                     ticket = await self._endpoint.introduce(self._peer, self._protocol)
                     self._dialer = self._endpoint.dialer(self._peer, self._protocol, ticket)
                 dialer = self._dialer
-            return await dialer.dial()
+            return await dialer.dial(spares)
         except SyncError as error:
             if dialer is self._dialer:
                 self.close()
