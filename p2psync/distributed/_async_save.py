@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.constants import default_pg_timeout
 
 from p2psync._collectives.job.operation import Submission
@@ -30,8 +30,8 @@ def adopting_savers(address: Callable[[], str]) -> Iterator[None]:
     """`address` is that of the job's `RankServer`. To patch torch's module instead would take importing it."""
 
     def start(process: Any) -> None:
-        if getattr(target := getattr(process, "_target", None), "__module__", None) == _MODULE:
-            process._target = functools.partial(_save, address(), target)
+        if getattr(getattr(process, "_target", None), "__module__", None) == _MODULE:
+            process._target = functools.partial(_save, address(), process._target)
         super(SpawnProcess, process).start()
 
     SpawnProcess.start = start  # type: ignore[assignment,method-assign]
@@ -53,7 +53,7 @@ class _SaverClient(RemoteClient):
     def __init__(self, address: str, name: str, rank: int, size: int) -> None:
         """All savers of a group give the same `name`."""
         super().__init__(address, functools.partial(os._exit, 1))
-        self.store = dist.PrefixStore(name, self.store)
+        self.store = PrefixStore(name, self.store)
         self.store.set(f"rank/{rank}", str(self.rank))
         self._ranks = [int(each) for each in self.store.multi_get([f"rank/{each}" for each in range(size)])]
         self.rank, self.machine_of = rank, [self.machine_of[each] for each in self._ranks]

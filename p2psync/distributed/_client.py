@@ -12,8 +12,8 @@ import queue
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 import trio
+from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
 from p2psync._collectives.job import roster as rosters
@@ -39,7 +39,7 @@ class JobClient(abc.ABC):
     machine_of: Sequence[int]
     """By rank."""
     store_port: int
-    store: dist.Store
+    store: Store
     stager: Stager
 
     @property
@@ -47,7 +47,7 @@ class JobClient(abc.ABC):
         return len(self.machine_of)
 
     def _connect_store(self, port: int) -> None:
-        self.store_port, self.store = port, dist.TCPStore(HOST, port, timeout=default_pg_timeout)
+        self.store_port, self.store = port, TCPStore(HOST, port, timeout=default_pg_timeout)
 
     @abc.abstractmethod
     def allocate(self, size: int, device: torch.device) -> memoryview:

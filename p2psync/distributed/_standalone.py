@@ -7,13 +7,19 @@ import datetime
 import functools
 import os
 
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
 from p2psync._collectives.job.roster import Terms
 from p2psync._collectives.job.store import HOST
+from p2psync._errors import SyncError
 from p2psync._node import api
 from p2psync._signals import uninterrupted
 from p2psync.distributed._async_save import adopting_savers
 from p2psync.distributed._client import LocalClient
 from p2psync.distributed._launcher.server import RankServer
+
+# Torch waits for the store's answer to these with the GIL held, which the node needs in order to pass the request on.
+_KEEPING_THE_GIL = "list_keys", "queue_len"
 
 
 class StandaloneClient(LocalClient):
@@ -28,6 +34,23 @@ class StandaloneClient(LocalClient):
             for name, value in {"MASTER_ADDR": HOST, "MASTER_PORT": str(self.store_port)}.items():
                 self._undo.callback(_set_variable, name, os.environ.get(name))
                 _set_variable(name, value)
+            for name in _KEEPING_THE_GIL if self.rank else ():
+                if name in vars(Store):
+                    self._refuse(name)
+
+    def _refuse(self, name: str) -> None:
+        method = vars(Store)[name]
+
+        def refusing(store: Store, *arguments: object, **options: object) -> object:
+            inner = store
+            while isinstance(inner, PrefixStore):
+                inner = inner.underlying_store
+            if isinstance(inner, TCPStore) and inner.port == self.store_port:
+                raise SyncError(f"the store's {name}() cannot work here. Call it on rank 0, or use `p2psync run`.")
+            return method.__get__(store)(*arguments, **options)
+
+        self._undo.callback(setattr, Store, name, method)
+        setattr(Store, name, refusing)
 
     def leave(self) -> None:
         with uninterrupted("the end of the process group"):

@@ -6,7 +6,6 @@ import random
 
 import psutil
 import pytest
-import torch
 import torch.distributed as dist
 
 import p2psync
@@ -120,13 +119,19 @@ def test_a_streams_parts_come_out_in_order_and_within_the_window():
             inflow.add(*part)
 
 
-def test_no_call_of_a_client_keeps_the_gil_from_the_node_that_must_pass_it_on(make_world, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = make_world(2).stores[1]
-    store.multi_set(["a"], ["1"])
-    calls = {"clone": (), "list_keys": (), "queue_push": ("q", "v"), "queue_len": ("q",), "queue_pop": ("q",)}
-    for name, arguments in calls.items() if torch.__version__ >= "2.8" else ():
-        if hasattr(store, name):
-            getattr(store, name)(*arguments)
-    assert dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), 0, 1).size() == 1
-    assert store.multi_get(["a"]) == [b"1"]
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="needs a newer torch")
+def test_calls_that_would_keep_the_gil_from_the_node_are_refused_and_the_others_work(make_node):
+    first, before = make_node(), dict(vars(dist.Store))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(take_seat, first, world_size=2)
+        p2psync.distributed.init_process_group(make_node(), join=first.ticket)
+    try:
+        store = dist.distributed_c10d._get_default_store()
+        store.clone().queue_push("queue", "value")
+        assert store.queue_pop("queue") == b"value" and dist.HashStore().list_keys() == []
+        for call in (store.list_keys, lambda: store.queue_len("queue")):
+            with pytest.raises(p2psync.SyncError, match="Call it on rank 0"):
+                call()
+    finally:
+        dist.destroy_process_group()
+    assert vars(dist.Store) == before

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 
 import torch
 import trio
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
 from p2psync._collectives.job.peer import Peer
