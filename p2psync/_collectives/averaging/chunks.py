@@ -76,7 +76,7 @@ class Chunk:
     def _pieces(self, flat: memoryview) -> Iterator[tuple[memoryview, memoryview]]:
         """Each part, and its place in the flat values."""
         for part in self.parts:
-            own = part.values.view(_INTEGERS[self.dtype.itemsize]).numpy().data
+            own: Any = part.values.view(_INTEGERS[self.dtype.itemsize]).numpy().data
             yield own, flat[: own.nbytes].cast(own.format)
             flat = flat[own.nbytes :]
 

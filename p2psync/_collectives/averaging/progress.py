@@ -231,8 +231,10 @@ class Progress:
 
     def _judge(self, member: bytes, partner: Partner, stall_timeout: float) -> str | None:
         round_, begun_at = self._round, self._begun_at.get(member)
-        if member in self._reasons or partner.fault:
-            return self._reasons.get(member) or str(naming("it", partner.fault))
+        if member in self._reasons:
+            return self._reasons[member]
+        if partner.fault is not None:
+            return str(naming("it", partner.fault))
         return verdict(
             waited=self._ticks * TICK_S,
             heard_for=None if begun_at is None else (self._ticks - begun_at) * TICK_S,
