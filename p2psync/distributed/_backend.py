@@ -44,6 +44,8 @@ class _Takeover:
         self._undo: list[Callable[[], object]] = [_operators.intercept(self._note_other_call)]
         self._make_group: Callable[..., Any] = c10d._new_process_group_helper
         self._replace(c10d, "_new_process_group_helper", self._new_group)
+        if not hasattr(dist.ProcessGroup, "shutdown"):
+            self._replace(c10d, "_update_default_pg", functools.partial(_shut_down_first, c10d._update_default_pg))
         for replacement in _adapters.replacements(self._new_group):
             self._replace(*replacement)
         self._check = None if allow_drift else self._check_for_drift(seat)
@@ -144,6 +146,13 @@ def _create(options: Any, takeover: object) -> ProcessGroup:
     return takeover.create(options)
 
 
+def _shut_down_first(update_default: Callable[[Any], None], group: Any) -> None:
+    """Before 2.7, torch does not tell the default group that it is destroyed."""
+    if group is None and isinstance(old := c10d._world.default_pg, ProcessGroup):
+        old.shutdown()
+    update_default(group)
+
+
 _current: list[_Takeover] = []
 
 
@@ -154,7 +163,7 @@ def initialize(
 
     After any failure this rank has left the job. The others would take it for busy, and wait without limit.
     """
-    _end_takeovers()  # before 2.7, torch does not tell a group that it is destroyed
+    _end_takeovers()
     try:
         seat.join(terms, timeout)
         with uninterrupted("the making of the process group"):
