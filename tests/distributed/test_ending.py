@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -85,10 +86,11 @@ def test_a_silent_machine_is_told_no_goodbye_which_could_overtake_what_it_lacks(
     wait_until(lambda: second.operations.has_finished(2))
     hold_tunnels(world, monkeypatch)
     monkeypatch.setattr(third, "fail", lambda *_: None)  # as if it were suspended
-    api.of(world.nodes[1]).run(second.close)
-    outbox = second._members.places[2].channel.outbox
-    unconfirmed = [bytes(message.payload) for message in (*outbox._urgent, *outbox._begun.values())]
-    assert second.failure is None and encode(Left(1, 0)) in unconfirmed and encode(Bye()) not in unconfirmed
+    channel = second._members.places[2].channel
+    with mock.patch.object(channel, "send", wraps=channel.send) as send:
+        api.of(world.nodes[1]).run(second.close)
+    sent = [call.args[1:] for call in send.call_args_list]
+    assert second.failure is None and (encode(Left(1, 0)),) in sent and (encode(Bye()),) not in sent
 
 
 @pytest.mark.parametrize(("dead", "restarts"), [(2, 1), (0, 0)], ids=["a restart is left", "it is the first"])
