@@ -105,7 +105,7 @@ class Channel:
         loan = payload if isinstance(payload, Loan) else Loan.of(payload)
         with self.lock:
             self.outbox.add(Outgoing(head, loan, element, tag, on_delivered), urgent=urgent or not loan.span)
-            self._dispatcher.wake(1 + len(loan.span) // self.outbox.least)
+            self._dispatcher.wake(1 + (len(loan.span) > self.outbox.least))
         self._stop_dozing()
 
     def cancel(self, tag: object) -> None:

@@ -48,7 +48,7 @@ def start_for_cores(round_trip: float, cores: int) -> int | None:
 
 
 class LaneCount:
-    """Doubles the lanes while no queue shows the link to be full, and while that pays.
+    """Multiplies the lanes while no queue shows the link to be full, and while that pays.
 
     It halves them on a full link that leaves each lane less than it sends in one flight.
     """
@@ -84,16 +84,18 @@ class LaneCount:
         self._queues.append(sample.queue)
         if (elapsed := now - self._mark[0]) >= self._period:
             goodput, self._mark = (sample.moved - self._mark[1]) / elapsed, (now, sample.moved)
-            is_full, self._queues = statistics.fmean(self._queues) > 0.7 * TARGET_QUEUE_S, []
-            if (target := self._choose(now, goodput, is_full)) != self.target:
+            queue, self._queues = statistics.fmean(self._queues) / TARGET_QUEUE_S, []
+            if (target := self._choose(now, goodput, queue)) != self.target:
                 self.target = target
                 self.rest(now)
 
-    def _choose(self, now: float, goodput: float, is_full: bool) -> int:
-        before, self._before = self._before, None
+    def _choose(self, now: float, goodput: float, queue: float) -> int:
+        """`queue` is a share of what a full link has."""
+        before, self._before, is_full = self._before, None, queue > 0.7
         if before is not None and not is_full and goodput <= before * _GAIN:
             self._held_at, self._retry_at = goodput, now + _RETRY_S
-            return self.target if self._is_in_a_hurry else self.proven  # loss may yet slow the earlier ones down
+            # The earlier ones were measured in their slow start, and loss has slowed them since.
+            return self.target if self._is_in_a_hurry and goodput * _GAIN**2 > before else self.proven
         self.proven = self.target
         under_way = goodput * max(self._round_trip, FAR_S) / self.target
         if self._may_wait and under_way < _STRAINED_BYTES:
@@ -107,4 +109,4 @@ class LaneCount:
         if self.target >= self._most or is_full or (is_held and not is_due):
             return self.target
         self._before, self._held_at, self._retry_at = goodput, None, now + _RETRY_S
-        return min(2 * self.target, self._most)
+        return min((4 if self._is_in_a_hurry and queue < 0.3 else 2) * self.target, self._most)

@@ -17,7 +17,7 @@ MAX_PIECE = 16 << 20
 FIRST_FLIGHT = 13 << 10
 # To a near peer, a round trip costs less than handling smaller pieces does.
 _NEAR_PIECE = 256 << 10
-# A piece takes its lane this long, or a round trip, so that no lane holds up the end of a message.
+# A piece takes a fast lane this long, and a slow one a round trip, so that none holds up the end of a message.
 _PIECE_S = 0.04
 # Towards the end pieces shrink, so that each lane has this many left and all finish together.
 _LAST_PIECES = 3
@@ -181,13 +181,9 @@ class Outbox:
         if message.number < 0:
             message.number, self._count = self._count, self._count + 1
             self._begun[message.number] = message
-        share = min(self.backlog / _LAST_PIECES, self.limit / 2) / lanes
-        size = int(
-            max(
-                min(load.rate * max(_PIECE_S, min(self.round_trip, 4 * _PIECE_S)), share, self.largest, self._unbroken),
-                self.least,
-            )
-        )
+        suits = max(load.rate * _PIECE_S, min(load.rate * self.round_trip, _NEAR_PIECE / 2))
+        share = min(self.backlog / lanes / _LAST_PIECES, self.limit / max(2 * lanes, 8))
+        size = int(max(min(suits, max(share, suits / 16), self.largest, self._unbroken), self.least))
         total = len(message.payload.span)
         span = range(message.cut, min(message.cut + size - size % _ALIGNMENT, total))
         message.cut, message.pieces = span.stop, message.pieces + 1

@@ -33,6 +33,8 @@ _LEAST_FAR_LANES = 8
 _TWO_WAY_LANES = 1.6
 # Where slow start is soon over, a lane's handshake is not worth fewer bytes than this.
 _BYTES_PER_LANE = 2 << 20
+# With this much to move, lanes that open now still have most of it before them.
+_LONG_BYTES = 8 * _BYTES_PER_LANE
 
 
 def _is_passing(error: Exception) -> bool:
@@ -49,6 +51,8 @@ class LanePool:
         self.dialled = 0
         self._dialer, self._channel = dialer, channel
         self._workers: list[Worker] = []
+        self._tired: list[Worker] = []
+        self._has_rested = False
         self._starting = 0
         self._learner = Learner()
         self._backoff = Backoff(SILENT_S, _LONGEST_PAUSE_S)
@@ -104,10 +108,11 @@ class LanePool:
             self._backoff.reset()
         target, useful = self._lanes_wanted()
         sound = [worker for worker in self._workers if worker.takes_pieces]
-        best = [worker for worker in sound if not self._dialer.has_better_than(worker.lane)]
-        kept = max(useful, START) if channel.steering.rested > 2 * KEEPALIVE_S else target
-        # Lanes on a worse path carry on until one on the better path is open.
-        for worker in set(sound) - set(best[: min(kept, target)] or sound):
+        best = [worker for worker in sound if not (self._dialer.has_better_than(worker.lane) or worker in self._tired)]
+        kept = min(max(useful, START), target) if channel.steering.rested > 2 * KEEPALIVE_S else target
+        # Each of the others carries on until a better one has taken its place.
+        kept = min(kept, max(useful, len(best), 1)) if len(best) < len(sound) else kept
+        for worker in [*best, *(worker for worker in sound if worker not in best)][kept:]:
             worker.retire()
         return min(min(target, useful) - len(best), target + _SPARE_LANES - len(self._workers)) - self._starting
 
@@ -136,6 +141,13 @@ class LanePool:
         # In a crowd, more BBR lanes would gain only what they take from the others.
         may_learn = channel.is_busy and useful >= len(self._workers) and (channel.crowd == 1 or not bbr)
         target = self._learner.target(channel.clock, lane, sample if may_learn else None, bbr=bbr)
+        # Loss leaves a cubic stream a low threshold for its next slow start. A new one is up to speed seconds sooner.
+        if self._has_rested and max(channel.outbox.backlog, channel.demand or 0) > _LONG_BYTES:
+            self._has_rested, self._tired = False, self._workers.copy() if lane.distance >= FAR_S and not bbr else []
+        elif not channel.is_busy:
+            self._has_rested = (
+                channel.steering.rested > SILENT_S and channel.traffic.sent + channel.traffic.received > _LONG_BYTES
+            )
         if least > 1 and not bbr:
             target = int(target * _TWO_WAY_LANES)
         return max(1, min(max(min(target, 2 * target // channel.crowd), least), channel.most)), useful

@@ -58,6 +58,8 @@ class Window:
                 return
             since, before, sent_before = self._marks[0]
             rate, self._wire_rate = (carried - before) / (now - since), (sent - sent_before) / (now - since)
+            if self.limit == math.inf:  # confirmations lag behind a rate that is rising
+                rate = max(rate, flying / (self._round_trip + queue) / 2)
             self._best_rate = max(rate, self._best_rate * 0.9 ** ((now - self._marks[-1][0]) / _CONTEST_S))
             queue, self.is_contested = statistics.fmean(self._queues), now < self._contest_until
             if not self.is_contested:
@@ -76,7 +78,6 @@ class Window:
             self._contest_until = now + self._contests.next()
         elif room < 0:
             least = max(4 * FIRST_FLIGHT, rate * (self._round_trip + self._target))
-            most = _PACE * least if self.bbr and self.limit == math.inf else self.limit
-            self.limit = max(least, min(most, flying) + room)
+            self.limit = max(least, min(self.limit, flying) + room)
         else:
-            self.limit = self.limit * _GROWTH if self._empty > _PERIODS // 2 else self.limit + room
+            self.limit = self.limit * _GROWTH ** (self._empty / 2) if self._empty > 1 else self.limit + room
