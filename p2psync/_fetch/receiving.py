@@ -132,7 +132,7 @@ class ChunkTransfer:
         is_more = useful > (channel.demand or 0) or most > channel.most
         channel.is_eager = False
         channel.demand, channel.most, channel.crowd = useful, most, max(schedule.crowd or 1, len(schedule.sources))
-        source.round_trip = self.peer.client.round_trip
+        source.round_trip, source.is_silent = self.peer.client.round_trip, channel.quiet > channel.silent_after
         if is_more:
             channel.wake()
 

@@ -53,6 +53,8 @@ class Source:
         self.share = -1
         """The chunks to ask of it first, because other receivers see to the rest."""
         self.round_trip = 0.0
+        self.is_silent = False
+        """It has stopped answering, so whatever it owes is late."""
         self.wake: Callable[[], object] = tuple
         """Has its transfer look at the schedule again."""
         self.owed = self.backlog = 0
@@ -73,6 +75,8 @@ class Source:
 
     def seconds_to_finish(self, now: float) -> float:
         """Of a peer that is late, expect as long again for each chunk."""
+        if self.is_silent:
+            return math.inf
         waited = now - self.since
         is_on_time = 0 < self.rate * waited < CHUNK_BYTES
         return self.backlog / self.rate - waited if is_on_time else waited * self.owed.bit_count()
@@ -164,11 +168,13 @@ class Schedule:
 
     def _overdue(self, source: Source, useful: int, now: float) -> Iterator[range]:
         """Chunks that only peers owe that would be much later with them. Each loses what it would send last."""
-        rate = source.rate or max(other.rate for other in self.sources)  # an untried peer may be the best
-        if not (useful and rate):
+        if not useful or source.is_silent:
             return
-        ours = (source.backlog + CHUNK_BYTES) / rate + source.round_trip
-        late = [other for other in self.sources if other.seconds_to_finish(now) > 2 * ours + _OVERTAKE_S]
+        rate = source.rate or max(other.rate for other in self.sources)  # an untried peer may be the best
+        ours = (source.backlog + CHUNK_BYTES) / rate + source.round_trip if rate else math.inf
+        late = dict.fromkeys(
+            other for other in self.sources if other.owed and other.seconds_to_finish(now) >= 2 * ours + _OVERTAKE_S
+        )
         useful &= ~functools.reduce(operator.or_, (other.owed for other in self.sources if other not in late), 0)
         for order in (order for other in late for order in reversed(other.orders)):
             if chunks := useful & mask_of(order):
