@@ -23,6 +23,7 @@ from p2psync._net.dial.dialer import Dialer
 from p2psync._options import Settings
 from p2psync._wire import messages
 from p2psync._wire.messages import Cancel, Gossip, Message, Working
+from p2psync._wire.noise import Garbled
 
 # Each lane that is kept warm costs a descriptor and two sleeping threads, at both ends.
 _WARM_LANES, _WARM_S = 128, 15.0
@@ -46,7 +47,7 @@ class Lines:
         self._warm: dict[object, Line] = {}  # by ticket, the oldest first
 
     def take(self, dialer: Dialer) -> Line:
-        if (line := self._warm.pop(dialer.ticket, None)) is None or not line.channel.lanes:
+        if (line := self._warm.pop(dialer.ticket, None)) is None or not line.channel.lanes or line.life.cancel_called:
             if line is not None:
                 line.close()
             line = Line(dialer, self._settings, self._pace)
@@ -219,6 +220,7 @@ class Client:
             line.errands.remove(errand)
             line.channel.in_use &= bool(line.errands)
             await errand.withdraw()
+            errand.errors.clear()  # their tracebacks lead back to it, and to the store
 
 
 class Errand:
@@ -231,7 +233,7 @@ class Errand:
         self._open: set[int] = set()
         self._slots: dict[Slot, int] = {}
         self._heard, self._restarts = 0, self.channel.restarts
-        self._errors: list[Exception] = []
+        self.errors: list[Exception] = []
         self._is_over = False
         self._woken, self._token = trio.Event(), trio.lowlevel.current_trio_token()
         health.begin(self.channel.clock, 0)
@@ -269,7 +271,7 @@ class Errand:
                 self.channel.send(messages.encode(Cancel(), id=number))
 
     def fail(self, error: Exception) -> None:
-        self._errors.append(error)
+        self.errors.append(error)
         self.wake()
 
     def restart(self) -> None:
@@ -280,6 +282,8 @@ class Errand:
     def note_fault(self, fault: Exception) -> None:
         if self._client.path is None and isinstance(fault, SyncError):
             self.fail(fault)
+        with self._lock:
+            self._heard += isinstance(fault, Garbled)  # a peer whose bytes are damaged has not stopped answering
         self._health.note_fault(fault)
 
     def wake(self) -> None:
@@ -312,9 +316,9 @@ class Errand:
         with trio.move_on_after(TICK_S):
             await self._woken.wait()
             self._woken = trio.Event()
-        if self._errors:
-            del self._errors[1:]
-            raise self._errors.pop()
+        if self.errors:
+            del self.errors[1:]
+            raise self.errors.pop()
         with self._lock:
             over = {slot for slot in self._slots if not (slot.is_open or slot.lock.locked())}
             for slot in over:
