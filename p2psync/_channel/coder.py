@@ -28,6 +28,7 @@ class Coder:
         self._cost, self._workers = _USUAL_COST, 1.0
         self._spare: list[Codec] = []
         self._spent, self._encoded = 0.0, 0
+        self._ratio = 1.0
 
     def observe(self, carried: int, seconds: float, *, lanes: int, crowd: int) -> None:
         """The peer has confirmed so many raw bytes in a time in which more were always waiting.
@@ -35,7 +36,8 @@ class Coder:
         A `crowd` of channels is sending just now, and the others are taken to fare alike.
         """
         kept = 0.5 ** (seconds / _MEMORY_S)
-        self._best_rate = max(carried / seconds, (self._best_rate or 0.0) * kept)
+        # The link carried only what the codec left. Bytes that shrink well would make a slow one look fast.
+        self._best_rate = max(carried * (self._ratio if self.pays else 1) / seconds, (self._best_rate or 0.0) * kept)
         self._workers = min(self._cores / crowd, max(lanes, 1))
         if self._encoded >= LARGEST_ENCODED:
             self._cost, self._spent, self._encoded = (self._cost + self._spent / self._encoded) / 2, 0.0, 0
@@ -65,6 +67,7 @@ class Coder:
         encoded = codec.encode(data, element, base)
         self._spare.append(codec)
         self._spent, self._encoded = self._spent + clock() - began, self._encoded + len(data)
+        self._ratio += (len(encoded or data) / len(data) - self._ratio) / 4
         return encoded
 
     def decode(self, encoded: memoryview, out: memoryview, base: memoryview | None = None) -> None:

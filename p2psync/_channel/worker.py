@@ -178,7 +178,7 @@ class Worker(Sender):
                 self._is_last |= message.last
                 self.is_leaving |= message.last
                 self._dispatcher.confirm(self, message.pieces, message.queue)
-                if message.ask or self.is_leaving:
+                if message.ask or self.is_leaving or self._got != self._told:
                     with self.woken:
                         self._must_speak |= message.ask
                         self.woken.notify()
