@@ -28,7 +28,7 @@ from p2psync._net.control.rpc_channel import KEEPALIVE_S
 from p2psync._net.dial.initiator import Initiator
 from p2psync._net.relay.client import RelayClient
 from p2psync._net.relay.registration import Registration
-from p2psync._wire.messages import Describe, Offer
+from p2psync._wire.messages import Attach
 from p2psync._wire.ticket import parse_ticket
 
 # Every site has this link, the relay's too, so any two hosts are 40 ms apart.
@@ -175,8 +175,8 @@ def _best_path(donor: Node, joiner: Node) -> str:
                 while not dialer.has_better_than(lane):
                     await trio.sleep(0.05)
                 lane = stack.enter_context(contextlib.closing(await dialer.dial()))
-            lane.send(Describe("default", peek=True))
-            return lane.path if isinstance(await lane.run(lane.receive), Offer) else "failed"
+            lane.send(Attach(bytes(8)))
+            return lane.path if isinstance(await lane.run(lane.receive), Attach) else "failed"
         return "relayed"
 
     try:

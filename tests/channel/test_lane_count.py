@@ -1,4 +1,4 @@
-"""How many lanes a link gets, and how much may be on order. No sockets and no sleeps."""
+"""How many lanes a link gets, and how much may be on its way. No sockets and no sleeps."""
 
 import math
 import types
@@ -18,16 +18,17 @@ def targets(count, seconds, link):
     for tick in range(1, round(seconds / TICK)):
         rate, queue = link(count.target, tick * TICK)
         moved += rate * MB * TICK
-        count.observe(tick * TICK, Sample(moved, count.target, count.target, queue))
+        count.observe(tick * TICK, Sample(moved, count.target, queue))
         seen.append(count.target)
     return seen
 
 
 @pytest.mark.parametrize(
     ("goodput", "bbr", "settles_at"),
-    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: 100, False, 32)],
+    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: 100, False, 64)],
 )
 def test_lanes_are_added_while_goodput_grows_and_no_further(goodput, bbr, settles_at):
+    """Without BBR, those of the trial that did not pay stay open, since loss may yet slow the others down."""
     assert targets(LaneCount(0, 0.1, bbr=bbr), 25, lambda n, _: (20 * goodput(n), 0))[-1] == settles_at
 
 
@@ -54,22 +55,21 @@ def test_a_count_that_did_not_pay_is_tried_again_as_soon_as_goodput_falls():
 
 
 def test_the_next_transfer_to_a_peer_starts_with_the_count_that_the_last_one_found():
-    transfer = types.SimpleNamespace(bbr=False, is_alone=True, useful_lanes=lambda: 1000)
     lane, other = (types.SimpleNamespace(peer_key=key, path="direct", round_trip=0.1) for key in (b"met", b"new"))
     learner, lanes, moved = Learner(), 0, 0
     for tick in range(50):
-        lanes = learner.target(tick * TICK, transfer, lane, Sample(moved := moved + lanes * 16_000, lanes, lanes))
-    assert [Learner().target(9, transfer, peer, Sample(0, 0, 0)) for peer in (lane, other)] == [MAX_WITHOUT_BBR, 32]
+        lanes = learner.target(tick * TICK, lane, Sample(moved := moved + lanes * 16_000, lanes), bbr=False)
+    assert [Learner().target(9, peer, Sample(0, 0), bbr=False) for peer in (lane, other)] == [MAX_WITHOUT_BBR, 32]
 
 
 def through_a_queue(window, rate, foreign_queue=0.0):
     """A sender that would keep 4 MB under way on a link of 70 ms. Returns the later queues and rates."""
-    now, history = 0.0, []
+    now, carried, history = 0.0, 0, []
     while now < 30:
         under_way = min(window.limit, 4 * MB)
         round_trip = max(0.07 + (foreign_queue if now > 5 else 0), under_way / rate)
-        now += 32_000 / (under_way / round_trip)
-        window.note(now, 32_000, 32_000, round_trip - 0.07, under_way)
+        now, carried = now + TICK / 4, carried + TICK / 4 * under_way / round_trip
+        window.observe(now, carried, carried, round_trip - 0.07, under_way)
         if now > 20:
             history.append((round_trip - 0.07, under_way / round_trip))
     return zip(*history, strict=True)

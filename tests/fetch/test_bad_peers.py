@@ -11,13 +11,16 @@ import torch
 import trio
 
 import p2psync
+from p2psync._channel import worker
 from p2psync._errors import out_of_threads
 from p2psync._fetch import peers, receiving
 from p2psync._net.dial import direct
+from p2psync._node import api
 from p2psync._serve import admission
 from p2psync._serve.offering import Offering
 from p2psync._store.disk_cache import DiskStore
 from p2psync._store.served import Seed
+from p2psync._threads import in_thread
 from p2psync._wire.messages import Working
 from tests.support import MIB, assert_same, noise, once
 
@@ -38,12 +41,12 @@ def keep_working(monkeypatch, node, counts):
     """Have the node say that it is hashing for as long as `counts` lasts, before each manifest."""
     answer = Offering.answer
 
-    async def slowly(offering, lane, request, *rest):
+    async def slowly(offering, session, number, request, *rest):
         if offering._catalog is node._engine.catalog and not request.peek:
             for count in counts():
-                await lane.run(lambda count=count: lane.send(Working("hashing its state", count)))
+                session.reply(number, Working("hashing its state", count))
                 await trio.sleep(0.05)
-        return await answer(offering, lane, request, *rest)
+        return await answer(offering, session, number, request, *rest)
 
     monkeypatch.setattr(Offering, "answer", slowly)
 
@@ -73,19 +76,19 @@ def test_a_neighbour_that_retracts_its_chunks_once_the_donor_has_left_ends_the_f
     bitmap = Seed.bitmap
     monkeypatch.setattr(Seed, "bitmap", lambda seed, **_: claim[0] * len(bitmap(seed)))
     # The joiner takes the neighbour's word and has yet to ask it for anything, when the donor is given up.
-    useful, give_up = receiving.ChunkTransfer.useful_lanes, peers.HealthTable.give_up
+    order, give_up = receiving.ChunkTransfer._order, peers.HealthTable.give_up
 
     def hold_back(transfer):
         if transfer.peer.standing.named:
-            return useful(transfer)
-        trading.set()
-        return 0
+            order(transfer)
+        else:
+            trading.set()
 
     def retract_after(table, row, failure):
         give_up(table, row, failure)
         claim[0] = b"\0"
 
-    monkeypatch.setattr(receiving.ChunkTransfer, "useful_lanes", hold_back)
+    monkeypatch.setattr(receiving.ChunkTransfer, "_order", hold_back)
     monkeypatch.setattr(peers.HealthTable, "give_up", retract_after)
     with ThreadPoolExecutor(1) as threads:
         threads.submit(neighbour.fetch, donor.ticket, progress=once(lambda _: over.is_set(), lambda: 1 / 0))
@@ -124,35 +127,44 @@ def test_lanes_that_are_turned_away_back_off(make_node, make_proxy, joiner, monk
     assert proxy.connections <= 9 + got.report.seconds / 6  # the first few, and one for each doubling of the pause
 
 
+async def token():
+    """Tells one node's tasks from another's."""
+    return trio.lowlevel.current_trio_token()
+
+
 @pytest.mark.parametrize("lacking", ["threads", "descriptors"])
 def test_a_lane_that_this_machine_cannot_afford_means_fewer_lanes(make_node, joiner, monkeypatch, lacking):
     donor = make_node(upload_limit=16 * MIB)
     donor.publish(state := noise(12))
-    owner, name, error = {
-        "threads": (receiving, "in_thread", out_of_threads),
-        "descriptors": (direct, "connect", lambda: OSError(errno.EMFILE, os.strerror(errno.EMFILE))),
+    owner, name, each, error = {
+        "threads": (worker, "in_thread", 2, out_of_threads),
+        "descriptors": (direct, "connect", 1, lambda: OSError(errno.EMFILE, os.strerror(errno.EMFILE))),
     }[lacking]
     real, calls = getattr(owner, name), itertools.count()
+    ours = api.of(joiner).run(token)
 
     async def only_the_first(*args, **options):
-        if next(calls):
+        if await token() is ours and next(calls) >= each:
             raise error()
         return await real(*args, **options)
 
     monkeypatch.setattr(owner, name, only_the_first)
     got = joiner.fetch(donor.ticket)
     assert_same(got.state, state)
-    assert next(calls) > 1 and got.report.sources[0].error is None
+    assert next(calls) > each and got.report.sources[0].error is None
 
 
 def test_a_fetch_without_any_thread_for_its_lanes_says_so(donor, make_node, monkeypatch):
-    async def no_thread(*_, **__):
-        raise out_of_threads()
+    async def no_thread(*args, **options):
+        if await token() is ours:
+            raise out_of_threads()
+        return await in_thread(*args, **options)
 
     donor.publish(noise(1))
-    monkeypatch.setattr(receiving, "in_thread", no_thread)
+    ours = api.of(joiner := make_node(listen=None, stall_timeout=1)).run(token)
+    monkeypatch.setattr(worker, "in_thread", no_thread)
     with pytest.raises(p2psync.LimitExceededError, match="^this process cannot start another thread"):
-        make_node(listen=None, stall_timeout=1).fetch(donor.ticket)
+        joiner.fetch(donor.ticket)
 
 
 @pytest.mark.parametrize(("code", "words"), [(errno.ENOSPC, "disk is full"), (errno.EIO, "Input/output error")])

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import threading
 
 import pytest
@@ -11,7 +10,7 @@ import trio
 from torch import nn
 
 import p2psync
-from p2psync._channel import overtaking
+from p2psync._channel.outbox import Outbox
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 
@@ -171,7 +170,7 @@ class Run:
 
 @pytest.fixture
 def run(make_node, monkeypatch):
-    monkeypatch.setattr(overtaking, "_OVERTAKE_S", math.inf)  # asking for a chunk twice would blur the byte counts
+    monkeypatch.setattr(Outbox, "late", lambda *_: None)  # sending a piece twice would blur the byte counts
     return Run(make_node(upload_limit=6 * MIB, compression="on"))
 
 

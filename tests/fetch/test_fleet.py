@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import p2psync
+from p2psync._channel.coder import Coder
 from p2psync._fetch.head_start import EVERYTHING, HeadStart, Neighbour
-from p2psync._serve.sending import ChunkSender
 from p2psync._serve.tracker import PROMPT_S, Tracker
 from tests.fetch.support import SIZE, blank, nudge, weights
 from tests.support import MIB, assert_same, noise, wait_until
@@ -22,7 +22,7 @@ def patient(monkeypatch):
 
 @pytest.fixture
 def encodings():
-    with mock.patch.object(ChunkSender, "encode", autospec=True, side_effect=ChunkSender.encode) as encode:
+    with mock.patch.object(Coder, "encode", autospec=True, side_effect=Coder.encode) as encode:
         yield encode
 
 

@@ -1,13 +1,12 @@
-"""Real fetches in pieces smaller than a chunk, as a slow lane asks for them."""
+"""Real fetches in pieces smaller than a chunk, as a donor cuts them for slow lanes."""
 
 import itertools
 
 import pytest
 import torch
 
-from p2psync._channel import schedule
-from p2psync._channel.pieces import MIN_PIECE
-from p2psync._serve.server import Server
+import p2psync
+from p2psync._channel.outbox import Outbox
 from p2psync._store.assembly import Assembly
 from tests.fetch.test_deltas import nudge, weights
 from tests.support import MIB, assert_same, noise
@@ -15,12 +14,17 @@ from tests.support import MIB, assert_same, noise
 
 @pytest.fixture
 def lengths(monkeypatch):
-    """Has every lane seem slow and far. Gives the lengths that donors are asked for."""
-    asked, read = [], Server._read
-    monkeypatch.setattr(schedule, "piece_size", lambda *_: MIN_PIECE)
-    monkeypatch.setattr(schedule, "_NEAR_S", 0)
-    monkeypatch.setattr(Server, "_read", lambda *args: (asked.append(args[-2].length), read(*args)))
-    return asked
+    """Has every lane seem slow. Gives the lengths of the pieces that are sent."""
+    sent, take = [], Outbox.take
+
+    def watch(outbox, load, *rest):
+        outbox.is_near, load.rate = False, 0
+        if part := take(outbox, load, *rest):
+            sent.append(len(part.span))
+        return part
+
+    monkeypatch.setattr(Outbox, "take", watch)
+    return sent
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -31,7 +35,7 @@ def test_pieces_are_compressed_and_put_together_across_broken_lanes(
     joiner = make_node(listen=None, compression="on", cache_dir=tmp_path if on_disk else None)
     got = joiner.fetch(make_proxy(donor, cut_at=[MIB], flip_at=[3 * MIB]).ticket)
     assert_same(got.state, state)
-    assert lengths.count(MIN_PIECE) > 200 and got.report.wire_bytes < 7 * MIB
+    assert sum(length > 4096 for length in lengths) > 200 and got.report.wire_bytes < 7 * MIB
 
 
 @pytest.mark.parametrize("base_changes", [False, True])
@@ -67,3 +71,18 @@ def test_progress_moves_within_a_chunk_and_never_back(make_node, joiner):
     joiner.fetch(donor.ticket, progress=lambda progress: seen.append(progress.done_bytes))
     assert len(set(seen)) > 3 and seen[-1] == MIB
     assert all(earlier <= later for earlier, later in itertools.pairwise(seen))
+
+
+def test_a_peer_whose_long_answers_are_wrong_is_refused(donor, make_node):
+    joiner = make_node(listen=None, compression="off")
+    donor.publish(noise(32))
+    joiner.fetch(donor.ticket)
+    with donor._engine.catalog.snapshots("default")[0].reading(range(32 * MIB)) as data:
+        data[9 * MIB] ^= 1
+    with pytest.raises(p2psync.ProtocolError, match="does not match the manifest"):
+        joiner.fetch(donor.ticket)
+
+
+def test_waiting_for_our_own_download_limit_is_not_taken_for_lateness(donor, make_node):
+    donor.publish(noise(4))
+    assert make_node(listen=None, download_limit=2 * MIB).fetch(donor.ticket).report.wire_bytes < 4.4 * MIB

@@ -7,8 +7,11 @@ import pytest
 import torch
 
 import p2psync
+from p2psync._channel.pool import LanePool
+from p2psync._fetch.line import Errand
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._store.catalog import Catalog
+from p2psync._wire.messages import Read
 from p2psync._wire.ticket import format_ticket
 from tests.support import MIB, assert_same, holding_port, noise, once, wait_until
 
@@ -135,13 +138,22 @@ def test_joiners_feed_each_other(make_node, tmp_path, on_disk):
 @pytest.mark.parametrize("joiners", [1, 4])
 def test_only_a_lone_receiver_is_held_to_a_window(make_node, monkeypatch, joiners):
     """Where receivers feed each other, every link has a queue, and giving way to it would starve them all."""
-    donor, seen, note_size = make_node(upload_limit=20 * MIB), set(), ChunkTransfer.note_size
+    donor, seen = make_node(upload_limit=20 * MIB), set()
+    order, send, crowds = ChunkTransfer._order, Errand.send, {}
 
-    def watch(transfer, *answer):
-        note_size(transfer, *answer)
-        seen.add((transfer.schedule.crowd > 1, transfer.source.window is not None))
+    def watch_order(transfer):
+        crowds[threading.get_ident()] = transfer._schedule, transfer._schedule.crowd
+        order(transfer)
 
-    monkeypatch.setattr(ChunkTransfer, "note_size", watch)
+    def watch(errand, request, hear):
+        if isinstance(request, Read):
+            schedule, crowd = crowds[threading.get_ident()]
+            if crowd == schedule.crowd:
+                seen.add(((crowd or 1) > 1, request.polite))
+        return send(errand, request, hear)
+
+    monkeypatch.setattr(ChunkTransfer, "_order", watch_order)
+    monkeypatch.setattr(Errand, "send", watch)
     donor.publish(state := noise(64))
     for got in fetch_together([make_node() for _ in range(joiners)], donor.ticket):
         assert_same(got.state, state)
@@ -178,10 +190,8 @@ def test_a_joiners_ticket_opens_only_that_version_and_only_while_it_fetches(make
 def test_an_upload_limit_is_shared_equally_whatever_the_lanes(make_node, monkeypatch):
     donor = make_node(upload_limit=16 * MIB)
     donor.publish(noise(200))
-    greedy, modest = make_node(listen=None), make_node(listen=None, stall_timeout=31)
-    monkeypatch.setattr(
-        ChunkTransfer, "most_lanes", lambda s, _: 1 if s.peer.standing.health.stall_timeout == 31 else 8
-    )
+    greedy, modest = make_node(listen=None, download_limit=1e12), make_node(listen=None)  # the limit marks it
+    monkeypatch.setattr(LanePool, "_lanes_wanted", lambda pool: (8, 8) if pool._channel.receive_pace else (1, 1))
     rates, stop = {}, threading.Event()
 
     def watch(node):

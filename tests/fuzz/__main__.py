@@ -20,6 +20,7 @@ import torch  # noqa: F401  # first, so that the cap comes on top of it
 with atheris.instrument_imports(include=["p2psync"]):
     import tests.fuzz.checkpoint_targets
     import tests.fuzz.collectives_targets
+    import tests.fuzz.fetch_targets
     import tests.fuzz.hivemind_targets  # noqa: F401
     from tests.fuzz.targets import TARGETS
 

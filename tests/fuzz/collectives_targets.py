@@ -19,6 +19,7 @@ from p2psync._wire import messages
 from p2psync._wire.ticket import format_ticket
 from p2psync.distributed._drift import sample, verdict
 from p2psync.distributed._launcher import pipe
+from tests.channel.support import store
 from tests.fuzz.targets import TICKET, target
 
 SEPARATOR = b"\xc1"  # which msgpack never uses
@@ -44,7 +45,7 @@ def pieces(data):
     inbox = Inbox(accept)
     for piece in _each(data, messages.decode):
         if isinstance(piece, messages.Piece):
-            inbox.store(piece, fill)
+            store(inbox, piece, fill)
 
 
 @target(*map(averaging.encode, [averaging.Values(b"r", b"l", 1.0, 0, 4), averaging.Begun(b"r"), averaging.Left(b"r")]))

@@ -28,19 +28,13 @@ from p2psync._delivery.destinations import InPlace, NewState
 from p2psync._delivery.mismatch import invalid
 from p2psync._delivery.received import CPU, Received
 from p2psync._delivery.reshard import Resharding
-from p2psync._errors import Gone
 from p2psync._fetch.compare import Comparison
-from p2psync._fetch.receiving import split_chain
 from p2psync._format import difference, manifest, tree
 from p2psync._identity import load_identity
-from p2psync._net.lane import LANE_FAULTS, Lane
+from p2psync._net.lane import LANE_FAULTS, Lane, sealed_size
 from p2psync._net.nat import pcp
 from p2psync._net.nat.mapping import MappingError
-from p2psync._node.engine import Engine
-from p2psync._options import Settings
 from p2psync._packing import pack
-from p2psync._serve.sending import SMALL_RECORD, record_buffer
-from p2psync._serve.server import _Peer
 from p2psync._staging import Stager, Streams
 from p2psync._store import disk_cache, disk_store
 from p2psync._store.assembly import Assembly
@@ -157,7 +151,11 @@ def _lane_holding(data):
 @target(*map(_sealed, _PAYLOADS), errors=(SyncError, *LANE_FAULTS))
 def records(data):
     with _lane_holding(data) as lane:
-        assert lane.receive_bytes(lane.receive().size) in _PAYLOADS
+        size = lane.receive().first
+        lane.decrypt(
+            lane.receive_payload(size, memoryview(bytearray(sealed_size(size)))), memoryview(out := bytearray(size))
+        )
+        assert out in _PAYLOADS
 
 
 @target(
@@ -168,18 +166,20 @@ def records(data):
             messages.Offer(1, KEY, 5, difference=True, ahead="t t"),
             messages.Done("a", KEY, True, True, True),
             messages.Open("a"),
-            messages.Attach(KEY, KEY, True, True),
+            messages.Attach(KEY, KEY, True, "auto"),
             messages.Got(1, True),
             messages.Forward(1, KEY),
-            messages.Read("a", KEY, 1, 2, True, KEY),
+            messages.Read("a", KEY, 1, 2, (KEY, b""), True),
+            messages.Data(1, 2, 3, ((4, 5), (6,))),
             messages.Digest("a", KEY, 1, (0, 64)),
-            messages.Holdings(1, "a b", 1, 2),
+            messages.Holdings("a b", 1, 2),
             messages.Failure("gone", "text"),
         ],
     )
 )
 def lane_messages(data):
     messages.decode(data)
+    messages.decode_head(data)
 
 
 _EARLIER = b"a manifest" * 20
@@ -188,12 +188,6 @@ _EARLIER = b"a manifest" * 20
 @target(difference.encode(_EARLIER + b"!", _EARLIER))
 def manifest_differences(data):
     assert len(difference.decode(data, _EARLIER)) <= manifest.MAX_MANIFEST_BYTES
-
-
-@target(messages.encode(messages.Data(9, parts=(4, 5))))
-def delta_chains(data):
-    if isinstance(answer := messages.decode(data), messages.Data):
-        assert b"".join(split_chain(memoryview(b"123456789"), answer.parts)) == b"123456789"
 
 
 @target(
@@ -252,24 +246,6 @@ def manifests(data):
 
 
 _stager = functools.cache(Stager)
-_donor = Engine(Settings(listen=None, key=KEY))
-_served = _donor.catalog.publish("a", torch.arange(2000.0), 0, Streams.capture())
-_served.compute_hashes(Stop())
-
-
-@target(
-    messages.encode(messages.Read("a", _served.version, 0, 1, True, _served.hashes[0], 64, 4096, 10**9)),
-    messages.encode(messages.Digest("a", _served.version, 0, (0, 64, 128))),
-    messages.encode(messages.Gossip("a", _served.version, "t", KEY, True)),
-    errors=(SyncError, Gone),
-)
-def requests_to_a_donor(data):
-    if isinstance(request := messages.decode(data), messages.Read | messages.Digest | messages.Gossip):
-        with _lane_holding(b"") as lane:
-            _donor.server._answer(lane, _Peer(None), request, record_buffer(SMALL_RECORD))
-            assert lane.sent
-
-
 _compared = {"w": _eye, "v": [torch.ones(2), 1]}
 
 
@@ -277,10 +253,10 @@ _compared = {"w": _eye, "v": [torch.ones(2), 1]}
 def compared_states(data):
     """With a peer whose every hash is zero."""
 
-    async def ask(exchange, *_):
-        return [bytes(32)] * len(exchange.args[-1])
+    async def ask(request, _):
+        return messages.Data(), bytes(32) * (len(request.cuts) - 1)
 
-    peer = mock.Mock(pool=mock.Mock(ask=ask))
+    peer = mock.Mock(client=mock.Mock(errand=lambda *_: contextlib.nullcontext(mock.Mock(ask=ask))))
     comparison = Comparison(_compared, _stager(), Streams.capture())
     trio.run(comparison._compare, peer, types.SimpleNamespace(manifest=manifest.parse(data)))
 

@@ -9,6 +9,7 @@ import pytest
 
 import tests.fuzz.checkpoint_targets
 import tests.fuzz.collectives_targets
+import tests.fuzz.fetch_targets
 import tests.fuzz.hivemind_targets  # noqa: F401
 from tests.fuzz.targets import TARGETS
 

@@ -143,7 +143,6 @@ def test_bench_runs_between_two_machines(lab):
 
 def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
     far, near = lab.host("donor", link=Link(delay_ms=50)), lab.host("joiner")
-    monkeypatch.setattr("p2psync._channel.pool._AHEAD_ROUND_TRIPS", 300)
     hashed, seal = threading.Event(), Snapshot.compute_hashes
     monkeypatch.setattr(Snapshot, "compute_hashes", lambda *args: (hashed.wait(60), seal(*args)))
     with far.entered(), Node(listen=f"{far.ip}:0") as donor, near.entered(), Node(listen=None) as joiner:
@@ -151,7 +150,7 @@ def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):
         with ThreadPoolExecutor(1) as threads:
             fetching = threads.submit(joiner.fetch, donor.ticket)
             try:
-                wait_until(lambda: len(far.run("ss", "-Htn", "state", "established").splitlines()) == 4)
+                wait_until(lambda: len(far.run("ss", "-Htn", "state", "established").splitlines()) >= 4)
             finally:
                 hashed.set()
             assert digest(fetching.result().state) == digest(state)

@@ -11,7 +11,7 @@ from netlab import Link
 from p2psync import UnreachableError
 from p2psync._net.dial.paths import PathDialer
 from p2psync._node import api
-from p2psync._wire.messages import Describe
+from p2psync._wire.messages import Attach, Got
 from p2psync._wire.ticket import parse_ticket
 from tests.lab.sites import bytes_sent, separated
 from tests.net.support import Transfer
@@ -170,8 +170,8 @@ def test_an_idle_punched_lane_shows_no_queue(internet):
 
     with contextlib.closing(core.run(punched)) as lane:
         lane.patience, queues = 30, []
-        for _ in range(45):
-            lane.send(Describe("default", peek=True))
+        for message in [Attach(bytes(8)), *[Got(0, ask=True)] * 44]:
+            lane.send(message)
             lane.receive()
             queues.append(lane.queue)
         assert min(queues[30:]) < lane.round_trip / 4

@@ -4,7 +4,7 @@ import pytest
 
 from netlab import Link
 from p2psync import UnreachableError
-from p2psync._net.dial import warm
+from p2psync._fetch import line
 from p2psync._node import api
 from p2psync._serve import admission
 from tests.support import wait_until
@@ -40,7 +40,7 @@ def test_they_close_after_a_while_and_with_the_node(far, home, monkeypatch):
     assert not api.of(donor).is_idle
     joiner.close()
     wait_until(lambda: api.of(donor).is_idle)
-    monkeypatch.setattr(warm, "_KEPT_S", 0)
+    monkeypatch.setattr(line, "_WARM_S", 0)
     home().fetch(donor.ticket)
     wait_until(lambda: api.of(donor).is_idle)
 
@@ -68,6 +68,6 @@ def test_lanes_that_have_died_in_silence_do_not_cost_a_stall_timeout(internet, f
 def test_they_give_way_to_a_receiver_that_is_fetching(internet, far, home, monkeypatch):
     donor, _ = far
     monkeypatch.setattr(admission, "MAX_LANES", 2)
-    monkeypatch.setattr(warm, "_KEPT_S", float("inf"))
+    monkeypatch.setattr(line, "_WARM_S", float("inf"))
     home().fetch(donor.ticket)
     assert internet.path_of(home().fetch(donor.ticket, timeout=60)) == "direct"

@@ -9,7 +9,7 @@ import p2psync
 from p2psync._node import api
 from p2psync._serve.admission import MAX_LANES, Admission
 from p2psync._wire import messages
-from p2psync._wire.messages import Data, Describe, Failure, Offer, Open
+from p2psync._wire.messages import Attach, Data, Failure, Got, Open
 
 SWARM = b"swarm"
 Seat = collections.namedtuple("Seat", "key peer_key number")
@@ -64,11 +64,11 @@ def test_revoking_a_grant_closes_its_lanes_and_no_others(donor, dial):
     donor.publish(1)
     revoked, kept = (api.of(donor).grant("default") for _ in range(2))
     lanes = [dial(key) for key in (revoked, revoked, kept)]
-    assert all(isinstance(ask(lane, Describe("default", peek=True)), Offer) for lane in lanes)
+    assert all(isinstance(ask(lane, Attach(bytes(8))), Attach) for lane in lanes)
     api.of(donor).revoke(revoked)
     assert_closed(lanes[0])
     assert_closed(lanes[1])
-    assert isinstance(ask(lanes[2], Describe("default", peek=True)), Offer)
+    assert isinstance(ask(lanes[2], Got(0, ask=True)), Got)
 
 
 async def greet(member, lane):
@@ -77,15 +77,16 @@ async def greet(member, lane):
 
 def test_a_service_is_reached_by_its_grant_or_by_name_under_the_swarm_key(donor, dial):
     services = api.of(donor).server.services
-    named = dial(bytes.fromhex(donor.key))
-    assert ask(named, Open("greeter")) == Failure(messages.NO_SERVICE)
+    swarm = bytes.fromhex(donor.key)
+    assert ask(dial(swarm), Open("greeter")) == Failure(messages.NO_SERVICE)
     services.register("greeter", greet)
     services.register("private", greet, grants_only=True)
     with pytest.raises(ValueError, match="already has a service"):
         services.register("greeter", greet)
     granted = dial(key := services.grant("greeter", b"bob"))
     assert granted.receive() == Data(3)
-    assert ask(named, Open("private")) == Failure(messages.NO_SERVICE)
+    assert ask(dial(swarm), Open("private")) == Failure(messages.NO_SERVICE)
+    named = dial(swarm)
     assert (ask(named, Open("greeter")), named.receive()) == (Open("greeter"), Data(32))
     assert ask(dial(api.of(donor).grant("default")), Open("greeter")) == Failure(messages.NO_SERVICE)
     services.unregister("greeter")

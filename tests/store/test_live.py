@@ -171,10 +171,10 @@ def test_a_copy_that_outlasts_every_timeout_reports_progress_and_is_served(serve
     monkeypatch.setattr(versions, "FIRST_WINDOW_BYTES", MIB)
     monkeypatch.setattr(versions, "_WINDOW_S", 0)
     core, heard, counts = api.of(donor), threading.Event(), set()
-    gather, decode = core.stager.gather, messages.decode
+    gather, decode = core.stager.gather, messages.decode_head
 
     def listen(data):
-        if (done := getattr(message := decode(data), "done", 0)) and done not in counts:
+        if (done := getattr((message := decode(data))[0], "done", 0)) and done not in counts:
             counts.add(done)
             heard.set()
         return message
@@ -186,7 +186,7 @@ def test_a_copy_that_outlasts_every_timeout_reports_progress_and_is_served(serve
         gather(*arguments, **options)
 
     source = serve(noise(4))
-    monkeypatch.setattr(messages, "decode", listen)
+    monkeypatch.setattr(messages, "decode_head", listen)
     monkeypatch.setattr(core.stager, "gather", slowly)
     assert_same(joiner.fetch(donor.ticket).state, source.state)
     assert source.holds == 1 and len(counts) >= 4

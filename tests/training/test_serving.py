@@ -368,7 +368,7 @@ def test_a_peer_that_has_finished_a_shared_snapshot_gets_a_newer_one(threads, do
 
 
 def test_a_second_fetch_is_not_taken_for_a_resumption_if_the_first_ones_done_is_late(monkeypatch, donor, joiner):
-    monkeypatch.setattr("p2psync._channel.pool.LanePool.tell", lambda *_: None)
+    monkeypatch.setattr("p2psync._fetch.line.Client.tell", lambda *_: None)
     old = Run(donor, 0)
     assert [joiner.fetch(old.train().node.ticket).step for _ in range(3)] == [1, 2, 3]
 

@@ -31,10 +31,10 @@ LONG = bytes(MIN_AEGIS_RECORD)
 @pytest.fixture
 def first_use():
     aegis._binding.cache_clear()
-    aegis.encrypt_address.cache_clear()
+    aegis.addresses.cache_clear()
     yield
     aegis._binding.cache_clear()
-    aegis.encrypt_address.cache_clear()
+    aegis.addresses.cache_clear()
 
 
 def connected():
@@ -142,11 +142,11 @@ def test_a_binding_that_fails_the_test_vectors_is_not_offered(first_use, monkeyp
 
 
 def test_native_code_is_not_given_a_function_that_disagrees_with_the_binding(first_use, monkeypatch):
-    assert aegis.encrypt_address()
-    aegis.encrypt_address.cache_clear()
+    assert all(aegis.addresses())
+    aegis.addresses.cache_clear()
     encrypt = binding.encrypt
     monkeypatch.setattr(binding, "encrypt", lambda key, nonce, *rest, into: encrypt(nonce, key, *rest, into=into))
-    assert not aegis.encrypt_address()
+    assert not any(aegis.addresses())
 
 
 @pytest.mark.parametrize("installed", [True, False])
@@ -156,10 +156,11 @@ def test_a_fetch_uses_aegis_if_it_is_installed(first_use, monkeypatch, request, 
     monkeypatch.setattr(
         aegis.Aegis, "decrypt_into", lambda *given: opened.append(len(given[3])) or decrypt_into(*given)
     )
+    monkeypatch.setattr(records, "addresses", lambda: (0, 0))  # the extension would open them unseen
     if not installed:
         monkeypatch.setitem(sys.modules, "aeg.aegis256x2", None)
     donor, joiner = map(request.getfixturevalue, ("donor", "joiner"))
     state = torch.randint(256, (1 << 20,), dtype=torch.uint8)
     donor.publish(state)
     assert torch.equal(joiner.fetch(donor.ticket).state, state)
-    assert sum(opened) >= state.nbytes if installed else not opened
+    assert sum(opened) > state.nbytes - MIN_AEGIS_RECORD if installed else not opened

@@ -27,6 +27,8 @@ from p2psync._wire.records import frame
 KEY = bytes(range(32))
 ALICE, BOB = (X25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2))
 BOBS_KEY = public_key(BOB)
+READ = messages.Read("default", b"\xab" * 32, 7, 2)
+PIECE = messages.Piece(5, 4, b"head", 1000, 64, 128, 100, 9)
 
 
 class End:
@@ -234,13 +236,13 @@ def test_a_peer_on_another_protocol_gets_one_message_that_says_which_side_to_upg
 
 
 def test_unknown_fields_and_messages_are_no_fault():
-    assert messages.decode(msgpack.packb({"type": "data", "size": 5, "colour": "blue"})) == messages.Data(5)
+    assert messages.decode(msgpack.packb({"type": "data", "first": 5, "colour": "blue"})) == messages.Data(5)
     assert messages.decode(msgpack.packb({"type": "teleport"})) == messages.Unknown()
 
 
 @given(
     st.binary()
-    | st.dictionaries(st.sampled_from(["type", "size"]), st.sampled_from(["data", [], {}])).map(msgpack.packb)
+    | st.dictionaries(st.sampled_from(["type", "first"]), st.sampled_from(["open", [], {}])).map(msgpack.packb)
 )
 def test_junk_is_a_protocol_error(data):
     with pytest.raises(ProtocolError):
@@ -265,6 +267,8 @@ def golden_bytes(monkeypatch):
         "selector": selector(KEY),
         "handshake": transcript,
         "first record": seal(alice.session.sending, b"hello"),
+        "read": messages.encode(READ, id=3),
+        "piece": messages.encode(PIECE),
         "manifest": manifest.finish(head, [blake3(chunk).digest()]),
     }
 
@@ -272,7 +276,8 @@ def golden_bytes(monkeypatch):
 def test_the_bytes_are_the_documented_ones(monkeypatch):
     for name, data in golden_bytes(monkeypatch).items():
         assert data.hex() == documented(name).hex(), name
-    assert messages.decode(documented("read")) == messages.Read("default", b"\xab" * 32, 7, 2)
+    assert messages.decode_head(documented("read")) == (READ, 3)
+    assert messages.decode(documented("piece")) == PIECE
 
 
 def test_a_published_version_is_the_hash_of_the_documented_manifest(donor, joiner):
