@@ -18,6 +18,7 @@ from p2psync._errors import Blame, ProtocolError, SyncError, shortage
 from p2psync._fetch.line import Errand, Restarted
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.schedule import Schedule, Source, mask_of
+from p2psync._format.manifest import CHUNK_BYTES
 from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk
 from p2psync._store.history import MAX_CHAIN
 from p2psync._wire.messages import Data, Message, Read
@@ -141,14 +142,14 @@ class ChunkTransfer:
             runs = self._schedule.top_up(self.source, time.monotonic())
             self._has_ordered_alone |= self._schedule.has_one_source
         wants_deltas = self._errand.channel.coder.mode != "off"
+        # A fetch that fails loses its unfinished answers, so they stay small beside what it has verified.
+        most = min(self._most, _CHUNKS_APART + self._assembly.fetched_bytes // (4 * CHUNK_BYTES))
         for run in runs:
             bases = [self._assembly.bases.get(chunk) if wants_deltas else None for chunk in run]
             hashes = tuple(base.hash if base else b"" for base in bases) if any(bases) else ()
             # Receivers that trade chunks fill each other's links in both directions, so giving way would starve them.
             is_polite = (self._schedule.crowd or 1) == 1
-            read = Read(
-                self.peer.name, self._version, self.source.remote[run.start], len(run), hashes, is_polite, self._most
-            )
+            read = Read(self.peer.name, self._version, self.source.remote[run.start], len(run), hashes, is_polite, most)
             order = _Order(run, bases, mask_of(run))
             number = self._errand.send(read, functools.partial(self._hear, order))
             with self._intake.lock:

@@ -29,6 +29,8 @@ def test_the_next_fetch_dials_nothing_and_counts_only_its_own_bytes(internet, fa
     (donor, site), joiner = far, home()
     donor.publish({"step": 1}, name="small")
     assert internet.path_of(joiner.fetch(donor.ticket)) == "direct"
+    [session] = api.of(donor).server._sessions.values()
+    wait_until(lambda: not any(worker.load.sent for worker in session.channel.workers))  # copies of its last pieces
     site.nft("table inet shut {\nchain in { type filter hook input priority 0; tcp flags == syn drop; }\n}")
     got = joiner.fetch(donor.ticket, name="small")
     assert got.state == {"step": 1} and got.report.wire_bytes < 1000
