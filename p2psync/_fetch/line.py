@@ -234,7 +234,7 @@ class Errand:
         self._slots: dict[Slot, int] = {}
         self._heard, self._restarts = 0, self.channel.restarts
         self.errors: list[Exception] = []
-        self._is_over = False
+        self._is_over = self._has_faulted = False
         self._woken, self._token = trio.Event(), trio.lowlevel.current_trio_token()
         health.begin(self.channel.clock, 0)
 
@@ -283,6 +283,7 @@ class Errand:
         if self._client.path is None and isinstance(fault, SyncError):
             self.fail(fault)
         with self._lock:
+            self._has_faulted = True
             self._heard += isinstance(fault, Garbled)  # a peer whose bytes are damaged has not stopped answering
         self._health.note_fault(fault)
 
@@ -326,7 +327,9 @@ class Errand:
                 slot.let_go()
             self._heard += len(over) + sum(slot.filled + slot.heard for slot in over)
             heard = self._heard + sum(slot.filled + slot.heard for slot in self._slots)
-        is_owed = bool(self._open or self._slots) or not self.channel.lanes
+        # The first dial has a timeout of its own, and its error says what was tried.
+        has_dialled = self._has_faulted or self._line.pool.newest is not None
+        is_owed = has_dialled and (bool(self._open or self._slots) or not self.channel.lanes)
         if stall := self._health.check(self.channel.clock, heard, owed=is_owed):
             raise self._health.error(stall, f"Peer {self._client.label} ({self._client.path})", self._where())
         if self._restarts != self.channel.restarts:
