@@ -1,7 +1,7 @@
 """Telling a machine whose Python is held up from one that is dead.
 
-Without a launcher, a rank that holds the GIL silences its channels. So each machine has one more connection to the
-first, on which the extension sends a byte several times a second: 1 if Python has not run since the last byte.
+Without a launcher, a rank that holds the GIL silences its channels. So two machines have one more connection, on
+which the extension sends a byte several times a second: 1 if Python has not run since the last byte.
 The kernel's acknowledgements would not do: they also come from a relay, a port's proxy and a stopped process.
 """
 
@@ -18,6 +18,7 @@ from p2psync import _native
 from p2psync._channel.health import TICK_S
 from p2psync._collectives.job.forwarding import open_stream
 from p2psync._collectives.job.messages import PULSE
+from p2psync._collectives.job.peer import Peer
 from p2psync._errors import SyncError, ungrouped
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.sockets import shut_down
@@ -29,15 +30,18 @@ _BEAT_MS = 250
 _SILENT_TICKS = 50
 
 
-async def dial(first: Dialer, on_dialled: Callable[[], object], on_busy: Callable[[], object]) -> None:
-    """Keep a connection to the first machine, until cancelled. `on_dialled` is told of each attempt's end."""
-    while True:
+async def dial(
+    peer: Peer, dialer: Dialer, on_busy: Callable[[Peer], object], on_dialled: Callable[[], object] = lambda: None
+) -> None:
+    """Keep a connection to that machine, until it has left. `on_dialled` is told of each attempt's end."""
+    while not peer.has_left:
         sock = None
-        with contextlib.suppress(SyncError):  # the channel meets the same fault, and reports it
-            sock = await open_stream(first, [Open(PULSE)])
+        if peer.channel.path not in (None, "tunnel") or peer.place == 0:  # for a tunnel, the first machine tells
+            with contextlib.suppress(SyncError):  # the channel meets the same fault, and reports it
+                sock = await open_stream(dialer, [Open(PULSE)])
         on_dialled()
         if sock is not None:
-            await exchange(sock, on_busy)
+            await exchange(sock, functools.partial(on_busy, peer))
         await trio.sleep(_BEAT_MS / 1000)
 
 
