@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -68,7 +70,7 @@ class Ranks:
 
     def __init__(self, job: Job, roster: Roster, command: Sequence[str]) -> None:
         self._job, self._roster, self._command = job, roster, command
-        self._groups: list[int] = []
+        self._groups: dict[int, contextlib.ExitStack] = {}  # each with its tether
         self._kill_at = float("inf")
         self.signal: int | None = None
         """The one that has asked the launcher to end."""
@@ -79,7 +81,7 @@ class Ranks:
         After a signal, the other machines' ranks are waited for no longer than this one's would be.
         """
         numbers = rosters.ranks_of(self._roster, self._roster.place)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as tethers, contextlib.ExitStack() as stack:
             server = stack.enter_context(contextlib.closing(RankServer(self._job)))
             stack.enter_context(_keeping_handlers())
             arguments = ("-u", "-P", "-m", f"{__package__}.worker", *self._command)
@@ -95,7 +97,8 @@ class Ranks:
             stack.callback(self._signal, signal.SIGKILL)  # for what failed ranks leave, such as data loaders
             handlers = cast(SubprocessContext, context).subprocess_handlers
             processes = {numbers[index]: handler.proc for index, handler in handlers.items()}
-            self._groups = [process.pid for process in processes.values()]  # each leads a session of its own
+            for process in processes.values():  # each leads a session of its own
+                self._groups[process.pid] = tethers.enter_context(_tether(process.pid))
             for number in _PASSED_ON:
                 signal.signal(number, self._pass_on)
             server.open({process.pid: rank for rank, process in processes.items()})
@@ -111,7 +114,7 @@ class Ranks:
                 if process.poll() is not None:
                     del running[rank]
                     if process.returncode == 0:  # as under torchrun, its children go on: one may be copying a save
-                        self._groups.remove(process.pid)
+                        self._groups.pop(process.pid).close()
                     server.disconnect(process.pid)
                     self._note_exit(rank, process.returncode)
             if (now := time.monotonic()) >= look_at and not self._job.failure:
@@ -150,6 +153,22 @@ class Ranks:
         for group in self._groups:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
+
+
+def _tether(group: int) -> contextlib.ExitStack:
+    """Until it is closed, the kernel kills that process group if this process dies. A rank might never get the GIL.
+
+    Whichever of the two sockets is closed first, the other then signals its owner.
+    """
+    stack, ends = contextlib.ExitStack(), socket.socketpair()
+    for end in ends:
+        stack.enter_context(end)
+    for end in ends:
+        stack.callback(fcntl.fcntl, end, fcntl.F_SETFL, 0)
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return stack
 
 
 def _name(number: int) -> str:
