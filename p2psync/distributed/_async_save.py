@@ -9,8 +9,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import wait
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
@@ -18,21 +23,39 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.constants import default_pg_timeout
 
 from p2psync._collectives.job.operation import Submission
-from p2psync._collectives.job.store import HOST
 from p2psync.distributed import _backend
+from p2psync.distributed._client import JobClient
 from p2psync.distributed._launcher.client import RemoteClient
 
 _MODULE = "torch.distributed.checkpoint._async_process_executor"
 
 
 @contextlib.contextmanager
-def adopting_savers(address: Callable[[], str]) -> Iterator[None]:
+def adopting_savers(client: JobClient, address: Callable[[], str]) -> Iterator[None]:
     """`address` is that of the job's `RankServer`. To patch torch's module instead would take importing it."""
+    attempts = itertools.count()
 
     def start(process: Any) -> None:
-        if getattr(getattr(process, "_target", None), "__module__", None) == _MODULE:
-            process._target = functools.partial(_save, address(), process._target)
-        super(SpawnProcess, process).start()
+        if getattr(getattr(process, "_target", None), "__module__", None) != _MODULE:
+            return super(SpawnProcess, process).start()
+        info = process._args[0]  # it has the rank and size in the group that `async_save` was given
+        name = f"p2psync/savers/{info.tcp_store_master_port}/{next(attempts)}"
+        store = PrefixStore(name, client.connect_store(default_pg_timeout))
+        store.set(str(info.global_rank), str(client.rank))
+        ranks = [int(each) for each in store.multi_get([str(each) for each in range(info.world_size)])]
+        process._target = functools.partial(_save, address(), name, ranks, process._target)
+        sentinels = []
+        try:
+            super(SpawnProcess, process).start()
+            sentinels.append(os.dup(process.sentinel))
+        finally:
+            threading.Thread(target=outlast, args=[sentinels, name], name="p2psync saver", daemon=True).start()
+
+    def outlast(sentinels: Sequence[int], name: str) -> None:
+        for sentinel in sentinels:
+            wait([sentinel])
+            os.close(sentinel)
+        client.leave_group(name.encode())
 
     SpawnProcess.start = start  # type: ignore[assignment,method-assign]
     try:
@@ -41,29 +64,32 @@ def adopting_savers(address: Callable[[], str]) -> Iterator[None]:
         del SpawnProcess.start
 
 
-def _save(address: str, target: Callable[..., None], info: Any, *arguments: object) -> None:
-    """In the background process. `info` has its rank and size in the group that `async_save` was given."""
-    client = _SaverClient(address, f"p2psync/savers/{info.tcp_store_master_port}", info.global_rank, info.world_size)
-    info.tcp_store_master_addr, info.tcp_store_master_port = HOST, client.store_port  # these were the first rank's
+def is_saving() -> bool:
+    """Whether a thread of torch's is waiting for the background process."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(each.f_code.co_name == "_execute_save_impl" and each.f_globals["__name__"] == _MODULE for each in frames)
+
+
+def _save(address: str, name: str, ranks: Sequence[int], target: Callable[..., None], info: Any, *rest: object) -> None:
+    """In the background process."""
+    client = _SaverClient(address, name, ranks)
+    info.tcp_store_master_addr, info.tcp_store_master_port = client.store_host, client.store_port
     _backend.intercept(client, allow_drift=True)
-    target(info, *arguments)
+    target(info, *rest)
 
 
 class _SaverClient(RemoteClient):
-    def __init__(self, address: str, name: str, rank: int, size: int) -> None:
-        """All savers of a group give the same `name`."""
+    def __init__(self, address: str, name: str, ranks: Sequence[int]) -> None:
+        """`ranks` are those in the job whose savers have this `name`."""
         super().__init__(address, functools.partial(os._exit, 1))
-        self.store = PrefixStore(name, self.store)
-        self.store.set(f"rank/{rank}", str(self.rank))
-        self._ranks = [int(each) for each in self.store.multi_get([f"rank/{each}" for each in range(size)])]
-        self.rank, self.machine_of = rank, [self.machine_of[each] for each in self._ranks]
+        self.store, self._group, self._ranks = PrefixStore(name, self.store), name.encode(), ranks
+        self.rank, self.machine_of = ranks.index(self.rank), [self.machine_of[each] for each in ranks]
 
     def submit(self, submission: Submission, memory: memoryview) -> None:
         call = submission.call
         ranks = tuple(self._ranks[each] for each in call.ranks)
-        call = dataclasses.replace(call, group=b"saver " + call.group, ranks=ranks, rank=self._ranks[call.rank])
-        timeout = default_pg_timeout.total_seconds()  # as with gloo: another saver may have died while its rank lives
-        super().submit(submission._replace(number=-1 - submission.number, call=call, timeout=timeout), memory)
+        call = dataclasses.replace(call, group=self._group, ranks=ranks, rank=self._ranks[call.rank])
+        super().submit(submission._replace(number=-1 - submission.number, call=call), memory)
 
     def note_blocked(self, number: int) -> None:
         """The rank itself is not."""

@@ -38,9 +38,11 @@ class _Takeover:
     def __init__(self, seat: JobClient, *, is_final: bool, allow_drift: bool) -> None:
         """One that `is_final` outlasts its default group, and serves the next."""
         self._rank, self.store, self._is_final = Rank(seat), seat.store, is_final
+        self._store_with = functools.cache(seat.connect_store)  # NCCL's ranks meet under the store's own timeout
         self._timeout: float | None = None
         self._asked: tuple[str, Any] = dist.Backend.UNDEFINED, None  # the default group's backend and device
         self._local_groups: weakref.WeakKeyDictionary[Any, tuple[bytes, list[int]]] = weakref.WeakKeyDictionary()
+        self._never_freed: list[object] = []
         self._undo: list[Callable[[], object]] = [_operators.intercept(self._note_other_call)]
         self._make_group: Callable[..., Any] = c10d._new_process_group_helper
         self._replace(c10d, "_new_process_group_helper", self._new_group)
@@ -100,11 +102,14 @@ class _Takeover:
             timeout = None
         if self._is_local(ranks) and (local := _local.backend_for(asked)):
             # The store may outlast a default group, and torch gives the next one's groups the same names.
-            store = PrefixStore((name := self._rank.name_group(ranks)).decode(), store)
-            options |= {"timeout": timeout or _local.TIMEOUT, "device_id": options.get("device_id") or device}
+            name, timeout = self._rank.name_group(ranks), timeout or _local.TIMEOUT
+            store = PrefixStore(name.decode(), self._store_with(timeout))
+            options |= {"timeout": timeout, "device_id": options.get("device_id") or device}
             with _local.on_loopback(local):
                 group, store = make(dist.Backend(local), store, *args, **options)
             self._local_groups.setdefault(group, (name, ranks))
+            if "gloo" in local and not _local.CAN_FREE_GLOO:
+                self._never_freed.append(group)
             return group, store
         self._timeout = None if timeout is None else timeout.total_seconds()
         if NAME not in dist.Backend.backend_list:

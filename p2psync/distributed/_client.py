@@ -21,7 +21,6 @@ from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.messages import Roster
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.roster import Terms
-from p2psync._collectives.job.store import HOST
 from p2psync._errors import StalledError, SyncError
 from p2psync._node import api
 from p2psync._staging import Stager
@@ -38,6 +37,7 @@ class JobClient(abc.ABC):
     rank: int
     machine_of: Sequence[int]
     """By rank."""
+    store_host: str
     store_port: int
     store: Store
     stager: Stager
@@ -46,8 +46,13 @@ class JobClient(abc.ABC):
     def world_size(self) -> int:
         return len(self.machine_of)
 
-    def _connect_store(self, port: int) -> None:
-        self.store_port, self.store = port, TCPStore(HOST, port, timeout=default_pg_timeout)
+    def _take_store(self, host: str, port: int) -> None:
+        self.store_host, self.store_port = host, port
+        self.store = self.connect_store(default_pg_timeout)
+
+    def connect_store(self, timeout: datetime.timedelta) -> Store:
+        """A client serves one call at a time, and has one timeout for all."""
+        return TCPStore(self.store_host, self.store_port, timeout=timeout)
 
     @abc.abstractmethod
     def allocate(self, size: int, device: torch.device) -> memoryview:
@@ -67,6 +72,10 @@ class JobClient(abc.ABC):
     @abc.abstractmethod
     def earlier_sample(self, name: str, data: bytes) -> bytes:
         """Blocks. The first sample of the drift check that was given under this name. Empty if that is this one."""
+
+    @abc.abstractmethod
+    def leave_group(self, group: bytes) -> None:
+        """This rank's calls on that group were made by a process that has ended."""
 
     def await_verdict(self, seconds: float) -> str | None:
         """This rank has found no drift. Returns why the job has failed, if it does so before the others say the same.
@@ -121,11 +130,14 @@ class LocalClient(JobClient):
         _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
         self.rank = rosters.ranks_of(roster, roster.place)[0]
         self.machine_of = self.job.machine_of
-        self._connect_store(self.job.store.port)
+        self._take_store(self.job.store.host, self.job.store.port)
 
     def _take(self, job: Job) -> None:
         self.job, self._is_taken = job, True
-        self._core.close_hooks.add(job.close)
+        self._core.close_hooks.add(self._close)
+
+    async def _close(self) -> None:
+        await self.job.close()
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
         if size < _POOLED_BYTES:
@@ -142,6 +154,9 @@ class LocalClient(JobClient):
         self.job.compare(name, data, (answer := queue.SimpleQueue[bytes]()).put)
         return answer.get()
 
+    def leave_group(self, group: bytes) -> None:
+        self.job.operations.leave(self.rank, group)
+
     def await_verdict(self, seconds: float) -> str | None:
         with contextlib.suppress(SyncError):  # the node is closed
             self._core.run(functools.partial(self.job.await_comparisons, seconds))
@@ -156,6 +171,6 @@ class LocalClient(JobClient):
         except SyncError:  # closing the node has seen to it
             return
         if self._is_taken:
-            self._core.run(self.job.close)
-            self._core.close_hooks.discard(self.job.close)
+            self._core.run(self._close)
+            self._core.close_hooks.discard(self._close)
             self._is_taken = False

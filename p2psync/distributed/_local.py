@@ -18,6 +18,8 @@ from p2psync.distributed._base import NAME
 
 # Unless the script sets one. A rank may wait here for a neighbour that is sending a model through a home's uplink.
 TIMEOUT = datetime.timedelta(days=1)
+# Earlier, torch may end a gloo group with the GIL held, and then waits for ever for a thread that is freeing a tensor.
+CAN_FREE_GLOO = torch.__version__ >= "2.8"
 _LOOPBACK = "lo"
 # By how their methods' names start. The longer name comes first.
 _REDUCTIONS = {"allreduce": "all_reduce", "reduce_scatter": "reduce_scatter", "reduce": "reduce"}

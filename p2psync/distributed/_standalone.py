@@ -7,14 +7,16 @@ import datetime
 import functools
 import os
 
+import trio
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from p2psync._channel.health import TICK_S
 from p2psync._collectives.job.roster import Terms
 from p2psync._collectives.job.store import HOST
 from p2psync._errors import SyncError
 from p2psync._node import api
 from p2psync._signals import uninterrupted
-from p2psync.distributed._async_save import adopting_savers
+from p2psync.distributed._async_save import adopting_savers, is_saving
 from p2psync.distributed._client import LocalClient
 from p2psync.distributed._launcher.server import RankServer
 
@@ -30,11 +32,11 @@ class StandaloneClient(LocalClient):
     def join(self, terms: Terms, timeout: datetime.timedelta | None) -> None:
         super().join(terms, timeout)
         with uninterrupted("the making of the process group"):
-            self._undo.enter_context(adopting_savers(lambda: self._server.address))
+            self._undo.enter_context(adopting_savers(self, lambda: self._server.address))
             for name, value in {"MASTER_ADDR": HOST, "MASTER_PORT": str(self.store_port)}.items():
                 self._undo.callback(_set_variable, name, os.environ.get(name))
                 _set_variable(name, value)
-            for name in _KEEPING_THE_GIL if self.rank else ():
+            for name in _KEEPING_THE_GIL:
                 if name in vars(Store):
                     self._refuse(name)
 
@@ -46,16 +48,26 @@ class StandaloneClient(LocalClient):
             while isinstance(inner, PrefixStore):
                 inner = inner.underlying_store
             if isinstance(inner, TCPStore) and inner.port == self.store_port:
-                raise SyncError(f"the store's {name}() cannot work here. Call it on rank 0, or use `p2psync run`.")
+                raise SyncError(f"the store's {name}() cannot work here. Start the script with `p2psync run`.")
             return method.__get__(store)(*arguments, **options)
 
         self._undo.callback(setattr, Store, name, method)
         setattr(Store, name, refusing)
 
     def leave(self) -> None:
-        with uninterrupted("the end of the process group"):
-            self._undo.close()
-        super().leave()
+        try:
+            super().leave()
+        finally:
+            with uninterrupted("the end of the process group"):
+                self._undo.close()
+
+    async def _close(self) -> None:
+        """A save outlasts the script's groups, but it could not outlast the job."""
+        try:
+            while is_saving() and not self.job.failure:
+                await trio.sleep(TICK_S)
+        finally:
+            await super()._close()
 
     @functools.cached_property
     def _server(self) -> RankServer:

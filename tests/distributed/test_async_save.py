@@ -12,7 +12,6 @@ import torch.distributed.checkpoint as dcp
 from tests.distributed.launching import ROOT, Launcher
 
 pytestmark = [
-    pytest.mark.lab,
     pytest.mark.heavy,
     pytest.mark.skipif(
         not hasattr(dcp.state_dict_saver, "AsyncCheckpointerType"), reason="this torch saves only on a thread"
@@ -38,11 +37,32 @@ if __name__ == "__main__":
         if step:  # the first save starts the process with collectives of torch's own, on the script's group
             dist.all_reduce(total := torch.ones(1))
             assert total == 2
-        saving.result()
-    dist.destroy_process_group()
+        if not step:
+            saving.result()
+    dist.destroy_process_group()  # the last save is still under way
+"""
+DYING = """
+import os, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    kind = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
+    error = dcp.async_save({"w": torch.ones(1)}, checkpoint_id="saved", async_checkpointer_type=kind).exception()
+    dist.all_reduce(total := torch.ones(1))
+    print(int(total), error)
+elif os.environ["RANK"] == "1":
+    os._exit(9)
 """
 
 
+def test_when_one_ranks_process_dies_the_others_save_fails_at_once_and_the_job_goes_on(tmp_path, stack):
+    (tmp_path / "train.py").write_text(DYING)
+    first = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--nnodes", 2, "train.py")))
+    second = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--join", first.ticket, "train.py")))
+    assert "2 the background process of async_save has ended on rank 1" in first.finish().out
+    assert "2 Checkpoint background process is dead" in second.finish().out
+
+
+@pytest.mark.lab
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("is_launched", [True, False], ids=["p2psync run", "no launcher, and DCP_USE_PREFIX_STORE"])
 def test_every_ranks_state_is_saved_while_training_goes_on(internet, tmp_path, stack, is_launched):
@@ -53,7 +73,8 @@ def test_every_ranks_state_is_saved_while_training_goes_on(internet, tmp_path, s
         first = Launcher(tmp_path, "--nnodes", 2, "--listen", ":7000", "--announce", public, "train.py", site=container)
         stack.callback(first.close)
         with contextlib.closing(Launcher(tmp_path, "--join", first.ticket, "train.py", site=home)) as second:
-            first.finish(), second.finish()
+            # The lab has no DNS, so torch would complain of any name that it looked up.
+            assert "[c10d]" not in first.finish().err + second.finish().err
     else:
         options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT), "DCP_USE_PREFIX_STORE": "1"}}
         first = container.spawn(sys.executable, "train.py", "first", public, stdout=subprocess.PIPE, **options)

@@ -74,6 +74,7 @@ processes = psutil.Process(), psutil.Process().parent()
 store = "127.0.0.1", int(os.environ["MASTER_PORT"])
 ports = [{c.laddr for c in process.net_connections("inet") if c.status == "LISTEN"} for process in processes]
 ports[1].remove(store)
+ports[1].discard(("::1", store[1]))
 ports = list(map(len, ports))
 dist.TCPStore(os.environ["MASTER_ADDR"], store[1]).add("here", 1)
 dist.barrier()
@@ -196,13 +197,21 @@ os.kill(os.getpid(), signal.SIGTERM)
     assert launcher.finish(128 + signal.SIGTERM).out.count(f"[{signal.SIGUSR1:d}, {signal.SIGTERM:d}]") == 2
 
 
+HOLDING_THE_GIL = """
+import ctypes, subprocess
+report(pid=os.getpid())
+report(pid=subprocess.Popen(["sleep", "600"]).pid)
+ctypes.PyDLL(None).sleep(600)
+"""
+
+
 @pytest.mark.heavy
 def test_a_killed_launcher_takes_its_ranks_along_and_is_named_by_the_other(tmp_path, launch):
-    (tmp_path / "train.py").write_text(PRELUDE + "report(pid=os.getpid())\ntime.sleep(600)")
+    (tmp_path / "train.py").write_text(PRELUDE + HOLDING_THE_GIL)
     first = launch("--nnodes", 2, "--stall-timeout", 5, "train.py")
     second = launch("--join", first.ticket, "train.py")
     for launcher in (first, second):
-        launcher.wait_for("pid")
+        launcher.wait_for("pid", 2)
     second.close()
     assert "rank 1) has not answered for 5 s" in first.finish(1).err
     wait_until(lambda: are_gone(line["pid"] for line in reports(first, second)))

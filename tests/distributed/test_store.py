@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import random
+import socket
 
 import psutil
 import pytest
@@ -28,10 +29,20 @@ def listening(port):
 def test_every_machine_has_the_one_store_on_its_loopback_alone_and_only_during_the_job(make_world):
     world = make_world(3)
     ports = [rank.seat.store_port for rank in world.ranks]
-    assert [listening(port) for port in ports] == [["127.0.0.1"]] * 3
+    assert [set(listening(port)) - {"::1"} for port in ports] == [{"127.0.0.1"}] * 3
     assert [dist.TCPStore("127.0.0.1", port).add("count", 1) for port in ports] == [1, 2, 3]
     world.close()
     wait_until(lambda: not any(map(listening, ports)))
+
+
+def test_the_store_works_where_ipv6_is_switched_off(make_world, monkeypatch):
+    def create_server(address, create=socket.create_server, **options):
+        if ":" in address[0]:
+            raise OSError("no such address")
+        return create(address, **options)
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    assert [store.add("count", 1) for store in make_world(2).stores] == [1, 2]
 
 
 def test_a_client_outlasts_broken_lanes(make_world):
@@ -90,7 +101,6 @@ def test_without_a_launcher_the_variables_name_the_store_while_the_group_lasts(m
         assert store.num_keys() == before + 1
     finally:
         dist.destroy_process_group()
-    p2psync.distributed._backend._end_takeovers()  # torch 2.6 does not tell a group that it is destroyed
     assert os.environ["MASTER_ADDR"] == "as it was" and "MASTER_PORT" not in os.environ
 
 
@@ -130,7 +140,7 @@ def test_calls_that_would_keep_the_gil_from_the_node_are_refused_and_the_others_
         store.clone().queue_push("queue", "value")
         assert store.queue_pop("queue") == b"value" and dist.HashStore().list_keys() == []
         for call in (store.list_keys, lambda: store.queue_len("queue")):
-            with pytest.raises(p2psync.SyncError, match="Call it on rank 0"):
+            with pytest.raises(p2psync.SyncError, match="p2psync run"):
                 call()
     finally:
         dist.destroy_process_group()

@@ -10,6 +10,7 @@ import os
 import time
 import traceback
 import warnings
+import weakref
 
 import psutil
 import torch
@@ -149,6 +150,7 @@ def a_group_within_a_machine_is_the_scripts_and_any_other_is_ours():
     assert [(dist.get_backend(group), summed(group)) for group in across] == [("p2psync", RANK % 2 * 2 + 2)] * 2
     assert dist.get_backend() == dist.get_backend(dist.new_group()) == "p2psync"
     dist.monitored_barrier(within[0])
+    assert c10d._get_process_group_store(within[0]).timeout.days == 1  # NCCL's ranks wait for each other there
 
 
 @check
@@ -181,6 +183,17 @@ def groups_within_a_machine_can_be_made_again_under_a_new_default_group():
         dist.init_process_group()
         time.sleep(RANK % 2 / 10)  # the earlier rank would find the other's old address
         assert summed(dist.new_subgroups(2)[0]) == RANK // 2 * 4 + 1
+
+
+@check
+def a_group_within_a_machine_is_destroyed_while_its_thread_frees_a_tensor():
+    weakref.finalize(tensor := torch.ones(1), time.sleep, 0.1)
+    group, _ = dist.new_subgroups(2)
+    time.sleep(RANK % 2 / 10)  # so that the other's call is still under way
+    dist.all_reduce(tensor, group=group, async_op=True)
+    del tensor, group, _
+    dist.destroy_process_group()
+    dist.init_process_group()
 
 
 @check

@@ -93,12 +93,12 @@ class Job:
         except ValueError:
             raise SyncError("this node is already in a job. Call destroy_process_group first.") from None
         self._keys, ticket = contextlib.ExitStack(), ""  # the others have a ticket of the first machine already
+        server.services.register(PULSE, self._serve_pulse)
         if terms.first is None:
             server.services.register(FORWARDING, lambda _, lane: self._forwarder.serve(lane))
-            server.services.register(PULSE, self._serve_pulse)
             self._keys.enter_context(invitations.keeping(server.services))
         else:
-            self._keys.callback(server.services.revoke, key := server.services.invite((SERVICE,)))
+            self._keys.callback(server.services.revoke, key := server.services.invite((SERVICE, PULSE)))
             ticket = format_ticket(network.ticket(key))
         self._own = Join(socket.gethostname(), terms.ranks, ticket, terms.place, terms.machines, terms.restarts)
         self._lobby = Lobby(terms, self._own, say, self._begin) if terms.first is None else None
@@ -167,7 +167,7 @@ class Job:
     async def _host(self) -> None:
         lobby = self._lobby
         assert lobby is not None
-        await self.store.host()
+        await self.store.keep()
         lobby.store_port = self.store.port
         self._is_hosting.set()
         lobby.review()
@@ -183,7 +183,7 @@ class Job:
         while not peer.channel.has_peer:
             await trio.sleep(TICK_S / 5)
         ask_once = functools.cache(functools.partial(peer.tell, self._own))
-        await pulse.dial(self._first, ask_once, functools.partial(self._note_busy, peer))
+        await pulse.dial(peer, self._first, self._note_busy, ask_once)
 
     async def form(self) -> Roster:
         """Wait until every machine has joined, and this one has reached them all."""
@@ -251,7 +251,10 @@ class Job:
                 ticket = parse_ticket(roster.tickets[place])
                 tunnel = functools.partial(forwarding.call_through, self._first, place)
                 dialer = self._network.dialer(ticket, tunnel=tunnel) if place < roster.place else None
-                places[place] = self._add_peer(ticket.public_key or b"", dialer)
+                places[place] = peer = self._add_peer(ticket.public_key or b"", dialer)
+                if dialer is not None:
+                    beat = functools.partial(pulse.dial, peer, dialer, self._note_busy)
+                    self._network.spawn(functools.partial(until, self._closed, beat))
         self._begin(roster, places)
 
     def _begin(self, roster: Roster, places: dict[int, Peer]) -> None:

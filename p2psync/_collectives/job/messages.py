@@ -116,6 +116,8 @@ class Left:
 
     rank: int
     calls: int
+    group: bytes = b""
+    """If it has finished with this group alone."""
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,9 @@ class Operations:
         self._calls_sent: Counter[tuple[int, int]] = Counter()  # by rank and machine
         self._calls_received: Counter[int] = Counter()
         self._blocked: dict[int, Blocked] = {}
-        self._leaving: dict[int, int] = {}
+        self._leaving: dict[int, list[Left]] = {}  # by rank, while some of its calls are still on the way
         self._gone: set[int] = set()
+        self._gone_from: dict[int, bytes] = {}  # the group that a rank left last
         self._lost: dict[int, str] = {}  # by machine
         self._failure = ""
 
@@ -176,7 +177,7 @@ class Operations:
             self._waits.discard(submission)
             submission.on_done(Verdict(operation.error, submission.call.ranks[0]))
         awaited = self._machine.own_ranks & operation.missing
-        if awaited <= self._gone and self._operations.pop(operation.id, None) is not None:
+        if awaited <= self._absentees(operation) and self._operations.pop(operation.id, None) is not None:
             self._ended[operation.id] = None
             if len(self._ended) > _ENDS_REMEMBERED:
                 self._ended.popitem(last=False)
@@ -215,19 +216,18 @@ class Operations:
             for operation in list(self._operations.values()):
                 self._miss_the_gone(operation)
 
-    def leave(self, rank: int) -> None:
-        """One of this machine's ranks will call nothing more."""
+    def leave(self, rank: int, group: bytes = b"") -> None:
+        """One of this machine's ranks will call nothing more, or nothing more on this group."""
         with self._lock:
             if rank not in self._gone:
                 for machine in self._machine.links:
-                    self._tell(machine, Left(rank, self._calls_sent[rank, machine]))
-                self._leaving[rank] = 0
-                self._notice_leaving(rank)
+                    self._tell(machine, Left(rank, self._calls_sent[rank, machine], group))
+                self.receive_left(self._machine.me, Left(rank, 0, group))
 
     def receive_left(self, machine: int, left: Left) -> None:
         self._machine.check_speaker(machine, left.rank)
         with self._lock:
-            self._leaving[left.rank] = left.calls
+            self._leaving.setdefault(left.rank, []).append(left)
             self._notice_leaving(left.rank)
 
     def receive_bye(self, machine: int) -> None:
@@ -237,20 +237,32 @@ class Operations:
                 operation.exchange.recall(machine)
 
     def _notice_leaving(self, rank: int) -> None:
-        if rank in self._leaving and self._calls_received[rank] >= self._leaving[rank]:
-            del self._leaving[rank]
-            self._gone.add(rank)
+        for left in self._leaving.pop(rank, ()):
+            if self._calls_received[rank] < left.calls:
+                self._leaving.setdefault(rank, []).append(left)
+                continue
+            if left.group:
+                self._gone_from[rank] = left.group
+            else:
+                self._gone.add(rank)
             for operation in list(self._operations.values()):
                 self._miss_the_gone(operation)
 
+    def _absentees(self, operation: Operation) -> set[int]:
+        """The ranks that will never make their call."""
+        group = operation.matching and operation.matching.first.group
+        return operation.missing & (self._gone | {rank for rank, left in self._gone_from.items() if left == group})
+
     def _miss_the_gone(self, operation: Operation) -> None:
-        if self._gone and operation.matching is not None and (gone := operation.missing & self._gone):
+        if operation.matching is not None and (gone := self._absentees(operation)):
             call = operation.matching.first
-            self._fail(
-                operation,
+            reason = (
                 f"{name_ranks(gone)} finished without making the call that rank {call.rank} is waiting in, "
-                f"{describe(call)}. Every rank must make the same calls before it ends.",
+                f"{describe(call)}. Every rank must make the same calls before it ends."
+                if gone <= self._gone
+                else f"the background process of async_save has ended on {name_ranks(gone - self._gone)}."
             )
+            self._fail(operation, reason)
         for machine in self._lost.keys() & operation.others:
             self._fail(operation, self._lost[machine])
 

@@ -20,7 +20,7 @@ from torch._C._distributed_c10d import TCPStore
 from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
 from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.tasks import until
-from p2psync._errors import ProtocolError
+from p2psync._errors import ProtocolError, SyncError
 from p2psync._net.sockets import connect, is_readable, receive_exactly, receive_some, send_all, shut_down
 from p2psync._threads import run_sync
 from p2psync._wire.address import Address
@@ -28,6 +28,10 @@ from p2psync._wire.address import Address
 logger = logging.getLogger("p2psync")
 
 HOST = "127.0.0.1"
+# Torch's client asks DNS for the name of the address that it dials, and warns or stalls where there is no answer. This
+# is the only address that libc does not ask about. It leads to ::1.
+_NAMELESS = "::"
+_ACCEPT_AGAIN_S = 0.1
 # What a stream may have under way in each direction.
 WINDOW_BYTES = 1 << 20
 # A new client begins with a magic number and a ping, whose last four bytes must come back. Otherwise it redials.
@@ -105,36 +109,62 @@ class _Stream:
             sock.shutdown(socket.SHUT_WR)
 
 
+async def _copy(source: socket.socket, sink: socket.socket) -> None:
+    with contextlib.suppress(OSError, EOFError):
+        while True:
+            await send_all(sink, await receive_some(source, WINDOW_BYTES))
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
+
+
 class Store:
     """Use it in the trio thread."""
 
     def __init__(self, spawn: Callable[[Callable[[], Awaitable[object]]], object]) -> None:
         self._spawn = spawn
-        self.port = 0
+        self.host, self.port = HOST, 0
+        """For our own clients. Anybody's can dial `HOST`."""
+        self._numbers = itertools.count()
         self._server: TCPStore | None = None
         self._streams: dict[tuple[Peer, int], _Stream] = {}
         self._ended, self._closed = trio.Event(), trio.Event()
         self._reason = ""
         self._oldest: dict[Peer, _Stream] = {}
 
-    async def host(self) -> None:
+    async def keep(self) -> None:
         """On the first machine. Left to itself, torch's server would listen on every interface."""
-        listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
-        self.port = listener.getsockname()[1]
+        listener, *for_us = self._bind(0)
         options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.dup().detach()}
         options["use_libuv"] = torch.__version__ >= "2.8"  # before that, only the older server takes a socket
-        self._spawn(functools.partial(self._listen, listener, None))
-        server = await run_sync(functools.partial(TCPStore, HOST, self.port, **options))  # type: ignore[arg-type]
-        self._server = None if self._ended.is_set() else server
+        self._spawn(functools.partial(self._listen, listener, None, self._ended))  # once torch's server has ended
+
+        async def start() -> None:
+            server = await run_sync(functools.partial(TCPStore, self.host, self.port, **options))  # type: ignore[arg-type]
+            self._server = None if self._ended.is_set() else server
+
+        try:
+            with trio.CancelScope(shield=True):  # the server has a client of its own, which would redial for minutes
+                await until(trio.Event(), start, *(functools.partial(self._accept, each, None) for each in for_us))
+        finally:
+            for each in for_us:
+                self._spawn(functools.partial(self._listen, each, None))
 
     def pass_on(self, first: Peer, port: int) -> None:
         """On the others. Scripts hand rank 0's port around, so each machine takes the same one if that is free."""
         try:
-            listener = socket.create_server((HOST, port), backlog=socket.SOMAXCONN)
+            listeners = self._bind(port)
         except OSError:
-            listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
-        self.port = listener.getsockname()[1]
-        self._spawn(functools.partial(self._listen, listener, first))
+            listeners = self._bind(0)
+        for listener in listeners:
+            self._spawn(functools.partial(self._listen, listener, first))
+
+    def _bind(self, port: int) -> list[socket.socket]:
+        listeners = [socket.create_server((HOST, port), backlog=socket.SOMAXCONN)]
+        self.port = listeners[0].getsockname()[1]
+        with contextlib.suppress(OSError):  # IPv6 is switched off, or the port is taken there
+            listeners.append(socket.create_server(("::1", self.port), family=socket.AF_INET6, backlog=socket.SOMAXCONN))
+            self.host = _NAMELESS
+        return listeners
 
     def receive(self, peer: Peer, message: Sent | Taken) -> None:
         key = peer, message.stream
@@ -165,43 +195,54 @@ class Store:
         self._server = None
         self._closed.set()
 
+    async def _connect(self) -> socket.socket:
+        (sock := await connect(Address(HOST, self.port))).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
+
     async def _serve(self, key: tuple[Peer, int]) -> None:
         try:
-            sock = await connect(Address(HOST, self.port))
+            sock = await self._connect()
         except Exception as error:
             logger.warning("A client on %s cannot be connected to the job's store: %s", key[0].label, error)
             return key[0].tell(Sent(key[1], 0, b""))
         with sock:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._streams[key].carry(sock)
         del self._streams[key]
 
-    async def _listen(self, listener: socket.socket, first: Peer | None) -> None:
-        """On the first machine, it takes over when torch's server has ended."""
-
+    async def _listen(self, listener: socket.socket, first: Peer | None, after: trio.Event | None = None) -> None:
         async def accept() -> None:
-            if first is None:
-                await self._ended.wait()
-            listener.setblocking(False)
-            for number in itertools.count():
-                await trio.lowlevel.wait_readable(listener)
-                with contextlib.suppress(BlockingIOError, ConnectionError):
-                    attend = functools.partial(self._attend, listener.accept()[0], first, number)
-                    self._spawn(functools.partial(until, self._closed, attend))
+            if after is not None:
+                await after.wait()
+            await self._accept(listener, first)
 
         with listener:
             await until(self._closed, accept)
 
-    async def _attend(self, sock: socket.socket, first: Peer | None, number: int) -> None:
+    async def _accept(self, listener: socket.socket, first: Peer | None) -> None:
+        listener.setblocking(False)
+        async with trio.open_nursery() as nursery:
+            while True:
+                await trio.lowlevel.wait_readable(listener)
+                try:
+                    nursery.start_soon(self._attend, listener.accept()[0], first)
+                except OSError:  # such as no descriptor
+                    await trio.sleep(_ACCEPT_AGAIN_S)
+
+    async def _attend(self, sock: socket.socket, first: Peer | None) -> None:
         """Once the store has ended, a client is cut off at its next request."""
         is_unanswered = False
-        with sock, contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError):
+        with sock, contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError, SyncError):
             stack.callback(shut_down, sock)
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if first is None or self._ended.is_set():
+            if self._ended.is_set():
                 await send_all(sock, (await receive_exactly(sock, _GREETING_BYTES))[-4:])
+            elif first is None:
+                server = stack.enter_context(await self._connect())
+                there, back = functools.partial(_copy, sock, server), functools.partial(_copy, server, sock)
+                return await until(self._ended, back, there)
             else:
+                number = next(self._numbers)
                 stream = self._streams[first, number] = _Stream(first, number)
                 stack.callback(self._streams.pop, (first, number))
                 await until(self._ended, functools.partial(stream.carry, sock))

@@ -17,7 +17,7 @@ from p2psync._requests import Requests
 from p2psync._staging import Stager
 from p2psync.distributed._client import JobClient
 from p2psync.distributed._launcher.arena import IDLE_S, Arena, Block
-from p2psync.distributed._launcher.pipe import Await, Done, Fail, Pipe, Share, Submit, Unshare, Welcome
+from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Pipe, Share, Submit, Unshare, Welcome
 
 
 class RemoteClient(JobClient):
@@ -35,7 +35,7 @@ class RemoteClient(JobClient):
         self.has_called, self._is_lost = False, threading.Event()
         for work in (self._listen, self._trim):
             threading.Thread(target=work, name="p2psync launcher", daemon=True).start()
-        self._connect_store(welcome.store_port)
+        self._take_store(welcome.store_host, welcome.store_port)
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
         block = self._arena.allocate(size, device)
@@ -58,6 +58,9 @@ class RemoteClient(JobClient):
 
     def earlier_sample(self, name: str, data: bytes) -> bytes:
         return self._requests.call(lambda id_: self._pipe.send(Compare(id_, name, data))).data
+
+    def leave_group(self, group: bytes) -> None:
+        self._pipe.send(Leave(group))
 
     def fail(self, reason: str) -> None:
         self._pipe.send(Fail(reason))

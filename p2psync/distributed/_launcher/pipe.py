@@ -20,6 +20,7 @@ class Welcome:
 
     rank: int
     machine_of: tuple[int, ...]
+    store_host: str
     store_port: int
 
 
@@ -64,13 +65,20 @@ class Done:
 
 
 @dataclass(frozen=True)
+class Leave:
+    """The rank will make no more calls on this group."""
+
+    group: bytes
+
+
+@dataclass(frozen=True)
 class Fail:
     """The rank cannot keep in step with the others."""
 
     reason: str
 
 
-Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Fail | Unknown
+Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Leave | Fail | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 

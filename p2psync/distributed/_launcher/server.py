@@ -19,7 +19,7 @@ from p2psync._collectives.job.operation import Submission
 from p2psync._errors import SyncError
 from p2psync._net.sockets import shut_down
 from p2psync.distributed._launcher import arena
-from p2psync.distributed._launcher.pipe import Await, Done, Fail, Message, Pipe, Share, Submit, Unshare, Welcome
+from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Message, Pipe, Share, Submit, Unshare, Welcome
 
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
@@ -71,7 +71,7 @@ class RankServer:
         # Each answers a request, of which the rank bounds the number. A rank that is stopped then holds up no lane.
         answers, pipe, shared = _Answers(), Pipe(sock), dict[int, memoryview]()
         try:
-            answers.put(Welcome(rank, self._job.machine_of, self._job.store.port))
+            answers.put(Welcome(rank, self._job.machine_of, self._job.store.host, self._job.store.port))
             threading.Thread(target=_send_all, args=[pipe, answers], name="p2psync rank", daemon=True).start()
             while True:
                 self._handle(rank, pipe.receive(), shared, answers)
@@ -102,6 +102,8 @@ class RankServer:
                 del shared[segment]
             case Compare(id_, name, data):
                 self._job.compare(name, data, lambda earlier: answers.put(Done(id_, data=earlier)))
+            case Leave(group):
+                self._job.operations.leave(rank, group)
             case Fail(reason):
                 self._job.fail(SyncError(reason))
 

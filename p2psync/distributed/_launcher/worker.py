@@ -69,10 +69,9 @@ def main() -> None:
     is_module = sys.argv[1 + allow_drift] == "-m"
     del sys.argv[: 1 + allow_drift + is_module]
     address = os.environ.pop(ADDRESS_VARIABLE)
-    # A launcher that was killed could not end this rank's own process group.
     client = RemoteClient(address, functools.partial(os.killpg, 0, signal.SIGKILL))
     _backend.intercept(client, allow_drift=allow_drift)
-    _for_good.enter_context(adopting_savers(lambda: address))
+    _for_good.enter_context(adopting_savers(client, lambda: address))
     threading.Thread(target=_refuse_launchers, args=[client], name="p2psync launcher", daemon=True).start()
     _run_as_main(sys.argv[0], is_module=is_module)
 
