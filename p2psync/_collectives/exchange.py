@@ -77,6 +77,9 @@ class Reduction(abc.ABC, Generic[Member]):
         """Keep what the reducer has passed on."""
 
 
+_Outgoing = tuple[Address, Reduction[Member], Payload]
+
+
 class _Cell(NamedTuple, Generic[Member]):
     address: Address
     reduction: Reduction[Member]
@@ -109,8 +112,8 @@ class Exchange(Generic[Member]):
         self._early: list[tuple[Member, Address, memoryview]] = []
         self._opened: set[Member] = set()
         self._dropped: set[Member] = set()
-        self._held: defaultdict[Member, list[tuple[Address, Reduction[Member], Payload]]] = defaultdict(list)
-        self._early_sent: defaultdict[Member, int] = defaultdict(int)
+        self._held: defaultdict[Member, list[_Outgoing[Member]]] = defaultdict(list)
+        self._early_sent: defaultdict[Member, list[_Outgoing[Member]]] = defaultdict(list)
         self._early_received: defaultdict[Member, int] = defaultdict(int)
         self._unconfirmed: defaultdict[Member, int] = defaultdict(int)
 
@@ -158,16 +161,19 @@ class Exchange(Generic[Member]):
             if self._me in reduction.reducers:
                 self._add(self._me, address, share)
 
-    def open(self, member: Member) -> None:
-        """Word has come that it has begun, so nothing more is held back from it."""
+    def open(self, member: Member, *, again: bool = False) -> None:
+        """Word has come that it has begun, so nothing more is held back. Once, it may have the early chunks `again`."""
         with self._lock:
-            self._opened.add(member)
-            for chunk in self._stop_holding(member):
+            held = self._stop_holding(member)
+            for chunk in self._early_sent.pop(member, []) if again else ():
+                self._send(member, *chunk)
+            for chunk in held:
                 self._transmit(member, *chunk)
 
-    def _stop_holding(self, member: Member) -> list[tuple[Address, Reduction[Member], Payload]]:
-        if sent := self._early_sent.pop(member, 0):
-            self._links[member].early_sent -= sent
+    def _stop_holding(self, member: Member) -> list[_Outgoing[Member]]:
+        if member not in self._opened and member in self._early_sent:
+            self._links[member].early_sent -= sum(len(data) for *_, data in self._early_sent[member])
+        self._opened.add(member)
         return self._held.pop(member, [])
 
     def _send(self, receiver: Member, address: Address, reduction: Reduction[Member], data: Payload) -> None:
@@ -180,7 +186,7 @@ class Exchange(Generic[Member]):
                 if (link := self._links[receiver]).early_sent + len(data) > link.allowance:
                     return self._held[receiver].append((address, reduction, data))
                 link.early_sent += len(data)
-                self._early_sent[receiver] += len(data)
+                self._early_sent[receiver].append((address, reduction, data))
             self._transmit(receiver, address, reduction, data)
 
     def _transmit(self, receiver: Member, address: Address, reduction: Reduction[Member], data: Payload) -> None:
@@ -288,10 +294,11 @@ class Exchange(Generic[Member]):
         """Let go of the buffers. What has been sent still travels, and a fold that is under way still ends."""
         with self._lock:
             self._is_closed, self._on_change = True, _ignore
-            self._reductions, self._cells, self._due = {}, {}, []
             self._forget_early(list(self._early_received))
             for member in [*self._early_sent, *self._held]:
                 self._stop_holding(member)
+            self._reductions, self._cells, self._due = {}, {}, []
+            self._early_sent.clear()
 
     def _forget_early(self, senders: Iterable[Member]) -> None:
         for sender in senders:

@@ -1,5 +1,6 @@
 """Real exchanges whose chunks arrive in any order, without sockets."""
 
+import functools
 import threading
 from dataclasses import dataclass
 
@@ -61,13 +62,13 @@ def test_shares_count_once_whoever_begins_first_and_whoever_fails(count, is_divi
     exchanges = [Exchange(b"id", me, links[me], threading.RLock()) for me in members]
     reducers = [[index % count] if is_divided else members for index in range(CHUNKS)]
     chunks = [{Address(0, index): Who(me, members, each) for index, each in enumerate(reducers)} for me in members]
-    lacking = {me: [] for me in members}
+    lacking, has_no_room = {me: [] for me in members}, rng.random() < 0.5
 
     def begin(me):
         early = exchanges[me].begin(chunks[me], lambda address: bytes(address), lambda: None)
         steps.extend((exchanges[me].deliver, *chunk) for chunk in early)
         steps.extend((exchanges[me].contribute, address) for address in chunks[me])
-        steps.extend((exchanges[other].open, me) for other in links[me])
+        steps.extend((functools.partial(exchanges[other].open, again=has_no_room), me) for other in links[me])
         if one_fails and me:
             steps.append((drop, me))
 
@@ -76,7 +77,8 @@ def test_shares_count_once_whoever_begins_first_and_whoever_fails(count, is_divi
         steps.append((exchanges[me].go_on,))
 
     def arrive(ends, head, payload, on_delivered):
-        if slot := exchanges[ends[1]].accept(ends[0], Address(*head), len(payload)):
+        is_kept = exchanges[ends[1]].has_begun or not has_no_room
+        if is_kept and (slot := exchanges[ends[1]].accept(ends[0], Address(*head), len(payload))):
             slot.buffer[:] = payload
             steps.append((slot.on_filled,))
         if on_delivered:

@@ -11,9 +11,11 @@ import torch
 
 from p2psync._collectives.averaging.chunks import Exact, Round, TensorPart, cut
 from p2psync._collectives.averaging.member import Member
+from p2psync._collectives.averaging.messages import Begun, Values, encode
 from p2psync._collectives.averaging.progress import Outcome, verdict
-from p2psync._collectives.exchange import CHUNK_BYTES
+from p2psync._collectives.exchange import CHUNK_BYTES, MAX_EARLY_BYTES
 from p2psync._node import api
+from tests.support import wait_until
 
 PART = 1 << 17
 
@@ -30,20 +32,20 @@ class Group:
     def _dialer(self, name, other):
         return self.cores[name].dialer(self.cores[other].ticket(self.members[other].grant(name)))
 
-    def average(self, tensors, timeout=None, delays=None, **each):
+    def average(self, tensors, timeout=None, before=lambda number: None, **each):
         """A member whose tensor is None stays away. `each` has every member's value for a field of its round."""
-        round_id = secrets.token_bytes(16)
+        round_id, names = secrets.token_bytes(16), list(self.cores)[: len(tensors)]
 
         def take_part(name, tensor):
-            spans = [cut(map(TensorPart, span.split(PART))) for span in tensor.chunk(len(self.cores))]
-            round_ = Round(round_id, name, dict(zip(self.cores, spans, strict=True)), 1.0, 1, Exact(), timeout, timeout)
+            spans = [cut(map(TensorPart, span.split(PART))) for span in tensor.chunk(len(names))]
+            round_ = Round(round_id, name, dict(zip(names, spans, strict=True)), 1.0, 1, Exact(), timeout, timeout)
             round_ = dataclasses.replace(round_, **{field: values[int(name)] for field, values in each.items()})
-            time.sleep(delays[int(name)] if delays else 0)  # the lateness itself
+            before(int(name))
             self.cores[name].run(functools.partial(self.members[name].average, round_, outcome := Outcome()))
             return outcome
 
         with concurrent.futures.ThreadPoolExecutor(len(tensors)) as pool:
-            pairs = [pair for pair in zip(self.cores, tensors, strict=True) if pair[1] is not None]
+            pairs = [pair for pair in zip(names, tensors, strict=True) if pair[1] is not None]
             return [call.result() for call in [pool.submit(take_part, *pair) for pair in pairs]]
 
 
@@ -121,6 +123,51 @@ def test_a_fault_in_the_arithmetic_ends_the_round_with_that_error(make_node):
         Group([make_node(), make_node()]).average(gradients(2, 1000), coding=[Broken(), Exact()])
 
 
+def fill_the_room():
+    return [(Values(b"r", b"", 1.0, 0, n), bytes(CHUNK_BYTES)) for n in range(MAX_EARLY_BYTES // CHUNK_BYTES)]
+
+
+def make_up_rounds():
+    return [(Begun(secrets.token_bytes(16)), b"") for _ in range(100)]
+
+
+@pytest.mark.parametrize("mischief", [fill_the_room, make_up_rounds])
+def test_a_stranger_cannot_get_a_member_dropped_that_begins_early(make_node, mischief):
+    group = Group([make_node(compression="off") for _ in range(3)])
+    mean, early = torch.stack(tensors := gradients(2)).mean(0), group.members[b"1"]._partners
+
+    async def meddle():
+        (partner := group.members[b"2"]._partner(b"0")).use()
+        partner.dial()
+        for head, payload in mischief():
+            partner.channel.send(encode(head), payload)
+        await partner.channel.flush()
+
+    def let_the_other_go_first(number):
+        if number == 0:
+            wait_until(lambda: b"0" in early and early[b"0"].channel.outbox.carried >= mean.nbytes / 2)
+            group.cores[b"2"].run(meddle)
+
+    group.cores[b"2"].run(meddle)
+    outcomes = group.average(tensors, timeout=60, before=let_the_other_go_first)
+    assert [figures.error for outcome in outcomes for figures in outcome.members.values()] == [None, None]
+    torch.testing.assert_close(tensors, [mean, mean])
+
+
+def test_shares_that_never_finish_arriving_keep_their_room_after_their_round(make_node):
+    group = Group([make_node(), make_node()])
+    member = group.members[b"0"]
+
+    async def begin_shares():
+        partner, slots = member._partner(b"1"), []
+        for number in range(2 * MAX_EARLY_BYTES // CHUNK_BYTES):
+            head = encode(Values(b"%d" % number, b"", 1.0, 0, 0))
+            slots.append(member._accept(b"1", partner, head, CHUNK_BYTES))
+        return sum(len(slot.buffer) for slot in slots if slot)
+
+    assert group.cores[b"0"].run(begin_shares) == MAX_EARLY_BYTES
+
+
 def test_parts_are_cut_into_chunks_as_the_protocol_says():
     half = CHUNK_BYTES // 8
     sizes = [half, half, 1, 0, 3 * half, 5]
@@ -153,8 +200,12 @@ def test_a_member_is_given_up_when_the_manual_says(has_begun, is_silent, lanes, 
 def test_a_crowd_that_closes_its_lanes_after_each_round_loses_no_early_share(make_node, monkeypatch):
     monkeypatch.setattr("p2psync._collectives.averaging.member._CROWD", 2)
     group = Group([make_node() for _ in range(4)])
+
+    def be_late(round_, number):
+        time.sleep(0.03 * ((round_ + number) % 4) * (round_ % 3))
+
     for round_ in range(12):
         mean = torch.stack(tensors := gradients(4, 1 << 19)).mean(0)
-        outcomes = group.average(tensors, delays=[0.03 * ((round_ + n) % 4) * (round_ % 3) for n in range(4)])
+        outcomes = group.average(tensors, before=functools.partial(be_late, round_))
         assert [figures.error for outcome in outcomes for figures in outcome.members.values()] == [None] * 12
         torch.testing.assert_close(tensors, [mean] * 4)

@@ -14,8 +14,8 @@ from p2psync._collectives.averaging import messages
 from p2psync._collectives.averaging.chunks import Round
 from p2psync._collectives.averaging.messages import Begun, Left, Values
 from p2psync._collectives.averaging.partner import Partner
-from p2psync._collectives.averaging.progress import Outcome, Progress
-from p2psync._collectives.exchange import FLIGHT_BYTES, MAX_EARLY_BYTES
+from p2psync._collectives.averaging.progress import Outcome, Progress, Room
+from p2psync._collectives.exchange import FLIGHT_BYTES
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import Lane
 from p2psync._net.network import Network
@@ -29,10 +29,10 @@ _FORMER_PARTNER_S = 45.0
 _CROWD = 16
 # One averager's part of the lanes that a node admits from its peers.
 _LANES = 60
-# Beyond this many peers, the one that was met longest ago is forgotten, and has to be introduced again.
-_GRANTS_KEPT = 1024
-# So many rounds that have yet to begin here are kept, and as many that are over.
-_ROUNDS_REMEMBERED = 64
+# So many peers are remembered, so many rounds that have yet to begin here, and so many that are over.
+_REMEMBERED = 1024
+# A member is in one round at a time, though word of its last may come late.
+_ROUNDS_AHEAD = 4
 
 
 class Member:
@@ -52,9 +52,9 @@ class Member:
         self._service = service
         self._network, self._server, self._stager, self._settings = network, server, stager, settings
         self._is_expecting, self._dialer_for = is_expecting, dialer_for
-        self._lock = threading.RLock()
+        self._lock, self._room = threading.RLock(), Room()
         self._rounds: dict[bytes, Progress] = {}
-        self._past: collections.deque[bytes] = collections.deque(maxlen=_ROUNDS_REMEMBERED)
+        self._past: collections.deque[bytes] = collections.deque(maxlen=_REMEMBERED)
         self._partners: dict[bytes, Partner] = {}
         self._grants: dict[bytes, bytes] = {}  # the one that was met last comes last
         server.services.register(service, self._serve, grants_only=True)
@@ -63,7 +63,7 @@ class Member:
         """A key that opens no state. Lanes under it speak for this member, whom the caller has authenticated."""
         services = self._server.services
         self._grants[member] = key = self._grants.pop(member, None) or services.grant(self._service, member)
-        if len(self._grants) > _GRANTS_KEPT:
+        if len(self._grants) > _REMEMBERED:
             services.revoke(self._grants.pop(former := next(iter(self._grants))))
             self._part_from(former)
         return key
@@ -82,7 +82,8 @@ class Member:
 
     def _part_from(self, member: bytes) -> None:
         with self._lock:
-            if member in self._partners and not self._partners[member].in_use:
+            is_needed = any(progress.needs(member) for progress in self._rounds.values())
+            if member in self._partners and not (is_needed or self._partners[member].channel.in_use):
                 self._partners.pop(member).close()
 
     def _accept(self, member: bytes, partner: Partner, data: bytes, size: int) -> Slot | None:
@@ -92,31 +93,27 @@ class Member:
         with self._lock:
             if self._partners.get(member) is not partner:  # unconfirmed, the message will come again on a new channel
                 raise ConnectionAbortedError
-            progress = self._find(head.round)
-            if progress is not None and not (progress.exchange.has_begun or self._has_room(size)):
-                progress.dismiss(member)
-            if progress is not None and progress.admits(member):
+            if (progress := self._find(head.round, member)) is not None and progress.admits(member):
                 return progress.accept(member, partner, head, size)
-        if not isinstance(head, Left):
-            partner.tell(Left(head.round))
+        if isinstance(head, Begun):  # which it repeats until it has an answer
+            partner.tell(Left(head.round), Left)
         return None
 
-    def _has_room(self, size: int) -> bool:
-        """Until a round begins anybody may be a member, so all together get no more room than one."""
-        return sum(each.link.early_received for each in list(self._partners.values())) + size <= MAX_EARLY_BYTES
-
-    def _find(self, round_id: bytes) -> Progress | None:
+    def _find(self, round_id: bytes, member: bytes) -> Progress | None:
         """None if the round is over here, or will never be. Hold the lock."""
         if round_id not in self._rounds and round_id not in self._past and self._is_expecting(round_id):
-            self._rounds[round_id] = Progress(round_id, self._lock)
+            self._rounds[round_id] = Progress(round_id, self._lock, self._room, member)
         if (progress := self._rounds.get(round_id)) is None or not progress.exchange.has_begun:
             self._forget_unexpected()
         return self._rounds.get(round_id)
 
     def _forget_unexpected(self) -> None:
-        waiting = [round_id for round_id, progress in self._rounds.items() if not progress.exchange.has_begun]
-        for later, round_id in enumerate(reversed(waiting)):
-            if later >= _ROUNDS_REMEMBERED or not self._is_expecting(round_id):
+        """A peer that makes up rounds pushes out only its own."""
+        ahead = collections.Counter[bytes]()
+        waiting = [pair for pair in self._rounds.items() if not pair[1].exchange.has_begun]
+        for later, (round_id, progress) in enumerate(reversed(waiting)):
+            ahead[progress.first] += 1
+            if later >= _REMEMBERED or ahead[progress.first] > _ROUNDS_AHEAD or not self._is_expecting(round_id):
                 self._end(round_id)
 
     def _end(self, round_id: bytes) -> None:
@@ -140,7 +137,7 @@ class Member:
             partner.link.allowance = FLIGHT_BYTES // len(partners)
         memory = self._stager.allocate(sum(chunk.nbytes for chunk in round_.spans[round_.me]))
         with self._lock:
-            progress = self._rounds.setdefault(round_.id, Progress(round_.id, self._lock))
+            progress = self._rounds.setdefault(round_.id, Progress(round_.id, self._lock, self._room, round_.me))
             progress.begin(round_, partners, memory, outcome)
             self._forget_unexpected()
 

@@ -13,6 +13,8 @@ class Begun:
     """The sender has begun the round. It says so several times a second, until the receiver has begun too."""
 
     round: bytes
+    again: bool = False
+    """It had no room for some of the shares that came before it began, and wants those once more."""
 
 
 @dataclass(frozen=True)

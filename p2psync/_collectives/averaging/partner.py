@@ -57,11 +57,6 @@ class Partner:
             self._dialling.cancel()
         self._dialer.close()
 
-    @property
-    def in_use(self) -> bool:
-        """By a round, which may have yet to begin here."""
-        return self._users > 0 or self.link.early_received > 0
-
     def use(self) -> None:
         """Until `release`, the channel measures the member's silence."""
         self._users += 1
@@ -72,6 +67,9 @@ class Partner:
         self.channel.in_use, self.used_at = self._users > 0, trio.current_time()
 
     def tell(self, head: messages.Head, tag: object = None) -> None:
+        """It replaces the last one with this tag, so what is said over and over does not pile up."""
+        if tag is not None:
+            self.channel.cancel(tag)
         self.channel.send(messages.encode(head), tag=tag)
 
     def busiest_path(self) -> str | None:

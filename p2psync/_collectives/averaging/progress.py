@@ -6,6 +6,8 @@ import contextlib
 import functools
 import itertools
 import math
+import mmap
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -19,7 +21,7 @@ from p2psync._collectives.averaging.chunks import Round
 from p2psync._collectives.averaging.means import ME, Tensors, means_of
 from p2psync._collectives.averaging.messages import Begun, Left, Values
 from p2psync._collectives.averaging.partner import Partner
-from p2psync._collectives.exchange import Address, Exchange, Link
+from p2psync._collectives.exchange import MAX_EARLY_BYTES, Address, Exchange, Link
 from p2psync._errors import ProtocolError, naming
 from p2psync._text import printable
 from p2psync._threads import Stop, run_sync, stoppable
@@ -67,14 +69,34 @@ def verdict(
     return f"it fell silent for {limit:g} s." if quiet >= limit else None
 
 
+class Room:
+    """The memory of early shares. Until a round begins anybody may be a member, so all together get as much as one.
+
+    A share counts for as long as its memory lives, which a message that is never finished does beyond its round.
+    """
+
+    def __init__(self) -> None:
+        self._left, self._freed = MAX_EARLY_BYTES, list[int]()
+
+    def fits(self, size: int) -> bool:
+        while self._freed:
+            self._left += self._freed.pop()
+        return size <= self._left
+
+    def count(self, buffer: memoryview) -> None:
+        self._left -= (cost := max(len(buffer), mmap.PAGESIZE))
+        weakref.finalize(buffer, self._freed.append, cost)
+
+
 class Progress:
     """It exists from the first word of the round, and until every member has its answers or is given up.
 
     Hold the lock for the methods that are not async.
     """
 
-    def __init__(self, round_id: bytes, lock: AbstractContextManager[object]) -> None:
-        self._id, self._lock = round_id, lock
+    def __init__(self, round_id: bytes, lock: AbstractContextManager[object], room: Room, first: bytes) -> None:
+        """`first` is the member that has spoken of it first."""
+        self._id, self._lock, self._room, self.first = round_id, lock, room, first
         self._links: dict[bytes, Link] = {}
         self.exchange = Exchange(round_id, ME, self._links, lock)
         self.over = trio.Event()
@@ -84,6 +106,7 @@ class Progress:
         self._unsent: dict[bytes, Iterator[Address]] = {}
         self._heads: dict[bytes, Values] = {}
         self._begun_at: dict[bytes, int] = {}
+        self._turned_away: set[bytes] = set()  # for want of room
         self._reasons: dict[bytes, str] = {}  # for those that are out
         self._refusals: dict[bytes, str] = {}
         self._errors: list[Exception] = []  # this member's own
@@ -91,7 +114,11 @@ class Progress:
     def admits(self, member: bytes) -> bool:
         return member in self._partners or not (self.exchange.has_begun or member in self._reasons)
 
-    def dismiss(self, member: bytes, reason: str = "") -> None:
+    def needs(self, member: bytes) -> bool:
+        """Its channel, before the round begins. Of a message that is partly confirmed, a new one would get the rest."""
+        return not self.exchange.has_begun and member in self._links and member not in self._reasons
+
+    def _dismiss(self, member: bytes, reason: str) -> None:
         self._reasons.setdefault(member, reason or "it has left the round, or has gone on without this one.")
         if not self.exchange.has_begun:
             self.exchange.drop(member)
@@ -99,28 +126,34 @@ class Progress:
     def accept(self, member: bytes, partner: Partner, head: Begun | Values | Left, size: int) -> Slot | None:
         self._links[member] = partner.link
         if isinstance(head, Left):
-            self.dismiss(member, head.reason and f"it refused what this peer sent: {printable(head.reason, 400)}")
+            self._dismiss(member, head.reason and f"it refused what this peer sent: {printable(head.reason, 400)}")
             return None
         self._begun_at.setdefault(member, self._ticks)
-        self.exchange.open(member)
-        if isinstance(head, Values):
-            with self._blaming(member):
-                self._heads.setdefault(member, head)
+        self.exchange.open(member, again=isinstance(head, Begun) and head.again)
+        if isinstance(head, Begun):
+            return None
+        with self._blaming(member):
+            self._heads.setdefault(member, head)
+            if self.exchange.has_begun:
                 self._check(member)
-                if slot := self.exchange.accept(member, Address(head.span, head.chunk), size):
-                    return Slot(slot.buffer, functools.partial(self._take, member, head.span, slot.on_filled))
+            elif not self._room.fits(size):
+                self._turned_away.add(member)
+                return None
+            if slot := self.exchange.accept(member, Address(head.span, head.chunk), size):
+                if not self.exchange.has_begun:
+                    self._room.count(slot.buffer)
+                return Slot(slot.buffer, functools.partial(self._take, member, head.span, slot.on_filled))
         return None
 
     def _check(self, member: bytes) -> None:
         if not 0 <= (head := self._heads[member]).weight < math.inf:
             raise ProtocolError("the peer's weight is invalid.")
-        if self.exchange.has_begun and head.layout != self._round.layout:
+        if head.layout != self._round.layout:
             raise ProtocolError("the peer cuts the tensors into other parts. Give all peers the same compression.")
 
     def _take(self, member: bytes, span: int, deliver: Callable[[], object]) -> None:
         """On a lane's thread. Each answer makes room for another share."""
         with self._blaming(member):
-            self._check(member)
             deliver()
             if self.exchange.has_begun and span != self._own_span:
                 self._send_next(member)
@@ -137,7 +170,7 @@ class Progress:
         except ProtocolError as error:
             with self._lock:
                 self._refusals.setdefault(member, str(error)[:1000])
-                self.dismiss(member, str(naming("it", error)))
+                self._dismiss(member, str(naming("it", error)))
         except Exception as error:
             self._errors.append(error)
 
@@ -152,9 +185,12 @@ class Progress:
                 self._partners[member], self._links[member] = partners[member], partners[member].link
                 self._unsent[member] = iter([Address(span, index) for index in range(len(own))])
                 partners[member].use()
-                partners[member].tell(Begun(self._id), (self._id, Begun))
+                partners[member].tell(Begun(self._id, member in self._turned_away), (self._id, Begun))
         for stranger in self._links.keys() - self._partners.keys():
             self.exchange.drop(stranger)
+        for member in self._heads:
+            with self._blaming(member):
+                self._check(member)
         review = functools.partial(trio.lowlevel.current_trio_token().run_sync_soon, self._review)
         self._early = self.exchange.begin(means_of(self._tensors, memory), functools.partial(_head_of, round_), review)
 
@@ -248,7 +284,6 @@ class Progress:
         if self._round.spans[member]:
             partner.dial()
         if self._ticks and member not in self._begun_at:  # it answers if it has given the round up
-            partner.channel.cancel((self._id, Begun))  # the last one, if it has found no lane
             partner.tell(Begun(self._id), (self._id, Begun))
 
     def _go_without(self, member: bytes, reason: str) -> None:
@@ -268,8 +303,7 @@ class Progress:
             partner = self._partners.pop(member)
             self._unsent.pop(member)
             self.exchange.drop(member)
-        partner.channel.cancel((self._id, Begun))
-        partner.tell(Left(self._id, self._refusals.get(member, "")))
+        partner.tell(Left(self._id, self._refusals.get(member, "")), (self._id, Begun))
         partner.release()
 
     def close(self) -> None:
