@@ -60,16 +60,25 @@ void combine_integers(Op op, Block<T>& total, const Block<T>& next) {
   if (op == Op::kXor) each(total, next, [](T a, T b) { return a ^ b; });
 }
 
-// For a mean, `part` is the next share's part of the weight so far. Equal shares have themselves as their
-// mean.
+// `part` is the next share's part of the weight so far. Equal shares have themselves as their mean, also
+// infinities and negative zeros.
+template <class T>
+void combine_mean(double part, Block<T>& total, const Block<T>& next) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  const T forth = static_cast<T>(part), back = static_cast<T>(1 - part);
+  const auto unless_equal = [](T a, T b, T mean) {
+    return bit_cast<T>(choose(a == b, bit_cast<Bits>(a), bit_cast<Bits>(mean)));
+  };
+  if (part < 0.5) each(total, next, [=](T a, T b) { return unless_equal(a, b, a + (b - a) * forth); });
+  if (part >= 0.5) each(total, next, [=](T a, T b) { return unless_equal(a, b, b - (b - a) * back); });
+}
+
 template <class T>
 void combine_floats(Op op, Kind kind, double part, Block<T>& total, const Block<T>& next) {
-  const T forth = static_cast<T>(part), back = static_cast<T>(1 - part);
   if (op == Op::kSum) each(total, next, [](T a, T b) { return a + b; });
   if (op == Op::kMin) each(total, next, [](T a, T b) { return (b < a) | (b != b) ? b : a; });
   if (op == Op::kMax) each(total, next, [](T a, T b) { return (b > a) | (b != b) ? b : a; });
-  if (op == Op::kMean && part < 0.5) each(total, next, [forth](T a, T b) { return a + (b - a) * forth; });
-  if (op == Op::kMean && part >= 0.5) each(total, next, [back](T a, T b) { return b - (b - a) * back; });
+  if (op == Op::kMean) combine_mean(part, total, next);
   if (op == Op::kProduct && kind == Kind::kReal) each(total, next, [](T a, T b) { return a * b; });
   for (size_t i = 0; op == Op::kProduct && kind == Kind::kComplex && i < kBlock; i += 2) {
     // Volatile, since GCC's vectoriser fuses this pattern's multiplications whatever -ffp-contract says.

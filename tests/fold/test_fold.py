@@ -95,7 +95,9 @@ def test_a_mean_is_weighted_and_leaves_equal_values_as_they_are(name):
     shares = list(torch.randn(4, 1001, generator=torch.Generator().manual_seed(0)).to(dtype))
     want = sum(weight * share.double() for weight, share in zip(weights, shares, strict=True)) / sum(weights)
     assert_same(fold("MEAN", shares, weights=weights), want, exact=False)
-    assert torch.equal(fold("MEAN", shares[:1] * 4, weights=weights), shares[0])
+    shares[0][:3] = torch.tensor([torch.inf, -torch.inf, -0.0])
+    for count in (2, 3, 4):
+        assert raw(fold("MEAN", shares[:1] * count, weights=weights[:count])) == raw(shares[0])
 
 
 def test_narrow_floats_are_rounded_once():
