@@ -14,7 +14,7 @@ from p2psync._channel.dispatch import Dispatcher
 from p2psync._channel.health import SILENT_S, TICK_S
 from p2psync._channel.inbox import Accept, Inbox
 from p2psync._channel.lane_count import FAR_S, MAX_WITHOUT_BBR, NEAR_S
-from p2psync._channel.outbox import Loan, Outgoing
+from p2psync._channel.outbox import FIRST_FLIGHT, Loan, Outgoing
 from p2psync._channel.steering import Steering
 from p2psync._channel.traffic import Traffic
 from p2psync._channel.worker import Worker
@@ -54,7 +54,7 @@ class Channel:
         Unless the channel `outlives_peer`, it turns away lanes from a channel that the peer has made in place of the
         first.
         """
-        self._dispatcher = dispatcher = Dispatcher(settings.compression, self._stop_dozing)
+        self._dispatcher = dispatcher = Dispatcher(settings.compression, self.stop_dozing)
         dispatcher.is_open = outlives_peer  # or else only the right peer may confirm anything
         self.lock, self.outbox, self.coder = dispatcher.lock, dispatcher.outbox, dispatcher.coder
         self.steering, self.traffic = Steering(dispatcher), Traffic()
@@ -67,7 +67,7 @@ class Channel:
         """While it is, a quiet peer is asked whether it is there, and lost lanes are replaced."""
         self.heartbeat = HEARTBEAT_S
         self.clock = self.quiet = 0.0
-        """Seconds that leave out our own suspension: in all, and in use with nothing heard."""
+        """Seconds that leave out our own suspension: with anything to do, and in use with nothing heard."""
         self.peer_has_bbr: bool | None = None
         self.restarts = 0
         """How often the peer has made a new channel, which knows nothing of what it was sent before."""
@@ -106,7 +106,8 @@ class Channel:
         with self.lock:
             self.outbox.add(Outgoing(head, loan, element, tag, on_delivered), urgent=urgent or not loan.span)
             self._dispatcher.wake(1 + (len(loan.span) > self.outbox.least))
-        self._stop_dozing()
+        if len(loan.span) > FIRST_FLIGHT:  # TCP sees to a shorter one until the next tick
+            self.stop_dozing()
 
     def cancel(self, tag: object) -> None:
         with self.lock:
@@ -131,7 +132,7 @@ class Channel:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._end_nap, idempotent=True)
 
-    def _stop_dozing(self) -> None:
+    def stop_dozing(self) -> None:
         if self._is_dozing:
             self.wake()
 
@@ -190,16 +191,18 @@ class Channel:
         try:
             while True:
                 self._is_dozing = True  # first, so that what is sent from here on wakes it
-                self._is_dozing = self.outbox.is_empty and not (self.in_use or self.is_busy)
-                nap = SILENT_S if self._is_dozing else TICK_S if self.outbox.is_empty else TICK_S / 4
-                with trio.move_on_after(nap) as self._nap:
+                self._is_dozing = dozes = self.outbox.is_empty and not (self.in_use or self.is_busy)
+                with trio.move_on_after(SILENT_S if dozes else self._tick_length()) as self._nap:
                     await trio.sleep_forever()
                 now = time.monotonic()
-                passed, before = min(now - before, 5 * TICK_S), now  # our own suspension is not the peer's silence
+                slept, before = now - before, now
+                passed = 0.0 if dozes else min(slept, 5 * TICK_S)  # our own suspension is not the peer's silence
                 self.clock += passed
                 with self.lock:
                     dead = self._check_lanes(passed)
-                    self.steering.tick(self.clock, max(passed, NEAR_S), self.workers, self.traffic.sent, self.path)
+                    self.steering.tick(
+                        now, max(min(slept, SILENT_S), NEAR_S), self.workers, self.traffic.sent, self.path
+                    )
                     self._dispatcher.wake()
                 for worker in dead:
                     worker.interrupt()
@@ -208,6 +211,12 @@ class Channel:
             self.steering.close()
             for worker in self.workers:
                 worker.interrupt()
+
+    def _tick_length(self) -> float:
+        """Short while a lost packet may hold up a piece, and long while there is only a peer to wait for."""
+        if self.outbox.flying and not self.outbox.is_near:
+            return TICK_S / 4
+        return TICK_S if self.outbox.backlog or self.is_busy or self.heartbeat <= HEARTBEAT_S else HEARTBEAT_S
 
     def _end_nap(self) -> None:
         self._nap.cancel()

@@ -27,8 +27,7 @@ class Sender:
 class Dispatcher:
     """Hold its lock for all but `confirm`."""
 
-    def __init__(self, compression: str, on_news: Callable[[], object]) -> None:
-        """`on_news` is called whenever a lane has heard from the peer."""
+    def __init__(self, compression: str, on_bulk: Callable[[], object]) -> None:
         self.lock = threading.Lock()
         self.outbox, self.coder = Outbox(), Coder(compression)
         self.lanes = 0
@@ -39,7 +38,8 @@ class Dispatcher:
         """Those with nothing under way. The one that was heard last comes last, and is the least likely to be dead."""
         self._idle: dict[Sender, None] = {}
         self._room, self._room_below = threading.Condition(self.lock), -1.0
-        self._on_news = on_news
+        self.on_bulk = on_bulk
+        """To be called when some begins to arrive."""
 
     def rank(self, sender: Sender) -> None:
         self.free.pop(sender, None)
@@ -79,7 +79,6 @@ class Dispatcher:
             delivered = self.outbox.confirm(sender.load, count, time.monotonic())
             self.rank(sender)
             self.wake()
-        self._on_news()
         for message in delivered:
             if message.on_delivered is not None:
                 message.on_delivered()

@@ -33,8 +33,6 @@ _LEAST_FAR_LANES = 8
 _TWO_WAY_LANES = 1.6
 # Where slow start is soon over, a lane's handshake is not worth fewer bytes than this.
 _BYTES_PER_LANE = 2 << 20
-# With this much to move, lanes that open now still have most of it before them.
-_LONG_BYTES = 8 * _BYTES_PER_LANE
 
 
 def _is_passing(error: Exception) -> bool:
@@ -142,12 +140,17 @@ class LanePool:
         may_learn = channel.is_busy and useful >= len(self._workers) and (channel.crowd == 1 or not bbr)
         target = self._learner.target(channel.clock, lane, sample if may_learn else None, bbr=bbr)
         # Loss leaves a cubic stream a low threshold for its next slow start. A new one is up to speed seconds sooner.
-        if self._has_rested and max(channel.outbox.backlog, channel.demand or 0) > _LONG_BYTES:
-            self._has_rested, self._tired = False, self._workers.copy() if lane.distance >= FAR_S and not bbr else []
-        elif not channel.is_busy:
-            self._has_rested = (
-                channel.steering.rested > SILENT_S and channel.traffic.sent + channel.traffic.received > _LONG_BYTES
-            )
+        if not channel.is_busy:
+            self._has_rested = True
+        elif self._has_rested and channel.steering.busy_for > SILENT_S:
+            usual_rate = max(channel.traffic.sent, channel.traffic.received) / channel.steering.busy_for
+            if max(channel.outbox.backlog, channel.demand or 0) > usual_rate * 10 * lane.distance:
+                self._has_rested, self._tired = (
+                    False,
+                    self._workers.copy() if lane.distance >= FAR_S and not bbr else [],
+                )
+        else:
+            self._has_rested = False
         if least > 1 and not bbr:
             target = int(target * _TWO_WAY_LANES)
         return max(1, min(max(min(target, 2 * target // channel.crowd), least), channel.most)), useful

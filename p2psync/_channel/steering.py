@@ -29,8 +29,8 @@ class Steering:
         self.rate = 0.0
         self.queue = 0.0
         """By how many seconds the round trip has grown, as far as our own bulk is to blame."""
-        self.rested = 0.0
-        """For how long no bulk has moved."""
+        self.rested = self.busy_for = 0.0
+        """For how long no bulk has moved, and for how long in all some has."""
         self._dispatcher, self._outbox = dispatcher, dispatcher.outbox
         self._window: tuple[bool, Window] | None = None
         self._carried, self._fed_for = 0, 0.0
@@ -52,6 +52,7 @@ class Steering:
         for worker in fed:
             worker.fed = 0
         self.rested = 0.0 if self.is_busy else self.rested + passed
+        self.busy_for += passed * self.is_busy
         carried, self._carried = outbox.carried - self._carried, outbox.carried
         self.rate += (carried - self.rate * passed) / SILENT_S
 

@@ -203,6 +203,8 @@ class Worker(Sender):
         lane, is_encoded = self.lane, piece.size < piece.length
         if not 0 <= piece.size <= piece.length <= (LARGEST_ENCODED if is_encoded else MAX_PIECE):
             raise ProtocolError(f"the peer sent a piece of {piece.size:,} bytes, which stand for {piece.length:,}.")
+        if piece.size:
+            self._dispatcher.on_bulk()
         message = inbox.expect(piece)
         self._slot = message.slot if message else None
         if is_encoded:

@@ -213,7 +213,7 @@ class Client:
         line = self.line
         line.errands.add(errand := Errand(self, line, health, where))
         line.channel.in_use = True
-        line.channel.wake()
+        line.channel.stop_dozing() if line.channel.lanes else line.channel.wake()
         try:
             yield errand
         finally:
@@ -314,7 +314,7 @@ class Errand:
 
     async def wait(self) -> None:
         """Until `wake`, or for a tick. Raises what has failed, `Restarted`, or why the peer is given up."""
-        with trio.move_on_after(TICK_S):
+        with trio.move_on_after(TICK_S if self.channel.heartbeat <= HEARTBEAT_S or self._slots else HEARTBEAT_S):
             await self._woken.wait()
             self._woken = trio.Event()
         if self.errors:

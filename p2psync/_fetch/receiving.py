@@ -75,6 +75,7 @@ class ChunkTransfer:
         self.peer, self.source, self._version = peer, source, version
         self._intake, self._schedule, self._assembly = intake, intake.schedule, intake.assembly
         self._orders: dict[int, _Order] = {}
+        self._wire, self._raw = 1, 64
         self._fair_lanes, self._has_ordered_alone = 0, False
         self._most = _CHUNKS_IN_PLACE if self._assembly.has_places else _CHUNKS_APART
 
@@ -126,11 +127,13 @@ class ChunkTransfer:
                 schedule.settle(source, order.chunks)
             held, missing = (schedule.missing & source.chunks).bit_count(), schedule.missing.bit_count()
             useful = schedule.left * held // (missing or 1)
+        if self.peer.asker.following and self._assembly.bases:  # an update is mostly deltas, and far shorter
+            useful = int(useful * self._wire / self._raw)
         for number, _ in needless:
             self._errand.end(number, cancel=True)
         # While the crowd is unknown, others might be asking for the same chunks.
         most = (self._fair_lanes or MAX_WITHOUT_BBR) if schedule.crowd else 1
-        is_more = useful > (channel.demand or 0) or most > channel.most
+        is_more = useful > 2 * (channel.demand or 0) or most > channel.most
         channel.is_eager = False
         channel.demand, channel.most, channel.crowd = useful, most, max(schedule.crowd or 1, len(schedule.sources))
         source.round_trip, source.is_silent = self.peer.client.round_trip, channel.quiet > channel.silent_after
@@ -166,6 +169,7 @@ class ChunkTransfer:
             raise ProtocolError("the peer sent chunks that were not asked for.")
         _check_size(data, size, [schedule.size_of(range(chunk, chunk + 1)) for chunk in chunks])
         order.unanswered &= ~mask
+        self._wire, self._raw = self._wire + size, self._raw + schedule.size_of(chunks)
         if not order.unanswered:
             self._errand.end(number)
         self._fair_lanes = max(0, data.lanes)

@@ -191,6 +191,8 @@ class Swarm:
                         reject(answer)
                     hear(answer, bitmap or memoryview(bytes(size)))
                     backoff.reset()
+                    if not peer.standing.named:
+                        request = dataclasses.replace(request, serial=answer.serial, wait=round(2000 * DONOR_GOSSIP_S))
                     await trio.sleep(interval(trio.current_time() - self._began))
             await trio.sleep(backoff.next())
 

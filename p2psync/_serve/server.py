@@ -9,7 +9,10 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import trio
+
 from p2psync._channel.channel import Pace, turn_away
+from p2psync._channel.health import TICK_S
 from p2psync._channel.lane_count import MAX_WITH_BBR, MAX_WITHOUT_BBR
 from p2psync._errors import NoStateError, ProtocolError
 from p2psync._format.manifest import digest
@@ -193,6 +196,8 @@ class Server:
             case Read():
                 if number > session.done_at:
                     self._read(session, peer, number, request)
+            case Gossip() if request.wait > 0 and session.key in self._seeds:
+                session.wait(number, functools.partial(self._gossip_on_news, session, number, request))
             case Gossip():
                 self._gossip(session, number, request)
             case Digest():
@@ -259,13 +264,29 @@ class Server:
         )
         reading.start()
 
+    async def _gossip_on_news(self, session: Session, number: int, request: Gossip) -> None:
+        def serial() -> int:
+            seed = self._seeds.get(session.key)
+            return seed.serial if seed and seed.version == request.version else 0
+
+        with trio.move_on_after(min(request.wait / 1000, _ACTIVE_S)):
+            while serial() == request.serial:
+                await trio.sleep(TICK_S / 2)
+        try:
+            self._gossip(session, number, request)
+        except Gone:
+            session.refuse(number, messages.GONE)
+
     def _gossip(self, session: Session, number: int, request: Gossip) -> None:
         name, version, peer, now = request.name, request.version, session.peer_key, time.monotonic()
         source, holdings = self._source(session, request), Holdings()
         if isinstance(source, Seed):
-            final = source.final  # first, so that a final list is never one that was still growing
+            serial, final = (
+                source.serial,
+                source.final,
+            )  # first, so that a final list is never one that was still growing
             bitmap = source.bitmap(deltas=request.base == source.base)
-            return session.reply(number, Holdings(final=final), bitmap, urgent=True)
+            return session.reply(number, Holdings(final=final, serial=serial), bitmap, urgent=True)
         if self._settings.reseed:
             holdings = self._tracker.gossip(
                 session.key, version, peer, request.ticket, now, name=name, base=request.base

@@ -135,6 +135,11 @@ class Seed(ChunkSource):
     def place(self, chunk: int) -> range:
         return super().place(bisect.bisect_left(self._numbers, chunk))
 
+    @property
+    def serial(self) -> int:
+        """It grows whenever the bitmap changes, or becomes final."""
+        return 1 + self._verified.count(1) + len(self.encoded) + self.final + (not self.is_readable)
+
     def bitmap(self, *, deltas: bool = False) -> bytes:
         """A bit for each chunk of the manifest, lowest first. With `deltas`, also for those that are here encoded."""
         flags = np.zeros(self._count, np.uint8)

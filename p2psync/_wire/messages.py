@@ -130,6 +130,9 @@ class Gossip:
     """As in `Describe`. Receivers with the same one can pass deltas to each other."""
     seeding: bool = False
     """As in `Done`."""
+    serial: int = 0
+    wait: int = 0
+    """Another receiver may leave it unanswered for so many milliseconds, while its answer would have this `serial`."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,8 @@ class Holdings:
     """The asker is number `rank` of this many receivers, which split the work of fetching from the donor."""
     final: bool = False
     """The receiver that answers will get no further chunks of this version."""
+    serial: int = 0
+    """It changes with what the receiver holds. 0 stands for a `Failure`."""
 
 
 @dataclass(frozen=True)
