@@ -95,7 +95,7 @@ ROWS = {
     "delta": compression.one_step,
     "zipnn": compression.against_zipnn,
     "auto-fast": compression.auto_on_loopback,
-    "auto-slow": compression.auto_on_a_slow_link,
+    "auto-slow": compression.auto_on_shaped_links,
 }
 
 

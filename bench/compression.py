@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from bench.lab import bytes_sent, new_lab
+from bench.long_link import BBR_REFUSED
 from bench.results import MB, Result, Settings, Unavailable, medians
 from bench.weights import State, bf16_weights, leading, released_bf16_weights, trained_state
 from netlab import Link
@@ -20,7 +21,7 @@ from p2psync._cli.bench.states import digest
 from p2psync._codec import Codec, Element
 
 MODES = ("auto", "on", "off")
-SLOW_LINK = Link(up_mbit=200, down_mbit=200, delay_ms=10)
+LINKS = [Link(up_mbit=mbit, down_mbit=mbit, delay_ms=10) for mbit in (200, 1000)]
 CHUNK = 1 << 20
 # Far more than the CPU's caches hold.
 SPEED_SIZE = 200 * MB
@@ -183,7 +184,7 @@ class Joiners:
 def _auto_against_both(where: str, joiners: Remote, runs: int) -> Iterator[Result]:
     auto, *forced = joiners.call("speeds", runs)
     for mode, speed in zip(MODES[1:], forced, strict=True):
-        yield Result(f"auto, {where}", auto, mode, speed, "MB/s", at_least=0.9)
+        yield Result(f"auto, {where}", auto, mode, speed, "MB/s", at_least=0.95)
 
 
 def auto_on_loopback(settings: Settings) -> Iterator[Result]:
@@ -194,11 +195,12 @@ def auto_on_loopback(settings: Settings) -> Iterator[Result]:
         yield from _auto_against_both("loopback", joiners, settings.runs)
 
 
-def auto_on_a_slow_link(settings: Settings) -> Iterator[Result]:
+def auto_on_shaped_links(settings: Settings) -> Iterator[Result]:
     bf16_weights()  # the first call downloads the model, which a host in the lab cannot do
-    with new_lab() as lab, contextlib.ExitStack() as stack:
-        with lab.host("donor", link=SLOW_LINK, congestion="cubic").entered():
-            donors = stack.enter_context(Remote(Donors, bf16_weights, settings.size, "0.0.0.0:0"))
-        with lab.host("joiner", congestion="cubic").entered():
-            joiners = stack.enter_context(Remote(Joiners, *donors.call("offer")))
-        yield from _auto_against_both(f"{SLOW_LINK.up_mbit:g} Mbit/s", joiners, settings.runs)
+    for link in LINKS:
+        with new_lab() as lab, contextlib.ExitStack() as stack:
+            with lab.host("donor", link=link, congestion=BBR_REFUSED).entered():
+                donors = stack.enter_context(Remote(Donors, bf16_weights, settings.size, "0.0.0.0:0"))
+            with lab.host("joiner", congestion=BBR_REFUSED).entered():
+                joiners = stack.enter_context(Remote(Joiners, *donors.call("offer")))
+            yield from _auto_against_both(f"{link.up_mbit:g} Mbit/s", joiners, settings.runs)

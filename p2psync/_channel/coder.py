@@ -12,7 +12,7 @@ _AFFORDABLE = 0.25
 # The seconds that encoding a byte is taken to cost, until that has been measured.
 _USUAL_COST = 1e-9
 # Half of what has been measured is forgotten in this much sending.
-_MEMORY_S = 5.0
+_MEMORY_S = 2.0
 # A shorter piece fits a packet or two either way. A longer one would not stay in the CPU's cache.
 _LEAST, LARGEST_ENCODED = 4 << 10, 1 << 20
 
@@ -43,6 +43,11 @@ class Coder:
             self._cost, self._spent, self._encoded = (self._cost + self._spent / self._encoded) / 2, 0.0, 0
         elif not self.pays:
             self._cost = min(self._cost, _USUAL_COST + (self._cost - _USUAL_COST) * kept)
+
+    def note_burst(self, rate: float) -> None:
+        """The link is at least this fast. Messages that are over within a tick show nothing else."""
+        if self._best_rate is not None:
+            self._best_rate = max(self._best_rate, rate * (self._ratio if self.pays else 1))
 
     @property
     def is_allowed(self) -> bool:

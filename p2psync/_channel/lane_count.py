@@ -94,8 +94,7 @@ class LaneCount:
         before, self._before, is_full = self._before, None, queue > 0.7
         if before is not None and not is_full and goodput <= before * _GAIN:
             self._held_at, self._retry_at = goodput, now + _RETRY_S
-            # The earlier ones were measured in their slow start, and loss has slowed them since.
-            return self.target if self._is_in_a_hurry and goodput * _GAIN**2 > before else self.proven
+            return self.proven
         self.proven = self.target
         under_way = goodput * max(self._round_trip, FAR_S) / self.target
         if self._may_wait and under_way < _STRAINED_BYTES:

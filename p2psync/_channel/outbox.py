@@ -150,6 +150,12 @@ class Outbox:
         for part in [part for part in (*self._flying, *self._lost) if part.message.tag == tag]:
             self._settle(part)
 
+    def clear(self) -> None:
+        """Once no lane is left."""
+        for held in (self._urgent, self._bulk, self._begun, self._lost, self._flying):
+            held.clear()
+        self.backlog = self.flying = 0
+
     def take(self, load: InFlight, lanes: int, now: float) -> Part | None:
         """What this lane should send now, if anything."""
         lost = next((part for part in self._lost if load not in part.loads), None) if self._lost else None
@@ -175,7 +181,7 @@ class Outbox:
         return None
 
     def _cut(self, load: InFlight, lanes: int) -> Part | None:
-        if not (queue := self._urgent or (self._bulk if self.flying < self.limit else None)):
+        if not (queue := self._urgent or (self._bulk if self.flying < self.limit and not self._lost else None)):
             return None
         message = queue[0]
         if message.number < 0:

@@ -59,6 +59,8 @@ class Steering:
         (_sending.add if outbox.backlog > _FEW_BYTES else _sending.discard)(self)
         if not dispatcher.was_drained:
             dispatcher.coder.observe(carried, passed, lanes=len(workers), crowd=len(_sending | {self}))
+        elif carried and outbox.is_near:
+            dispatcher.coder.note_burst(sum(worker.load.rate for worker in workers))
         dispatcher.was_drained = not outbox.backlog
         outbox.largest = LARGEST_ENCODED if dispatcher.coder.pays else MAX_PIECE
 

@@ -301,6 +301,8 @@ class Fetch:
             last, assembly, now = finished.is_set(), self._running.assembly, time.monotonic()
             done, total = (assembly.done_bytes, assembly.total_bytes) if assembly else (0, 0)
             done = odometer.read(now, done, self._running.unverified_bytes, total)
+            if not (assembly and (assembly.fetched_bytes or self._running.unverified_bytes)):
+                wire, payload = Meter(), Meter()  # a handshake and a manifest say nothing of the link's rate
             rate = wire.rate(now, self._peers.wire_bytes)
             pace = max(rate, payload.rate(now, assembly.fetched_bytes if assembly else 0))  # encoded bytes go further
             phase, text = self._activity()

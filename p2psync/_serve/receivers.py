@@ -144,7 +144,8 @@ class Receivers:
             if len(self._rows) >= _MAX_ROWS:
                 del self._rows[min(self._rows, key=lambda key: self._rows[key].heard)]
             row = self._rows[name, session.peer_key] = _Row()
-        self._counted[session] = row, *self._counted.get(session, (row, 0, 0))[1:]
-        row.sessions.add(session)
+        if not session.is_over:
+            self._counted[session] = row, *self._counted.get(session, (row, 0, 0))[1:]
+            row.sessions.add(session)
         row.path, row.heard = session.path, now
         return row

@@ -76,6 +76,10 @@ class Session:
                 self._nursery.cancel_scope.cancel()
         finally:
             self.is_over = True
+            self._jobs.clear()
+            with channel.lock:  # it refers back to us, so only a garbage collection would free what was not sent
+                if not channel.lanes:
+                    channel.outbox.clear()
 
     async def serve(self, lane: Lane, attach: Attach) -> None:
         """Until the lane breaks."""

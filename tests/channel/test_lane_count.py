@@ -25,10 +25,9 @@ def targets(count, seconds, link):
 
 @pytest.mark.parametrize(
     ("goodput", "bbr", "settles_at"),
-    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: 100, False, 64)],
+    [(lambda n: 100, True, 4), (lambda n: min(n, 8), True, 8), (lambda n: n, True, 16), (lambda n: 100, False, 32)],
 )
 def test_lanes_are_added_while_goodput_grows_and_no_further(goodput, bbr, settles_at):
-    """Without BBR, those of the trial that did not pay stay open, since loss may yet slow the others down."""
     assert targets(LaneCount(0, 0.1, bbr=bbr), 25, lambda n, _: (20 * goodput(n), 0))[-1] == settles_at
 
 
