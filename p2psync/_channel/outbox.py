@@ -66,6 +66,8 @@ class Part:
 
     message: Outgoing
     span: range
+    into: int = 0
+    """How far into a larger piece it begins, if that was lost and is sent again in parts."""
     sent_at: float = 0.0
     loads: list[InFlight] = field(default_factory=list)
     is_settled: bool = False
@@ -158,8 +160,7 @@ class Outbox:
 
     def take(self, load: InFlight, lanes: int, now: float) -> Part | None:
         """What this lane should send now, if anything."""
-        lost = next((part for part in self._lost if load not in part.loads), None) if self._lost else None
-        if part := lost or self._cut(load, lanes) or self.late(load, now):
+        if part := (self._recover(load) if self._lost else None) or self._cut(load, lanes) or self.late(load, now):
             part.sent_at = now
             part.loads.append(load)
             self._ground(part)
@@ -167,6 +168,18 @@ class Outbox:
             self.flying += len(part.span)
             load.sent.append((part, now, load.carried))
         return part
+
+    def _recover(self, load: InFlight) -> Part | None:
+        part = next((part for part in self._lost if load not in part.loads), None)
+        if part is None or part.loads or (not part.into and len(part.span) <= self._unbroken):
+            return part
+        # The peer may have stored stretches of the piece. Sizes that are powers of two, and aligned, straddle none.
+        size = 1 << self._unbroken.bit_length() - 1
+        if len(part.span) <= (size := min(size, part.into & -part.into or size)):
+            return part
+        first = Part(part.message, part.span[:size], part.into)
+        part.span, part.into, part.message.pieces = part.span[size:], part.into + size, part.message.pieces + 1
+        return first
 
     def late(self, load: InFlight, now: float) -> Part | None:
         """A piece that this lane, which has nothing else to do, would bring sooner. Each copy waits longer."""
@@ -232,12 +245,8 @@ class Outbox:
         self.doubt(load)
         if load.sent and (size := len(load.sent[0][0].span)) > FIRST_FLIGHT:
             self._unbroken = max(size // 2, FIRST_FLIGHT)
-        size = 1 << self._unbroken.bit_length() - 1  # so that a part never straddles what the peer has stored
         while load.sent:
-            (part := load.sent.popleft()[0]).loads.remove(load)
-            while not (part.is_settled or part.loads) and len(part.span) > size:
-                self._lost[Part(part.message, part.span[:size])] = None
-                part.span, part.message.pieces = part.span[size:], part.message.pieces + 1
+            load.sent.popleft()[0].loads.remove(load)
 
     def _ground(self, part: Part) -> None:
         self._lost.pop(part, None)

@@ -130,7 +130,7 @@ def test_what_a_silent_lane_holds_goes_first_and_on_another_lane():
     ends.send(b"m", DATA)
     held, _ = ends.take(silent)
     ends.outbox.doubt(silent)
-    assert ends.take(silent)[0].start != held.start
+    assert ends.take(silent) is None
     assert ends.take(InFlight())[0] == held
 
 
