@@ -222,6 +222,13 @@ def fetch(
         run(tickets, place, options, flags)
 
 
+_RENDEZVOUS = [
+    "--" + name.replace("-", dash)
+    for name in ("master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf")
+    for dash in "-_"
+]
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
@@ -259,11 +266,17 @@ def run(
         float | None, Option(metavar="SECONDS", help="Give a machine up after this long without a byte. Default: 30.")
     ] = None,
     compression: Compression = "auto",
+    rendezvous: Annotated[str | None, Option(*_RENDEZVOUS, hidden=True)] = None,
 ) -> None:
     """Run a torch.distributed script on several machines, as torchrun does, also from behind NAT.
 
     The first machine prints a ticket, and the others join with it. Anyone who has the ticket can run code on them all.
     """
+    if rendezvous is not None:
+        raise UsageError(
+            "leave out torchrun's --master-* and --rdzv-* options. The first machine prints a ticket, and each other "
+            "one gives it as --join TICKET."
+        )
     counts = set((nnodes or "1").split(":"))
     if len(counts) > 1 or not (count := counts.pop()).isdecimal() or int(count) < 1:
         raise UsageError("--nnodes takes a fixed number of machines, such as 2.")

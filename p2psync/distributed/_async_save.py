@@ -37,7 +37,8 @@ def adopting_savers(client: JobClient, address: Callable[[], str]) -> Iterator[N
 
     def start(process: Any) -> None:
         if getattr(getattr(process, "_target", None), "__module__", None) != _MODULE:
-            return super(SpawnProcess, process).start()
+            super(SpawnProcess, process).start()
+            return
         info = process._args[0]  # it has the rank and size in the group that `async_save` was given
         name = f"p2psync/savers/{info.tcp_store_master_port}/{next(attempts)}"
         store = PrefixStore(name, client.connect_store(default_pg_timeout))

@@ -221,6 +221,8 @@ def test_a_killed_launcher_takes_its_ranks_along_and_is_named_by_the_other(tmp_p
     ("arguments", "complaint"),
     [
         (["absent.py"], "no file"),
+        (["python3", "train.py"], "Leave `python3` out"),
+        (["--master_addr", "127.0.0.1", "--rdzv-id=1", "train.py"], "--join TICKET"),
         (["--nnodes", "1:4", "train.py"], "fixed number of machines"),
         (["--standalone", "--nnodes", "2", "train.py"], "this machine alone"),
         (["--node-rank", "1", "train.py"], "--join"),

@@ -31,7 +31,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.
         (".venv/bin/accelerate launch --config_file c.yaml train.py", "accelerate launch", "auto train.py"),
         ("-m accelerate.commands.launch train.py", "accelerate launch", "auto train.py"),
         ("-m accelerate.commands.accelerate_cli launch", "accelerate launch", "auto SCRIPT"),
-        ("accelerate-launch train.py", "accelerate launch", "auto train.py"),
+        ("accelerate-launch --num_processes 2 train.py", "accelerate launch", "2 train.py"),
+        ("accelerate launch --num_processes 8 --num_machines 2 train.py", "accelerate launch", "auto train.py"),
+        ("python -u -m torch.distributed.run train.py", "torchrun", "auto train.py"),
         ("/bin/deepspeed --num_gpus=2 train.py --num_gpus 9", "deepspeed", "2 train.py ARGUMENTS"),
         ("-m deepspeed.launcher.runner train.py", "deepspeed", "auto train.py"),
     ],
@@ -78,6 +80,16 @@ def test_the_job_ends_and_prints_the_command_to_use(tmp_path, wrapper, status):
         assert "p2psync run --nproc-per-node 2 train.py" in " ".join(launcher.finish(status).err.split())
 
 
+def documented_command():
+    (command,) = re.findall(r"\$ (accelerate launch .*)", (ROOT / "docs/distributed.md").read_text())
+    return command
+
+
+def test_the_refusal_of_accelerate_prints_the_manuals_command():
+    given = "accelerate launch --config_file config.yaml --num_processes 2 train.py"
+    assert nested.in_command(given.split()).endswith(documented_command())
+
+
 CONFIG = """
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
@@ -105,10 +117,8 @@ def test_an_accelerate_config_file_carries_over_by_the_manuals_command(tmp_path,
     pytest.importorskip("accelerate")
     (tmp_path / "config.yaml").write_text(CONFIG)
     (tmp_path / "train.py").write_text(ACCELERATED)
-    (documented,) = re.findall(r"\$ (accelerate launch .* -m) ", (ROOT / "docs/distributed.md").read_text())
-    assert documented.replace("config.yaml", "FILE") in nested.in_command(["accelerate", "launch"])
-    program, *words = documented.split()
-    command = [Path(sys.executable).with_name(program), *words, "p2psync", "run", "--nproc-per-node", "2", "train.py"]
+    program, *words = documented_command().split()
+    command = [Path(sys.executable).with_name(program), *words]
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
     process = internet.site().spawn(*command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE, text=True)
     out = process.communicate()[0]

@@ -33,13 +33,18 @@ _FUNCTIONS = {
     ("accelerate.commands.launch", "launch_command"): _ACCELERATE,
     ("deepspeed.launcher.runner", "main"): _DEEPSPEED,
 }
-_RANKS = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus)[= ](\w+)")
+_RANKS = re.compile(r"--(?:nproc[-_]per[-_]node|num_gpus|num[-_]processes)[= ](\w+)")
+# Accelerate's number of processes is then that of all machines together.
+_MACHINES = re.compile(r"--num[-_]machines[= ](?!1\b)")
+_CONFIG = re.compile(r"--config[-_]file[= ](\S+)")
 _SHELL = re.compile(rb"#![^\n]*\b(ba|da|k|z)?sh\b")
 _SCRIPT_BYTES = 1 << 16
 
 
 def in_command(command: Sequence[str]) -> str | None:
     """Why these arguments of Python's cannot be a rank, if they cannot."""
+    if re.fullmatch(r"python[\d.]*", os.path.basename(command[0])) and not os.path.isdir(command[0]):
+        return _in_words(command[1:]) or f"`p2psync run` starts Python itself. Leave `{printable(command[0])}` out."
     if not os.path.isdir(command[0]) and (refusal := _in_words(command)):
         return refusal
     if not (os.path.isfile(command[0]) and os.access(command[0], os.R_OK)):
@@ -93,13 +98,15 @@ def _refusal(name: str, arguments: Sequence[str]) -> str:
             script, options = shlex.join([*["-m"] * is_module, word]), arguments[:index]
             has_more = index + 1 < len(arguments)
             break
-    ranks = match[1] if (match := _RANKS.search(" ".join(options))) else "auto"
+    given = " ".join(options)
+    ranks = match[1] if (match := _RANKS.search(given)) and not _MACHINES.search(given) else "auto"
     command = printable(f"p2psync run --nproc-per-node {ranks} {script}{' ARGUMENTS' * has_more}", 400)
     advice = f"`{name}` is a launcher too, and what it starts would not be this job's ranks. Leave it out: {command}"
     advice += " (with --nnodes or --join as before)."
     if name == _ACCELERATE:
+        config = printable(match[1], 200) if (match := _CONFIG.search(given)) else "FILE"
         advice += (
-            " To use a config file, put this in front: accelerate launch --config_file FILE --num_machines 1 "
-            "--num_processes 1 -m"
+            f" To keep a config file: accelerate launch --config_file {config} --num_machines 1 --num_processes 1 "
+            f"-m {command}"
         )
     return advice
