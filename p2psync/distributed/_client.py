@@ -139,6 +139,9 @@ class LocalClient(JobClient):
     async def _close(self) -> None:
         await self.job.close()
 
+    def connect_store(self, timeout: datetime.timedelta) -> Store:
+        return self._core.run(functools.partial(self.job.store.open, timeout=timeout))
+
     def allocate(self, size: int, device: torch.device) -> memoryview:
         if size < _POOLED_BYTES:
             return memoryview(bytearray(size))

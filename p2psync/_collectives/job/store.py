@@ -7,11 +7,15 @@ messages in its channel, so they are encrypted and outlast a broken lane.
 from __future__ import annotations
 
 import contextlib
+import datetime
 import functools
 import itertools
 import logging
 import socket
+import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 import trio
@@ -22,7 +26,7 @@ from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.tasks import until
 from p2psync._errors import ProtocolError, SyncError
 from p2psync._net.sockets import connect, is_readable, receive_exactly, receive_some, send_all, shut_down
-from p2psync._threads import run_sync
+from p2psync._signals import start_thread
 from p2psync._wire.address import Address
 
 logger = logging.getLogger("p2psync")
@@ -32,6 +36,8 @@ HOST = "127.0.0.1"
 # is the only address that libc does not ask about. It leads to ::1.
 _NAMELESS = "::"
 _ACCEPT_AGAIN_S = 0.1
+# Torch's server has a client of its own, whose dialling cannot be cancelled.
+_START_TIMEOUT = datetime.timedelta(seconds=20)
 # What a stream may have under way in each direction.
 WINDOW_BYTES = 1 << 20
 # A new client begins with a magic number and a ping, whose last four bytes must come back. Otherwise it redials.
@@ -139,15 +145,31 @@ class Store:
         self._spawn(functools.partial(self._listen, listener, None, self._ended))  # once torch's server has ended
 
         async def start() -> None:
-            server = await run_sync(functools.partial(TCPStore, self.host, self.port, **options))  # type: ignore[arg-type]
+            server = await self.open(timeout=_START_TIMEOUT, **options)
             self._server = None if self._ended.is_set() else server
 
         try:
-            with trio.CancelScope(shield=True):  # the server has a client of its own, which would redial for minutes
+            with trio.CancelScope(shield=True):
                 await until(trio.Event(), start, *(functools.partial(self._accept, each, None) for each in for_us))
         finally:
             for each in for_us:
                 self._spawn(functools.partial(self._listen, each, None))
+
+    async def open(self, **options: Any) -> TCPStore:
+        """On a new thread, which has the node's network namespace. Cancellation abandons it."""
+        made, token, done = Future[TCPStore](), trio.lowlevel.current_trio_token(), trio.Event()
+
+        def make() -> None:
+            try:
+                made.set_result(TCPStore(self.host, self.port, **options))
+            except Exception as error:
+                made.set_exception(error)
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(done.set)
+
+        start_thread(threading.Thread(target=make, name="p2psync store", daemon=True))
+        await done.wait()
+        return made.result()
 
     def pass_on(self, first: Peer, port: int) -> None:
         """On the others. Scripts hand rank 0's port around, so each machine takes the same one if that is free."""
