@@ -80,6 +80,32 @@ def test_the_job_ends_and_prints_the_command_to_use(tmp_path, wrapper, status):
         assert "p2psync run --nproc-per-node 2 train.py" in " ".join(launcher.finish(status).err.split())
 
 
+SPAWNING = """
+import os, torch.distributed as dist, torch.multiprocessing as mp
+def work(rank):
+    print("it may work", flush=True)
+    os.environ["MASTER_PORT"] = "12355"
+    dist.init_process_group("gloo", rank=rank, world_size=1)
+if __name__ == "__main__":
+    mp.spawn(work)
+"""
+
+
+@pytest.mark.heavy
+def test_a_rank_that_the_script_spawns_is_refused_by_name(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWNING)
+    with contextlib.closing(Launcher(tmp_path, "train.py")) as launcher:
+        assert "is not one of this job's ranks" in launcher.finish(1).err and "it may work" in launcher.out
+
+
+@pytest.mark.heavy
+def test_machines_that_never_talk_are_told_that_they_ran_alone(tmp_path, stack):
+    (tmp_path / "train.py").write_text("")
+    first = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--nnodes", 2, "train.py")))
+    second = stack.enter_context(contextlib.closing(Launcher(tmp_path, "--join", first.ticket, "train.py")))
+    assert "they ran alone" in first.finish().err and "they ran alone" in second.finish().err
+
+
 def documented_command():
     (command,) = re.findall(r"\$ (accelerate launch .*)", (ROOT / "docs/distributed.md").read_text())
     return command

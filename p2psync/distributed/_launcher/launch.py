@@ -33,6 +33,8 @@ def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[
             say("error: this launcher was stopped before the other machines' ranks had finished.")
             return 128 + ranks.signal
         if job.failure is None:
+            if len(roster.ranks) > 1 and not ranks.has_called:
+                say("warning: this machine's ranks made no collective with the other machines, so they ran alone.")
             return 0
         say(f"error: {job.failure}")
         if ranks.signal or roster.attempt >= roster.restarts:

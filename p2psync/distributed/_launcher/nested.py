@@ -7,6 +7,7 @@ the command itself, a process that the script starts, or a function that the scr
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 import shlex
@@ -15,7 +16,9 @@ import threading
 import traceback
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
+from p2psync._errors import SyncError
 from p2psync._text import printable
 
 # Each takes longer than this to import torch.
@@ -39,6 +42,11 @@ _MACHINES = re.compile(r"--num[-_]machines[= ](?!1\b)")
 _CONFIG = re.compile(r"--config[-_]file[= ](\S+)")
 _SHELL = re.compile(rb"#![^\n]*\b(ba|da|k|z)?sh\b")
 _SCRIPT_BYTES = 1 << 16
+
+# Each package's attribute of this name is a function.
+_spawn: Any = importlib.import_module("torch.multiprocessing.spawn")
+_rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+_run_spawned = _spawn._wrap
 
 
 def in_command(command: Sequence[str]) -> str | None:
@@ -77,6 +85,27 @@ def in_main_thread() -> str | None:
         if name := _FUNCTIONS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
             return _refusal(name, sys.argv[1:])
     return None
+
+
+def refuse_spawned_ranks() -> None:
+    """The children of `torch.multiprocessing.spawn` may do anything but meet in the job's store."""
+    _spawn._wrap = _run_as_no_rank
+
+
+def _run_as_no_rank(*arguments: object) -> None:
+    uses_the_jobs_store = _rendezvous._torchelastic_use_agent_store
+
+    def refuse() -> bool:
+        if uses_the_jobs_store():
+            raise SyncError(
+                "a process that the script spawns is not one of this job's ranks. Call its function directly, with "
+                "RANK and WORLD_SIZE from the environment, and give `p2psync run` --nproc-per-node. For a separate "
+                "group on this machine, remove TORCHELASTIC_USE_AGENT_STORE from the environment and use another port."
+            )
+        return False
+
+    _rendezvous._torchelastic_use_agent_store = refuse
+    _run_spawned(*arguments)
 
 
 def _in_words(words: Sequence[str]) -> str | None:

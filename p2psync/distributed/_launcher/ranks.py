@@ -72,6 +72,8 @@ class Ranks:
         self._job, self._roster, self._command = job, roster, command
         self._groups: dict[int, contextlib.ExitStack] = {}  # each with its tether
         self._kill_at = float("inf")
+        self.has_called = False
+        """Whether any of them has made a call on one of our groups."""
         self.signal: int | None = None
         """The one that has asked the launcher to end."""
 
@@ -103,6 +105,7 @@ class Ranks:
                 signal.signal(number, self._pass_on)
             server.open({process.pid: rank for rank, process in processes.items()})
             self._watch(processes, server)
+            self.has_called = bool(server.callers)
         while not (self._job.failure or self._job.operations.have_all_left or time.monotonic() >= self._kill_at):
             time.sleep(_POLL_S)
 

@@ -72,6 +72,7 @@ def main() -> None:
     client = RemoteClient(address, functools.partial(os.killpg, 0, signal.SIGKILL))
     _backend.intercept(client, allow_drift=allow_drift)
     _for_good.enter_context(adopting_savers(client, lambda: address))
+    nested.refuse_spawned_ranks()
     threading.Thread(target=_refuse_launchers, args=[client], name="p2psync launcher", daemon=True).start()
     _run_as_main(sys.argv[0], is_module=is_module)
 
