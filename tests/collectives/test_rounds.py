@@ -154,13 +154,29 @@ def test_a_stranger_cannot_get_a_member_dropped_that_begins_early(make_node, mis
     torch.testing.assert_close(tensors, [mean, mean])
 
 
+def test_a_member_whose_farewell_was_lost_with_its_channel_is_not_waited_for(make_node):
+    group = Group([make_node(), make_node()])
+
+    async def begin_and_forget():
+        (partner := group.members[b"1"]._partner(b"0")).use()
+        partner.dial()
+        partner.tell(Begun(b"round"))
+        await partner.channel.flush()
+        partner.release()
+        group.members[b"1"]._part_from(b"0")
+
+    group.cores[b"1"].run(begin_and_forget)
+    (outcome,) = group.average([torch.ones(1000), None], id=[b"round"])
+    assert "it has left the round" in outcome.members[b"1"].error
+
+
 def test_shares_that_never_finish_arriving_keep_their_room_after_their_round(make_node):
     group = Group([make_node(), make_node()])
     member = group.members[b"0"]
 
     async def begin_shares():
         partner, slots = member._partner(b"1"), []
-        for number in range(2 * MAX_EARLY_BYTES // CHUNK_BYTES):
+        for number in range(200):
             head = encode(Values(b"%d" % number, b"", 1.0, 0, 0))
             slots.append(member._accept(b"1", partner, head, CHUNK_BYTES))
         return sum(len(slot.buffer) for slot in slots if slot)

@@ -31,6 +31,7 @@ from p2psync._threads import Stop, run_sync, stoppable
 _WINDOW_BYTES = 64 << 20
 # A member whose lanes have all closed gets this long to dial again.
 _REDIAL_S = 5.0
+_HAS_LEFT = "it has left the round, or has gone on without this one."
 
 
 @dataclass
@@ -106,6 +107,7 @@ class Progress:
         self._unsent: dict[bytes, Iterator[Address]] = {}
         self._heads: dict[bytes, Values] = {}
         self._begun_at: dict[bytes, int] = {}
+        self._restarts: dict[bytes, int] = {}  # of its channel, when it began
         self._turned_away: set[bytes] = set()  # for want of room
         self._reasons: dict[bytes, str] = {}  # for those that are out
         self._refusals: dict[bytes, str] = {}
@@ -119,7 +121,7 @@ class Progress:
         return not self.exchange.has_begun and member in self._links and member not in self._reasons
 
     def _dismiss(self, member: bytes, reason: str) -> None:
-        self._reasons.setdefault(member, reason or "it has left the round, or has gone on without this one.")
+        self._reasons.setdefault(member, reason or _HAS_LEFT)
         if not self.exchange.has_begun:
             self.exchange.drop(member)
 
@@ -129,6 +131,7 @@ class Progress:
             self._dismiss(member, head.reason and f"it refused what this peer sent: {printable(head.reason, 400)}")
             return None
         self._begun_at.setdefault(member, self._ticks)
+        self._restarts.setdefault(member, partner.channel.restarts)
         self.exchange.open(member, again=isinstance(head, Begun) and head.again)
         if isinstance(head, Begun):
             return None
@@ -269,6 +272,8 @@ class Progress:
         round_, begun_at = self._round, self._begun_at.get(member)
         if member in self._reasons:
             return self._reasons[member]
+        if partner.channel.restarts > self._restarts.get(member, math.inf):  # its `Left` was lost with its channel
+            return _HAS_LEFT
         if partner.fault is not None:
             return str(naming("it", partner.fault))
         return verdict(
