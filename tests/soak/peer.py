@@ -7,6 +7,7 @@ import gc
 import os
 import random
 import time
+import weakref
 import traceback
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.layout import LAYOUT
 from p2psync._errors import shortage
 from p2psync._node.blocking import open_preparing
+from p2psync._store.disk_cache import DiskCache
 from p2psync._wire.ticket import parse_ticket
 from tests.net.support import RunningRelay
 from tests.soak.interrupts import RAISED, Interrupts
@@ -40,6 +42,7 @@ class Ending(NamedTuple):
 class Peer:
     def open(self, folder, gpu, **options):
         """Returns its ticket, and where it really listens. Others get to know only the address that it announces."""
+        self._caches = weakref.WeakKeyDictionary()  # by engine
         self._folder, self._device, self._parts = folder, "cuda:0" if gpu else "cpu", {}
         if gpu:  # the fake driver's, so that the node pins memory
             self._fixture = fixtures.fake_driver.__wrapped__(pytest.MonkeyPatch())
@@ -56,7 +59,10 @@ class Peer:
         if scenario not in self._parts:
             self._parts[scenario] = SCENARIOS[scenario](self.node, self._folder, self._device, place)
         self._part, engine = self._parts[scenario], self.node._engine
-        cache = engine._open_cache(self._folder / "cache" if on_disk else None)
+        caches = self._caches.setdefault(engine, {False: engine._resources.cache})
+        if on_disk not in caches:
+            caches[on_disk] = DiskCache(self._folder / "cache", None)
+        cache = caches[on_disk]
         engine._resources = dataclasses.replace(engine._resources, cache=cache, stall_timeout=stall_timeout)
         self.node._core.settings.stall_timeout = engine.network._context.timeout = stall_timeout
 
@@ -97,7 +103,7 @@ class Peer:
         self._parts, self._part = {}, None
         for name in [*engine.catalog.names(), *engine._resources.seeders]:
             self.node.unpublish(name)
-        for cache in engine._caches.values():
+        for cache in self._caches.get(engine, {}).values():
             cache.clear()
         gc.collect()
         engine.stager.trim()
