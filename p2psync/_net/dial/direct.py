@@ -66,7 +66,7 @@ class Direct:
 
     def _connect_ahead(self, target: Address, count: int) -> None:
         """They are connected by the time that the first has proved who answers, and say nothing until then."""
-        self._spares[target] = spares = []
+        spares = self._spares.setdefault(target, [])
         with contextlib.suppress(OSError, SyncError):  # they are dialled later, and say then what is lacking
             spares.extend(start_connecting(target) for _ in range(count))
 
