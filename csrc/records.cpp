@@ -29,8 +29,8 @@ using Encrypt = int (*)(char* sealed, size_t tag_size, const char* plain, size_t
                         size_t associated_size, const char* nonce, const char* key);
 
 // And its aegis256x2_decrypt.
-using Decrypt = int (*)(char* plain, const char* sealed, size_t sealed_size, size_t tag_size, const char* associated,
-                        size_t associated_size, const char* nonce, const char* key);
+using Decrypt = int (*)(char* plain, const char* sealed, size_t sealed_size, size_t tag_size,
+                        const char* associated, size_t associated_size, const char* nonce, const char* key);
 
 std::array<uint32_t, 2> header_of(size_t plain_size) {
   const auto length = static_cast<uint32_t>(plain_size + kTagBytes);
@@ -110,9 +110,10 @@ PyObject* open_records(PyObject* arguments) {
   unsigned long long function, count;
   PyObject *key_object, *sealed_object, *out_object;
   Py_ssize_t record_argument;
-  checked(PyArg_ParseTuple(arguments, "(KOK)OnO", &function, &key_object, &count, &sealed_object, &record_argument,
-                           &out_object));
-  const Buffer key(key_object, PyBUF_SIMPLE), sealed(sealed_object, PyBUF_SIMPLE), out(out_object, PyBUF_WRITABLE);
+  checked(PyArg_ParseTuple(arguments, "(KOK)OnO", &function, &key_object, &count, &sealed_object,
+                           &record_argument, &out_object));
+  const Buffer key(key_object, PyBUF_SIMPLE), sealed(sealed_object, PyBUF_SIMPLE),
+      out(out_object, PyBUF_WRITABLE);
   const auto record = static_cast<size_t>(record_argument);
   if (!function || key.size() != kKeyBytes || record_argument <= 0 || record > INT32_MAX ||
       sealed.size() < out.size() + (out.size() + record - 1) / record * (kHeaderBytes + kTagBytes)) {
@@ -151,7 +152,8 @@ PyObject* receive(PyObject* arguments) {
   python::without_gil([&] {
     const bool is_wanted = out.size() > 0;
     if (is_wanted) count = recv(socket, out.data(), out.size(), MSG_WAITALL);
-    if (count == static_cast<ssize_t>(out.size())) more = recv(socket, ahead, sizeof ahead, is_wanted ? MSG_DONTWAIT : 0);
+    if (count == static_cast<ssize_t>(out.size()))
+      more = recv(socket, ahead, sizeof ahead, is_wanted ? MSG_DONTWAIT : 0);
     error = count < 0 || (more < 0 && !is_wanted) ? errno : 0;
   });
   if (error) {
