@@ -130,7 +130,11 @@ class LocalClient(JobClient):
         _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
         self.rank = rosters.ranks_of(roster, roster.place)[0]
         self.machine_of = self.job.machine_of
-        self._take_store(self.job.store.host, self.job.store.port)
+        try:
+            self._take_store(self.job.store.host, self.job.store.port)
+        except SyncError as error:
+            self.job.fail(error)
+            raise
 
     def _take(self, job: Job) -> None:
         self.job, self._is_taken = job, True
@@ -140,7 +144,7 @@ class LocalClient(JobClient):
         await self.job.close()
 
     def connect_store(self, timeout: datetime.timedelta) -> Store:
-        return self._core.run(functools.partial(self.job.store.open, timeout=timeout))
+        return self._core.run(functools.partial(self.job.store.open, timeout))
 
     def allocate(self, size: int, device: torch.device) -> memoryview:
         if size < _POOLED_BYTES:

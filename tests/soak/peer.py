@@ -7,8 +7,8 @@ import gc
 import os
 import random
 import time
-import weakref
 import traceback
+import weakref
 from typing import NamedTuple
 
 import psutil

@@ -83,7 +83,7 @@ class Job:
         self._first: Dialer | None = None
         self.machine_of: tuple[int, ...] = ()
         """By rank, once the job has formed."""
-        self.store = Store(network.spawn)
+        self.store = Store(network.spawn, self.fail)
         self._samples, self._comparisons = FirstSamples(), Requests(lambda _: b"", limit=MAX_RANKS)
         self._forwarder = forwarding.Forwarder(self._ring)
         self._ending = Ending(self._members, self._end_services, self._forwarder, settings.stall_timeout, say)
@@ -124,6 +124,8 @@ class Job:
         """Until `close`, or until the node closes."""
         try:
             await until(self._closed, self._watch, self._host if self._lobby else self._join)
+        except LimitExceededError as error:
+            self.fail(error)
         except (OSError, RuntimeError, SyncError) as error:
             self.fail(SyncError(f"this machine cannot take part in the job: {error}"))
         finally:
@@ -374,7 +376,7 @@ class Job:
         """Leave, once the others have what they need."""
         try:
             with trio.move_on_after(self._settings.stall_timeout):
-                while self.store.has_unsent or any(map(self.store.is_awaited_by, self._members.places.values())):
+                while self.store.has_unsent:
                     await trio.sleep(TICK_S / 5)
             if not self._closed.is_set():
                 await self._ending.finish()

@@ -24,8 +24,16 @@ from torch._C._distributed_c10d import TCPStore
 from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
 from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.tasks import until
-from p2psync._errors import ProtocolError, SyncError
-from p2psync._net.sockets import connect, is_readable, receive_exactly, receive_some, send_all, shut_down
+from p2psync._errors import ProtocolError, SyncError, shortage
+from p2psync._net.sockets import (
+    connect,
+    is_readable,
+    naming_shortages,
+    receive_exactly,
+    receive_some,
+    send_all,
+    shut_down,
+)
 from p2psync._signals import start_thread
 from p2psync._wire.address import Address
 
@@ -35,13 +43,15 @@ HOST = "127.0.0.1"
 # Torch's client asks DNS for the name of the address that it dials, and warns or stalls where there is no answer. This
 # is the only address that libc does not ask about. It leads to ::1.
 _NAMELESS = "::"
-_ACCEPT_AGAIN_S = 0.1
-# Torch's server has a client of its own, whose dialling cannot be cancelled.
-_START_TIMEOUT = datetime.timedelta(seconds=20)
+_POLL_S = 0.1
+# Torch's dialling cannot be cancelled, so it gets little time. It needs only this machine.
+_DIAL_TIMEOUT = datetime.timedelta(seconds=2)
+# Torch's server takes about so many descriptors, with its first client.
+_DESCRIPTORS = 12
 # What a stream may have under way in each direction.
 WINDOW_BYTES = 1 << 20
 # A new client begins with a magic number and a ping, whose last four bytes must come back. Otherwise it redials.
-_GREETING_BYTES = 10
+_GREETING_BYTES, _ECHO_BYTES = 10, 4
 
 
 class Inflow:
@@ -82,12 +92,15 @@ class _Stream:
             self._taken = max(self._taken, message.offset)
         self._changed.unpark_all()
 
-    async def carry(self, sock: socket.socket) -> None:
-        """Until both directions have ended, so that no part can come after it."""
+    async def carry(self, sock: socket.socket, greeting: bytes = b"") -> None:
+        """Until both directions have ended, so that no part can come after it. A `greeting` has had its echo."""
         self.source = sock
+        if greeting:
+            self._peer.tell(Sent(self._number, 0, greeting))
+            self.sent = len(greeting)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._send, sock)
-            await self._deliver(sock)
+            await self._deliver(sock, _ECHO_BYTES if greeting else 0)
 
     async def _send(self, sock: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError):
@@ -100,13 +113,14 @@ class _Stream:
         self._peer.tell(Sent(self._number, self.sent, b""))
         self.source, self.is_unanswered = None, False
 
-    async def _deliver(self, sock: socket.socket) -> None:
+    async def _deliver(self, sock: socket.socket, skipped: int) -> None:
         told = 0
         while (data := self._inflow.take()) != b"":
             if data is None:
                 await self._changed.park()
                 continue
-            self.is_unanswered = False
+            data, skipped = data[skipped:], max(0, skipped - len(data))
+            self.is_unanswered &= not data
             with contextlib.suppress(OSError):  # `_send` sees that too, and tells the other end
                 await send_all(sock, data)
             if self._inflow.offset - told >= WINDOW_BYTES // 4:
@@ -123,11 +137,21 @@ async def _copy(source: socket.socket, sink: socket.socket) -> None:
         sink.shutdown(socket.SHUT_WR)
 
 
+def _check_descriptors(count: int) -> None:
+    """Torch would redial, and print a stack trace each time."""
+    with naming_shortages(), contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.socket())
+
+
 class Store:
     """Use it in the trio thread."""
 
-    def __init__(self, spawn: Callable[[Callable[[], Awaitable[object]]], object]) -> None:
-        self._spawn = spawn
+    def __init__(
+        self, spawn: Callable[[Callable[[], Awaitable[object]]], object], fail: Callable[[SyncError], object]
+    ) -> None:
+        self._spawn, self._fail = spawn, fail
+        self._lack: SyncError | None = None
         self.host, self.port = HOST, 0
         """For our own clients. Anybody's can dial `HOST`."""
         self._numbers = itertools.count()
@@ -135,17 +159,17 @@ class Store:
         self._streams: dict[tuple[Peer, int], _Stream] = {}
         self._ended, self._closed = trio.Event(), trio.Event()
         self._reason = ""
-        self._oldest: dict[Peer, _Stream] = {}
 
     async def keep(self) -> None:
         """On the first machine. Left to itself, torch's server would listen on every interface."""
+        _check_descriptors(_DESCRIPTORS)
         listener, *for_us = self._bind(0)
         options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.dup().detach()}
         options["use_libuv"] = torch.__version__ >= "2.8"  # before that, only the older server takes a socket
         self._spawn(functools.partial(self._listen, listener, None, self._ended))  # once torch's server has ended
 
         async def start() -> None:
-            server = await self.open(timeout=_START_TIMEOUT, **options)
+            server = await self.open(_DIAL_TIMEOUT, **options)
             self._server = None if self._ended.is_set() else server
 
         try:
@@ -155,20 +179,27 @@ class Store:
             for each in for_us:
                 self._spawn(functools.partial(self._listen, each, None))
 
-    async def open(self, **options: Any) -> TCPStore:
-        """On a new thread, which has the node's network namespace. Cancellation abandons it."""
+    async def open(self, limit: datetime.timedelta, **options: Any) -> TCPStore:
+        """It dials on a new thread, which has the node's network namespace. `limit` is for its later calls."""
+        _check_descriptors(2)
         made, token, done = Future[TCPStore](), trio.lowlevel.current_trio_token(), trio.Event()
 
         def make() -> None:
             try:
-                made.set_result(TCPStore(self.host, self.port, **options))
+                made.set_result(TCPStore(self.host, self.port, timeout=_DIAL_TIMEOUT, **options))
             except Exception as error:
                 made.set_exception(error)
             with contextlib.suppress(trio.RunFinishedError):
                 token.run_sync_soon(done.set)
 
         start_thread(threading.Thread(target=make, name="p2psync store", daemon=True))
-        await done.wait()
+        while not (done.is_set() or self._lack):
+            with trio.move_on_after(_POLL_S, shield=True):
+                await done.wait()
+        if self._lack or made.exception():
+            _check_descriptors(_DESCRIPTORS)
+            raise self._lack or SyncError(f"the job's store cannot be opened: {made.exception()}")
+        made.result().set_timeout(limit)
         return made.result()
 
     def pass_on(self, first: Peer, port: int) -> None:
@@ -181,6 +212,7 @@ class Store:
             self._spawn(functools.partial(self._listen, listener, first))
 
     def _bind(self, port: int) -> list[socket.socket]:
+        _check_descriptors(2)
         listeners = [socket.create_server((HOST, port), backlog=socket.SOMAXCONN)]
         self.port = listeners[0].getsockname()[1]
         with contextlib.suppress(OSError):  # IPv6 is switched off, or the port is taken there
@@ -194,14 +226,9 @@ class Store:
             if len(self._streams) >= 4 * MAX_RANKS:
                 raise ProtocolError("the peer opened too many connections to the store.")
             self._streams[key] = _Stream(peer, message.stream)
-            self._oldest.setdefault(peer, self._streams[key])
             self._spawn(functools.partial(until, self._ended, functools.partial(self._serve, key)))
         if stream := self._streams.get(key):
             stream.receive(message)
-
-    def is_awaited_by(self, peer: Peer) -> bool:
-        """On the first machine: whether that one's first client has yet to be answered."""
-        return self._server is not None and not (peer.is_gone or (peer in self._oldest and self._oldest[peer].sent))
 
     @property
     def has_unsent(self) -> bool:
@@ -247,8 +274,11 @@ class Store:
                 await trio.lowlevel.wait_readable(listener)
                 try:
                     nursery.start_soon(self._attend, listener.accept()[0], first)
-                except OSError:  # such as no descriptor
-                    await trio.sleep(_ACCEPT_AGAIN_S)
+                except OSError as error:
+                    if lack := shortage(error):  # the client would wait without limit
+                        self._lack = lack
+                        self._fail(lack)
+                    await trio.sleep(_POLL_S)
 
     async def _attend(self, sock: socket.socket, first: Peer | None) -> None:
         """Once the store has ended, a client is cut off at its next request."""
@@ -257,17 +287,19 @@ class Store:
             stack.callback(shut_down, sock)
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if self._ended.is_set():
-                await send_all(sock, (await receive_exactly(sock, _GREETING_BYTES))[-4:])
-            elif first is None:
+            greeting = await receive_exactly(sock, _GREETING_BYTES)
+            await send_all(sock, greeting[-_ECHO_BYTES:])  # in the server's place, so dialling needs no other machine
+            if first is None and not self._ended.is_set():
                 server = stack.enter_context(await self._connect())
+                await send_all(server, greeting)
+                await receive_exactly(server, _ECHO_BYTES)
                 there, back = functools.partial(_copy, sock, server), functools.partial(_copy, server, sock)
                 return await until(self._ended, back, there)
-            else:
+            if first is not None and not self._ended.is_set():
                 number = next(self._numbers)
                 stream = self._streams[first, number] = _Stream(first, number)
                 stack.callback(self._streams.pop, (first, number))
-                await until(self._ended, functools.partial(stream.carry, sock))
+                await until(self._ended, functools.partial(stream.carry, sock, greeting))
                 is_unanswered = stream.is_unanswered
             if self._reason and (is_unanswered or await receive_some(sock, 1)):
                 logger.warning("The job's store is gone: %s", self._reason)
