@@ -11,7 +11,9 @@ import trio
 
 import p2psync
 from p2psync._collectives.exchange import Exchange
-from p2psync._collectives.job.messages import Bye, Left, encode
+from p2psync._collectives.job.job import Job
+from p2psync._collectives.job.messages import Bye, Join, Left, encode
+from p2psync._collectives.job.roster import Terms
 from p2psync._net.relay import pipe
 from p2psync._node import api
 from tests.distributed.ranks import World, succeeded, together
@@ -142,3 +144,18 @@ def test_a_machine_that_dies_with_a_finished_ranks_tensor_unsent_is_named(make_w
     finish_and_die(world, 1)
     with pytest.raises(RuntimeError, match=r"machine 1 \(.*\) has not answered for 2 s"):
         work.wait()
+
+
+def test_a_machine_whose_goodbye_overtakes_its_request_to_join_gets_no_place(make_node):
+    core, terms = api.of(make_node()), Terms(None, 2, 1, None)
+
+    async def overtake():
+        job = Job(terms, core.network, core.server, core.settings, core.admit_tunnel, lambda _: None)
+        peer = job._add_peer(bytes(32), None)
+        for message in (Bye(), Join("late", 1, ticket)):
+            job._receive_in_trio(peer, message)
+        job._release()
+        return job.roster
+
+    ticket = make_node().ticket
+    assert core.run(overtake) is None

@@ -234,7 +234,10 @@ class Job:
                 other.tell(Busy(peer.place))
 
     def _dismiss(self, peer: Peer) -> None:
-        """One that has no place in the job."""
+        """One that has no place in the job. If it has got one meanwhile, its silence will tell."""
+        if peer.place >= 0:
+            return
+        peer.has_left = True
         peer.close()
         self._members.peers = {key: other for key, other in self._members.peers.items() if other is not peer}
         if self._lobby is not None:
@@ -304,7 +307,7 @@ class Job:
 
     def _receive_in_trio(self, peer: Peer, message: Control) -> None:
         match message:
-            case Join() if self._lobby is not None:
+            case Join() if self._lobby is not None and not peer.has_left:  # its goodbye may have overtaken it
                 if problem := self._lobby.welcome(peer, message):
                     peer.tell(Abort(problem), lambda: self._token.run_sync_soon(self._dismiss, peer))
             case Gathering() if peer.place == 0 and self.roster is None:
