@@ -134,13 +134,18 @@ class Rank:
 
     def _submit_all(self) -> None:
         while not (self._has_all and self._is_all_submitted()):
-            task = self._tasks.get()
-            with _background.at_work():
-                task()
-                del task  # or its tensors would stay alive until the next call
-                while not self._tasks.empty():
-                    self._tasks.get()()
+            self._do_tasks()
         self._submitted.set()
+        while self._progress:  # it finishes the calls for which there is no other thread
+            self._do_tasks()
+
+    def _do_tasks(self) -> None:
+        task = self._tasks.get()
+        with _background.at_work():
+            task()
+            del task  # or its tensors would stay alive until the next call
+            while not self._tasks.empty():
+                self._tasks.get()()
 
     def _is_all_submitted(self) -> bool:
         with self._lock:
@@ -234,6 +239,8 @@ class Rank:
                 self._under_way.remove(progress)
                 self._unfinished_like(progress.request.call).discard(progress.request.number)
                 progress.write = None
+                if self._has_all:
+                    self._soon(lambda: None)  # that thread may now end
                 del progress.request  # its tensors are freed on this thread, whoever still holds the rest
             for due in self._order.finish(step):
                 if due is due.call.write:
