@@ -121,7 +121,7 @@ class LanePool:
         if channel.gives_way and 0 < accepted < channel.most:
             return 1, 0
         is_two_way = channel.demand is None
-        if lane is None or not (channel.has_peer or not is_two_way):
+        if lane is None or (is_two_way and not channel.has_peer):
             return 1, int(channel.in_use)
         # A relay sends the second half of the way, and may lack BBR whatever the peers have.
         peers_bbr = lane.bbr if channel.peer_has_bbr is None else channel.peer_has_bbr
@@ -139,21 +139,25 @@ class LanePool:
         # In a crowd, more BBR lanes would gain only what they take from the others.
         may_learn = channel.is_busy and useful >= len(self._workers) and (channel.crowd == 1 or not bbr)
         target = self._learner.target(channel.clock, lane, sample if may_learn else None, bbr=bbr)
-        # Loss leaves a cubic stream a low threshold for its next slow start. A new one is up to speed seconds sooner.
-        if not channel.is_busy:
-            self._has_rested = True
-        elif self._has_rested and channel.steering.busy_for > SILENT_S:
-            usual_rate = max(channel.traffic.sent, channel.traffic.received) / channel.steering.busy_for
-            if max(channel.outbox.backlog, channel.demand or 0) > usual_rate * 10 * lane.distance:
-                self._has_rested, self._tired = (
-                    False,
-                    self._workers.copy() if lane.distance >= FAR_S and not bbr else [],
-                )
-        else:
-            self._has_rested = False
+        if self._begins_long_work(lane) and lane.distance >= FAR_S and not bbr:
+            self._tired = self._workers.copy()
         if least > 1 and not bbr:
             target = int(target * _TWO_WAY_LANES)
         return max(1, min(max(min(target, 2 * target // channel.crowd), least), channel.most)), useful
+
+    def _begins_long_work(self, lane: Lane) -> bool:
+        """Whether bulk for ten round trips has come, after a rest, to lanes that have served before.
+
+        Loss leaves a cubic stream a low threshold for its next slow start. A new one is up to speed seconds sooner.
+        """
+        channel, served = self._channel, self._channel.steering.busy_for
+        if not channel.is_busy or served <= SILENT_S:
+            self._has_rested = not channel.is_busy
+            return False
+        usual_rate = max(channel.traffic.sent, channel.traffic.received) / served
+        is_long = max(channel.outbox.backlog, channel.demand or 0) > usual_rate * 10 * lane.distance
+        begins, self._has_rested = self._has_rested and is_long, self._has_rested and not is_long
+        return begins
 
     @staticmethod
     def _spares(round_trip: float, bbr: bool) -> int:

@@ -15,7 +15,7 @@ from p2psync._channel.lane_count import MAX_WITHOUT_BBR
 from p2psync._channel.worker import reject
 from p2psync._codec import CodecError
 from p2psync._errors import Blame, ProtocolError, SyncError, shortage
-from p2psync._fetch.line import Errand, Restarted
+from p2psync._fetch.errand import Errand, Restarted
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.schedule import Schedule, Source, mask_of
 from p2psync._format.manifest import CHUNK_BYTES
@@ -75,7 +75,7 @@ class ChunkTransfer:
         self.peer, self.source, self._version = peer, source, version
         self._intake, self._schedule, self._assembly = intake, intake.schedule, intake.assembly
         self._orders: dict[int, _Order] = {}
-        self._wire, self._raw = 1, 64
+        self._wire, self._raw = 1, 64  # until answers show how far deltas shrink
         self._fair_lanes, self._has_ordered_alone = 0, False
         self._most = _CHUNKS_IN_PLACE if self._assembly.has_places else _CHUNKS_APART
 
@@ -83,10 +83,13 @@ class ChunkTransfer:
         """Returns when nothing is missing any more, whoever brought it."""
         intake, schedule, source = self._intake, self._schedule, self.source
         health = self.peer.standing.health
-        try:
-            async with self.peer.client.errand(health, lambda: f"while downloading, at {position()}") as errand:
-                self._errand, source.wake = errand, errand.wake
-                intake.errands.add(errand)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._leave)  # once the errand has stopped its answers
+            asking = self.peer.client.errand(health, lambda: f"while downloading, at {position()}")
+            self._errand = errand = await stack.enter_async_context(asking)
+            source.wake = errand.wake
+            intake.errands.add(errand)
+            try:
                 while schedule.missing:
                     with contextlib.suppress(Restarted):
                         self._join()
@@ -94,11 +97,9 @@ class ChunkTransfer:
                             self._order()
                             self._review()
                             await errand.wait()
-        finally:
-            self._leave()
-            if source.wake is not tuple:
-                intake.errands.discard(errand)
-                errand.channel.demand, source.wake = 0, tuple
+            finally:
+                intake.errands.remove(errand)
+                errand.channel.demand, source.wake = 0, lambda: None
 
     def _join(self) -> None:
         self._leave()

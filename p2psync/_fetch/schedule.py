@@ -55,7 +55,7 @@ class Source:
         self.round_trip = 0.0
         self.is_silent = False
         """It has stopped answering, so whatever it owes is late."""
-        self.wake: Callable[[], object] = tuple
+        self.wake: Callable[[], object] = lambda: None
         """Has its transfer look at the schedule again."""
         self.owed = self.backlog = 0
         """The chunks that are on order from it, and their bytes."""

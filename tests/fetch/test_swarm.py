@@ -8,7 +8,7 @@ import torch
 
 import p2psync
 from p2psync._channel.pool import LanePool
-from p2psync._fetch.line import Errand
+from p2psync._fetch.errand import Errand
 from p2psync._fetch.receiving import ChunkTransfer
 from p2psync._store.catalog import Catalog
 from p2psync._wire.messages import Read
