@@ -103,7 +103,8 @@ class Arena:
         for place, (host, before) in enumerate(zip(self.hosts, baseline, strict=True)):
             while _exceeds(now := host.process.call("usage"), before):
                 assert time.monotonic() < deadline, (
-                    f"peer {place} leaks: it has {now}, and had {before}. Open: {host.process.descriptors()}"
+                    f"peer {place} leaks: it has {now}, and had {before}. Open: {host.process.descriptors()}. "
+                    f"Threads:\n{host.process.call('stacks')}"
                 )
                 time.sleep(0.3)
             usage.append(now)

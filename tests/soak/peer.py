@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import os
 import random
+import sys
 import time
 import traceback
 import weakref
@@ -96,6 +97,9 @@ class Peer:
 
     def holds(self):
         return self._part.holds()
+
+    def stacks(self):
+        return "\n".join("".join(traceback.format_stack(frame, 8)) for frame in sys._current_frames().values())
 
     def usage(self):
         """Once it has let go of its states, and of all that a node keeps for a while."""
