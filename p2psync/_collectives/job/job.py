@@ -89,7 +89,7 @@ class Job:
         self._ending = Ending(self._members, self._end_services, self._forwarder, settings.stall_timeout, say)
         self._is_hosting, self._listed, self._closed = trio.Event(), trio.Event(), trio.Event()
         try:
-            server.services.register(SERVICE, self._serve)
+            server.services.register(SERVICE, self._serve_until_closed)
         except ValueError:
             raise SyncError("this node is already in a job. Call destroy_process_group first.") from None
         self._keys, ticket = contextlib.ExitStack(), ""  # the others have a ticket of the first machine already
@@ -202,6 +202,10 @@ class Job:
         if not self._closed.is_set():  # a roster can be on its way in as the job ends, and nothing would close this
             self._network.spawn(functools.partial(peer.run, dialer))
         return peer
+
+    async def _serve_until_closed(self, key: bytes, lane: Lane) -> None:
+        """A lane that is still on its way in as the job ends would join a channel that nothing closes again."""
+        await until(self._closed, functools.partial(self._serve, key, lane))
 
     async def _serve(self, key: bytes, lane: Lane) -> None:
         if not isinstance(attach := await lane.run(lane.receive), Attach):
