@@ -181,7 +181,7 @@ class Channel:
         return Worker(self._dispatcher, lane, [*self._opening, self._greeting(lane)], greeted)
 
     def _greeting(self, lane: Lane) -> Attach:
-        return Attach(self._origin, self._peer, lane.bbr, self.coder.mode)
+        return Attach(self._origin, self._peer, lane.bbr, self.coder.mode, self.receive_pace is not None)
 
     # Time
 
@@ -257,6 +257,7 @@ class Channel:
                             worker.lane.abort()
             self._dispatcher.is_open = True
             self.coder.peers_mode, self.peer_has_bbr = attach.compression, attach.bbr
+            self.outbox.is_paced = attach.is_paced
             self._dispatcher.wake()
             inbox = self._inbox
         self.wake()

@@ -25,6 +25,8 @@ _LAST_PIECES = 3
 _ALIGNMENT = 64
 # A lane with nothing else to do sends a piece again that has taken this many times as long as it should.
 _LATE_FACTOR = 1.5
+# A near peer loses few packets. A piece that is late by less than this is waiting for a processor, as its copy would.
+_NEAR_PATIENCE_S = 0.2
 # How much of the measured past counts after each piece.
 _MEMORY = 0.8
 # This much on its way fills 10 Gbit/s over 100 ms.
@@ -95,6 +97,8 @@ class Outbox:
         self.queue, self.few = 0.0, 0
         """With no more than `few` pieces on their way, one should take a round trip and the link's `queue`."""
         self.is_near = False
+        self.is_paced = False
+        """The peer reads no faster than a limit, which a late piece is waiting for, and its copy would use up."""
         self.limit: float = MAX_FLYING
         """No bulk is cut while this much is on its way."""
         self.largest = self._unbroken = MAX_PIECE
@@ -183,11 +187,12 @@ class Outbox:
 
     def late(self, load: InFlight, now: float) -> Part | None:
         """A piece that this lane, which has nothing else to do, would bring sooner. Each copy waits longer."""
-        if load.sent or self.backlog:
+        if load.sent or self.backlog or self.is_paced:
             return None
         patience = self.latency if len(self._flying) > self.few else min(self.latency, self.round_trip + self.queue)
+        patience += _NEAR_PATIENCE_S if self.is_near else _PIECE_S / 4
         for part in self._flying:
-            if (age := (now - part.sent_at) / _LATE_FACTOR / len(part.loads)) < patience + _PIECE_S / 4:
+            if (age := (now - part.sent_at) / _LATE_FACTOR / len(part.loads)) < patience:
                 break
             if len(part.span) <= max(FIRST_FLIGHT, age * load.rate):
                 return part

@@ -167,6 +167,8 @@ class Attach:
     """The other end's, if the sender knows it."""
     bbr: bool = False
     compression: str = "off"
+    is_paced: bool = False
+    """Whether the sender reads no faster than a limit."""
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,14 @@ def test_an_idle_lane_sends_again_what_another_is_late_with():
     assert len(ends.outbox.confirm(idle, 1, 0.4)) == 1 and ends.outbox.confirm(slow, 1, 5) == []
 
 
+@pytest.mark.parametrize(("round_trip", "is_paced", "now"), [(0.1, True, 60), (0.0001, False, 0.1)])
+def test_a_piece_that_waits_for_a_download_limit_or_for_a_processor_is_not_sent_again(round_trip, is_paced, now):
+    ends = Ends(round_trip)
+    ends.outbox.is_paced = is_paced
+    ends.send(b"m", b"payload")
+    assert ends.take(InFlight()) and ends.take(InFlight(), now=now) is None
+
+
 def test_a_slow_lane_does_not_take_on_a_large_piece_that_is_late():
     ends = Ends()
     ends.send(b"m", DATA[: 1 << 20])

@@ -70,8 +70,10 @@ def test_every_member_ends_with_the_mean_and_its_figures(make_node):
 def test_the_codec_saves_bytes_and_changes_no_bit(make_node):
     results, received = [], []
     for mode in ("off", "on"):
-        results.append(tensors := [tensor.bfloat16().float() for tensor in gradients(2)])
-        outcomes = Group([make_node(compression=mode) for _ in tensors]).average(tensors)
+        group = Group([make_node(compression=mode) for _ in range(2)])
+        for _ in range(2):  # the first round begins before each member has heard that the other allows the codec
+            outcomes = group.average(tensors := [tensor.bfloat16().float() for tensor in gradients(2)])
+        results.append(tensors)
         received.append(outcomes[0].members[b"1"].received_bytes)
     assert all(map(torch.equal, *results))
     assert received[1] < 0.75 * tensors[0].nbytes < received[0]

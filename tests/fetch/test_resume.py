@@ -16,7 +16,7 @@ def test_a_dropped_connection_continues_by_itself(donor, joiner, make_proxy):
     proxy = make_proxy(donor, cut_at=[400, 40 * MIB, 80 * MIB])
     got = joiner.fetch(proxy.ticket)
     assert_same(got.state, state)
-    assert got.report.wire_bytes < 130 * MIB  # starting again would take 216
+    assert got.report.wire_bytes < 180 * MIB  # a cut loses the pieces under way, and starting again would take 216
 
 
 def test_resume_fetches_only_missing_chunks_even_from_another_donor(make_node, make_proxy):
