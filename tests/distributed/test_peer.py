@@ -1,5 +1,7 @@
 """When another machine of a job is given up."""
 
+import dataclasses
+
 import pytest
 import trio
 
@@ -68,3 +70,23 @@ def test_the_time_that_a_first_connection_took_is_no_silence(make_node):
     assert peer.silence() is None
     peer.channel.quiet = 2.0
     assert "has not answered for 2 s" in str(peer.silence())
+
+
+def test_a_dialer_is_closed_with_its_peer_even_if_the_channel_gave_up_earlier(make_node):
+    """The pulse goes on dialling, which can start a search for a better path that only closing the dialer ends."""
+    core, stranger, events = api.of(make_node()), make_node(), []
+
+    async def dial():
+        failed = trio.Event()
+        peer = Peer(core.settings, None, pytest.fail, pytest.fail, lambda *_: failed.set())
+        dialer = core.network.dialer(dataclasses.replace(parse_ticket(stranger.ticket), key=bytes(32)))
+        dialer.close = lambda: events.append("dialer")
+        with trio.fail_after(30):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(peer.run, dialer)
+                await failed.wait()
+                events.append("peer")
+                peer.close()
+
+    core.run(dial)
+    assert events == ["peer", "dialer"]

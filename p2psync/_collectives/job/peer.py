@@ -54,7 +54,8 @@ class Peer:
 
     async def run(self, dialer: Dialer | None) -> None:
         """Until `close`. With no dialer, it is the other machine that dials."""
-        with self._life:
+        # The pulse and the tunnels use the dialer too, for as long as the job lasts.
+        with self._life, contextlib.closing(dialer) if dialer else contextlib.nullcontext():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.channel.run)
                 if dialer is not None:
@@ -65,24 +66,23 @@ class Peer:
 
     async def _dial(self, dialer: Dialer) -> None:
         channel, pool = self.channel, LanePool(dialer, self.channel)
-        with contextlib.closing(dialer):
-            while not self.has_left:
-                try:
-                    await pool.run(lambda: not channel.has_peer)
-                except UnreachableError as error:
-                    self._fault = error
-                except (NoStateError, NotAuthorizedError) as error:  # its keys end with its job
-                    if channel.has_peer:
-                        return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
-                    if self.place > 0:  # it was in the roster, so unlike the first machine it is not yet to come
-                        self._fault = SyncError("its node answers, but is in no job.")
-                    elif isinstance(error, NotAuthorizedError):
-                        return self._on_error(self, error)
-                    else:
-                        self.is_absent, self._fault, channel.quiet = True, None, 0.0
-                except SyncError as error:
+        while not self.has_left:
+            try:
+                await pool.run(lambda: not channel.has_peer)
+            except UnreachableError as error:
+                self._fault = error
+            except (NoStateError, NotAuthorizedError) as error:  # its keys end with its job
+                if channel.has_peer:
+                    return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
+                if self.place > 0:  # it was in the roster, so unlike the first machine it is not yet to come
+                    self._fault = SyncError("its node answers, but is in no job.")
+                elif isinstance(error, NotAuthorizedError):
                     return self._on_error(self, error)
-                await trio.sleep(_RETRY_S)
+                else:
+                    self.is_absent, self._fault, channel.quiet = True, None, 0.0
+            except SyncError as error:
+                return self._on_error(self, error)
+            await trio.sleep(_RETRY_S)
 
     @property
     def is_gone(self) -> bool:
