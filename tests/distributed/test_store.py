@@ -14,6 +14,7 @@ import p2psync.distributed
 from p2psync._collectives.job import samples
 from p2psync._collectives.job.messages import Compare
 from p2psync._collectives.job.store import WINDOW_BYTES, Inflow
+from p2psync._errors import out_of_threads
 from tests.distributed.ranks import take_seat
 from tests.support import wait_until
 
@@ -145,3 +146,18 @@ def test_calls_that_would_keep_the_gil_from_the_node_are_refused_and_the_others_
     finally:
         dist.destroy_process_group()
     assert vars(dist.Store) == before
+
+
+def test_a_store_that_gets_no_thread_leaves_no_port_open(make_node, monkeypatch):
+    def no_thread(_):
+        raise out_of_threads()
+
+    def ports():
+        return {each.laddr.port for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    node = make_node()
+    before = ports()
+    monkeypatch.setattr("p2psync._collectives.job.store.start_thread", no_thread)
+    with pytest.raises(p2psync.SyncError, match="thread"):
+        p2psync.distributed.init_process_group(node, world_size=1)
+    wait_until(lambda: ports() <= before)

@@ -144,6 +144,16 @@ def _check_descriptors(count: int) -> None:
             stack.enter_context(socket.socket())
 
 
+def _server_options(listener: socket.socket) -> dict[str, Any]:
+    """Only torch can close the descriptor in these, so pass them on at once."""
+    return {
+        "is_master": True,
+        "wait_for_workers": False,
+        "master_listen_fd": listener.dup().detach(),
+        "use_libuv": torch.__version__ >= "2.8",  # before that, only the older server takes a socket
+    }
+
+
 class Store:
     """Use it in the trio thread."""
 
@@ -164,12 +174,10 @@ class Store:
         """On the first machine. Left to itself, torch's server would listen on every interface."""
         _check_descriptors(_DESCRIPTORS)
         listener, *for_us = self._bind(0)
-        options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.dup().detach()}
-        options["use_libuv"] = torch.__version__ >= "2.8"  # before that, only the older server takes a socket
         self._spawn(functools.partial(self._listen, listener, None, self._ended))  # once torch's server has ended
 
         async def start() -> None:
-            server = await self.open(_DIAL_TIMEOUT, **options)
+            server = await self.open(_DIAL_TIMEOUT, listener)
             self._server = None if self._ended.is_set() else server
 
         try:
@@ -179,13 +187,17 @@ class Store:
             for each in for_us:
                 self._spawn(functools.partial(self._listen, each, None))
 
-    async def open(self, limit: datetime.timedelta, **options: Any) -> TCPStore:
-        """It dials on a new thread, which has the node's network namespace. `limit` is for its later calls."""
+    async def open(self, limit: datetime.timedelta, listener: socket.socket | None = None) -> TCPStore:
+        """It dials on a new thread, which has the node's network namespace. `limit` is for its later calls.
+
+        With a `listener`, it is the server too.
+        """
         _check_descriptors(2)
         made, token, done = Future[TCPStore](), trio.lowlevel.current_trio_token(), trio.Event()
 
         def make() -> None:
             try:
+                options = _server_options(listener) if listener else {}
                 made.set_result(TCPStore(self.host, self.port, timeout=_DIAL_TIMEOUT, **options))
             except Exception as error:
                 made.set_exception(error)
