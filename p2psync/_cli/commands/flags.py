@@ -1,0 +1,40 @@
+"""The flags that several commands have."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from p2psync._cli.arguments import read_each
+from p2psync._options import NodeOptions
+
+Json = Annotated[bool, Option("--json", help="Print the result as one line of JSON.")]
+Announce = Annotated[
+    list[str] | None,
+    Option(
+        metavar="HOST:PORT",
+        help="An address at which peers reach this machine, such as a forwarded port. May be repeated.",
+    ),
+]
+Listen = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Where to listen. Default: a free port on every interface.")
+]
+Identity = Annotated[
+    Path | None, Option(metavar="FILE", help="Keep the keys in this file, so that the ticket survives a restart.")
+]
+UploadLimit = Annotated[str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")]
+Relays = Annotated[
+    list[str] | None,
+    Option("--relay", metavar="TICKET", help="From `p2psync relay`. May be repeated."),
+]
+PortMapping = Annotated[bool, Option("--port-mapping", help="Ask the router to forward the port while this runs.")]
+Compression = Annotated[
+    Literal["auto", "on", "off"], Option(help="With auto, only while the link is slower than the codec.")
+]
+NoReseed = Annotated[bool, Option("--no-reseed", help="Take no part in receivers feeding each other.")]
+
+ANY_PORT = ":0"
+
+
+def reached_by(listen: str | None, announce: list[str] | None, relay: list[str] | None, mapping: bool) -> NodeOptions:
+    return {"listen": listen or ANY_PORT, "announce": announce, "relay": read_each(relay), "port_mapping": mapping}

@@ -1,0 +1,111 @@
+"""The flags of `p2psync run`."""
+
+import os
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, read_tickets
+from p2psync._cli.commands.flags import (
+    Announce,
+    Compression,
+    Identity,
+    Listen,
+    PortMapping,
+    Relays,
+    UploadLimit,
+    reached_by,
+)
+from p2psync._cli.console import UsageError
+
+_RENDEZVOUS = [
+    "--" + name.replace("-", dash)
+    for name in ("master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf")
+    for dash in "-_"
+]
+
+
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="ARGUMENTS", help="The script's own.")] = None,
+    nnodes: Annotated[
+        str | None, Option(metavar="N", help="How many machines there are. Give it on the first. Default: 1.")
+    ] = None,
+    join: Annotated[str | None, Option(metavar="TICKET", help="What the first machine printed.")] = None,
+    nproc_per_node: Annotated[
+        str,
+        Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="This machine's ranks, or gpu, cpu or auto."),
+    ] = "1",
+    node_rank: Annotated[
+        int | None,
+        Option("--node-rank", "--node_rank", metavar="N", min=0, help="This machine's number. Default: by host name."),
+    ] = None,
+    max_restarts: Annotated[
+        int,
+        Option(
+            "--max-restarts", "--max_restarts", metavar="N", min=0, help="How often to start again after a failure."
+        ),
+    ] = 0,
+    standalone: Annotated[bool, Option("--standalone", help="Run on this machine alone, as by default.")] = False,
+    allow_drift: Annotated[
+        bool, Option("--allow-drift", help="Do not stop the job when ranks that should be equal drift apart.")
+    ] = False,
+    module: Annotated[bool, Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
+    listen: Listen = None,
+    announce: Announce = None,
+    relay: Relays = None,
+    port_mapping: PortMapping = False,
+    identity: Identity = None,
+    upload_limit: UploadLimit = None,
+    stall_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Give a machine up after this long without a byte. Default: 30.")
+    ] = None,
+    compression: Compression = "auto",
+    rendezvous: Annotated[str | None, Option(*_RENDEZVOUS, hidden=True)] = None,
+) -> None:
+    """Run a torch.distributed script on several machines, as torchrun does, also from behind NAT.
+
+    The first machine prints a ticket, and the others join with it. Anyone who has the ticket can run code on them all.
+    """
+    if rendezvous is not None:
+        raise UsageError(
+            "leave out torchrun's --master-* and --rdzv-* options. The first machine prints a ticket, and each other "
+            "one gives it as --join TICKET."
+        )
+    counts = set((nnodes or "1").split(":"))
+    if len(counts) > 1 or not (count := counts.pop()).isdecimal() or int(count) < 1:
+        raise UsageError("--nnodes takes a fixed number of machines, such as 2.")
+    # Members can run code on each other, so a variable that was set for a fetch never makes a job join by itself.
+    if node_rank and join is None and os.environ.get(TICKET_VARIABLE):
+        join = f"env:{TICKET_VARIABLE}"
+    if node_rank is not None and (node_rank == 0) != (join is None):
+        raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
+    if standalone and (join or int(count) > 1):
+        raise UsageError("--standalone runs on this machine alone. Leave it out to use --nnodes or --join.")
+    tickets = [] if join is None else read_tickets([join])
+    if len(tickets) > 1:
+        raise UsageError("--join takes one ticket, that of the first machine.")
+    machines = int(count) if nnodes or join is None else None
+    options = reached_by(listen, announce, relay, port_mapping)
+    options.update({"identity": identity, "upload_limit": parse_rate(upload_limit), "compression": compression})
+    if stall_timeout is not None:
+        options["stall_timeout"] = stall_timeout
+    if machines == 1 and not (listen or port_mapping):
+        options["listen"] = None
+    from p2psync._cli.run import run
+
+    command = [*["-m"] * module, script, *(arguments or ())]
+    first = tickets[0] if tickets else None
+    raise typer.Exit(
+        run(
+            command,
+            options,
+            join=first,
+            machines=machines,
+            processes=nproc_per_node,
+            place=node_rank,
+            restarts=max_restarts,
+            allow_drift=allow_drift,
+        )
+    )
