@@ -100,7 +100,7 @@ class LaneCount:
         if self._may_wait and under_way < _STRAINED_BYTES:
             self._held_at = 0.0
         self._may_wait = False
-        if is_full and under_way < FIRST_FLIGHT / 2:
+        if is_full and under_way < 0.6 * FIRST_FLIGHT:
             self.proven = min(self.target, max(START, self.target // 2))
             return self.proven
         is_due = now >= self._retry_at

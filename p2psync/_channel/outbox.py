@@ -13,8 +13,9 @@ from p2psync._errors import ProtocolError
 from p2psync._net.lane import Lend
 
 MAX_PIECE = 16 << 20
-# What a connection that has been idle may send without waiting for a round trip: ten segments, less our headers.
-FIRST_FLIGHT = 13 << 10
+# A connection that has been idle may send ten segments without waiting for a round trip. This fits eight, since a
+# heartbeat or a confirmation that is on its way counts as a whole one.
+FIRST_FLIGHT = 11 << 10
 # To a near peer, a round trip costs less than handling smaller pieces does.
 _NEAR_PIECE = 256 << 10
 # A piece takes a fast lane this long, and a slow one a round trip, so that none holds up the end of a message.

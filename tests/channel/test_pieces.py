@@ -99,11 +99,11 @@ def test_no_byte_is_sent_twice_while_bytes_wait_however_uneven_the_lanes(count):
     assert sent == len(DATA)
 
 
-def test_64_kb_fit_the_first_flights_of_five_far_lanes_and_one_near_lane():
-    for round_trip, expected in [(0.1, 5), (0.0001, 1)]:
+def test_64_kb_fit_the_first_flights_of_six_far_lanes_and_one_near_lane():
+    for round_trip, expected in [(0.1, 6), (0.0001, 1)]:
         ends = Ends(round_trip)
         ends.send(b"m", bytes(64_000))
-        assert sum(ends.take(InFlight(), 6) is not None for _ in range(6)) == expected
+        assert sum(ends.take(InFlight(), 8) is not None for _ in range(8)) == expected
 
 
 def test_an_idle_lane_sends_again_what_another_is_late_with():
