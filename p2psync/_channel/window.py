@@ -58,9 +58,9 @@ class Window:
                 return
             since, before, sent_before = self._marks[0]
             rate, self._wire_rate = (carried - before) / (now - since), (sent - sent_before) / (now - since)
+            self._best_rate = max(rate, self._best_rate * 0.9 ** ((now - self._marks[-1][0]) / _CONTEST_S))
             if self.limit == math.inf:  # confirmations lag behind a rate that is rising
                 rate = max(rate, flying / (self._round_trip + queue) / 2)
-            self._best_rate = max(rate, self._best_rate * 0.9 ** ((now - self._marks[-1][0]) / _CONTEST_S))
             queue, self.is_contested = statistics.fmean(self._queues), now < self._contest_until
             if not self.is_contested:
                 self._adjust(now, flying, rate, queue)

@@ -81,6 +81,16 @@ def test_a_window_keeps_the_link_full_and_its_queue_short(rate, bbr):
     assert max(queues) < (2 if rate < 2 * MB else 1.5) * TARGET_QUEUE_S and min(rates) > 0.99 * rate
 
 
+def test_the_first_flights_of_many_lanes_are_not_taken_for_the_rate_of_a_slow_line():
+    window, rate, now, queue, under_way = Window(0.07, bbr=False), 1.25 * MB, 0.0, 0.0, MB
+    while now < 3:
+        now, queue = now + TICK / 4, min(queue + TICK / 8, max(0.0, under_way / rate - 0.07))
+        under_way = max(min(window.limit, MB), under_way - rate * TICK / 4)
+        window.observe(now, now * rate, now * rate, queue, under_way)
+        assert not window.is_contested
+    assert queue < 2 * TARGET_QUEUE_S
+
+
 def test_a_link_that_never_queues_is_never_limited():
     through_a_queue(window := Window(0.07, bbr=True), 100 * MB)
     assert (window.limit, window.pace) == (math.inf, 0)
