@@ -113,10 +113,10 @@ class Reading:
         session = self._session
         session.dense_chunks += 1
         is_trial = session.dense_chunks <= _CHUNKS or not session.dense_chunks % _CHUNKS
-        if not (is_trial or self._is_shared or session.channel.coder.pays):
+        if not ((pays := session.channel.coder.pays) or is_trial):
             return ()
         base = request.bases[chunk - request.first]
-        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared) or ()
+        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared and pays) or ()
         if chain and is_sparse(sum(map(len, chain)), 2 * len(source.place(chunk))):
             session.dense_chunks = 0
         return chain
