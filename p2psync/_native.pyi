@@ -131,6 +131,10 @@ def join_planes(
 ) -> None:
     """The inverse of `split_planes`."""
 
+def encode_dense(chunk: Buffer, base: Buffer, width: int, out: Buffer, /) -> int | None:
+    """Write the differences to `out`. Returns their size, or None if they do not fit."""
+
+def decode_dense(chunk: Buffer, base: Buffer, width: int, differences: Buffer, /) -> None: ...
 def encode_sparse(
     chunk: Buffer, base: Buffer, width: int, allow_by_exponent: bool, changes: Buffer, vectorised: bool, /
 ) -> tuple[int, bool] | None:

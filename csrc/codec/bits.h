@@ -125,7 +125,9 @@ class BitReader {
   // Whether all that is left is zeros to fill the last byte.
   bool at_end() const { return (position_ + 7) / 8 == size_ && peek() == 0; }
 
- private:
+  void skip(unsigned count) { position_ += count; }
+
+  // At least the next 57 bits.
   uint64_t peek() const {
     const size_t first = position_ / 8;
     uint64_t word = 0;
@@ -137,6 +139,7 @@ class BitReader {
     return word >> position_ % 8;
   }
 
+ private:
   const uint8_t* bytes_;
   size_t size_;
   size_t position_ = 0;

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "binding.h"
+#include "codec/dense.h"
 #include "codec/kernels.h"
 #include "codec/sparse.h"
 #include "codec/survey.h"
@@ -75,6 +76,11 @@ void require_sparse(const Chunk& chunk, bool by_exponent) {
   require(!by_exponent || chunk.shape().width > 1, "single bytes have no exponent");
   require(chunk.base(), "a sparse delta needs a base");
   require(chunk.shape().width <= kMaxSparseWidth, "the width is too great for a sparse delta");
+}
+
+void require_dense(const Chunk& chunk) {
+  require(chunk.base(), "a dense delta needs a base");
+  require(chunk.shape().width == 2 || chunk.shape().width == 4, "the width of a dense delta is not 2 or 4");
 }
 
 }  // namespace
@@ -150,6 +156,32 @@ PyObject* decode_sparse(PyObject* arguments) {
   without_gil([&] {
     apply_changes(kernels(vectorised), chunk.shape(), by_exponent, bytes(changes), changes.size(),
                   chunk.base(), chunk.data());
+  });
+  Py_RETURN_NONE;
+}
+
+PyObject* encode_dense(PyObject* arguments) {
+  PyObject *source, *base, *out_object;
+  unsigned char width;
+  checked(PyArg_ParseTuple(arguments, "OObO", &source, &base, &width, &out_object));
+  const Chunk chunk(source, PyBUF_SIMPLE, base, width);
+  require_dense(chunk);
+  const Buffer out(out_object, PyBUF_WRITABLE);
+  std::optional<size_t> size;
+  without_gil([&] { size = write_dense(chunk.shape(), chunk.data(), chunk.base(), bytes(out), out.size()); });
+  if (!size) Py_RETURN_NONE;
+  return PyLong_FromSize_t(*size);
+}
+
+PyObject* decode_dense(PyObject* arguments) {
+  PyObject *target, *base, *differences_object;
+  unsigned char width;
+  checked(PyArg_ParseTuple(arguments, "OObO", &target, &base, &width, &differences_object));
+  const Chunk chunk(target, PyBUF_WRITABLE, base, width);
+  require_dense(chunk);
+  const Buffer differences(differences_object, PyBUF_SIMPLE);
+  without_gil([&] {
+    apply_dense(chunk.shape(), bytes(differences), differences.size(), chunk.base(), chunk.data());
   });
   Py_RETURN_NONE;
 }

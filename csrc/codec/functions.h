@@ -11,5 +11,7 @@ PyObject* split_planes(PyObject* arguments);
 PyObject* join_planes(PyObject* arguments);
 PyObject* encode_sparse(PyObject* arguments);
 PyObject* decode_sparse(PyObject* arguments);
+PyObject* encode_dense(PyObject* arguments);
+PyObject* decode_dense(PyObject* arguments);
 
 }  // namespace p2psync::codec

@@ -17,6 +17,8 @@ _WORTH_PACKING_BITS = 7.75
 _BASE_MUST_SAVE_BITS = 0.25
 # With a greater share of the elements changed, planes are about as small and much faster.
 _SPARSE_UP_TO = 0.25
+# Bytes with an entropy between these may be text or a program. Masks have less, and quantized weights more.
+_TEXT_BITS = 3.0, 6.5
 
 
 class Element(NamedTuple):
@@ -44,6 +46,9 @@ class Choice(NamedTuple):
     mask: int  # a bit for each plane that is worth packing
     delta: bool
     sparse: bool
+    share: float  # of the chunk, that its planes are expected to take
+    halves: bool  # the elements are float32 with nothing in their low halves
+    text: bool  # it may have repeats that lie far apart
 
 
 def choose(chunk: memoryview, element: Element, base: memoryview | None, vectorised: bool) -> Choice:
@@ -64,4 +69,7 @@ def choose(chunk: memoryview, element: Element, base: memoryview | None, vectori
     worth_packing = [bits < _WORTH_PACKING_BITS for bits in entropies[:width]]
     if not element.floating and any(worth_packing):
         worth_packing = [True] * width  # a counter's low byte looks like noise to a histogram, yet it repeats
-    return Choice(width, transform, sum(worth << plane for plane, worth in enumerate(worth_packing)), delta, sparse)
+    mask = sum(worth << plane for plane, worth in enumerate(worth_packing))
+    halves = width == 4 and not any(entropies[:2])
+    text = element == (1, False) and not delta and _TEXT_BITS[0] < entropies[0] < _TEXT_BITS[1]
+    return Choice(width, transform, mask, delta, sparse, sum(entropies) / (8 * width), halves, text)

@@ -13,8 +13,8 @@ from p2psync._codec.choice import Choice, Element, Transform, choose
 from p2psync._errors import ProtocolError
 
 _PLANES_HEADER = struct.Struct("BBBB")  # method, width, rotate, mask
-_SPARSE_HEADER = struct.Struct("BB")  # method, width
-_MAX_SPARSE_WIDTH = 4
+_NUMBERS_HEADER = struct.Struct("BB")  # method, width
+_MAX_NUMBER_WIDTH = 4
 
 # In effect Huffman coding plus long runs. Short matches in a plane of exponents are chance, and cost both time
 # and size. A window of one block lets each 128 KiB, and so each plane of a full chunk, have its own table.
@@ -29,6 +29,7 @@ class _Method(enum.IntEnum):
     SPARSE = 3
     SPARSE_BY_EXPONENT = 4
     DIFFERENCE_PLANES = 5
+    DENSE_BY_EXPONENT = 6
 
 
 def needs_base(encoded: bytes | memoryview) -> bool:
@@ -45,6 +46,7 @@ class Codec:
     def __init__(self, *, vectorised: bool = True) -> None:
         self._vectorised = vectorised
         self._compressor = zstandard.ZstdCompressor(compression_params=_TUNED)
+        self._text_compressor = zstandard.ZstdCompressor(level=3)
         self._decompressor = zstandard.ZstdDecompressor()
         self._memory = memoryview(b"")
 
@@ -55,9 +57,11 @@ class Codec:
         misleads.
         """
         choice = choose(chunk, element, base, self._vectorised)
-        if base is not None and choice.sparse:
-            by_exponent = element.floating and 1 < choice.width <= _MAX_SPARSE_WIDTH
-            if encoded := self._encode_sparse(chunk, base, choice.width, by_exponent):
+        if base is not None and choice.delta:
+            by_exponent = element.floating and 1 < choice.width <= _MAX_NUMBER_WIDTH
+            if choice.sparse and (encoded := self._encode_sparse(chunk, base, choice.width, by_exponent)):
+                return encoded
+            if by_exponent and (encoded := self._encode_dense(chunk, base, choice)):
                 return encoded
         return self._encode_planes(chunk, base if choice.delta else None, choice) if choice.mask else None
 
@@ -79,14 +83,17 @@ class Codec:
                 case _Method.XOR_PLANES | _Method.DIFFERENCE_PLANES:
                     self._decode_planes(encoded, out, base)
                 case _Method.SPARSE | _Method.SPARSE_BY_EXPONENT:
-                    method, width = _SPARSE_HEADER.unpack_from(encoded)
-                    changes = encoded[_SPARSE_HEADER.size :]
+                    method, width = _NUMBERS_HEADER.unpack_from(encoded)
+                    changes = encoded[_NUMBERS_HEADER.size :]
                     _native.decode_sparse(out, base, width, method != _Method.SPARSE, changes, self._vectorised)
+                case _Method.DENSE_BY_EXPONENT:
+                    _, width = _NUMBERS_HEADER.unpack_from(encoded)
+                    _native.decode_dense(out, base, width, encoded[_NUMBERS_HEADER.size :])
         except (ValueError, struct.error, zstandard.ZstdError) as error:
             raise CodecError(f"the peer sent a chunk that cannot be decoded: {error}") from None
 
     def _encode_sparse(self, chunk: memoryview, base: memoryview, width: int, allow_by_exponent: bool) -> bytes | None:
-        width = min(width, _MAX_SPARSE_WIDTH)
+        width = min(width, _MAX_NUMBER_WIDTH)
         # Changes that fill half the chunk are not sparse, whatever the sample said.
         changes = self._scratch(chunk.nbytes)[: chunk.nbytes // 2]
         written = _native.encode_sparse(chunk, base, width, allow_by_exponent, changes, self._vectorised)
@@ -94,7 +101,15 @@ class Codec:
             return None
         size, by_exponent = written
         method = _Method.SPARSE_BY_EXPONENT if by_exponent else _Method.SPARSE
-        return _SPARSE_HEADER.pack(method, width) + changes[:size]
+        return _NUMBERS_HEADER.pack(method, width) + changes[:size]
+
+    def _encode_dense(self, chunk: memoryview, base: memoryview, choice: Choice) -> bytes | None:
+        """None unless it beats what the sample expects of planes."""
+        room = min(int(chunk.nbytes * choice.share), chunk.nbytes - _NUMBERS_HEADER.size)
+        differences, width = self._scratch(chunk.nbytes)[:room], 2 if choice.halves else choice.width
+        if (size := _native.encode_dense(chunk, base, width, differences)) is None:
+            return None
+        return _NUMBERS_HEADER.pack(_Method.DENSE_BY_EXPONENT, width) + differences[:size]
 
     def _encode_planes(self, chunk: memoryview, base: memoryview | None, choice: Choice) -> bytes | None:
         width, transform, mask = choice.width, choice.transform, choice.mask
@@ -102,7 +117,7 @@ class Codec:
         packed_size = _packed_size(chunk, width, mask)
         packed, stored = scratch[:packed_size], scratch[packed_size:]
         _native.split_planes(chunk, base, width, transform, mask, packed, stored, self._vectorised)
-        frame = self._compressor.compress(packed)
+        frame = (self._text_compressor if choice.text else self._compressor).compress(packed)
         if _PLANES_HEADER.size + len(frame) >= packed_size:
             return None
         delta = _Method.DIFFERENCE_PLANES if transform == Transform.SUBTRACT else _Method.XOR_PLANES

@@ -1,5 +1,6 @@
 """The codec alone. `.ci/native` runs this file under the sanitizers too, so it uses no shared fixtures."""
 
+import argparse
 import contextlib
 import mmap
 import platform
@@ -16,6 +17,7 @@ from p2psync._codec import Codec, CodecError, Element
 
 MIB = 1 << 20
 PLANES, XOR_PLANES, SPARSE, BY_EXPONENT, DIFFERENCE_PLANES = 1, 2, 3, 4, 5
+DENSE = 6
 BF16, FP32, INT64, BYTE = Element(2, True), Element(4, True), Element(8, False), Element(1, False)
 
 
@@ -79,6 +81,11 @@ def random_case(rng):
     return data, element, base if rng.random() < 0.7 else None
 
 
+def test_text_shrinks_as_far_as_by_zstd(codec):
+    text = np.frombuffer(Path(argparse.__file__).read_bytes(), np.uint8)
+    assert len(round_trip(codec, text, Element(1, False))) < 1.01 * len(zstandard.compress(text.tobytes()))
+
+
 def test_any_chunk_comes_back_exactly_and_both_kernels_write_the_same_bytes(rng):
     vectorised, portable, seen = Codec(), Codec(vectorised=False), set()
     for _ in range(1000):
@@ -87,7 +94,8 @@ def test_any_chunk_comes_back_exactly_and_both_kernels_write_the_same_bytes(rng)
         assert encoded == round_trip(portable, *case)
         seen.add(encoded and (encoded[0], encoded[1]))
     planes = {(method, width) for method in (PLANES, XOR_PLANES, DIFFERENCE_PLANES) for width in (1, 2, 4, 8)}
-    assert seen == {None, *planes, (SPARSE, 1), (SPARSE, 2), (SPARSE, 4), (BY_EXPONENT, 2), (BY_EXPONENT, 4)}
+    sparse = {(SPARSE, 1), (SPARSE, 2), (SPARSE, 4), (BY_EXPONENT, 2), (BY_EXPONENT, 4)}
+    assert seen == {None, *planes, *sparse, (DENSE, 2)}
 
 
 @pytest.mark.parametrize("vectorised", [True, False])
@@ -229,7 +237,7 @@ ZEROS_64 = "28b52ffd 2040 030200 00"  # a zstd frame
         ("", "takes 0 bytes"),
         ("01" * 64, "takes 64 bytes"),
         ("00", "method, 0, is unknown"),
-        ("06 02 00 03" + ZEROS_64, "method, 6, is unknown"),
+        ("07 02 00 03" + ZEROS_64, "method, 7, is unknown"),
         ("01 00 00 00" + ZEROS_64, "header is invalid"),
         ("01 02 02 03" + ZEROS_64, "header is invalid"),
         ("01 02 00 00" + ZEROS_64, "header is invalid"),

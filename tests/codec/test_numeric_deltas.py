@@ -1,4 +1,4 @@
-"""Methods 4 and 5. `.ci/native` runs this file under the sanitizers too, so it uses no shared fixtures."""
+"""Methods 4 to 6. `.ci/native` runs this file under the sanitizers too, so it uses no shared fixtures."""
 
 import contextlib
 import struct
@@ -13,6 +13,7 @@ from tests.codec.test_codec import BF16, FP32, MIB, SPARSE, bf16, decode, fp32, 
 
 codec, rng = test_codec.codec, test_codec.rng
 BY_EXPONENT, DIFFERENCE_PLANES = test_codec.BY_EXPONENT, test_codec.DIFFERENCE_PLANES
+DENSE = test_codec.DENSE
 
 
 def as_bf16(values):
@@ -91,8 +92,8 @@ def test_difference_planes_follow_their_definition_at_every_length(rng, width, v
     [
         pytest.param(1e-6, as_bf16, BF16, BY_EXPONENT, 0.75, id="bf16"),
         pytest.param(1e-6, np.float16, BF16, BY_EXPONENT, 0.8, id="fp16"),
-        pytest.param(5e-4, as_bf16, BF16, DIFFERENCE_PLANES, 0.9, id="bf16 at a high rate"),
-        pytest.param(1e-6, np.float32, FP32, DIFFERENCE_PLANES, 0.95, id="fp32"),
+        pytest.param(5e-4, as_bf16, BF16, DENSE, 0.8, id="bf16 at a high rate"),
+        pytest.param(1e-6, np.float32, FP32, DENSE, 0.9, id="fp32"),
     ],
 )
 def test_an_optimizer_step_takes_fewer_bytes_than_by_plain_deltas(codec, rng, rate, cast, element, method, at_most):
@@ -106,6 +107,68 @@ def test_an_optimizer_step_takes_fewer_bytes_than_by_plain_deltas(codec, rng, ra
     assert len(encoded) <= at_most * len(plain)
 
 
+def dense_as_documented(encoded, base):
+    """Method 6, decoded by the words of docs/internals/codec.md."""
+    width, bits = encoded[1], iter(np.unpackbits(np.frombuffer(encoded[2:], np.uint8), bitorder="little").tolist())
+
+    def field(length):
+        return sum(next(bits) << place for place in range(length))
+
+    codes = []
+    for _ in range(field(5) + 1):
+        highest, lengths, code, taken = field(8), [], {}, 0
+        for kind in range(4):
+            first, count = field(7), field(7)
+            lengths += [(n - 1, 4 * bucket + kind) for bucket in range(first, first + count) if (n := field(4))]
+        for length, symbol in sorted(lengths):
+            code[f"{taken:011b}"[:length]] = symbol
+            taken += 1 << 11 - length
+        codes += [code] * (highest + 1 - len(codes))
+    out, rest = [], 8 * width - 2
+    for old in base.tolist():
+        code, word = codes[old >> 8 * width - 9 & 255], ""
+        while word not in code:
+            word += str(next(bits))
+        bucket, kind = divmod(code[word], 4)
+        tail = max(bucket // 4 - 1, 0)
+        top = (bucket - 4 * tail ^ -(kind & 1)) << tail & (1 << rest) - 1
+        out.append(old + (kind << rest | top | field(tail)))
+    assert not any(left := list(bits)) and len(left) < 8
+    return np.array(out).astype(base.dtype)
+
+
+def test_dense_differences_follow_the_specification(rng):
+    for count in (1, 2, 3, 63, 2047, 4096, 4099, *rng.integers(5000, 9000, 5).tolist()):
+        for width in (2, 4):
+            data, base = scattered(rng, width, count)
+            out, result = bytearray(8 * count + 8000), np.empty_like(data)
+            size = _native.encode_dense(data, base, width, out)
+            assert np.array_equal(dense_as_documented(bytes([DENSE, width]) + out[:size], base), data)
+            _native.decode_dense(result, base, width, bytes(out[:size]))
+            assert np.array_equal(result, data)
+            assert _native.encode_dense(data, base, width, bytearray(size - 1)) is None
+
+
+@pytest.mark.parametrize("rate", [2e-5, 1e-4, 1e-3, 5e-3])
+@pytest.mark.parametrize("cast", [as_bf16, lambda values: values.astype(np.float16).view(np.uint16)])
+def test_a_fine_tune_takes_about_the_entropy_of_its_differences_given_the_exponents(rng, rate, cast):
+    data, base = stepped(rng, MIB // 2, rate, cast)
+
+    def bits(values):
+        counts = np.unique(values, return_counts=True)[1]
+        return -(counts * np.log2(counts / len(values))).sum()
+
+    exponents = (base >> 7 & 255).astype(np.uint32)
+    entropy = (bits(exponents << 16 | data - base) - bits(exponents)) / (8 * data.nbytes)
+    assert len(round_trip(Codec(), data, BF16, base)) / data.nbytes < entropy + 0.04
+
+
+def test_float32_that_was_cast_up_from_bf16_does_not_pay_for_its_zeros(rng):
+    narrow = stepped(rng, MIB // 4, 1e-3)
+    data, base = (values.astype(np.uint32) << 16 for values in narrow)
+    assert len(round_trip(Codec(), data, FP32, base)) < 1.2 * len(round_trip(Codec(), narrow[0], BF16, narrow[1]))
+
+
 def test_a_handful_of_changes_stays_plainly_sparse(codec, rng):
     base = bf16(rng)
     assert round_trip(codec, nudged(rng, base, 0.0001), BF16, base)[0] == SPARSE
@@ -116,6 +179,10 @@ BASE = struct.pack("<32H", *[0x3F80, 0x3C00] * 16)  # bf16: 1 and 1/128 in turn
 MOVED = struct.pack("<32H", *((0x3F80, 0x3C00)[i % 2] + {1: 2, 3: -1, 20: 1}.get(i, 0) for i in range(32)))
 GOLDEN = {
     "by exponent": ("04 02 81 87 37 00 24 9a bf bf 00 83 90 0a", MOVED),
+    "dense by exponent": (
+        "06 02 e0 1f 11 10 00 00 00 00 04 c4 b6 6d db b6 6d 1b",
+        struct.pack("<32H", *[0x3F7F, 0x3C09] * 16),
+    ),
     "difference planes": (
         "05 02 00 02" + "01" * 32 + "28b52ffd 2020 030100 00",
         struct.pack("<32H", *[0x3F7F, 0x3BFF] * 16),
@@ -136,8 +203,20 @@ def groups(*listed, width=2):
     fields = [(len(listed) - 1, 4)]
     for low, high, count, gaps, ranks, *others in listed:
         fields += [(low, 8), (high, 8), (1, 1), (count - 1, 8), (gaps, 7), (ranks, 7), *others]
+    return bytes([BY_EXPONENT, width]) + packed(fields)
+
+
+def packed(fields):
     bits = [value >> place & 1 for value, length in fields for place in range(length)]
-    return bytes([BY_EXPONENT, width]) + np.packbits(bits, bitorder="little").tobytes()
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def dense(*listed, width=2):
+    """Each group is its highest exponent, its first bucket, and the lengths of the codes of kind 0."""
+    fields = [(len(listed) - 1, 5)]
+    for highest, first, *lengths in listed:
+        fields += [(highest, 8), (first, 7), (len(lengths), 7), *((length + 1, 4) for length in lengths), (0, 42)]
+    return bytes([DENSE, width]) + packed(fields)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +234,15 @@ def groups(*listed, width=2):
         (groups((0, 255, 1, 32, 32)) + b"\0", "do not end"),
         (groups((0, 255, 9, 32, 40)), "do not end"),
         (bytes.fromhex("05 02 01 03 28b52ffd 2040 030200 00"), "header is invalid"),
+        (dense((255, 0, 0), width=8), "not 2 or 4"),
+        (dense((254, 0, 0)), "has no group"),
+        (dense((255, 0, 0), (255, 0, 0)), "out of order"),
+        (dense((255, 52, 0)), "wider than its element"),
+        (dense((255, 0, 1)), "not complete"),
+        (dense((255, 0, 1, 1, 1)), "not complete"),
+        (dense((255, 0, 1, 12)), "too long"),
+        (dense((255, 0, 1, 1)), "do not end"),
+        (dense((255, 0, 0)) + b"\0", "do not end"),
     ],
 )
 def test_malformed_input_is_named(codec, encoded, reason):
@@ -162,10 +250,11 @@ def test_malformed_input_is_named(codec, encoded, reason):
         decode(codec, encoded, 64, BASE)
 
 
-def test_damage_raises_only_codec_errors(codec, rng):
-    data, base = stepped(rng, 5000, 1e-5)
+@pytest.mark.parametrize(("count", "rate", "method"), [(5000, 1e-5, BY_EXPONENT), (5000, 2e-4, DENSE)])
+def test_damage_raises_only_codec_errors(codec, rng, count, rate, method):
+    data, base = stepped(rng, count, rate)
     encoded = round_trip(codec, data, BF16, base)
-    assert encoded[0] == BY_EXPONENT
+    assert encoded[0] == method
     for at in range(len(encoded)):
         with pytest.raises(CodecError):
             decode(codec, encoded[:at], data.nbytes, base)

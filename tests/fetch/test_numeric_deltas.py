@@ -18,4 +18,4 @@ def test_a_small_step_travels_as_numeric_deltas(make_node, monkeypatch):
     donor.publish(state := {"sparse": after.bfloat16(), "dense": after}, step=2)
     joiner.fetch(donor.ticket, into=target)
     assert_same(target, state)
-    assert methods == {4, 5}
+    assert methods == {4, 6}

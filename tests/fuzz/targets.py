@@ -277,7 +277,8 @@ def _encoded(values, base=None, cut=0, width=4):
     _encoded(_weights.bfloat16().float(), cut=28),
     _encoded(_weights * 1.00001, BASE, cut=100),
     _encoded(torch.where(_weights > 2, 0, _weights), BASE),
-    _encoded(_weights * 1.00001, BASE, cut=100),
+    _encoded(_weights + 1e-4, BASE, cut=100),
+    _encoded(_halves + (_halves >> 7 & 3), BASE, width=2),
     _encoded(_halves + ((_halves >> 7 & 255) == 127), BASE, width=2),
     bytes.fromhex("04 04 81 d7 37 00 24 9a bf bf 00 83 90 0a 00"),  # by exponent, 4 bytes wide
 )

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "codec/dense.h"
 #include "codec/sparse.h"
 
 namespace p2psync::codec {
@@ -69,6 +70,22 @@ void check_round_trip(Shape shape, bool by_exponent, const Bytes& input, const B
   check_decoding(shape, written->by_exponent, exact, base);
 }
 
+// The input's last two bytes spoil the encoding, as above.
+void check_dense(Shape shape, const Bytes& input, const Bytes& base) {
+  Bytes chunk = base, decoded(base.size()), differences(2 * base.size() + 64);
+  for (size_t at = 0; at < std::min(input.size(), chunk.size()); ++at) chunk[at] += input[at];
+  const auto size = write_dense(shape, chunk.data(), base.data(), differences.data(), differences.size());
+  if (!size || input.size() < 2) return;
+  Bytes exact(differences.data(), differences.data() + *size);
+  apply_dense(shape, exact.data(), exact.size(), base.data(), decoded.data());
+  require(decoded == chunk, "the dense round trip differs");
+  exact[input.end()[-2] % exact.size()] ^= input.back();
+  try {
+    apply_dense(shape, exact.data(), exact.size(), base.data(), decoded.data());
+  } catch (const std::invalid_argument&) {
+  }
+}
+
 void check_planes(Shape shape, const Bytes& input, const Bytes& base) {
   Bytes chunk(base.size()), joined(base.size());
   std::copy_n(input.begin(), std::min(input.size(), chunk.size()), chunk.begin());
@@ -95,6 +112,8 @@ extern "C" int check_codec(const uint8_t* data, size_t size) {
   const Bytes input(data + 2, data + size), base = make_base(shape);
   if (check == 0) {
     if (shape.width > 1 || shape.transform != Transform::kRotate) check_planes(shape, input, base);
+  } else if (check == 3 && (shape.width == 2 || shape.width == 4)) {
+    check_dense({count, shape.width, {}}, input, base);
   } else if (shape.width <= kMaxSparseWidth) {
     const bool by_exponent = method && shape.width > 1;
     (check == 1 ? check_round_trip : check_decoding)({count, shape.width, {}}, by_exponent, input, base);
