@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Iterator
 
 import trio
 
+from p2psync._channel import new_buffer
 from p2psync._channel.coder import Coder
+from p2psync._format.manifest import digest
 from p2psync._limits import cpu_count
 from p2psync._store.catalog import Catalog
 from p2psync._store.history import Change, budget, is_sparse, is_worth_sending
@@ -17,6 +20,8 @@ from p2psync._store.snapshot import Snapshot
 
 # A bridge is given up if it is not sparse after this many bytes of chunks.
 _TRIAL_BYTES = 8 << 20
+# To hash so many chunks takes about as long as to send one over a slow link.
+_SEARCHED = 16
 
 
 class Deltas:
@@ -32,14 +37,19 @@ class Deltas:
     def trim(self) -> None:
         self._coder = Coder("on")
 
-    def knows(self, name: str, base: bytes) -> bool:
-        """Whether a delta might lead from there."""
-        return self._catalog.find_base(name, base) is not None or self._catalog.history(name).leads_on(base)
+    def knows(self, name: str, snapshot: Snapshot, base: bytes) -> bool:
+        """Whether a delta might lead from there. It reads nothing."""
+        catalog = self._catalog
+        is_known = catalog.find_base(name, base) is not None or catalog.history(name).leads_on(base)
+        return is_known or snapshot.read_base is not None or any(old.is_searchable for old in catalog.snapshots(name))
 
-    def find(self, name: str, snapshot: Snapshot, chunk: int, base: bytes, *, shared: bool) -> list[bytes] | None:
+    def find(
+        self, name: str, snapshot: Snapshot, chunk: int, base: bytes, *, shared: bool, slow: bool
+    ) -> list[bytes] | None:
         """Encodings to decode in turn, starting from `base`. None if no way leads from there, or none is short.
 
-        A dense one is kept only if it is `shared`, which is to say that other receivers are connected.
+        A dense one is kept only if it is `shared`, which is to say that other receivers are connected. On a `slow`
+        link it is worth looking for the base in other places than the chunk's own.
         """
         history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(snapshot.place(chunk))
 
@@ -48,8 +58,12 @@ class Deltas:
             return is_known or self._catalog.find_base(name, chunk_hash) is not None
 
         if (found := history.chain(base, size, is_end)) is None:
-            return None
-        links, base = found
+            # A version is hashed when a peer first asks for it. The receiver may have come by it in another way.
+            for old in reversed(self._catalog.snapshots(name)):
+                if old.is_searchable and not is_end(base):
+                    with self._turns, contextlib.suppress(Gone):
+                        old.search(base, chunk, _SEARCHED if slow else 1)
+        links, base = found or ([], base)
         if not (links and base == new):
             if (last := self._delta(name, snapshot, chunk, Change(base, new), shared=shared)) is None:
                 return None
@@ -91,16 +105,26 @@ class Deltas:
         span = snapshot.place(chunk)
 
         def encode() -> bytes | None:
-            found = self._catalog.find_base(name, change.base)
-            if found is None or len(found[0].place(found[1])) != len(span):
-                return None
-            base, place = found[0], found[0].place(found[1])
-            with self._turns, snapshot.reading(span) as new, contextlib.suppress(Gone), base.reading(place) as old:
-                return self._coder.encode(new, snapshot.element(span.start), old)
-            return None
+            with self._turns, self._base(name, snapshot, span, change.base) as old:
+                if old is None:
+                    return None
+                with snapshot.reading(span) as new:
+                    return self._coder.encode(new, snapshot.element(span.start), old)
 
         def limit(size: int) -> int | None:
             dense = not is_sparse(size, len(span))
             return None if dense and not shared else budget(snapshot.bounds[-1], dense=dense)
 
         return self._catalog.history(name).delta(change, encode, limit)
+
+    @contextlib.contextmanager
+    def _base(self, name: str, snapshot: Snapshot, span: range, base: bytes) -> Iterator[memoryview | None]:
+        """The bytes that have this hash, from a version that is kept, or else from what the snapshot derives from."""
+        with contextlib.ExitStack() as stack:
+            old = None
+            with contextlib.suppress(Gone):
+                if found := self._catalog.find_base(name, base):
+                    old = stack.enter_context(found[0].reading(found[0].place(found[1])))
+                elif snapshot.read_base and snapshot.read_base(span, data := new_buffer(len(span))):
+                    old = data if digest(data) == base else None
+            yield old if old is not None and len(old) == len(span) else None

@@ -62,7 +62,8 @@ class Reading:
             return False
         if isinstance(source, Seed):
             return chunk in source.encoded and source.encoded[chunk].base == base
-        return self._session.channel.coder.is_allowed and self._deltas.knows(request.name, base)
+        assert isinstance(source, Snapshot)
+        return self._session.channel.coder.is_allowed and self._deltas.knows(request.name, source, base)
 
     def _batches(self, chunks: Sequence[int]) -> Iterator[range]:
         """Of one dtype, for the codec's sake. Only a fast link gains from large ones."""
@@ -88,18 +89,15 @@ class Reading:
     def _send_deltas(self, chunks: range) -> None:
         """A seed passes on what it was sent, which for some chunks was no delta."""
         found = [(chunk, self._chain(chunk)) for chunk in chunks]
-        for is_delta, group in itertools.groupby(found, lambda it: bool(it[1]) and not self._is_whole(*it)):
+        for is_whole, group in itertools.groupby(found, lambda it: self._is_whole(*it) if it[1] else None):
             numbers, chains = zip(*group, strict=True)
-            if is_delta:
-                sizes = tuple(tuple(map(len, chain)) for chain in chains)
-                self._reply(range(numbers[0], numbers[-1] + 1), b"".join(itertools.chain(*chains)), deltas=sizes)
+            run, payload = range(numbers[0], numbers[-1] + 1), b"".join(itertools.chain(*chains))
+            if is_whole is None:
+                self._send_plain(run)
+            elif is_whole:
+                self._reply(run, payload, offset=self._source.place(run.start).start)
             else:
-                for chunk, chain in zip(numbers, chains, strict=True):
-                    one = range(chunk, chunk + 1)
-                    if chain:
-                        self._reply(one, chain[0], offset=self._source.place(chunk).start)
-                    else:
-                        self._send_plain(one)
+                self._reply(run, payload, deltas=tuple(tuple(map(len, chain)) for chain in chains))
 
     def _is_whole(self, chunk: int, chain: Sequence[bytes]) -> bool:
         return len(chain[0]) == len(self._source.place(chunk))
@@ -110,13 +108,13 @@ class Reading:
         if isinstance(source, Seed):
             return source.encoded[chunk].parts
         assert isinstance(source, Snapshot)
-        session = self._session
+        session, slow = self._session, self._session.channel.coder.pays
         session.dense_chunks += 1
         is_trial = session.dense_chunks <= _CHUNKS or not session.dense_chunks % _CHUNKS
-        if not ((pays := session.channel.coder.pays) or is_trial):
+        if not (slow or is_trial):
             return ()
         base = request.bases[chunk - request.first]
-        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared and pays) or ()
+        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared and slow, slow=slow) or ()
         if chain and is_sparse(sum(map(len, chain)), 2 * len(source.place(chunk))):
             session.dense_chunks = 0
         return chain

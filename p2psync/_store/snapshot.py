@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -36,6 +37,8 @@ class Snapshot(ChunkSource):
         self.version: bytes | None = None
         self.numbers: dict[bytes, int] = {}
         """A chunk's number by its hash, once it is hashed."""
+        self.read_base: Callable[[range, memoryview], bool] | None = None
+        """If the state derives from one that receivers may have: gives that one's bytes for a span, if it has any."""
         self._head = head
         self.hashes: dict[int, bytes] = {}
         self._hashing = threading.Lock()
@@ -66,7 +69,23 @@ class Snapshot(ChunkSource):
 
     def _hash(self, chunk: int) -> None:
         with self.reading(range(*self.bounds[chunk : chunk + 2])) as data:
-            self.hashes[chunk] = manifest.digest(data)
+            chunk_hash = manifest.digest(data)
+        self.numbers[chunk_hash], self.hashes[chunk] = chunk, chunk_hash
+
+    @property
+    def is_searchable(self) -> bool:
+        """Whether `search` may yet find a chunk that `numbers` lacks."""
+        return self.is_readable and len(self.hashes) < len(self.bounds) - 1
+
+    def search(self, chunk_hash: bytes, near: int, most: int) -> None:
+        """Hash at most so many further chunks, the nearest first, until `numbers` has this hash. Raises `Gone`."""
+        count = len(self.bounds) - 1
+        outwards = itertools.zip_longest(range(near, count), reversed(range(min(near, count))))
+        unhashed = (chunk for pair in outwards for chunk in pair if chunk is not None and chunk not in self.hashes)
+        for chunk in itertools.islice(unhashed, most):
+            if chunk_hash in self.numbers:
+                return
+            self._hash(chunk)
 
     def lease(self, peer: bytes) -> None:
         self.leases.renew(peer, time.monotonic())

@@ -51,6 +51,27 @@ def test_an_encoded_chunk_that_is_not_the_manifests_is_refused(donor, joiner):
         joiner.fetch(donor.ticket)
 
 
+@pytest.mark.parametrize("layout", ["the same", "with more before"])
+def test_a_kept_version_that_the_target_holds_is_a_base_without_an_earlier_fetch(make_node, joiner, layout):
+    donor, state = make_node(compression="auto" if layout == "the same" else "on"), {"w": weights(8)}
+    donor.publish(state, step=0)
+    into = copy.deepcopy(state)
+    if layout != "the same":
+        state, into["zeros"] = {"zeros": torch.zeros(MIB), **state}, torch.zeros(MIB)
+    nudge(state["w"])
+    donor.publish(state, step=1)
+    assert joiner.fetch(donor.ticket, into=into).report.wire_bytes < MIB // 4
+    assert_same(into["w"], state["w"])
+
+
+def test_a_target_that_holds_no_kept_version_costs_only_bytes(make_node, joiner):
+    donor, into = make_node(compression="on"), weights(4, seed=2)
+    donor.publish(weights(4), step=0)
+    donor.publish(state := weights(4, seed=1), step=1)
+    joiner.fetch(donor.ticket, into=into)
+    assert_same(into, state)
+
+
 @pytest.mark.parametrize("held_in", ["target", "disk cache", "failed fetch"])
 def test_an_earlier_version_turns_the_next_into_deltas(donor, make_node, tmp_path, held_in):
     joiner = make_node(listen=None, cache_dir=tmp_path if held_in == "disk cache" else None)
