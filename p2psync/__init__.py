@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from p2psync import _torch
 from p2psync._errors import (
     LimitExceededError,
     NoStateError,
@@ -16,7 +17,7 @@ from p2psync._errors import (
 )
 from p2psync._report import Fetched, Progress, Report, Source
 
-# These import torch, which takes seconds and which `p2psync --help` has no use for.
+# These import trio and the whole transport, which `p2psync --help` has no use for.
 _LAZY = {
     "AsyncNode": "_node.async_node",
     "Node": "_node.blocking",
@@ -35,6 +36,8 @@ else:
             return importlib.import_module(f"p2psync.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'p2psync' has no attribute {name!r}")
+        if name == "TrainingSync":
+            _torch.require(name)
         return getattr(importlib.import_module(f"p2psync.{_LAZY[name]}"), name)
 
     def __dir__():

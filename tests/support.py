@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import dataclasses
+import os
 import socket
 import struct
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 
+import p2psync
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import format_ticket, parse_ticket
 
@@ -182,3 +185,10 @@ class Proxy:
         for sock in (source, sink):
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
+
+
+def without_torch(folder):
+    """Variables for a process in which `import torch` fails as it does where torch is not installed."""
+    folder.mkdir(exist_ok=True)
+    (folder / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\", name='torch')")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(p2psync.__file__).parent.parent)])}

@@ -43,7 +43,7 @@ def test_a_slurm_job_is_held_to_the_limits_of_an_ancestor(machine):
     machine("0::/job/task", [""], files, swap=999 * MB)
     assert (_limits.memory_limit(), _limits.memory_available()) == (800 * MB, 400 * MB)
     assert (_limits.cpu_count(), _limits.threads_available()) == (3, 40)
-    assert Stager()._gpus._pinned_limit == 200 * MB
+    assert Stager()._pinned_limit == 200 * MB
 
 
 def test_a_container_sees_only_its_part_of_version_1(machine):

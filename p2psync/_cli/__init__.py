@@ -1,4 +1,4 @@
-"""The `p2psync` command. Each subcommand imports torch only once its arguments have been checked."""
+"""The `p2psync` command. Each subcommand imports what it needs only once its arguments have been checked."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import Interrupted, UsageError, interrupt_on_signals, report_failure, tell_warnings
 from p2psync._command_line import hide_tickets
 from p2psync._errors import SyncError
+from p2psync._torch import INSTALL
 
 # Importing torch makes a million objects that all stay alive. At the usual 700, collecting takes a fifth of the start.
 _OBJECTS_PER_COLLECTION = 50_000
@@ -32,6 +33,11 @@ def main() -> None:
         sys.exit(2)
     except (SyncError, CheckpointError, OSError, MemoryError) as error:
         report_failure(error)
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "torch":
+            raise
+        report_failure(SyncError(f"this needs PyTorch, which is not installed. {INSTALL}"))
         sys.exit(1)
     finally:
         gc.freeze()  # or the exit would go through them all again

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import p2psync.distributed
-from p2psync._delivery.shards import ShardLayout
+from p2psync._delivery.layouts import ShardLayout
 from p2psync._format.manifest import Divisible
 from p2psync._net.doctor import Finding
 from p2psync._node.blocking import Node

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from p2psync import _native
-
-if TYPE_CHECKING:
-    import torch
 
 # A plane with more bits of entropy per byte saves under 3%, which is not worth the time on both sides.
 _WORTH_PACKING_BITS = 7.75
@@ -21,6 +18,17 @@ _SPARSE_UP_TO = 0.25
 _TEXT_BITS = 3.0, 6.5
 
 
+class _DType(Protocol):
+    """Ours or torch's."""
+
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def is_floating_point(self) -> bool: ...
+    @property
+    def is_complex(self) -> bool: ...
+
+
 class Element(NamedTuple):
     """A hint about a chunk's elements. A wrong one costs size, never correctness."""
 
@@ -28,7 +36,7 @@ class Element(NamedTuple):
     floating: bool
 
     @classmethod
-    def of(cls, dtype: torch.dtype) -> Element:
+    def of(cls, dtype: _DType) -> Element:
         return cls(dtype.itemsize // (1 + dtype.is_complex), dtype.is_floating_point or dtype.is_complex)
 
 

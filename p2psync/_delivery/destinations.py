@@ -13,12 +13,13 @@ import torch
 from torch.nn import Module
 
 from p2psync._delivery import tensors
-from p2psync._delivery.mismatch import ADVICE, invalid, is_dense, mismatch, why_unwritable
+from p2psync._delivery.fit import is_dense, why_unwritable
+from p2psync._delivery.mismatch import ADVICE, included, invalid, mismatch
 from p2psync._delivery.objects import ModuleEntries
-from p2psync._delivery.plan import Create, Loader, Misfit, WritePlan, plan_writes
-from p2psync._delivery.received import CPU
+from p2psync._delivery.plan import Create, Loader, Misfit, Overwriting, WritePlan
 from p2psync._delivery.shares import mark_shares
-from p2psync._errors import StateMismatchError
+from p2psync._delivery.tensors import CPU as CPU
+from p2psync._delivery.writes import plan_writes
 from p2psync._format import tree
 from p2psync._format.slots import Slot, memory_key
 from p2psync._format.tree import Path
@@ -29,7 +30,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 def select(skeleton: Any, include: Sequence[str] | None, *, option: str = "include=", hint: str = "") -> Any:
     """What is asked for, where only whole tensors will do. `option` and `hint` word a pattern that matches nothing."""
-    selected = _included(mark_shares(skeleton), include, option, hint)
+    selected = included(mark_shares(skeleton), include, option, hint)
     # Resharding may have left misfits too.
     misfits = [(path, _new(leaf)) for path, leaf in tree.leaves(selected) if isinstance(leaf, Misfit | tensors.Shard)]
     if misfits:
@@ -40,19 +41,6 @@ def select(skeleton: Any, include: Sequence[str] | None, *, option: str = "inclu
 def _new(leaf: Any) -> Any:
     """A shard cannot become a new tensor, which nothing shards alike."""
     return tensors.create(leaf, CPU, None) if isinstance(leaf, tensors.Shard) else leaf
-
-
-def _included(skeleton: Any, include: Sequence[str] | None, option: str = "include=", hint: str = "") -> Any:
-    if not include:
-        return skeleton
-    for pattern in include:
-        if tree.prune(skeleton, [pattern]) is tree.NOTHING:
-            paths = [tree.show(path) for (path, _), _ in zip(tree.leaves(skeleton), range(4), strict=False)]
-            raise StateMismatchError(
-                f"the peer has no key that matches {option}{pattern!r}. Patterns match dotted paths. "
-                f"The peer's first paths are: {', '.join(paths)}. {hint}".rstrip()
-            )
-    return tree.prune(skeleton, include)
 
 
 class NewState:
@@ -76,7 +64,7 @@ class NewState:
         return plan_writes(wanted, similar=similar)
 
 
-class InPlace:
+class InPlace(Overwriting):
     """The target is a module, or a tree of tensors, arrays and modules. Its other leaves are left alone."""
 
     def __init__(self, target: object, include: Sequence[str] | None = None) -> None:
@@ -108,7 +96,7 @@ class InPlace:
             module.load(entries, undo)
 
     def plan(self, skeleton: Any) -> WritePlan:
-        selected, targets = _included(mark_shares(skeleton), self._include), self._targets
+        selected, targets = included(mark_shares(skeleton), self._include), self._targets
         derived = {(*path, key) for path, entries in self._modules.items() for key in entries.derived}
         if any(map(tensors.is_wrapper, targets.values())):
             with invalid("tensor subclass"):

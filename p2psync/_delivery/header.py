@@ -9,9 +9,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from p2psync._delivery import shards
+from p2psync._delivery.layouts import ShardLayout, whole
 from p2psync._delivery.mismatch import invalid
-from p2psync._delivery.shards import ShardLayout
 from p2psync._format import tree
 from p2psync._format.slots import Slot
 
@@ -68,7 +67,7 @@ def sharded_owners(skeleton: Any) -> dict[str, ShardLayout]:
     known, owners = layouts(skeleton), {}
     for part, notes in _fields(skeleton).get("parts", {}).items():
         for number, name in enumerate(itertools.chain.from_iterable(notes.get("parameters", ()))):
-            if (layout := known.get(name)) and layout.box != shards.whole(layout.shape):
+            if (layout := known.get(name)) and layout.box != whole(layout.shape):
                 owners[f"{part}.state.{number}"] = layout
     return owners
 
@@ -77,7 +76,7 @@ def is_one_ranks_share(skeleton: Any) -> bool:
     """Whether other ranks hold the rest of this state. False for anything but a valid training state."""
     try:
         shares = layouts(skeleton).values()
-        return bool(partitioned(skeleton)) or any(layout.box != shards.whole(layout.shape) for layout in shares)
+        return bool(partitioned(skeleton)) or any(layout.box != whole(layout.shape) for layout in shares)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return False
 

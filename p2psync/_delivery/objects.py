@@ -13,8 +13,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from p2psync._delivery.mismatch import is_dense, why_unwritable
-from p2psync._delivery.received import CPU
+from p2psync._delivery.fit import is_dense, why_unwritable
+from p2psync._delivery.tensors import CPU
 from p2psync._errors import StateMismatchError
 from p2psync._format import tree
 from p2psync._text import printable

@@ -10,7 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from xxhash import xxh3_128_digest as fingerprint
 
 from p2psync._delivery.plan import WritePlan
@@ -23,6 +22,7 @@ from p2psync._store.own_tensors import Patch, copied, words
 from p2psync._store.selection import Selection
 from p2psync._store.store import Store, window_apart
 from p2psync._threads import Stop, for_each
+from p2psync._torch import Tensor
 
 # A prime, so that the sample follows no tensor's rows.
 _SAMPLE_STRIDE = 509
@@ -70,7 +70,7 @@ class PatchAssembly(Assembly):
         pending.layout, pending.chunks, pending.hashes = layout, self._chunks, self._hashes
 
     def adopt_tensors(
-        self, tensors: Sequence[tuple[torch.Tensor, int]], stager: Stager, streams: Streams, stop: Stop
+        self, tensors: Sequence[tuple[Tensor, int]], stager: Stager, streams: Streams, stop: Stop
     ) -> None:
         hashes, targets = self.selection.hashes, self._targets
         # Applying the earlier version empties `_below`, at any moment.

@@ -6,16 +6,13 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from p2psync._errors import ProtocolError
 from p2psync._format.manifest import chunks_under
 from p2psync._format.slots import BlobSpec, Slot
 from p2psync._staging import Stager, Streams
 from p2psync._store.selection import Selection
 from p2psync._text import printable
-
-CPU = torch.device("cpu")
+from p2psync._torch import Tensor
 
 
 class Received:
@@ -36,35 +33,24 @@ class Received:
         return next(places, (memoryview(b""), 0))
 
     def bytes_of(self, blob: int) -> memoryview:
+        return self._read(blob)[1]
+
+    def _read(self, blob: int) -> tuple[BlobSpec, memoryview]:
         data, start = self.place_of(blob)
-        return data[start : start + self.spec_of(blob).nbytes]
+        return (spec := self.spec_of(blob)), data[start : start + spec.nbytes]
 
-    def _view(self, blob: int) -> torch.Tensor:
-        """It has a storage of its own, so saving it saves no more than it."""
-        dtype, shape, _, nbytes = self.spec_of(blob)
-        if not nbytes:
-            return torch.empty(shape, dtype=dtype)
-        flat = torch.frombuffer(self.bytes_of(blob), dtype=dtype)
-        # Not `view`: that would leave it tied to `flat` in autograd's eyes.
-        return flat if len(shape) == 1 else flat.resize_(shape)
-
-    def value(self, slot: Slot, device: torch.device = CPU, *, copy: bool = False) -> Any:
-        """Build a slot's value, once. On the CPU it shares these bytes, unless `copy` is set."""
+    def value(self, slot: Slot, *, copy: bool = False) -> Any:
+        """Build a slot's value, once, on the CPU. It shares these bytes, unless `copy` is set."""
         if slot not in self._built:
-            view = (lambda blob: self._view(blob).clone()) if copy else self._view
             try:
-                value = slot.build(view)
+                self._built[slot] = slot.build(self._read, copy=copy)
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 raise ProtocolError(f"the peer sent an invalid {slot.kind} ({printable(error)}).") from None
-            if device != CPU and isinstance(value, torch.Tensor):
-                with self.streams.activate(device):
-                    value = slot.dress(value.detach().to(device))
-            self._built[slot] = value
         return self._built[slot]
 
     def write(
         self,
-        targets: Iterable[tuple[torch.Tensor, int]],
+        targets: Iterable[tuple[Tensor, int]],
         streams: Streams | None = None,
         unchanged: Collection[int] = (),
     ) -> None:
@@ -80,8 +66,8 @@ class Received:
 
 
 def _changed(
-    tensor: torch.Tensor, start: int, selection: Selection, unchanged: Collection[int]
-) -> Iterator[tuple[torch.Tensor, int]]:
+    tensor: Tensor, start: int, selection: Selection, unchanged: Collection[int]
+) -> Iterator[tuple[Tensor, int]]:
     """The parts of a tensor that lie in other chunks. One that is not contiguous has no parts."""
     bounds, end = selection.bounds, start + tensor.nbytes
     chunks = chunks_under(bounds, start, end)

@@ -12,18 +12,18 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from p2psync._delivery import header, shards
+from p2psync._delivery import header
+from p2psync._delivery.layouts import Box, ShardLayout, describe_layout, whole
 from p2psync._delivery.mismatch import invalid, mismatch
-from p2psync._delivery.plan import Misfit, WritePlan
+from p2psync._delivery.plan import Misfit, Needs, WritePlan
 from p2psync._delivery.received import Received
-from p2psync._delivery.shards import Box, ShardLayout
 from p2psync._delivery.shares import PARTITION, PLAIN_SHARE
 from p2psync._delivery.tensors import SHARDING_ADVICE, Spread, is_tensor
 from p2psync._errors import ProtocolError
 from p2psync._format import tree
+from p2psync._format.dtypes import DType
 from p2psync._format.manifest import Manifest, padded
 from p2psync._format.slots import BlobSpec, Slot
 from p2psync._staging import ALIGNMENT, Stager, Streams
@@ -42,7 +42,7 @@ class _Piece(NamedTuple):
 class _Cut(NamedTuple):
     """A box of a whole tensor, and the pieces that overlap it."""
 
-    dtype: torch.dtype
+    dtype: DType
     box: Box
     pieces: list[_Piece]
 
@@ -53,13 +53,6 @@ class _Cut(NamedTuple):
     @property
     def nbytes(self) -> int:
         return _volume(self.box) * self.dtype.itemsize
-
-
-class Needs(NamedTuple):
-    """What to fetch from one rank: the fields of a `WritePlan`."""
-
-    spans: dict[int, range]
-    own: list[tuple[Tensor, int]]
 
 
 def _volume(box: Box) -> int:
@@ -120,7 +113,7 @@ class Resharding:
             if spread := self._spread(node, path, layout):
                 return spread
             self._left[name] = layout
-            reason = f"is {shards.describe(layout)} at the peer, in a form that cannot be put together"
+            reason = f"is {describe_layout(layout)} at the peer, in a form that cannot be put together"
             return node if self._for_rank else Misfit(reason, "Leave it out with include=, or load it rank by rank.")
         if tree.is_container(node):
             return tree.like(
@@ -135,7 +128,7 @@ class Resharding:
             return PLAIN_SHARE
         if not self._for_rank:
             return node
-        spread = self._remembered(node, None, [_Piece(self._counterpart, node.blobs[0], shards.whole(node.shape))])
+        spread = self._remembered(node, None, [_Piece(self._counterpart, node.blobs[0], whole(node.shape))])
         spread.owner = owner
         return spread
 
@@ -149,7 +142,7 @@ class Resharding:
             slot = tree.subtree(self._manifests[source].skeleton, path)
             theirs = self._layouts[source].get(tree.dotted(path))
             if theirs is None or theirs[:3] != layout[:3] or type(slot) is not type(first):
-                there = f"{shards.describe(layout)} at one rank, and {shards.describe(theirs)} at another"
+                there = f"{describe_layout(layout)} at one rank, and {describe_layout(theirs)} at another"
                 raise mismatch([f"{tree.show(path)} is {there}"], _ONE_RUN)
             if not theirs.coordinate:
                 continue
@@ -169,19 +162,18 @@ class Resharding:
         if key not in self._spreads:
             shape = first.shape if layout is None else layout.shape
             cut = functools.cache(functools.partial(self._cut, first, pieces))
-            whole = cut(shards.whole(shape))
-            blobs = () if whole is None else whole.blobs
+            entire = cut(whole(shape))
+            blobs = () if entire is None else entire.blobs
             self._spreads[key] = Spread(
                 "tensor", first.dtype, shape, blobs, first.assemble, first.flags, layout, cut, self._for_rank
             )
         spread = self._spreads[key]
         if not (spread.blobs or self._for_rank):
-            raise mismatch([f"the tickets lack ranks of a tensor that is {shards.describe(layout)}"], SHARDING_ADVICE)
+            raise mismatch([f"the tickets lack ranks of a tensor that is {describe_layout(layout)}"], SHARDING_ADVICE)
         return spread
 
     def _cut(self, first: Slot, pieces: list[_Piece], box: Box) -> Slot | None:
         """None if the pieces do not fill the box. They are of one layout, so none overlaps another."""
-        assert isinstance(first.dtype, torch.dtype)
         overlapping = [piece for piece in pieces if _volume(_overlap(piece.box, box))]
         if sum(_volume(_overlap(piece.box, box)) for piece in overlapping) != _volume(box):
             return None
@@ -193,7 +185,7 @@ class Resharding:
         if blob >= self._first_cut:
             return self._cuts[blob - self._first_cut]
         dtype, shape, _, nbytes = self._manifests[self._counterpart].blobs[blob]
-        box = shards.whole(shape)
+        box = whole(shape)
         return _Cut(dtype, box, [_Piece(self._counterpart, blob, box)] * bool(nbytes))
 
     def needs(self, plan: WritePlan) -> list[Needs]:
@@ -246,7 +238,7 @@ class Resharding:
         return _PutTogether(places, stager, streams)
 
 
-def _elements(data: memoryview, offset: int, box: Box, dtype: torch.dtype) -> np.ndarray[Any, Any]:
+def _elements(data: memoryview, offset: int, box: Box, dtype: DType) -> np.ndarray[Any, Any]:
     return np.ndarray(tuple(map(len, box)), f"V{dtype.itemsize}", data, offset)
 
 

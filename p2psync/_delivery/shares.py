@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from p2psync._delivery import header, shards, tensors
+from p2psync._delivery import header, tensors
+from p2psync._delivery.layouts import whole
 from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.plan import Misfit
 from p2psync._format import tree
@@ -22,7 +23,7 @@ def mark_shares(skeleton: Any) -> Any:
     def mark(node: Any, path: tree.Path, share: Misfit | None) -> Any:
         name = tree.dotted(path)
         if (layout := layouts.get(name)) and (tensors.is_tensor(node) or isinstance(node, dict)):
-            is_whole = layout.box == shards.whole(layout.shape)
+            is_whole = layout.box == whole(layout.shape)
             return node if is_whole else tensors.recognise(node, lambda inner: None if inner else layout)
         share = share or (PARTITION if name in partitioned else PLAIN_SHARE if name in owners else None)
         if tree.is_container(node):

@@ -6,16 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from p2psync._delivery.plan import WritePlan
 from p2psync._format.manifest import padded
 from p2psync._format.slots import memory_key
 from p2psync._staging import Stager, Streams
-from p2psync._store.own_tensors import OwnTensors, Patch, host_memory, words
+from p2psync._store.own_tensors import OwnTensors, Patch, words
 from p2psync._store.selection import Selection
 from p2psync._threads import Stop, for_each
+from p2psync._torch import Tensor
 
 
 def _is_flat(tensor: Tensor) -> bool:
@@ -60,10 +59,10 @@ class Targets(OwnTensors):
             shift = (at - self._bounds[chunk]) // width
             first, last = np.searchsorted(patch.places, (shift, shift + tensor.nbytes // width))
             if first < last:
-                memory = host_memory(tensor)
+                memory = self._stager.host_memory(tensor)
                 assert memory is not None
                 words(memory, width)[patch.places[first:last].astype(np.int64) - shift] = patch.values[first:last]
-                torch.autograd.graph.increment_version(tensor)
+                self._stager.note_written(tensor)
 
 
 def _patchable_blobs(plan: WritePlan) -> set[int]:

@@ -17,13 +17,15 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from p2psync._delivery import shards
+from p2psync._delivery.layouts import Box, ShardLayout, describe_layout, whole
 from p2psync._delivery.plan import Compose, Create, Misfit, Overwrite
-from p2psync._delivery.shards import Box, ShardLayout
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
 from p2psync._format.encoder import Encoder
 from p2psync._format.slots import Slot, checked_shape
 from p2psync._text import printable
+
+CPU = torch.device("cpu")
 
 _NOTE = "tensor_subclass"
 _FORMAT = 1
@@ -68,7 +70,7 @@ class Spread(Slot):
 def is_tensor(leaf: object) -> bool:
     """Whether a leaf of a skeleton stands for a tensor."""
     if isinstance(leaf, Slot):
-        return isinstance(leaf.dtype, torch.dtype) and leaf.kind != "bytes"
+        return leaf.is_tensor
     return isinstance(leaf, Wrapper | Shard)
 
 
@@ -101,7 +103,7 @@ def plain(value: Any) -> Any:
         note = {"format": _FORMAT, "class": _class_name(type(value)), "shape": tuple(value.shape)}
         note["settings"] = _settings(context)
         try:
-            note["context"] = () if Encoder(context).blobs.tensors else (context,)
+            note["context"] = () if Encoder(context).blobs.values else (context,)
         except UnsupportedValueError:
             note["context"] = ()
         return {_NOTE: note, **{name: plain(getattr(value, name)) for name in names}}
@@ -131,7 +133,7 @@ def recognise(skeleton: Any, layout_at: Callable[[tree.Path], ShardLayout | None
 
 
 def _layouts_differ(theirs: ShardLayout | None, ours: ShardLayout | None) -> Misfit:
-    return Misfit(f"is {shards.describe(theirs)} at the peer, and {shards.describe(ours)} here", SHARDING_ADVICE)
+    return Misfit(f"is {describe_layout(theirs)} at the peer, and {describe_layout(ours)} here", SHARDING_ADVICE)
 
 
 def _local_part(theirs: Any, layout: ShardLayout | None) -> Any:
@@ -139,11 +141,11 @@ def _local_part(theirs: Any, layout: ShardLayout | None) -> Any:
     if layout is None and type(theirs) is Slot:
         return theirs
     there, shape = _whereabouts(theirs)
-    box = shards.whole(shape) if layout is None else layout.box if layout.shape == shape else None
+    box = whole(shape) if layout is None else layout.box if layout.shape == shape else None
     if isinstance(theirs, Spread):
         part: object = None if box is None else theirs.cut(box)
     else:
-        both_whole = box == shards.whole(shape) and (there is None or there.box == box)
+        both_whole = box == whole(shape) and (there is None or there.box == box)
         same = there == layout or (None in (there, layout) and both_whole)
         part = (theirs.local if isinstance(theirs, Shard) else theirs) if same else None
     return _layouts_differ(there, layout) if part is None else part

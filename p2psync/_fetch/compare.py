@@ -18,7 +18,7 @@ from p2psync._fetch.peers import Peers
 from p2psync._fetch.remote_peer import Described, RemotePeer
 from p2psync._format import manifest, tree
 from p2psync._format.manifest import HASH_BYTES, Manifest, chunks_under, digest, padded, split_hashes
-from p2psync._format.slots import Slot
+from p2psync._format.slots import Run, Slot
 from p2psync._staging import Stager, Streams
 from p2psync._store.served import Gone
 from p2psync._threads import Stop, for_each, stoppable
@@ -35,9 +35,9 @@ class _Piece(NamedTuple):
     chunk: int
     span: range
     """Within the chunk."""
-    tensor: torch.Tensor
+    blob: torch.Tensor | Run
     skip: int
-    """The tensor's bytes before the piece."""
+    """The blob's bytes before the piece."""
 
 
 class Comparison:
@@ -45,9 +45,9 @@ class Comparison:
         """Call it in the user's thread. Modules stand for their `state_dict`."""
         state = tree.map_leaves(state, lambda _, v: v.state_dict() if isinstance(v, torch.nn.Module) else v)
         self._values = dict(tree.leaves(state))
-        head, bounds, placements = manifest.draft(tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)))
+        head, bounds, placed = manifest.draft(tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)))
         self._ours = manifest.parse(manifest.finish(head, [digest(b"%d" % at) for at in bounds[1:]]))
-        self._tensors = {offset: tensor for tensor, offset in placements if tensor.nbytes}
+        self._blobs = {offset: blob for blob, offset in placed if blob.nbytes}
         self._stager, self._streams = stager, streams
 
     async def run(self, peers: Peers, step: int | None) -> list[str]:
@@ -106,7 +106,7 @@ class Comparison:
             for chunk in chunks_under(bounds, start, end) if nbytes else ():
                 first, last = max(start, bounds[chunk]), min(end, bounds[chunk + 1])
                 span = range(first - bounds[chunk], last - bounds[chunk])
-                yield _Piece(path, chunk, span, self._tensors[self._ours.blobs[own].offset], first - start)
+                yield _Piece(path, chunk, span, self._blobs[self._ours.blobs[own].offset], first - start)
 
     def _hash(self, pieces: Sequence[_Piece], stop: Stop) -> list[bytes]:
         hashes = [b""] * len(pieces)
@@ -114,7 +114,10 @@ class Comparison:
         def hash_one(index: int) -> None:
             piece = pieces[index]
             data = np.empty(len(piece.span), np.uint8).data
-            self._stager.gather([(piece.tensor, 0)], data, self._streams, start=piece.skip)
+            if isinstance(piece.blob, Run):
+                self._stager.gather_bytes([(piece.blob.source, 0)], data, start=piece.skip)
+            else:
+                self._stager.gather([(piece.blob, 0)], data, self._streams, start=piece.skip)
             hashes[index] = digest(data)
 
         for_each(range(len(pieces)), hash_one, stop)

@@ -15,9 +15,8 @@ import trio
 
 from p2psync._channel.health import TICK_S
 from p2psync._delivery import statistics
-from p2psync._delivery.destinations import InPlace
 from p2psync._delivery.patching import PatchAssembly
-from p2psync._delivery.plan import Destination, WritePlan
+from p2psync._delivery.plan import Destination, Overwriting, WritePlan
 from p2psync._delivery.received import Received
 from p2psync._errors import NoStateError, StalledError, SyncError, ungrouped
 from p2psync._fetch.catch_up import CatchUpPolicy
@@ -278,7 +277,7 @@ class Fetch:
         stager, parts = self._resources.stager, []
         for download in dict.fromkeys((self._newest, self._whole)):
             data = (store := download.complete.store).contents()
-            if self._request.seed and not (store.durable or isinstance(self._destination, InPlace)):
+            if self._request.seed and not (store.durable or isinstance(self._destination, Overwriting)):
                 np.copyto(np.asarray(own := stager.allocate(len(data))), data)  # the caller may change what it gets
                 data = own
             parts.append((download.complete.selection, data))

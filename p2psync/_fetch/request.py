@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from p2psync._delivery.destinations import NewState
+from p2psync._delivery.host_state import HostState
 from p2psync._delivery.plan import Destination
-from p2psync._delivery.received import CPU
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import DEFAULT_NAME, checked_flag, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress
@@ -24,7 +23,7 @@ class Request:
 
     peers: Sequence[str | Dialer] = field(repr=False)
     """Tickets, addresses or dialers. The highest step wins, then this order."""
-    destination: Destination = field(default_factory=lambda: NewState(CPU, None))
+    destination: Destination = field(default_factory=HostState)
     name: str = DEFAULT_NAME
     step: int | None = None
     version: bytes | None = None

@@ -16,7 +16,7 @@ import numpy as np
 from p2psync._format import slots
 from p2psync._format.dtypes import decode_numpy_dtype
 from p2psync._format.slots import BlobSpec, Slot
-from p2psync._format.values import ATOM_DECODERS, CONTAINERS, MAPPINGS, MAX_DEPTH, PLAIN, SETS
+from p2psync._format.values import ATOM_DECODERS, CONTAINERS, MAPPINGS, MAX_DEPTH, PLAIN, SETS, TORCH_TAGS
 from p2psync._text import format_bytes, printable
 
 # What a tree may expand to, for each of its bytes. With the buffers that it arrives in, that stays under 30.
@@ -112,6 +112,8 @@ class Reader:
         tag = unpacker.unpack()
         if tag in CONTAINERS:
             return self._container(CONTAINERS[tag], count, depth, holds_data)
+        if tag in TORCH_TAGS:
+            slots.learn_torch()
         if not (tag in ATOM_DECODERS or tag == "scalar" or (holds_data and tag in slots.DECODERS)):
             raise ValueError(f"the unknown kind of value '{printable(tag, 40)}'")
         if count > _MAX_FIELDS:

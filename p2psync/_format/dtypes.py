@@ -1,14 +1,50 @@
-"""Names for torch's and numpy's dtypes."""
+"""The dtypes of blobs, by the names that torch gives them, and descriptions of numpy's."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-DTYPE_NAMES = {d: str(d).removeprefix("torch.") for d in vars(torch).values() if isinstance(d, torch.dtype)}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DType:
+    """There is one for each name."""
+
+    name: str
+    itemsize: int
+    is_floating_point: bool = False
+    is_complex: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_NARROW = [f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)]
+_INTEGERS = {
+    1: ["bool", "int8", "uint8", *_NARROW, "qint8", "quint8", "quint4x2", "quint2x4"],
+    2: ["int16", "uint16"],
+    4: ["int32", "uint32", "qint32"],
+    8: ["int64", "uint64"],
+}
+_BITS = {1: ["bits1x8", "bits2x4", "bits4x2", "bits8"], 2: ["bits16"]}
+_FLOATS = {
+    1: ["float4_e2m1fn_x2", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"],
+    2: ["bfloat16", "float16"],
+    4: ["float32"],
+    8: ["float64"],
+}
+_COMPLEX = {4: ["complex32"], 8: ["complex64"], 16: ["complex128"]}
+
+BY_NAME = {
+    name: DType(name, size, kind is _FLOATS, kind is _COMPLEX)
+    for kind in (_INTEGERS, _BITS, _FLOATS, _COMPLEX)
+    for size, names in kind.items()
+    for name in names
+}
+"""`torch_dtypes` adds those that a later torch has."""
+UINT8 = BY_NAME["uint8"]
 
 # A tensor of one of these is more than its bytes: it also has a scale and a zero point.
 # The value is how many elements share a byte.

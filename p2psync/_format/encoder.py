@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 
+from p2psync import _torch
 from p2psync._errors import UnsupportedValueError
 from p2psync._format import slots, tree
 from p2psync._format.dtypes import Unsupported, encode_numpy_dtype
@@ -23,8 +23,10 @@ _MAX_INLINE_BYTES = 4096
 
 class Encoder:
     def __init__(self, state: object) -> None:
+        if _torch.in_use():
+            slots.learn_torch()
         self.blobs = slots.BlobTable()
-        """The tensors in it still alias the state."""
+        """The values in it still alias the state."""
         self.values = self.containers = 0
         self.unusual: list[object] = []
         """The nodes of all values but containers, dense tensors and those that msgpack has itself."""
@@ -87,7 +89,7 @@ class Encoder:
                 self._write(item, depth + 1, holds_data)
             except Unsupported as error:
                 if kind not in SETS:
-                    error.path.append("<tensor>" if isinstance(key, torch.Tensor) else key)
+                    error.path.append("<tensor>" if _is_tensor(key) else key)
                 raise
             count -= 1 + keyed
         if count != keyed:
@@ -103,10 +105,14 @@ class Encoder:
             self._out = out
 
 
+def _is_tensor(value: object) -> bool:
+    return bool((torch := _torch.in_use()) and isinstance(value, torch.Tensor))
+
+
 def _refusal(value: object) -> str:
     if hasattr(value, "state_dict"):
         remedy = "Publish its state_dict()"
-    elif isinstance(value, torch.Tensor):
+    elif _is_tensor(value):
         remedy = "Convert it to a plain torch.Tensor"
     else:
         remedy = "Convert it to plain dicts, lists, numbers, strings, arrays and tensors, or leave it out"

@@ -6,10 +6,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from p2psync._format.dtypes import DTYPE_NAMES, DTYPES
-
 # Real states nest about 6 deep. msgpack stops at 511 levels, and each of ours takes one.
 MAX_DEPTH = 100
 
@@ -19,18 +15,14 @@ SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple"}
 SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
 CONTAINERS = {tag: kind for kind, tag in (MAPPINGS | SEQUENCES | SETS).items()}
 
-# For each small value: its tag, its fields, and how to rebuild it from them.
-_ATOMS: tuple[tuple[type, str, Callable[[Any], tuple[Any, ...]], Callable[..., Any]], ...] = (
-    (
-        int,
-        "int",
-        lambda value: (value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True),),
-        lambda data: int.from_bytes(memoryview(data), "big", signed=True),
-    ),
-    (complex, "complex", lambda value: (value.real, value.imag), complex),
-    (torch.dtype, "dtype", lambda value: (DTYPE_NAMES[value],), DTYPES.__getitem__),
-    (torch.device, "device", lambda value: (str(value),), lambda text: torch.device(str(text))),
-    (torch.Size, "size", tuple, lambda *dims: torch.Size(dims)),
-)
-ATOM_ENCODERS = {kind: (tag, fields) for kind, tag, fields, _ in _ATOMS}
-ATOM_DECODERS = {tag: build for _, tag, _, build in _ATOMS}
+# For each small value: its tag, its fields, and how to rebuild it from them. `torch_values` adds torch's.
+ATOM_ENCODERS: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
+    int: ("int", lambda value: (value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True),)),
+    complex: ("complex", lambda value: (value.real, value.imag)),
+}
+ATOM_DECODERS: dict[str, Callable[..., Any]] = {
+    "int": lambda data: int.from_bytes(memoryview(data), "big", signed=True),
+    "complex": complex,
+}
+TORCH_TAGS = frozenset({"dtype", "device", "size", "sparse", "quantized"})
+"""Not even a skeleton can have these without torch."""

@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar, Unpack
 
-import torch
-
+from p2psync import _torch
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.request import CatchUp, ProgressOption, Request
 from p2psync._node.engine import Engine, watching
@@ -20,6 +19,7 @@ from p2psync._report import Fetched
 from p2psync._signals import uninterrupted
 from p2psync._staging import Streams
 from p2psync._threads import run_sync
+from p2psync._torch import Device
 
 F = TypeVar("F", bound=Fetch | Gather)
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class AsyncNode(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         step: int | None = None,
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
@@ -81,7 +81,7 @@ class AsyncNode(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
@@ -112,13 +112,14 @@ class AsyncNode(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         include: str | Iterable[str] | None = None,
         wait: bool = False,
         seed: bool = False,
         rollback: bool = True,
     ) -> AsyncIterator[AsyncSubscription]:
         """Download each new version in the background while the block runs. See `Node.subscribe`."""
+        _torch.expect()
         follower = self._follower(ticket, name, destinations(into, device, include), rollback, wait=wait, seed=seed)
         background = Background(self._engine, follower)
         self._engine.network.spawn(background.run)

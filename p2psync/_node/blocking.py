@@ -7,8 +7,7 @@ import contextlib
 from collections.abc import Generator, Iterable
 from typing import Any, Self, Unpack
 
-import torch
-
+from p2psync import _torch
 from p2psync._fetch.request import CatchUp, ProgressOption
 from p2psync._node.api import Core
 from p2psync._node.follower import Background
@@ -16,6 +15,7 @@ from p2psync._node.front import Front, destinations, fetch_request
 from p2psync._node.subscription import Subscription
 from p2psync._options import DEFAULT_NAME, NodeOptions, Settings, checked_name
 from p2psync._report import Fetched
+from p2psync._torch import Device
 
 
 class Node(Front):
@@ -81,7 +81,7 @@ class Node(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         step: int | None = None,
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
@@ -122,7 +122,7 @@ class Node(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         include: str | Iterable[str] | None = None,
         timeout: float | None = None,
         progress: ProgressOption = False,
@@ -146,13 +146,14 @@ class Node(Front):
         *,
         name: str = DEFAULT_NAME,
         into: Any = None,
-        device: torch.device | str | int | None = None,
+        device: Device | str | int | None = None,
         include: str | Iterable[str] | None = None,
         wait: bool = False,
         seed: bool = False,
         rollback: bool = True,
     ) -> Subscription:
         """Like `follow`, but versions are downloaded and verified in the background, and written when you `apply`."""
+        _torch.expect()
         follower = self._follower(ticket, name, destinations(into, device, include), rollback, wait=wait, seed=seed)
         return Subscription(self._core, Background(self._engine, follower))
 

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import trio
 
+from p2psync import _torch
 from p2psync._display import show_progress
 from p2psync._errors import LimitExceededError, StalledError, SyncError, shortage, ungrouped
-from p2psync._fetch.compare import Comparison
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.line import Lines
 from p2psync._fetch.peers import Peers
@@ -62,12 +62,19 @@ def watching(request: Request) -> Iterator[Watch | None]:
         yield watch if callable(show) or request.watch else None
 
 
+def prepare_for_tensors() -> None:
+    """In a process that uses torch, import now what tensors will take. In a transfer's threads it could deadlock."""
+    if _torch.in_use():
+        from p2psync._node import with_torch  # noqa: F401
+
+
 async def _at_once(function: Callable[[], object]) -> None:
     function()
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
+        prepare_for_tensors()
         self.stager = Stager(pinned_limit=settings.pinned_limit)
         self.catalog = Catalog(self.stager, settings.keep_versions)
         folder, limit = settings.cache_dir, settings.cache_limit
@@ -249,9 +256,9 @@ class Engine:
         labels = ", ".join(peer.label for peers in ranks for peer in peers.named)
         raise StalledError(f"the timeout ran out while asking peer {labels} for its step.")
 
-    async def compare(self, request: Request, comparison: Comparison) -> list[str]:
+    async def compare(self, request: Request, run: Callable[[Peers, int | None], Awaitable[T]]) -> T:
         with self.operation(request.timeout):
-            return await comparison.run(self.peers(request), request.step)
+            return await run(self.peers(request), request.step)
         raise StalledError(f"the timeout of {request.timeout:g} s ran out while comparing.")
 
     async def connect(self, ticket: str, *, offer_ticket: bool = False) -> StandingLink:

@@ -11,9 +11,8 @@ from collections.abc import Callable
 
 import trio
 
-from p2psync._delivery.destinations import InPlace
 from p2psync._delivery.patching import Altered
-from p2psync._delivery.plan import Destination
+from p2psync._delivery.plan import Destination, Overwriting
 from p2psync._errors import StateMismatchError, SyncError
 from p2psync._fetch.fetch import Fetch
 from p2psync._fetch.follow import Series
@@ -40,7 +39,7 @@ class Follower:
         self._destination_after = destination_after
         self._earlier: object = None
         self.look()
-        self.in_place = isinstance(self._destination, InPlace)
+        self.in_place = isinstance(self._destination, Overwriting)
         self._series = Series(rollback=checked_flag("rollback", rollback), patching=self.in_place and not request.seed)
         self._resources = engine.resources(request)
         if request.cache is None:

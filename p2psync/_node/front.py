@@ -6,18 +6,16 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-import torch
-
-from p2psync._delivery.destinations import InPlace, NewState
+from p2psync import _torch
+from p2psync._delivery.host_state import HostState
 from p2psync._delivery.plan import Destination
-from p2psync._delivery.received import CPU
-from p2psync._fetch.compare import Comparison
 from p2psync._fetch.request import Request
-from p2psync._node.engine import Engine
+from p2psync._node.engine import Engine, prepare_for_tensors
 from p2psync._node.follower import Follower
 from p2psync._options import DEFAULT_NAME, checked_name, strings
 from p2psync._report import Receiver
 from p2psync._staging import Streams
+from p2psync._torch import Device
 from p2psync._wire.ticket import format_ticket
 
 Strings = str | Iterable[str]
@@ -53,8 +51,11 @@ class Front:
 
     def _comparing(self, ticket: Strings, name: str, state: Any, **options: Any) -> Callable[[], Awaitable[list[str]]]:
         request = _request(ticket, name, **options)
+        _torch.require("compare")
+        from p2psync._node.with_torch import Comparison
+
         comparison = Comparison(state, self._engine.stager, Streams.capture())
-        return functools.partial(self._engine.compare, request, comparison)
+        return functools.partial(self._engine.compare, request, comparison.run)
 
 
 def _request(ticket: Strings, name: str, **options: Any) -> Request:
@@ -65,17 +66,19 @@ def fetch_request(ticket: Strings, name: str, to: Destinations, **options: Any) 
     return _request(ticket, name, destination=to(None), **options)
 
 
-def destinations(into: Any, device: torch.device | str | int | None, include: Strings | None) -> Destinations:
+def destinations(into: Any, device: Device | str | int | None, include: Strings | None) -> Destinations:
     """What `fetch`'s options ask for."""
     patterns = None if include is None else strings("include", include)
     if patterns == []:
         raise ValueError("include is empty. Give at least one pattern, or None for the whole state")
-    if into is not None:
-        if device is not None:
-            raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
+    if into is not None and device is not None:
+        raise ValueError("pass into= or device=, not both: into= writes to each target's own device")
+    if into is None and device is None:
+        prepare_for_tensors()
+        return functools.partial(HostState, patterns)
+    _torch.require("into=" if device is None else "device=")
+    from p2psync._node.with_torch import InPlace, NewState, usable_device
+
+    if device is None:
         return lambda _: InPlace(into, patterns)
-    try:
-        # This also turns "cuda" into the calling thread's current device.
-        return functools.partial(NewState, CPU if device is None else torch.empty(0, device=device).device, patterns)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
+    return functools.partial(NewState, usable_device(device), patterns)

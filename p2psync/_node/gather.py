@@ -10,14 +10,13 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
-import torch
 import trio
 
+from p2psync import _torch
 from p2psync._channel.health import TICK_S
 from p2psync._delivery import header
-from p2psync._delivery.plan import Destination, WritePlan
+from p2psync._delivery.plan import Destination, Needs, WritePlan
 from p2psync._delivery.received import Received
-from p2psync._delivery.reshard import Needs, Resharding
 from p2psync._errors import LimitExceededError, NoStateError, StalledError, ungrouped
 from p2psync._fetch.fetch import Fetch, Notify
 from p2psync._fetch.peers import Peers
@@ -31,6 +30,7 @@ from p2psync._store.selection import Selection
 from p2psync._store.store import Cache, Store
 from p2psync._text import format_bytes
 from p2psync._threads import Stop, run_sync
+from p2psync._torch import Device
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -75,7 +75,7 @@ class _WholeOnly:
 class _Share:
     """The destination of the fetch from one rank. It only keeps the bytes."""
 
-    def __init__(self, needs: Needs, gpu: torch.device | None) -> None:
+    def __init__(self, needs: Needs, gpu: Device | None) -> None:
         self._needs = needs
         self._gpu = gpu
         self.received: Received | None = None
@@ -96,7 +96,7 @@ class _RankCache:
         self._suffix = f"\0{source}"
         self.done_reading, self.discard, self.clear = cache.done_reading, cache.discard, cache.clear
 
-    def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
+    def open(self, name: str, selection: Selection, gpu: Device | None, stop: Stop) -> tuple[Store, list[Store]]:
         return self._cache.open(name + self._suffix, selection, gpu, stop)
 
     def close(self, name: str, store: Store, *, delivered: bool) -> None:
@@ -173,6 +173,9 @@ class Gather:
             raise ValueError("catch_up cannot be used with several ranks, which would end on different steps")
         if request.seed:
             raise ValueError("seed=True cannot be used with the ranks of a sharded run. Fetch without it")
+        await run_sync(_torch.require, "putting the ranks of a sharded run together")
+        from p2psync._node.with_torch import Resharding
+
         resharding = await run_sync(functools.partial(Resharding, manifests, request.rank))
         plan = await run_sync(functools.partial(request.destination.plan, resharding.skeleton))
         needs = await run_sync(functools.partial(resharding.needs, plan))

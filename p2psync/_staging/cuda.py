@@ -7,33 +7,16 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
 from p2psync import _native
 from p2psync._errors import SyncError
 from p2psync._staging import nvrtc, self_check
+from p2psync._staging.placements import Gpu, Pin
 from p2psync._text import format_bytes
 
 DRIVER_LIBRARY = "libcuda.so.1"
-
-
-class Gpu(NamedTuple):
-    runtime: _native._Runtime
-    handle: _native._Device
-    has_kernel: bool
-
-
-class Pin:
-    """Keeps memory pinned, and mapped."""
-
-    def __init__(self, handle: _native._Pin, memory: memoryview) -> None:
-        self._held: list[object] = [memory[:], handle]  # a list lets go of its last item first
-
-    def release(self) -> None:
-        """Call it before the pages are dropped or unmapped, and not during a copy."""
-        self._held.clear()
 
 
 class Gpus:

@@ -8,8 +8,9 @@ import torch
 
 from p2psync import _native
 from p2psync._native import ALIGNMENT
+from p2psync._staging.placements import Placement
 from p2psync._staging.streams import Streams
-from p2psync._staging.table import Placement, describe
+from p2psync._staging.table import describe
 
 # Large enough that the copy engine takes it rather than the kernel.
 _LARGE_BYTES = 2 << 20

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from p2psync import _torch
+from p2psync._torch import Device
 
 # The backends that have streams. ROCm goes by "cuda"; MPS has one queue for all threads.
-_BACKENDS = {"cuda": torch.cuda, "xpu": torch.xpu}
+_BACKENDS = ("cuda", "xpu")
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,12 @@ class Streams:
     @classmethod
     def capture(cls) -> Streams:
         """Remember the calling thread's streams. Initialises no backend and creates no context."""
+        torch = _torch.in_use()
+        backends = {kind: getattr(torch, kind) for kind in _BACKENDS} if torch else {}
         return cls(
             {
                 (kind, index): backend.current_stream(index)
-                for kind, backend in _BACKENDS.items()
+                for kind, backend in backends.items()
                 if backend.is_initialized()
                 for index in range(backend.device_count())
             }
@@ -37,12 +40,12 @@ class Streams:
         return 0 if stream is None else int(stream.cuda_stream)
 
     @contextlib.contextmanager
-    def activate(self, device: torch.device) -> Iterator[None]:
+    def activate(self, device: Device) -> Iterator[None]:
         """Make the captured stream current in this thread, or the default one if none was captured."""
-        backend = _BACKENDS.get(device.type)
-        if backend is None:
+        if device.type not in _BACKENDS:
             yield
             return
+        backend = getattr(_torch.in_use(), device.type)
         # Select the device first: else leaving the stream selects device 0, which creates a context there.
         with (
             backend.device(device),

@@ -2,33 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
 from p2psync._errors import UnsupportedValueError
-
-Placement = tuple[torch.Tensor, int]
-
-
-class Placements(Sequence[Placement]):
-    """Kept as two lists. A pair for each tensor would set off garbage collections, which stall training."""
-
-    def __init__(self, tensors: list[torch.Tensor], offsets: list[int]) -> None:
-        self.tensors = tensors
-        self.offsets = offsets
-
-    def __len__(self) -> int:
-        return len(self.tensors)
-
-    def __iter__(self) -> Iterator[Placement]:
-        return zip(self.tensors, self.offsets, strict=True)
-
-    def __getitem__(self, index: Any) -> Any:
-        pair = self.tensors[index], self.offsets[index]
-        return Placements(*pair) if isinstance(index, slice) else pair
-
+from p2psync._staging.placements import Placement
 
 # Gives {"conj": True} or {"neg": True} for a lazy view. Tensor.is_conj and is_neg release the GIL, and beside
 # a busy Python thread, winning it back for each tensor takes hundreds of times longer than the question.

@@ -8,14 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from p2psync._format.manifest import digest
 from p2psync._staging import Stager, Streams
 from p2psync._store.own_tensors import OwnTensors, copied
 from p2psync._store.selection import Selection
 from p2psync._store.store import MemoryStore, Store
 from p2psync._threads import Stop, for_each
+from p2psync._torch import Tensor
 
 
 class WrongChunk(Exception):
@@ -102,7 +101,7 @@ class Assembly:
                     self.bases[chunk] = Base(theirs.hashes[place], functools.partial(_copy_chunk, earlier.store, place))
 
     def adopt_tensors(
-        self, tensors: Sequence[tuple[torch.Tensor, int]], stager: Stager, streams: Streams, stop: Stop
+        self, tensors: Sequence[tuple[Tensor, int]], stager: Stager, streams: Streams, stop: Stop
     ) -> None:
         """Take the chunks that the receiver's own tensors already spell. Each comes with its blob's number.
 

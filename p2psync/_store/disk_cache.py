@@ -11,8 +11,6 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 from p2psync._errors import Blame, LimitExceededError
 from p2psync._store.disk_store import DiskStore, data_start, explained, header_key, pack_header, try_lock, unlock
 from p2psync._store.live import POLL_S
@@ -20,6 +18,7 @@ from p2psync._store.selection import Selection
 from p2psync._store.store import Store
 from p2psync._text import format_bytes
 from p2psync._threads import Stop, Stopped
+from p2psync._torch import Device
 
 # The digest of the header, which also checks it, and a random part for when two processes want one version.
 _NAME = re.compile(r"([0-9a-f]{32})-[0-9a-f]{8}\.chunks")
@@ -41,7 +40,7 @@ class DiskCache:
         with explained(self._directory, 0):
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
+    def open(self, name: str, selection: Selection, gpu: Device | None, stop: Stop) -> tuple[Store, list[Store]]:
         needed = data_start(len(selection)) + selection.size
         if self._limit is not None and needed > self._limit:
             raise LimitExceededError(

@@ -10,9 +10,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
 from p2psync._staging import Streams
+from p2psync._torch import Tensor
 
 # How soon a wait for another thread's work notices cancellation.
 POLL_S = 0.05

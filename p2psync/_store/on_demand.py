@@ -149,11 +149,11 @@ class OnDemand:
         if len(self._versions.snapshots) >= self._versions.keep:
             return None  # the buffer of the snapshot that is evicted will do
         try:
-            _, bounds, placements = manifest.draft(self.source.preview())
+            _, bounds, placed = manifest.draft(self.source.preview())
         except RuntimeError:  # the source is changing, and has added to a dict
             return None
         patience.waiting_for(COPYING)
-        buffer = self._versions.stager.allocate(bounds[-1], pin_for=first_gpu(placements))
+        buffer = self._versions.stager.allocate(bounds[-1], pin_for=first_gpu(placed.tensors))
 
         def touch(start: int) -> None:
             np.frombuffer(buffer, np.uint8)[start : start + _TOUCHED_BYTES : mmap.PAGESIZE] = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from p2psync._staging import Stager, Streams, Waited
-from p2psync._staging.table import describe
 from p2psync._store.selection import Selection
 from p2psync._threads import Stop, for_each
+from p2psync._torch import Tensor
 
 # A device's tensors cross the bus this much at a time, which is all the host memory that it takes.
 _BATCH_BYTES = 32 << 20
@@ -39,15 +37,6 @@ def words(data: memoryview, width: int) -> NDArray[Any]:
 
 def copied(data: memoryview) -> memoryview:
     return words(data, 1).copy().data
-
-
-def host_memory(tensor: Tensor) -> memoryview | None:
-    """Of a flat CPU tensor. Not through `Tensor.numpy`, which would forbid resizing the storage for good."""
-    if not (tensor.is_cpu and (table := describe([(tensor, 0)], strided=False)[0])):
-        return None
-    memory = (ctypes.c_char * tensor.nbytes).from_address(table[0])
-    memory.owner = tensor.untyped_storage()  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")
 
 
 class OwnTensors:
@@ -75,7 +64,7 @@ class OwnTensors:
         start, end = self._bounds[chunk : chunk + 2]
         if (patch is None or not len(patch.places)) and len(placed := self._within(chunk)) == 1:
             ((tensor, at),) = placed
-            if at <= start and end <= at + tensor.nbytes and (memory := host_memory(tensor)):
+            if at <= start and end <= at + tensor.nbytes and (memory := self._stager.host_memory(tensor)):
                 return memory[start - at : end - at]
         self.load(chunk, patch, data := np.empty(end - start, np.uint8).data)
         return data

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-import torch
 
 from p2psync._codec import Element
 from p2psync._errors import Gone as Gone
+from p2psync._format.dtypes import UINT8, DType
 from p2psync._format.manifest import chunks_under
 from p2psync._store.assembly import Assembly
 from p2psync._store.store import Store
@@ -39,7 +39,7 @@ def _by_chunks(store: Store) -> Lend:
     return lend
 
 
-def dtype_runs(dtypes: Iterable[tuple[int, torch.dtype]]) -> list[tuple[int, torch.dtype]]:
+def dtype_runs(dtypes: Iterable[tuple[int, DType]]) -> list[tuple[int, DType]]:
     """Of ascending offsets with their dtypes, those at which the dtype changes."""
     return [next(run) for _, run in itertools.groupby(dtypes, operator.itemgetter(1))]
 
@@ -47,7 +47,7 @@ def dtype_runs(dtypes: Iterable[tuple[int, torch.dtype]]) -> list[tuple[int, tor
 class ChunkSource:
     """Any thread may use it."""
 
-    def __init__(self, bounds: Sequence[int], dtypes: Sequence[tuple[int, torch.dtype]]) -> None:
+    def __init__(self, bounds: Sequence[int], dtypes: Sequence[tuple[int, DType]]) -> None:
         """`dtypes` has, in order, the offsets at which the dtype changes."""
         self.bounds = bounds
         self._dtypes = dtypes
@@ -70,7 +70,7 @@ class ChunkSource:
     def element(self, offset: int) -> Element:
         """What the chunk that starts here is made of."""
         place = bisect.bisect_right(self._dtypes, offset, key=lambda entry: entry[0])
-        return Element.of(self._dtypes[place - 1][1] if place else torch.uint8)
+        return Element.of(self._dtypes[place - 1][1] if place else UINT8)
 
     def fill(self, lend: Lend) -> None:
         with self._lock:

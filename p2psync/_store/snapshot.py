@@ -8,9 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-import torch
-
 from p2psync._format import manifest
+from p2psync._format.dtypes import DType
 from p2psync._store.leases import Leases
 from p2psync._store.live import POLL_S, Position
 from p2psync._store.served import ChunkSource, Gone
@@ -20,9 +19,7 @@ from p2psync._threads import Stop, for_each
 class Snapshot(ChunkSource):
     """Any thread may use it."""
 
-    def __init__(
-        self, step: int, head: bytes, bounds: list[int], dtypes: Sequence[tuple[int, torch.dtype]] = ()
-    ) -> None:
+    def __init__(self, step: int, head: bytes, bounds: list[int], dtypes: Sequence[tuple[int, DType]] = ()) -> None:
         super().__init__(bounds, dtypes)
         self.step = step
         self.serial = secrets.randbits(62)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from p2psync import _limits
 from p2psync._errors import Blame, LimitExceededError
@@ -15,6 +14,7 @@ from p2psync._staging import Stager
 from p2psync._store.selection import Selection
 from p2psync._text import format_bytes
 from p2psync._threads import Stop
+from p2psync._torch import Device
 
 # Unfinished fetches kept in memory when no `cache_limit` is set. Each holds up to a whole state.
 _DEFAULT_KEPT = 2
@@ -52,7 +52,7 @@ def window_apart(bounds: Sequence[int], chunks: range) -> memoryview:
 class Cache(Protocol):
     """What fetches leave behind for later ones."""
 
-    def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
+    def open(self, name: str, selection: Selection, gpu: Device | None, stop: Stop) -> tuple[Store, list[Store]]:
         """A store for the selection, perhaps part full, and others that may hold some of its chunks. Blocks."""
 
     def done_reading(self, stores: list[Store]) -> None:
@@ -114,7 +114,7 @@ class MemoryCache:
         self._cleared = False
         self._unfinished: dict[str, MemoryStore] = {}  # oldest first
 
-    def open(self, name: str, selection: Selection, gpu: torch.device | None, stop: Stop) -> tuple[Store, list[Store]]:
+    def open(self, name: str, selection: Selection, gpu: Device | None, stop: Stop) -> tuple[Store, list[Store]]:
         if selection.size > (memory := _limits.memory_limit()):
             raise LimitExceededError(
                 f"the peer offers {format_bytes(selection.size)}, and this machine has {format_bytes(memory)} of "

@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-import torch
-
+from p2psync import _torch
 from p2psync._format import manifest
 from p2psync._format.slots import memory_key
 from p2psync._staging import ALIGNMENT, Stager, Streams
@@ -15,8 +14,9 @@ from p2psync._staging.pool import hide_from_forks
 from p2psync._store.history import History
 from p2psync._store.leases import choose_victim
 from p2psync._store.live import Verify
-from p2psync._store.served import dtype_runs, in_memory
+from p2psync._store.served import in_memory
 from p2psync._store.snapshot import Snapshot
+from p2psync._torch import Device, Tensor
 
 # A copy goes in windows, so that a waiting peer sees it advance. Each window waits for the GPU's queue anew,
 # so after the first they are as large as can be copied in this time.
@@ -24,22 +24,21 @@ FIRST_WINDOW_BYTES = 256 << 20
 _WINDOW_S = 2.0
 
 
-def first_gpu(placements: Sequence[tuple[torch.Tensor, int]]) -> torch.device | None:
+def first_gpu(placements: Sequence[tuple[Tensor, int]]) -> Device | None:
     return next((tensor.device for tensor, _ in placements if tensor.is_cuda), None)
 
 
-def _copies_in(
-    data: memoryview, placements: Sequence[tuple[torch.Tensor, int]]
-) -> Callable[[torch.Tensor], torch.Tensor]:
+def _copies_in(data: memoryview, placements: Sequence[tuple[Tensor, int]]) -> Callable[[Tensor], Tensor]:
     """A tensor that was not copied as it is, such as one of torch's quantized ones, stands for itself."""
     offsets: dict[object, int] = {}
 
-    def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    def copy_of(tensor: Tensor) -> Tensor:
         if not offsets:
             offsets.update((memory_key(placed), at) for placed, at in placements if placed.numel())
         if (at := offsets.get(memory_key(tensor))) is None:
             return tensor
-        return torch.frombuffer(data, dtype=tensor.dtype, count=tensor.numel(), offset=at).view(tensor.shape)
+        flat: Tensor = _torch.in_use().frombuffer(data, dtype=tensor.dtype, count=tensor.numel(), offset=at)
+        return flat.view(tensor.shape)
 
     return copy_of
 
@@ -65,9 +64,9 @@ class Versions:
         verify: Verify | None = None,
     ) -> Snapshot:
         """Copy the state and make it current. Blocks for the copy. A state that is refused changes nothing."""
-        head, bounds, placements = manifest.draft(state)
-        snapshot = Snapshot(step, head, bounds, dtype_runs((at, tensor.dtype) for tensor, at in placements))
-        self.stager.check_readable((tensor.device for tensor, _ in placements if tensor.is_cuda), streams)
+        head, bounds, placed = manifest.draft(state)
+        snapshot = Snapshot(step, head, bounds, placed.dtypes())
+        self.stager.check_readable((tensor.device for tensor in placed.tensors.tensors if tensor.is_cuda), streams)
         with self._publishing:
             earlier = self.snapshots
             victims = self._victims()
@@ -76,9 +75,9 @@ class Versions:
                 # Evicting first lets the new version reuse the old one's memory. A peer that asks meanwhile
                 # is given the new version, and waits for its copy.
                 self.remove(victims.__contains__, adding=snapshot)
-                data = self._copy(placements, snapshot, streams, advance)
+                data = self._copy(placed, snapshot, streams, advance)
                 if verify is not None:
-                    verify(_copies_in(data, placements))
+                    verify(_copies_in(data, placed.tensors))
                 snapshot.fill(in_memory(data))
             except BaseException:
                 if earlier and earlier[-1] not in self.snapshots:  # or followers would be rolled back
@@ -108,18 +107,15 @@ class Versions:
         return victims
 
     def _copy(
-        self,
-        placements: Sequence[tuple[torch.Tensor, int]],
-        snapshot: Snapshot,
-        streams: Streams,
-        advance: Callable[[], object],
+        self, placed: manifest.Placed, snapshot: Snapshot, streams: Streams, advance: Callable[[], object]
     ) -> memoryview:
-        data = self.stager.allocate(snapshot.bounds[-1], pin_for=first_gpu(placements))
+        data = self.stager.allocate(snapshot.bounds[-1], pin_for=first_gpu(placed.tensors))
         hide_from_forks(data)  # or the next copy into this memory would pause training many times as long
-        size = FIRST_WINDOW_BYTES
+        size, runs = FIRST_WINDOW_BYTES, [(run.source, at) for run, at in placed.runs]
         while (start := snapshot.copied_bytes) < len(data):
             began = time.monotonic()
-            self.stager.gather(placements, window := data[start : start + size], streams, start=start)
+            self.stager.gather(placed.tensors, window := data[start : start + size], streams, start=start)
+            self.stager.gather_bytes(runs, window, start=start)
             snapshot.copied_bytes += len(window)
             advance()
             size = max(FIRST_WINDOW_BYTES, int(size * _WINDOW_S / (time.monotonic() - began)) // ALIGNMENT * ALIGNMENT)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from p2psync._format.slots import parts_of_sparse
+from p2psync._format.torch_values import parts_of_sparse
 
 # Tensors that are this small in all are recorded whole, in under 0.1 ms.
 _WHOLE_BYTES = 1 << 20

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from p2psync._delivery import header, shards, tensors
 from p2psync._delivery.mismatch import invalid, mismatch
 from p2psync._delivery.objects import NotUndone
-from p2psync._delivery.plan import Loader, WritePlan, plan_writes
+from p2psync._delivery.plan import Loader, WritePlan
+from p2psync._delivery.writes import plan_writes
 from p2psync._errors import ProtocolError, StateMismatchError
 from p2psync._format import tree
 from p2psync._text import printable

@@ -15,11 +15,11 @@ from torch.nn import DataParallel, Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from p2psync._delivery import tensors
-from p2psync._delivery.mismatch import is_dense
+from p2psync._delivery.fit import is_dense
 from p2psync._delivery.objects import ModuleEntries
 from p2psync._delivery.plan import Misfit
 from p2psync._format import tree
-from p2psync._format.slots import Slot, memory_key
+from p2psync._format.slots import REQUIRES_GRAD, Slot, memory_key
 from p2psync._training.keeper import Keeper, Kept, detached
 from p2psync._training.part import Part
 from p2psync._training.strides import Strides
@@ -220,7 +220,7 @@ def _is_frozen(value: object) -> bool:
 
 def _is_trainable_slot(leaf: object) -> bool:
     slot = leaf.local if isinstance(leaf, tensors.Shard) else leaf
-    return isinstance(slot, Slot) and slot.dress(Tensor()).requires_grad
+    return isinstance(slot, Slot) and bool(slot.flags & REQUIRES_GRAD)
 
 
 def _without(state: Any, names: set[str]) -> Any:

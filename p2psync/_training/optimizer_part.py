@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import ASGD, Optimizer
 
 from p2psync._delivery import shards, tensors
-from p2psync._delivery.plan import Misfit, can_write
-from p2psync._delivery.received import CPU
+from p2psync._delivery.plan import Misfit
+from p2psync._delivery.tensors import CPU
+from p2psync._delivery.writes import can_write
 from p2psync._format import tree
 from p2psync._text import printable
 from p2psync._training import strides

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from p2psync._delivery import shards, tensors
 from p2psync._delivery.objects import load_undoably
-from p2psync._delivery.received import CPU
+from p2psync._delivery.tensors import CPU
 from p2psync._format import tree
 from p2psync._training import strides
 from p2psync._training.keeper import Keeper, Kept

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from p2psync._delivery import shards, tensors
-from p2psync._delivery.mismatch import invalid, is_dense
-from p2psync._delivery.plan import Misfit, WritePlan, plan_writes
-from p2psync._delivery.received import CPU
+from p2psync._delivery.fit import is_dense
+from p2psync._delivery.layouts import ShardLayout, describe_layout
+from p2psync._delivery.mismatch import invalid
+from p2psync._delivery.plan import Misfit, WritePlan
+from p2psync._delivery.tensors import CPU
+from p2psync._delivery.writes import plan_writes
 from p2psync._errors import ProtocolError, UnsupportedValueError
 from p2psync._format import tree
 from p2psync._format.slots import checked_shape
@@ -54,7 +57,7 @@ class Recovery:
             if skeleton["format"] != FORMAT:
                 raise ProtocolError("the peer sent its state in a later format. Upgrade p2psync.")
             notes = skeleton["sharded"]
-            layouts = {path: shards.ShardLayout.parse(note["layout"]) for path, note in notes.items()}
+            layouts = {path: ShardLayout.parse(note["layout"]) for path, note in notes.items()}
             meshes = {path: (note["mesh"], checked_shape(note["stride"])) for path, note in notes.items()}
             state = tensors.recognise(skeleton["state"], layouts.get)
             patterns = {
@@ -75,7 +78,7 @@ class Recovery:
                 return leaf if is_as_it_arrives else tensors.create(leaf, CPU, pattern)
             key, stride = meshes[path]
             if (mesh := self._mesh(key, own)) is None:
-                reason = f"is {shards.describe(leaf.layout)} at the peer, and this process has no such mesh"
+                reason = f"is {describe_layout(leaf.layout)} at the peer, and this process has no such mesh"
                 return Misfit(reason, "Shard all replicas alike, and build the mesh before recovering.")
             return tensors.create_on_mesh(leaf, mesh, stride, CPU)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from p2psync._delivery import shards, tensors
-from p2psync._delivery.mismatch import is_dense
+from p2psync._delivery.fit import is_dense
 from p2psync._format.slots import Slot, checked_shape
 
 Strides = tuple[int, ...]

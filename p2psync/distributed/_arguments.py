@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from p2psync._collectives.job.messages import Call
-from p2psync._format.dtypes import DTYPE_NAMES
+from p2psync._format.torch_dtypes import DTYPE_NAMES
 
 Tensors = Tensor | Sequence[Tensor]
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import p2psync
-from p2psync._delivery.plan import Overwrite, plan_writes
-from p2psync._delivery.shards import ShardLayout
+from p2psync._delivery.layouts import ShardLayout
+from p2psync._delivery.plan import Overwrite
+from p2psync._delivery.writes import plan_writes
 from p2psync._format.manifest import Divisible
 from p2psync._node import api
 from tests.support import assert_same, once

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import p2psync
-from p2psync._format.dtypes import DTYPES, QUANTIZED
+from p2psync._format.dtypes import QUANTIZED
+from p2psync._format.torch_dtypes import DTYPES
 from tests.support import MIB, assert_same, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Sparse|quantize|ComplexHalf|nested|TypedStorage).*")

@@ -26,8 +26,9 @@ from p2psync._codec import Codec, Element
 from p2psync._delivery import tensors
 from p2psync._delivery.destinations import InPlace, NewState
 from p2psync._delivery.mismatch import invalid
-from p2psync._delivery.received import CPU, Received
+from p2psync._delivery.received import Received
 from p2psync._delivery.reshard import Resharding
+from p2psync._delivery.tensors import CPU
 from p2psync._fetch.compare import Comparison
 from p2psync._format import difference, manifest, tree
 from p2psync._identity import load_identity

@@ -17,8 +17,9 @@ from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._cli.offering import Offering
 from p2psync._cli.receiving import Receiver
-from p2psync._delivery.plan import Overwrite, plan_writes
-from p2psync._delivery.shards import ShardLayout
+from p2psync._delivery.layouts import ShardLayout
+from p2psync._delivery.plan import Overwrite
+from p2psync._delivery.writes import plan_writes
 from p2psync._format.manifest import Divisible
 from p2psync._node import api
 from tests.soak.states import KIB, are_equal, copied, state_at, step_of

@@ -86,9 +86,9 @@ def test_a_gpu_too_full_for_the_self_check_is_tried_again(fake_driver, stager, m
     with monkeypatch.context() as patch:
         patch.setattr("p2psync._staging.self_check.round_trip_matches", out_of_memory)
         assert warnings_from_two_round_trips(stager) == []
-        assert stager._gpus._opened == {}
+        assert stager._copier.gpus._opened == {}
     assert warnings_from_two_round_trips(stager) == []
-    assert stager._gpus._opened[0] is not None
+    assert stager._copier.gpus._opened[0] is not None
 
 
 def test_a_gpu_with_room_only_for_small_tensors_is_still_staged_by_the_extension(fake_driver, stager):

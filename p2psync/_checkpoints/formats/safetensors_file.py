@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 import torch
 
 from p2psync._checkpoints.layout import invalid
-from p2psync._format.dtypes import DTYPES
-from p2psync._format.slots import Slot, signature
+from p2psync._format.slots import Slot
+from p2psync._format.torch_dtypes import DTYPES
+from p2psync._format.torch_values import signature
 from p2psync._text import printable
 
 _LENGTH = struct.Struct("<Q")
@@ -134,7 +135,6 @@ def lay_out(tensors: Mapping[str, Dense], header: bytes | None = None) -> tuple[
 
 
 def _itemsize(tensor: Dense) -> int:
-    assert isinstance(tensor.dtype, torch.dtype)
     return tensor.dtype.itemsize
 
 

@@ -19,7 +19,7 @@ from p2psync._checkpoints.sink.choice import Wanted
 from p2psync._checkpoints.sink.output import Output
 from p2psync._checkpoints.sink.targets import Target
 from p2psync._format.manifest import Manifest, digest
-from p2psync._format.slots import Slot
+from p2psync._format.slots import BlobSpec, Slot
 from p2psync._staging.pool import check_memory
 from p2psync._store.disk_cache import DiskCache
 from p2psync._store.files.extents import Readable
@@ -157,11 +157,10 @@ def _needs_trust(path: Path) -> bool:
         return sniff.kind_of(path.name, file).needs_trust
 
 
-def _read_blob(manifest: Manifest, blob: int, places: Places) -> torch.Tensor:
-    dtype, shape, _, nbytes = manifest.blobs[blob]
-    if not nbytes:
-        return torch.empty(shape, dtype=dtype)
+def _read_blob(manifest: Manifest, blob: int, places: Places) -> tuple[BlobSpec, memoryview]:
+    if not (nbytes := (spec := manifest.blobs[blob]).nbytes):
+        return spec, memoryview(bytearray())
     check_memory(2 * nbytes)  # and once more in the pickle
     file, offset = places[blob][0]
     file.read_into(offset, data := memoryview(bytearray(nbytes)))
-    return torch.frombuffer(data, dtype=dtype).resize_(shape)
+    return spec, data

@@ -17,6 +17,8 @@ from p2psync._checkpoints.layout import Kind, invalid
 from p2psync._checkpoints.sink.choice import Wanted, not_flat
 from p2psync._format import tree
 from p2psync._format.slots import Slot
+from p2psync._format.torch_dtypes import as_torch
+from p2psync._format.torch_values import dress
 from p2psync._store.disk_store import MAP_NORESERVE
 from p2psync._store.files.held import Changed, HeldFile, address_of
 from p2psync._store.files.store import StagedFile
@@ -80,10 +82,9 @@ class Target:
             if slot.kind != "tensor" or (place := places.get(slot.blobs[0])) is None:
                 return loose(slot)
             if place.blob not in dense:
-                assert isinstance(slot.dtype, torch.dtype)
-                flat = torch.frombuffer(view[place.offset : place.offset + place.size], dtype=slot.dtype)
+                flat = torch.frombuffer(view[place.offset : place.offset + place.size], dtype=as_torch(slot.dtype))
                 dense[place.blob] = flat.resize_(slot.shape)
-            return slot.dress(dense[place.blob].detach())
+            return dress(slot, dense[place.blob].detach())
 
         def value(_: object, leaf: Any) -> Any:
             if isinstance(leaf, Slot) and leaf not in built:

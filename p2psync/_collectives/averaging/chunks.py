@@ -15,7 +15,7 @@ from p2psync._channel import new_buffer
 from p2psync._codec import Element
 from p2psync._collectives.exchange import CHUNK_BYTES, Payload
 from p2psync._errors import ProtocolError
-from p2psync._format.dtypes import DTYPE_NAMES
+from p2psync._format.torch_dtypes import DTYPE_NAMES
 from p2psync._packing import pack
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -17,8 +17,8 @@ from p2psync._collectives.exchange import CHUNK_BYTES, FLIGHT_BYTES, Address, Re
 from p2psync._collectives.job.fold import fold
 from p2psync._collectives.job.matching import ends_of, flows_at
 from p2psync._collectives.job.messages import Call
-from p2psync._format.dtypes import DTYPES
 from p2psync._format.manifest import padded
+from p2psync._format.torch_dtypes import DTYPES
 
 # Up to this size every machine gets every share, which takes half a round trip. Beyond it they divide the reducing,
 # which takes a whole one, and saves bytes if there are more than two machines.

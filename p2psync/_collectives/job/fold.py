@@ -7,7 +7,7 @@ import functools
 import torch
 
 from p2psync import _native
-from p2psync._format.dtypes import DTYPE_NAMES
+from p2psync._format.torch_dtypes import DTYPE_NAMES
 
 
 @functools.cache

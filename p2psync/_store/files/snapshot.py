@@ -17,7 +17,6 @@ from p2psync._packing import pack
 from p2psync._store.files.extents import Extent, Extents
 from p2psync._store.files.hash_cache import KEY_BYTES, HashCache, cache_home
 from p2psync._store.files.held import HeldFile
-from p2psync._store.served import dtype_runs
 from p2psync._store.snapshot import Snapshot
 from p2psync._threads import Stop
 
@@ -32,8 +31,9 @@ class FileSnapshot(Snapshot):
     def __init__(self, state: object, step: int, files: Iterable[HeldFile], cache: HashCache | None = None) -> None:
         """The state's tensors lie over the views of these files."""
         head, bounds, placements = manifest.draft(state)
-        super().__init__(step, head, bounds, dtype_runs((at, tensor.dtype) for tensor, at in placements))
-        extents = Extents(_locate(placements, list(files)))
+        super().__init__(step, head, bounds, placements.dtypes())
+        raw = [(_as_tensor(run.source), at) for run, at in placements.runs if run.nbytes]
+        extents = Extents(_locate([*placements.tensors, *raw], list(files)))
         self._cache = cache
         self._keys = [_key(extents, range(*bounds[c : c + 2])) for c in range(len(bounds) - 1)] if cache else []
         for chunk, key in enumerate(self._keys):
@@ -67,6 +67,10 @@ def _lend(extents: Extents[HeldFile], span: range) -> Iterator[memoryview]:
         yield out
     finally:
         _spare_buffers.append(buffer)
+
+
+def _as_tensor(data: memoryview) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data) if data.readonly else data, dtype=torch.uint8)
 
 
 def _key(extents: Extents[HeldFile], span: range) -> bytes | None:

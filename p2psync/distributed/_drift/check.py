@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from p2psync._collectives.job.messages import Call
-from p2psync._format.dtypes import DTYPES
+from p2psync._format.torch_dtypes import DTYPES
 from p2psync._signals import Flag, start_thread
 from p2psync.distributed._client import JobClient
 from p2psync.distributed._drift import command, optimizers, sample

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from p2psync._delivery.plan import WritePlan, plan_writes
+from p2psync._delivery.plan import WritePlan
+from p2psync._delivery.writes import plan_writes
 from p2psync._errors import NoStateError, ProtocolError, StateMismatchError
 from p2psync._format.slots import Slot
+from p2psync._format.torch_dtypes import as_torch
 from p2psync._node.api import Patience
 from p2psync._staging import Streams
 from p2psync._text import printable
@@ -107,7 +109,7 @@ class Unwrapping:
         data, layout, slots, extra = _unwrap(skeleton)
         metadata = self._schema.read_metadata(data)
         try:
-            self._schema.check(metadata, layout, [(slot.dtype, slot.shape) for slot in slots])
+            self._schema.check(metadata, layout, [(as_torch(slot.dtype), slot.shape) for slot in slots])
             plan = self._schema.plan(metadata, slots, extra)
         except (StateMismatchError, NoStateError):
             self.refusals += 1

@@ -16,7 +16,8 @@ from p2psync._delivery.mismatch import describe
 from p2psync._delivery.objects import load_undoably
 from p2psync._delivery.plan import Create, Loader
 from p2psync._format import manifest, tree
-from p2psync._format.slots import Slot, signature
+from p2psync._format.slots import Slot
+from p2psync._format.torch_values import signature
 from p2psync._node.api import Patience, Torn
 from p2psync._staging import Streams
 from p2psync._store.live import Verify

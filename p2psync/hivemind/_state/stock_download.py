@@ -19,7 +19,7 @@ from hivemind.proto import averaging_pb2, p2pd_pb2
 from hivemind.utils.streaming import combine_from_streaming
 
 from p2psync._errors import LimitExceededError, ProtocolError, StalledError, SyncError, UnreachableError
-from p2psync._format.dtypes import DTYPES
+from p2psync._format.torch_dtypes import DTYPES
 from p2psync._limits import memory_limit
 from p2psync._net.sockets import block_for_at_most
 from p2psync._node.api import TICK_S, Meter

@@ -13,9 +13,12 @@ from typing import Any
 import torch
 from hivemind.utils import nested_pack
 
-from p2psync._delivery.mismatch import mismatch, why_unwritable
-from p2psync._delivery.plan import Compose, Loader, Overwrite, WritePlan, plan_writes
+from p2psync._delivery.fit import why_unwritable
+from p2psync._delivery.mismatch import mismatch
+from p2psync._delivery.plan import Compose, Loader, Overwrite, WritePlan
+from p2psync._delivery.writes import plan_writes
 from p2psync._format.slots import Slot, memory_key
+from p2psync._format.torch_dtypes import OURS
 from p2psync._node.api import Patience
 from p2psync._staging import Stager, Streams
 from p2psync.hivemind._log import logger
@@ -47,7 +50,7 @@ class Takeover(TrainingState):
 
         def leaf(target: torch.Tensor, index: int) -> Overwrite | Compose:
             theirs = tensors[index]
-            if isinstance(theirs, Slot) and theirs.dtype == target.dtype and index not in self._derived:
+            if isinstance(theirs, Slot) and theirs.dtype is OURS[target.dtype] and index not in self._derived:
                 return Overwrite(theirs, target)
             return converted(index, target.dtype)
 
