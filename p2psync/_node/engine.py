@@ -37,6 +37,7 @@ from p2psync._store.disk_cache import DiskCache
 from p2psync._store.served import Seed
 from p2psync._store.store import MemoryCache
 from p2psync._threads import run_sync
+from p2psync._wire import aegis
 from p2psync._wire.ticket import Ticket, parse_ticket, split_tickets
 
 _HOUSEKEEPING_S = 1.0
@@ -75,6 +76,7 @@ async def _at_once(function: Callable[[], object]) -> None:
 class Engine:
     def __init__(self, settings: Settings) -> None:
         prepare_for_tensors()
+        aegis.is_available()  # it imports its library, which the first handshake would do in the loop's thread
         self.stager = Stager(pinned_limit=settings.pinned_limit)
         self.catalog = Catalog(self.stager, settings.keep_versions)
         folder, limit = settings.cache_dir, settings.cache_limit
