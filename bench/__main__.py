@@ -82,6 +82,7 @@ ROWS = {
     "dist-rented": distributed.rented_machines,
     "dist-auto": distributed.automatic_codec,
     "dist-local": distributed.loopback,
+    "dist-lora": distributed.lora_start,
     "dist-ddp": distributed.fine_tune,
     "drift": drift.step_overhead,
     "donors": swarm.three_donors,

@@ -132,12 +132,24 @@ def automatic_codec(settings: Settings) -> Iterator[Result]:
         yield Result(f"auto, {what}", 1000 * auto, "on" if on < off else "off", 1000 * min(on, off), "ms", at_most=1.05)
 
 
-def fine_tune(_: Settings) -> Iterator[Result]:
+def _model_folder() -> str:
     from huggingface_hub import snapshot_download
 
-    model = snapshot_download(
+    return snapshot_download(
         MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*", "vocab.json", "merges.txt"]
     )
+
+
+def lora_start(_: Settings) -> Iterator[Result]:
+    """Both machines have the base, and each draws its own adapters. Packet headers count."""
+    model = _model_folder()
+    with _two_sites(LINK, BBR_REFUSED) as hosts:
+        moved, base = _job(hosts, "lora_start", model, options=())
+    yield Result("before the first step", moved / MB, "the base", base / MB, "MB", at_most=0.01)
+
+
+def fine_tune(_: Settings) -> Iterator[Result]:
+    model = _model_folder()
     with _two_sites(LOSSY, BBR_REFUSED) as hosts:
         runs = _job(hosts, "fine_tune", model, STEPS, options=())
     (ours, our_losses), (gloo, gloo_losses) = runs["ours"], runs["gloo"]

@@ -59,20 +59,37 @@ def all_reduce(size: str, gloo_size: str, runs: str) -> dict[str, float]:
     return {"ours": ours, "first": first, "gloo": gloo}
 
 
+def bytes_so_far() -> int:
+    dist.barrier()
+    row = next(line for line in Path("/proc/self/net/dev").read_text().splitlines() if "wan:" in line)
+    words = row.partition(":")[2].split()
+    return int(words[0]) + int(words[8])
+
+
 def link_bytes(size: str) -> int:
     """What this machine sends and receives for an all-reduce, a broadcast and an all-gather, each of this size."""
-
-    def count() -> int:
-        dist.barrier()
-        row = next(line for line in Path("/proc/self/net/dev").read_text().splitlines() if "wan:" in line)
-        words = row.partition(":")[2].split()
-        return int(words[0]) + int(words[8])
-
-    tensor, before = torch.randn(int(size) // 4), count()
+    tensor, before = torch.randn(int(size) // 4), bytes_so_far()
     dist.all_reduce(tensor)
-    dist.broadcast(tensor, 0)
+    dist.broadcast(tensor.add_(dist.get_rank()), 0)
     dist.all_gather_into_tensor(torch.empty_like(tensor), tensor.chunk(dist.get_world_size())[0])
-    return count() - before
+    return bytes_so_far() - before
+
+
+def lora_start(folder: str) -> tuple[int, int]:
+    """The bytes on this machine's link from the job's start until DDP is ready, and those of the base."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(dist.get_rank())
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    size = sum(parameter.nbytes for parameter in base.parameters())
+    model = get_peft_model(base, LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True))
+    torch.nn.parallel.DistributedDataParallel(model)
+    moved, sums = bytes_so_far(), [None] * dist.get_world_size()
+    dist.all_gather_object(sums, [parameter.view(torch.int32).sum().item() for parameter in model.parameters()])
+    if sums[0] != sums[1]:
+        raise AssertionError("the ranks begin with different weights")
+    return moved, size
 
 
 def latency() -> dict[str, list[float]]:
@@ -167,6 +184,7 @@ def fine_tune(folder: str, steps: str) -> dict[str, tuple[float, list[float]]]:
 
 if __name__ == "__main__":
     dist.init_process_group()
-    tasks = {task.__name__: task for task in (all_reduce, link_bytes, latency, overlap, buckets, loop, fine_tune)}
+    known = all_reduce, link_bytes, lora_start, latency, overlap, buckets, loop, fine_tune
+    tasks = {task.__name__: task for task in known}
     print(json.dumps(tasks[sys.argv[1]](*sys.argv[2:])))
     dist.barrier()

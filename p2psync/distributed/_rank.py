@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from p2psync._collectives.job.exchange import lay_out, segments
+from p2psync._collectives.job.exchange import is_compared, lay_out, segments
 from p2psync._collectives.job.matching import is_message, sequence_of
 from p2psync._collectives.job.messages import MAX_COLLECTIVES, MAX_MESSAGES, Call
 from p2psync._collectives.job.operation import Submission, Verdict
@@ -189,6 +189,8 @@ class Rank:
         if request.make_inputs is not None:
             with request.streams.activate(device):
                 inputs = request.make_inputs()
+        if is_compared(call):
+            inputs = [*inputs, *request.outputs]
         progress.memory = memory = seat.allocate(offsets.pop(), device)
         # Even a CPU tensor is copied: a slow lane may go on reading after the call has ended, and FSDP has freed it.
         seat.stager.gather(list(zip(inputs, offsets, strict=False)), memory, request.streams)

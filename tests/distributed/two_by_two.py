@@ -70,6 +70,15 @@ def random_programs_give_gloos_results():
     assert not differing, differing
 
 
+@check
+def a_large_broadcast_mends_every_rank_of_each_machine():
+    for root in EVERYBODY:
+        tensor, wanted = torch.arange(2, dtype=torch.int32).repeat(2, 400_000).unbind()
+        tensor[RANK * 200_000] = wanted[root * 200_000] = -1
+        dist.broadcast(tensor, root)
+        assert torch.equal(tensor, wanted)
+
+
 def train_unevenly(group, *, has_zero=False, **options):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).double()

@@ -6,7 +6,7 @@ import struct
 from p2psync._channel import Channel, Slot
 from p2psync._channel.inbox import Inbox
 from p2psync._collectives.averaging import messages as averaging
-from p2psync._collectives.job import matching, roster
+from p2psync._collectives.job import blocks, matching, roster
 from p2psync._collectives.job import messages as job
 from p2psync._collectives.job.exchange import segments
 from p2psync._collectives.job.operation import Submission
@@ -114,6 +114,12 @@ def chunks_of_collectives(data):
     if slot := _waiting_in_a_call().accept_chunk(1, head, len(payload)):
         slot.buffer[:] = payload
         slot.on_filled()
+
+
+@target(bytes(16), bytes(8192) + b"\2" + bytes(15))
+def patches_of_broadcasts(data):
+    if blocks.is_patch_size(len(data)):
+        blocks.apply_patch(memoryview(data), memoryview(bytearray(10_000)))
 
 
 @target(*map(pipe._VOCABULARY.encode, [pipe.Submit(1, 1, job.encode(_CALLS[0]), 7, 0, 1.0), pipe.Done(1, "", 0)]))

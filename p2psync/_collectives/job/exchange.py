@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ import torch
 from p2psync._channel import new_buffer
 from p2psync._codec import Element
 from p2psync._collectives.exchange import CHUNK_BYTES, FLIGHT_BYTES, Address, Reduction
+from p2psync._collectives.job import blocks
 from p2psync._collectives.job.fold import fold
 from p2psync._collectives.job.matching import ends_of, flows_at
 from p2psync._collectives.job.messages import Call
@@ -23,6 +23,14 @@ from p2psync._format.torch_dtypes import DTYPES
 # Up to this size every machine gets every share, which takes half a round trip. Beyond it they divide the reducing,
 # which takes a whole one, and saves bytes if there are more than two machines.
 SMALL_BYTES = 64 << 10
+# Beyond this size a broadcast's receivers first say what they have. That takes half a round trip more, in which a
+# usual link carries about this much.
+COMPARED_BYTES = 1 << 20
+
+
+def is_compared(call: Call) -> bool:
+    """If so, its output must hold the tensor's present values when the call is submitted."""
+    return call.kind == "broadcast" and sum(call.input_sizes + call.output_sizes) > COMPARED_BYTES
 
 
 class Buffers(NamedTuple):
@@ -112,13 +120,39 @@ class _Chunk(Reduction[int]):
         return _copy(data, new_buffer(len(data)))
 
 
+class _ComparedChunk(_Chunk):
+    """Of a broadcast, for one machine. That one's share is fingerprints, which the root reduces to what it lacks."""
+
+    __slots__ = ()
+
+    def share(self) -> memoryview:
+        return memoryview(blocks.fingerprints(self.targets[0]))
+
+    def buffer_for(self, sender: int, size: int) -> memoryview | None:
+        if self.sources:
+            return new_buffer(size) if size == blocks.fingerprints_size(self.sources[0]) else None
+        if size == len(self.targets[0]):
+            return self.targets[0]
+        return new_buffer(size) if blocks.is_patch_size(size) else None
+
+    def reduce(self, shares: dict[int, memoryview]) -> Callable[[int], memoryview]:
+        result = blocks.make_patch(self.sources[0], *shares.values()) or self._to_send(self.sources[0], self.receivers)
+        return lambda _: result
+
+    def take(self, result: memoryview) -> None:
+        if len(result) != len(self.targets[0]):
+            blocks.apply_patch(result, self.targets[0])
+            result = self.targets[0]
+        super().take(result)
+
+
 def plan(call: Call, machines: Sequence[int], me: int, local: Mapping[int, Buffers]) -> dict[Address, Reduction[int]]:
     """The chunks that this machine has a part in. `machines` and `local` go by position in the group."""
     # A machine's sum travels in the tensor's dtype. Where that has little range, a power of two keeps it finite.
     is_tight = call.op == "AVG" and call.dtype.startswith(("float16", "float8"))
     scale = 1 << (max(Counter(machines).values()) - 1).bit_length() if is_tight else 1
     arithmetic = _Arithmetic(call.op, DTYPES[call.dtype], scale, len(call.ranks) / scale if call.op == "AVG" else 1)
-    chunk = functools.partial(_Chunk, me, arithmetic, Element.of(arithmetic.dtype))
+    common = me, arithmetic, Element.of(arithmetic.dtype)
     own: defaultdict[int, tuple[list[memoryview], list[memoryview]]] = defaultdict(lambda: ([], []))
     for position in sorted(local):
         for side, (flows, buffers) in enumerate(zip(flows_at(call, position), local[position], strict=True)):
@@ -136,7 +170,18 @@ def plan(call: Call, machines: Sequence[int], me: int, local: Mapping[int, Buffe
         for index, span in enumerate(_spans(size, len(receivers) if is_divided else 1) if size else ()):
             reducers = [receivers[index % len(receivers)]] if is_divided else receivers
             parts = [source[span] for source in sources], [target[span] for target in targets]
-            chunks[Address(flow, index)] = chunk(senders, reducers, receivers, *parts)
+            if not is_compared(call):
+                chunks[Address(flow, index)] = _Chunk(*common, senders, reducers, receivers, *parts)
+                continue
+            # Each machine lacks other blocks, and so has a flow of its own.
+            for other in receivers if sources else [me]:
+                if other in senders:
+                    chunks[Address(other, index)] = _Chunk(*common, senders, senders, senders, *parts)
+                else:
+                    both = [*senders, other]
+                    chunks[Address(other, index)] = _ComparedChunk(
+                        *common, [other], senders, both, *parts, bool(sources)
+                    )
     # The last chunks go as copies, so that the ranks need not wait half a round trip for their confirmation.
     room = FLIGHT_BYTES
     for last in reversed(chunks.values()):
