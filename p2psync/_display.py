@@ -8,19 +8,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from p2psync._report import Progress
 from p2psync._text import format_bytes, printable
 
+if TYPE_CHECKING:
+    from p2psync._bar import Bar
+
 # Often enough to show that a transfer lives, and seldom enough that an hour of it stays readable.
 LOG_INTERVAL_S = 3
-# Drawing holds the GIL, which the transfer and the training loop need more.
-REDRAWS_PER_S = 4
 # More names than this would push the figures off an 80-column line.
 MAX_NAMED_PEERS = 2
 
@@ -28,10 +25,16 @@ MAX_NAMED_PEERS = 2
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[Progress], None]]:
     """Yield a callback that shows each `Progress` given to it. Any thread may call it, at any rate."""
-    console = Console(stderr=True, force_jupyter=False)
-    interactive = console.file.isatty() and console.is_interactive
-    with contextlib.closing(_Bar(console) if interactive else _Log()) as display:
+    with contextlib.closing(_new_display()) as display:
         yield display.update
+
+
+def _new_display() -> Bar | _Log:
+    if sys.stderr is not None and sys.stderr.isatty():
+        from p2psync._bar import new_bar  # rich is a tenth of a command's start
+
+        return new_bar(describe) or _Log()
+    return _Log()
 
 
 def describe(progress: Progress) -> str:
@@ -56,35 +59,6 @@ def _clock(seconds: float) -> str:
     minutes, seconds = divmod(math.ceil(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
-
-
-class _Bar:
-    """Redraws on a thread of its own, so that a slow terminal never holds up the caller."""
-
-    def __init__(self, console: Console) -> None:
-        self._latest: Progress | None = None
-        self._live = Live(
-            console=console,
-            get_renderable=self._render,
-            refresh_per_second=REDRAWS_PER_S,
-            redirect_stdout=False,  # the streams belong to the program that we run in
-            redirect_stderr=False,
-        )
-        self._live.start()
-        console.show_cursor()  # a hidden cursor would stay hidden if the process were killed
-
-    def update(self, progress: Progress) -> None:
-        self._latest = progress
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # the terminal may be gone
-            self._live.stop()
-
-    def _render(self) -> Group:
-        if (progress := self._latest) is None:
-            return Group()
-        bar = ProgressBar(total=progress.total_bytes or None, completed=progress.done_bytes)
-        return Group(Text(describe(progress), no_wrap=True, overflow="ellipsis"), bar)
 
 
 class _Log:

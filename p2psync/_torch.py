@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ else:
     Tensor = Device = Any
 
 INSTALL = "Install it with: pip install torch"
+_OLDEST = [2, 6]  # as in pyproject.toml, where it is only an extra
 
 
 def in_use() -> Any:
@@ -41,8 +43,14 @@ def expect() -> None:
 def require(purpose: str) -> None:
     """Import torch, or say that `purpose`, such as "converting a checkpoint", needs it."""
     try:
-        importlib.import_module("torch")
+        version = importlib.import_module("torch").__version__
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise SyncError(f"{purpose} needs PyTorch, which is not installed. {INSTALL}", blame=Blame.LOCAL) from None
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] < _OLDEST:
+        raise SyncError(
+            f"p2psync needs PyTorch {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {version}. "
+            "Upgrade it with: pip install --upgrade torch",
+            blame=Blame.LOCAL,
+        )

@@ -1,6 +1,5 @@
 """The list of commands. Nothing that it imports may import torch: that takes seconds."""
 
-import importlib.metadata
 from typing import Annotated
 
 import typer
@@ -18,6 +17,8 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        import importlib.metadata  # a twentieth of any other command's start
+
         print("p2psync", importlib.metadata.version("p2psync"))
         raise typer.Exit
 

@@ -64,8 +64,10 @@ def watching(request: Request) -> Iterator[Watch | None]:
 
 
 def prepare_for_tensors() -> None:
-    """In a process that uses torch, import now what tensors will take. In a transfer's threads it could deadlock."""
+    """Where torch is in use, import now all that transfers take. Later, that could deadlock or stall a step."""
     if _torch.in_use():
+        _torch.require("a node")
+        from p2psync import _bar  # noqa: F401
         from p2psync._node import with_torch  # noqa: F401
 
 

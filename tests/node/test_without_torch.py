@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 
+from p2psync import SyncError
 from p2psync._format import manifest
 from p2psync._format.dtypes import BY_NAME
 from p2psync._format.slots import Run
@@ -72,6 +74,12 @@ node.compare(ticket, state)
 print(sorted(set(sys.modules) - before))
 """
     assert run(script, donor) == "[]\n"
+
+
+def test_a_torch_that_is_too_old_is_refused_by_name(make_node, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.5.1+cu124")
+    with pytest.raises(SyncError, match="2.6 or later, and this is 2.5.1"):
+        make_node()
 
 
 def test_a_run_of_bytes_travels_exactly_as_a_tensor_does(donor, joiner):
