@@ -175,6 +175,7 @@ PyObject* translating_errors(PyObject*, PyObject* arguments) {
 PyMethodDef functions[] = {
     {"architecture", translating_errors<architecture>, METH_VARARGS, nullptr},
     {"copy", translating_errors<copy_tensors>, METH_VARARGS, nullptr},
+    {"cast", translating_errors<fold::cast>, METH_VARARGS, nullptr},
     {"fold", translating_errors<fold::fold>, METH_VARARGS, nullptr},
     {"is_capturing", translating_errors<is_capturing>, METH_VARARGS, nullptr},
     {"load_driver", translating_errors<load_driver>, METH_VARARGS, nullptr},

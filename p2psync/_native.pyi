@@ -29,6 +29,9 @@ def copy(
     have all later ones on its device. All devices must come from one runtime.
     """
 
+def cast(source_dtype: str, source: Buffer, dtype: str, out: Buffer, /) -> None:
+    """Among bfloat16, float16 and float32, rounding as torch does. Raises ValueError if the sizes do not fit."""
+
 def fold(
     op: str,
     dtype: str,

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "binding.h"
+#include "fold/cast.h"
 #include "fold/fold.h"
 
 namespace p2psync::fold {
@@ -54,6 +55,16 @@ PyObject* fold(PyObject* arguments) {
   }
   const auto work = [&] { run(std::move(task), dtype, vectorised); };
   out.size() * held.size() < kWorthReleasing ? work() : python::without_gil(work);
+  Py_RETURN_NONE;
+}
+
+PyObject* cast(PyObject* arguments) {
+  const char *from, *to;
+  PyObject *source_object, *target;
+  checked(PyArg_ParseTuple(arguments, "sOsO", &from, &source_object, &to, &target));
+  const Buffer source(source_object, PyBUF_SIMPLE), out(target, PyBUF_WRITABLE);
+  const auto work = [&] { cast(from, source.data(), source.size(), to, out.data(), out.size()); };
+  out.size() < kWorthReleasing ? work() : python::without_gil(work);
   Py_RETURN_NONE;
 }
 

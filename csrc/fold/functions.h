@@ -6,5 +6,6 @@
 namespace p2psync::fold {
 
 PyObject* fold(PyObject* arguments);
+PyObject* cast(PyObject* arguments);
 
 }  // namespace p2psync::fold
