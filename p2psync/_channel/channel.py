@@ -167,7 +167,7 @@ class Channel:
         self._note_path(lane)
         if lane.path == DIRECT:
             self.seen_at = lane.peer_host
-        await self.work(Worker(self._dispatcher, lane, [self._greeting(lane)], inbox))
+        await self.work(Worker(self._dispatcher, self.traffic, lane, [self._greeting(lane)], inbox))
 
     def worker(self, lane: Lane) -> Worker:
         """For a lane that this end has dialled. Pass it to `work`."""
@@ -178,7 +178,7 @@ class Channel:
             return inbox
 
         lane.pace, lane.receive_pace = self._pace, self.receive_pace
-        return Worker(self._dispatcher, lane, [*self._opening, self._greeting(lane)], greeted)
+        return Worker(self._dispatcher, self.traffic, lane, [*self._opening, self._greeting(lane)], greeted)
 
     def _greeting(self, lane: Lane) -> Attach:
         return Attach(self._origin, self._peer, lane.bbr, self.coder.mode, self.receive_pace is not None)
@@ -252,6 +252,7 @@ class Channel:
                 if attach.origin != self._peer:
                     self.quiet, self.restarts = 0.0, self.restarts + bool(self._peer)
                     self._peer, self._inbox = attach.origin, Inbox(self._accept)
+                    self.traffic.note_restart()
                     for worker in self.workers:
                         if worker.is_attached:
                             worker.lane.abort()

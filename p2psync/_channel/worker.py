@@ -13,6 +13,7 @@ from p2psync._channel.dispatch import Dispatcher, Sender
 from p2psync._channel.health import Busy
 from p2psync._channel.inbox import Inbox, Slot
 from p2psync._channel.outbox import FIRST_FLIGHT, MAX_PIECE, Loan, Part
+from p2psync._channel.traffic import Traffic
 from p2psync._errors import Gone, LimitExceededError, NoStateError, ProtocolError, ungrouped
 from p2psync._net.lane import LANE_FAULTS, SEND_BUFFER, Lane, scratch, sealed_size
 from p2psync._text import printable
@@ -35,11 +36,17 @@ class Worker(Sender):
     """Its fields are guarded by the dispatcher's lock."""
 
     def __init__(
-        self, dispatcher: Dispatcher, lane: Lane, opening: Sequence[Message], inbox: Inbox | Callable[[Attach], Inbox]
+        self,
+        dispatcher: Dispatcher,
+        traffic: Traffic,
+        lane: Lane,
+        opening: Sequence[Message],
+        inbox: Inbox | Callable[[Attach], Inbox],
     ) -> None:
         """If the peer's `Attach` is yet to come, `inbox` is a function of that."""
         super().__init__(dispatcher)
         self.lane, self._dispatcher, self._opening, self._inbox = lane, dispatcher, opening, inbox
+        self._traffic = traffic
         self.is_accepted = self.is_attached
         self.quiet = self.owed = 0.0
         """For how long it has brought nothing, and how much of that time it has owed an answer."""
@@ -168,7 +175,9 @@ class Worker(Sender):
                 self._open(message, self._inbox)
             elif type(message) is Piece:
                 self._dispatcher.confirm(self, message.got, message.queue)
+                self._traffic.begin_piece(self.lane, message.message)
                 self._receive(message, self._inbox, sealed, plain)
+                self._traffic.end_piece(self.lane)
                 self._got, self.fed = self._got + 1, self.fed + message.size
                 # Waking the other thread costs as much as a piece does, so a fast lane confirms two at once.
                 if message.length < LARGEST_ENCODED or not self.lane.has_more or self._got > self._told + 1:

@@ -138,6 +138,7 @@ class Client:
     def line(self) -> Line:
         if self._line is None:
             self._line = line = self._lines.take(self._dialer)
+            line.channel.traffic.begin_transfer()
             self._received.subtract(line.channel.traffic.received_by_path())
             self._dialled = line.pool.dialled
         return self._line

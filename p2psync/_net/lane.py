@@ -225,6 +225,11 @@ class Lane:
         """A failure spoils `out`."""
         self._session.receiving.open_payload(records, out)
 
+    @property
+    def consumed(self) -> int:
+        """What has been received, less what was read ahead."""
+        return self.received - len(self._ahead)
+
     def skip(self, size: int) -> None:
         self._session.receiving.skip(size)
 

@@ -15,6 +15,7 @@ from p2psync._fetch import line as line_module
 from p2psync._fetch.line import Lines
 from p2psync._node import api
 from p2psync._options import Settings
+from p2psync._wire.messages import Data
 from tests.fetch.ends import simulated
 from tests.support import MIB, assert_same, noise, once, wait_until
 
@@ -118,3 +119,20 @@ def test_a_warm_line_serves_one_fetch_after_another_and_each_counts_its_own_byte
     assert list(api.of(donor).server._sessions.values()) == [session]
     proxy.cut()
     assert joiner.fetch(proxy.ticket).state == 3
+
+
+def test_what_comes_late_of_one_fetch_does_not_count_in_the_next(donor, joiner, make_proxy, monkeypatch):
+    """The first ends while a lane is still bringing a piece, as when another lane has brought its copy."""
+    monkeypatch.setattr(line_module, "FAR_S", 0)
+    monkeypatch.setattr(line_module, "_WARM_S", 600)
+    monkeypatch.setattr(line_module, "MAX_WITHOUT_BBR", 1)
+    proxy = make_proxy(donor)
+    donor.publish(0)
+    joiner.fetch(proxy.ticket)
+    [session], [line] = api.of(donor).server._sessions.values(), joiner._engine._resources.lines._warm.values()
+    proxy.freeze_at, before = proxy.forwarded[1] + 1000, line.channel.traffic.received
+    session.reply(-1, Data(), bytes(MIB // 4))
+    wait_until(lambda: line.channel.traffic.received > before + 1000)
+    donor.publish(1, step=1)
+    got = joiner.fetch(proxy.ticket, progress=lambda _: line.errands and proxy.thaw())
+    assert got.state == 1 and got.report.wire_bytes < 10_000
