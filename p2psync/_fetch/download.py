@@ -20,6 +20,7 @@ from p2psync._fetch.catch_up import EvictionGuard
 from p2psync._fetch.peers import Peers
 from p2psync._fetch.receiving import ChunkTransfer, Intake
 from p2psync._fetch.remote_peer import Described, RemotePeer
+from p2psync._fetch.request import FindBase
 from p2psync._fetch.resources import Resources
 from p2psync._fetch.schedule import Schedule, Source
 from p2psync._fetch.seeding import Seeder
@@ -52,12 +53,13 @@ class Download:
         streams: Streams,
         earlier: Download | None = None,
         pending: Pending | None = None,
+        base: FindBase | None = None,
     ) -> None:
         """`earlier` is a complete download that stays open meanwhile, and lends its chunks.
 
         With `pending`, the version is kept as patches to the destination's tensors.
         """
-        self._pending = pending
+        self._pending, self._find_base = pending, base
         self._resources = resources
         self._peers = peers
         self._streams = streams
@@ -152,7 +154,8 @@ class Download:
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
-        self._intake = intake = Intake(schedule, assembly)
+        base_at = await stoppable(functools.partial(self._find_base, leader.client.key)) if self._find_base else None
+        self._intake = intake = Intake(schedule, assembly, base_at)
         # A peer that has not told its step was too slow to, was down, or had yet to publish. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]
         others.sort(key=lambda peer: (peer.standing.failure is not None, peer.standing.late))

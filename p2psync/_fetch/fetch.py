@@ -58,7 +58,7 @@ class Fetch:
         self._started = time.monotonic()
         # The last complete version, the newest download that has finished, and the one that is running.
         self._whole = self._newest = self._running = Download(
-            resources, peers, streams, pending=series.pending if series else None
+            resources, peers, streams, pending=series.pending if series else None, base=request.base
         )
         self._phase: Phase | None = None
         self._commit: Callable[..., Any] | None = None

@@ -156,6 +156,11 @@ class Client:
         return self._line.pool.newest.round_trip if self._line and self._line.pool.newest else 0.0
 
     @property
+    def key(self) -> bytes:
+        """The public key that the peer has proved to be its own, once it has been reached."""
+        return self._line.pool.newest.peer_key if self._line and self._line.pool.newest else b""
+
+    @property
     def label(self) -> str:
         return self._line.pool.label if self._line and self._line.pool.newest else self._label
 

@@ -14,13 +14,14 @@ from p2psync._channel import Slot, new_buffer
 from p2psync._channel.lane_count import MAX_WITHOUT_BBR
 from p2psync._channel.worker import reject
 from p2psync._codec import CodecError
-from p2psync._errors import Blame, ProtocolError, SyncError, shortage
+from p2psync._errors import Blame, Gone, ProtocolError, SyncError, shortage
 from p2psync._fetch.errand import Errand, Restarted
 from p2psync._fetch.remote_peer import HowFar, RemotePeer
 from p2psync._fetch.schedule import Schedule, Source, mask_of
 from p2psync._format.manifest import CHUNK_BYTES
 from p2psync._store.assembly import Assembly, Base, Encoded, WrongChunk
 from p2psync._store.history import MAX_CHAIN
+from p2psync._store.snapshot import BaseAt
 from p2psync._wire.messages import Data, Message, Read
 
 # In one answer. Large ones cost less for each byte, but unless they go straight to their place, each needs a buffer.
@@ -30,7 +31,7 @@ _CHUNKS_IN_PLACE, _CHUNKS_APART = 16, 4
 @dataclass(eq=False)
 class _Order:
     chunks: range
-    bases: Sequence[Base | None]
+    bases: Sequence[Sequence[Base]]
     unanswered: int
 
 
@@ -44,8 +45,10 @@ class _Answer:
 class Intake:
     """What the transfers of one version share. Only one answer at a time may write to a chunk's place."""
 
-    def __init__(self, schedule: Schedule, assembly: Assembly) -> None:
-        self.schedule, self.assembly = schedule, assembly
+    def __init__(self, schedule: Schedule, assembly: Assembly, base_at: BaseAt | None = None) -> None:
+        self.schedule, self.assembly, self._base_at = schedule, assembly, base_at
+        self.baseless: set[int] = set()
+        """The chunks whose base has turned out to be wrong."""
         self.lock = threading.Lock()
         """For the schedule and the writers."""
         self.writers: dict[int, _Answer] = {}
@@ -56,6 +59,16 @@ class Intake:
     def unverified(self) -> int:
         """The bytes that have arrived of chunks that are not whole yet."""
         return sum(errand.arrived for errand in self.errands)
+
+    def bases_of(self, chunk: int) -> list[Base]:
+        """An earlier version's chunk comes first, since it is the nearer if the donor still has it."""
+        if chunk in self.baseless:
+            return []
+        bases, selection = [self.assembly.bases.get(chunk)], self.assembly.selection
+        if self._base_at is not None:
+            number = selection.remote[chunk]
+            bases.append(self._base_at(range(*selection.manifest.bounds[number : number + 2])))
+        return list(filter(None, bases))
 
     def update(self, source: Source, chunks: int) -> None:
         with self.lock:
@@ -149,8 +162,8 @@ class ChunkTransfer:
         # A fetch that fails loses its unfinished answers, so they stay small beside what it has verified.
         most = min(self._most, _CHUNKS_APART + self._assembly.fetched_bytes // (4 * CHUNK_BYTES))
         for run in runs:
-            bases = [self._assembly.bases.get(chunk) if wants_deltas else None for chunk in run]
-            hashes = tuple(base.hash if base else b"" for base in bases) if any(bases) else ()
+            bases = [self._intake.bases_of(chunk) if wants_deltas else [] for chunk in run]
+            hashes = tuple(b"".join(base.hash for base in named) for named in bases) if any(bases) else ()
             # Receivers that trade chunks fill each other's links in both directions, so giving way would starve them.
             is_polite = (self._schedule.crowd or 1) == 1
             read = Read(self.peer.name, self._version, self.source.remote[run.start], len(run), hashes, is_polite, most)
@@ -184,7 +197,8 @@ class ChunkTransfer:
             answer = _Answer(self.source, chunks, Slot(buffer, tuple))
             if is_first:
                 intake.writers.update(dict.fromkeys(chunks, answer))
-        bases = order.bases[at : at + data.count]
+        named = order.bases[at : at + data.count]
+        bases = [next(iter(each[data.second >> place & 1 :]), None) for place, each in enumerate(named)]
         answer.slot.on_filled = functools.partial(self._take, answer, data, bases, is_first=is_first)
         return answer.slot
 
@@ -244,15 +258,15 @@ class ChunkTransfer:
         elif base is None:
             raise CodecError
         else:
-            base.load(old := new_buffer(len(window)))
             try:
+                base.load(old := new_buffer(len(window)))
                 for number, link in enumerate(parts):
                     if number:
                         old[:] = window
                     self._errand.channel.coder.decode(link, window, old)
                 self._store(chunks, window)
-            except (WrongChunk, CodecError):  # our base may have changed, so it is asked for again without
-                self._assembly.bases.pop(chunk, None)
+            except (WrongChunk, CodecError, Gone):  # our base may have changed, so it is asked for again without
+                self._intake.baseless.add(chunk)
                 return
         if base is not None and self._assembly.room_for_encoded > 0:
             self._assembly.keep_encoded(chunk, Encoded(base.hash, tuple(map(bytes, parts))))

@@ -11,9 +11,13 @@ from p2psync._delivery.plan import Destination
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import DEFAULT_NAME, checked_flag, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress
+from p2psync._store.snapshot import BaseAt
 from p2psync._store.store import Cache
+from p2psync._threads import Stop
 
 CatchUp = bool | Literal["parameters"]
+FindBase = Callable[[bytes, Stop], BaseAt | None]
+"""Given the donor's public key, finds a model that the state derives from. It may block."""
 ProgressOption = bool | Callable[[Progress], object] | None
 
 
@@ -37,6 +41,7 @@ class Request:
     """Ask the peers to keep the version for a while, since a request for deltas against it may follow."""
     cache: Cache | None = None
     """Where to assemble the state, if not in the node's own cache."""
+    base: FindBase | None = None
     wait: bool | None = None
     """Wait for a live peer that has yet to publish the state, or the step. With False, the error names this option."""
     seed: bool = False

@@ -11,8 +11,8 @@ import trio
 
 from p2psync._channel import new_buffer
 from p2psync._channel.coder import Coder
-from p2psync._format.manifest import digest
 from p2psync._limits import cpu_count
+from p2psync._store.assembly import Base
 from p2psync._store.catalog import Catalog
 from p2psync._store.history import Change, budget, is_sparse, is_worth_sending
 from p2psync._store.served import Gone
@@ -37,11 +37,12 @@ class Deltas:
     def trim(self) -> None:
         self._coder = Coder("on")
 
-    def knows(self, name: str, snapshot: Snapshot, base: bytes) -> bool:
+    def knows(self, name: str, snapshot: Snapshot, chunk: int, base: bytes) -> bool:
         """Whether a delta might lead from there. It reads nothing."""
         catalog = self._catalog
         is_known = catalog.find_base(name, base) is not None or catalog.history(name).leads_on(base)
-        return is_known or snapshot.read_base is not None or any(old.is_searchable for old in catalog.snapshots(name))
+        is_known = is_known or _from_model(snapshot, snapshot.place(chunk), base) is not None
+        return is_known or any(old.is_searchable for old in catalog.snapshots(name))
 
     def find(
         self, name: str, snapshot: Snapshot, chunk: int, base: bytes, *, shared: bool, slow: bool
@@ -51,13 +52,13 @@ class Deltas:
         A dense one is kept only if it is `shared`, which is to say that other receivers are connected. On a `slow`
         link it is worth looking for the base in other places than the chunk's own.
         """
-        history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(snapshot.place(chunk))
+        history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(span := snapshot.place(chunk))
 
         def is_end(chunk_hash: bytes) -> bool:
             is_known = history.get(Change(chunk_hash, new)) is not None
             return is_known or self._catalog.find_base(name, chunk_hash) is not None
 
-        if (found := history.chain(base, size, is_end)) is None:
+        if (found := history.chain(base, size, is_end)) is None and not _from_model(snapshot, span, base):
             # A version is hashed when a peer first asks for it. The receiver may have come by it in another way.
             for old in reversed(self._catalog.snapshots(name)):
                 if old.is_searchable and not is_end(base):
@@ -119,12 +120,18 @@ class Deltas:
 
     @contextlib.contextmanager
     def _base(self, name: str, snapshot: Snapshot, span: range, base: bytes) -> Iterator[memoryview | None]:
-        """The bytes that have this hash, from a version that is kept, or else from what the snapshot derives from."""
+        """The bytes of that name, from a version that is kept, or else from the model that this one derives from."""
         with contextlib.ExitStack() as stack:
             old = None
             with contextlib.suppress(Gone):
                 if found := self._catalog.find_base(name, base):
                     old = stack.enter_context(found[0].reading(found[0].place(found[1])))
-                elif snapshot.read_base and snapshot.read_base(span, data := new_buffer(len(span))):
-                    old = data if digest(data) == base else None
+                elif model := _from_model(snapshot, span, base):
+                    model.load(data := new_buffer(len(span)))
+                    old = data
             yield old if old is not None and len(old) == len(span) else None
+
+
+def _from_model(snapshot: Snapshot, span: range, name: bytes) -> Base | None:
+    base = snapshot.base_at(span) if snapshot.base_at else None
+    return base if base and base.hash == name else None

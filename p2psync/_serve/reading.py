@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from p2psync._channel.outbox import Loan
+from p2psync._format.manifest import HASH_BYTES, split_hashes
 from p2psync._serve.deltas import Deltas
 from p2psync._serve.session import Session
 from p2psync._store.history import is_sparse
@@ -56,14 +57,16 @@ class Reading:
                 else:
                     self._send_plain(batch)
 
+    def _bases(self, chunk: int) -> list[bytes]:
+        return split_hashes(self._request.bases[chunk - self._request.first][: 2 * HASH_BYTES])
+
     def _has_base(self, chunk: int) -> bool:
-        request, source = self._request, self._source
-        if not (base := request.bases[chunk - request.first]):
-            return False
+        source, bases = self._source, self._bases(chunk)
         if isinstance(source, Seed):
-            return chunk in source.encoded and source.encoded[chunk].base == base
+            return chunk in source.encoded and source.encoded[chunk].base in bases
         assert isinstance(source, Snapshot)
-        return self._session.channel.coder.is_allowed and self._deltas.knows(request.name, source, base)
+        is_allowed, name = self._session.channel.coder.is_allowed, self._request.name
+        return is_allowed and any(self._deltas.knows(name, source, chunk, base) for base in bases)
 
     def _batches(self, chunks: Sequence[int]) -> Iterator[range]:
         """Of one dtype, for the codec's sake. Only a fast link gains from large ones."""
@@ -88,36 +91,40 @@ class Reading:
 
     def _send_deltas(self, chunks: range) -> None:
         """A seed passes on what it was sent, which for some chunks was no delta."""
-        found = [(chunk, self._chain(chunk)) for chunk in chunks]
-        for is_whole, group in itertools.groupby(found, lambda it: self._is_whole(*it) if it[1] else None):
-            numbers, chains = zip(*group, strict=True)
+        found = [(chunk, *self._chain(chunk)) for chunk in chunks]
+        for is_whole, group in itertools.groupby(found, lambda it: self._is_whole(*it[:2]) if it[1] else None):
+            numbers, chains, places = zip(*group, strict=True)
             run, payload = range(numbers[0], numbers[-1] + 1), b"".join(itertools.chain(*chains))
             if is_whole is None:
                 self._send_plain(run)
             elif is_whole:
                 self._reply(run, payload, offset=self._source.place(run.start).start)
             else:
-                self._reply(run, payload, deltas=tuple(tuple(map(len, chain)) for chain in chains))
+                sizes = tuple(tuple(map(len, chain)) for chain in chains)
+                self._reply(run, payload, deltas=sizes, second=sum(place << at for at, place in enumerate(places)))
 
     def _is_whole(self, chunk: int, chain: Sequence[bytes]) -> bool:
         return len(chain[0]) == len(self._source.place(chunk))
 
-    def _chain(self, chunk: int) -> Sequence[bytes]:
-        """Where the link is faster than the codec, only a sparse delta arrives sooner than the chunk."""
-        request, source = self._request, self._source
+    def _chain(self, chunk: int) -> tuple[Sequence[bytes], int]:
+        """Also gives its base's place among those named.
+
+        Where the link is faster than the codec, only a sparse delta arrives sooner than the chunk.
+        """
+        source, bases = self._source, self._bases(chunk)
         if isinstance(source, Seed):
-            return source.encoded[chunk].parts
+            return source.encoded[chunk].parts, bases.index(source.encoded[chunk].base)
         assert isinstance(source, Snapshot)
         session, slow = self._session, self._session.channel.coder.pays
         session.dense_chunks += 1
         is_trial = session.dense_chunks <= _CHUNKS or not session.dense_chunks % _CHUNKS
-        if not (slow or is_trial):
-            return ()
-        base = request.bases[chunk - request.first]
-        chain = self._deltas.find(request.name, source, chunk, base, shared=self._is_shared and slow, slow=slow) or ()
-        if chain and is_sparse(sum(map(len, chain)), 2 * len(source.place(chunk))):
-            session.dense_chunks = 0
-        return chain
+        for place, base in enumerate(bases if slow or is_trial else ()):
+            shared = self._is_shared and slow
+            if chain := self._deltas.find(self._request.name, source, chunk, base, shared=shared, slow=slow):
+                if is_sparse(sum(map(len, chain)), 2 * len(source.place(chunk))):
+                    session.dense_chunks = 0
+                return chain, place
+        return (), 0
 
     def _reply(
         self,
@@ -126,8 +133,9 @@ class Reading:
         *,
         offset: int | None = None,
         deltas: tuple[tuple[int, ...], ...] = (),
+        second: int = 0,
     ) -> None:
-        data = Data(chunks.start, len(chunks), self._fair_lanes, deltas)
+        data = Data(chunks.start, len(chunks), self._fair_lanes, deltas, second)
         element = None if offset is None else self._source.element(offset)
         self._session.reply(self._number, data, payload, element=element, on_delivered=self._on_progress)
 

@@ -10,10 +10,18 @@ from collections.abc import Callable, Sequence
 
 from p2psync._format import manifest
 from p2psync._format.dtypes import DType
+from p2psync._store.assembly import Base
 from p2psync._store.leases import Leases
 from p2psync._store.live import POLL_S, Position
 from p2psync._store.served import ChunkSource, Gone
 from p2psync._threads import Stop, for_each
+
+BaseAt = Callable[[range], Base | None]
+"""What a model that the state derives from has in the place of a span. It reads nothing, and `load` may raise `Gone`.
+
+The `hash` is a name that both sides come to if they have that model. If their bytes differ nevertheless, the chunk
+fails its own hash, and is fetched again without a base.
+"""
 
 
 class Snapshot(ChunkSource):
@@ -34,8 +42,7 @@ class Snapshot(ChunkSource):
         self.version: bytes | None = None
         self.numbers: dict[bytes, int] = {}
         """A chunk's number by its hash, once it is hashed."""
-        self.read_base: Callable[[range, memoryview], bool] | None = None
-        """If the state derives from one that receivers may have: gives that one's bytes for a span, if it has any."""
+        self.base_at: BaseAt | None = None
         self._head = head
         self.hashes: dict[int, bytes] = {}
         self._hashing = threading.Lock()

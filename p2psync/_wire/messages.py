@@ -10,7 +10,7 @@ MAX_MESSAGE = 16 << 10
 # So many offsets fit one message.
 MAX_CUTS = 2048
 # The chunks of one `Read`, whose bases fit one message.
-MAX_READ = 256
+MAX_READ = 192
 # The chunks that a receiver may have on order.
 MAX_ORDERED = 1024
 
@@ -68,7 +68,7 @@ class Read:
     first: int
     count: int
     bases: tuple[bytes, ...] = ()
-    """If given, for each chunk the hash of bytes that the receiver has in its place, or nothing."""
+    """If given, for each chunk the names of bytes that the receiver has in its place: none, one, or two in a row."""
     polite: bool = False
     """The donor is to keep the link's queue short."""
     most: int = 1
@@ -85,6 +85,8 @@ class Data:
     """The receiver's fair share of lanes, if the donor has to share them out."""
     deltas: tuple[tuple[int, ...], ...] = ()
     """If given, each chunk is a chain of encodings of these sizes, each against the result of the one before."""
+    second: int = 0
+    """A bit for each chunk, lowest first, whose chain begins with the second of its bases."""
 
 
 @dataclass(frozen=True)
