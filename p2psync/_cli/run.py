@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Sequence
 
@@ -10,14 +9,16 @@ from torch.distributed.run import determine_local_world_size
 
 from p2psync import Node
 from p2psync._cli.console import UsageError, checking_options, tell
-from p2psync._collectives.job.messages import MAX_MACHINES, MAX_RANKS
-from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.invitations import lasting_key
+from p2psync._collectives.job.messages import MAX_RANKS
+from p2psync._collectives.job.roster import Note, Terms
+from p2psync._group import MAX_MEMBERS, Size, Way
 from p2psync._node import api
 from p2psync._options import NodeOptions
 from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
-from p2psync.distributed import job_ticket
 from p2psync.distributed._launcher import nested
+from p2psync.distributed._launcher.companion import Companion
 from p2psync.distributed._launcher.launch import launch
 
 
@@ -25,8 +26,8 @@ def run(
     command: Sequence[str],
     options: NodeOptions,
     *,
-    join: str | None,
-    machines: int | None,
+    join: Sequence[str] | None,
+    machines: tuple[int, int] | None,
     processes: str,
     place: int | None,
     restarts: int,
@@ -41,13 +42,28 @@ def run(
         ranks = determine_local_world_size(processes)
     except ValueError as error:
         raise UsageError(f"--nproc-per-node cannot be used as given. {error} Give a number of ranks.") from None
-    if not 0 < ranks <= MAX_RANKS or (machines or 0) > MAX_MACHINES:
-        raise UsageError(f"a job has 1 to {MAX_MACHINES} machines and at most {MAX_RANKS} ranks, with some on each.")
-    terms = Terms(None if join is None else parse_ticket(join), machines, ranks, place, restarts)
+    if not 0 < ranks <= MAX_RANKS or max(machines or (0,)) > MAX_MEMBERS:
+        raise UsageError(f"a job has 1 to {MAX_MEMBERS} machines and at most {MAX_RANKS} ranks, with some on each.")
+    size, note = machines and Size(*machines), Note(ranks, restarts)
+    if join is None and size and size.least < size.most and not note.may_restart:
+        raise UsageError(
+            "with --nnodes MIN:MAX, the script is started again whenever a machine comes or goes. So give --share "
+            "FOLDER, with the folder of its checkpoints. If it resumes from storage that all machines have, give "
+            "--max-restarts N instead."
+        )
+    ways = None if join is None else [Way(parse_ticket(ticket)) for ticket in join]
     with checking_options():
         node = Node(**options)
-    with node, contextlib.ExitStack() as stack:
-        if join is None and machines != 1:
-            print(stack.enter_context(job_ticket(node)), flush=True)
-            tell("The ticket is a secret. On each other machine, run: p2psync run --join TICKET SCRIPT")
-        return launch(api.of(node), terms, [*["--allow-drift"] * allow_drift, *command], tell)
+    with node:
+        core = api.of(node)
+        key = lasting_key(core.network) if core.settings.identity else None
+        terms = Terms(ways, size, note, place, key, has_door=True)
+        return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], tell, _show, Companion())
+
+
+def _show(ticket: str, is_first: bool) -> None:
+    print(ticket, flush=True)
+    if is_first:
+        tell("The ticket is a secret. On each other machine, run: p2psync run --join TICKET SCRIPT")
+    else:
+        tell("That ticket names the job's current machines. To add one, run: p2psync run --join TICKET SCRIPT")

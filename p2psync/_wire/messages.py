@@ -205,9 +205,9 @@ class Got:
 
 @dataclass(frozen=True)
 class Forward:
-    """Asks a job's first machine for a stream to another machine, or picks up the call with this token."""
+    """Asks a member of a group for a stream to the member that `token` names. With no hops, it answers a `Ring`."""
 
-    machine: int = 0
+    hops: int = 0
     token: bytes = b""
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from p2psync._collectives.job.invitations import invitation
-from p2psync._collectives.job.messages import MAX_MACHINES
-from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.invitations import invitation, lasting_key
+from p2psync._collectives.job.roster import Note, Terms
+from p2psync._group import MAX_MEMBERS, Size, Way
 from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed import _backend
@@ -34,7 +34,7 @@ def job_ticket(node: Node) -> AbstractContextManager[str]:
     """
     core = api.of(node)
     core.check_usable()
-    return invitation(core.network, core.server.services, is_lasting=core.settings.identity is not None)
+    return invitation(core.network, core.server.services, lasting_key(core.network) if core.settings.identity else None)
 
 
 def init_process_group(
@@ -58,11 +58,15 @@ def init_process_group(
         raise ValueError("torch.distributed already has a default group. Call destroy_process_group first")
     if world_size is None and join is None:
         raise ValueError("give world_size= on the first peer, and join= with its ticket on the others")
-    if world_size is not None and not 0 < operator.index(world_size) <= MAX_MACHINES:
-        raise ValueError(f"world_size must be 1 to {MAX_MACHINES}. For several ranks on a machine, use `p2psync run`")
+    if world_size is not None and not 0 < operator.index(world_size) <= MAX_MEMBERS:
+        raise ValueError(f"world_size must be 1 to {MAX_MEMBERS}. For several ranks on a machine, use `p2psync run`")
     if rank is not None and (operator.index(rank) == 0) != (join is None):
         raise ValueError("the first peer is rank 0, and a peer that joins it has a higher rank")
+    if rank is not None and rank < 0:
+        raise ValueError("rank cannot be negative")
     if not (timeout is None or isinstance(timeout, datetime.timedelta)):
         raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
-    terms = Terms(None if join is None else parse_ticket(join), world_size, 1, rank)
+    size = None if world_size is None else Size(operator.index(world_size), operator.index(world_size))
+    ways = None if join is None else [Way(parse_ticket(join))]
+    terms = Terms(ways, size, Note(ranks=1), None if rank is None else operator.index(rank))
     _backend.initialize(StandaloneClient(api.of(node)), terms, timeout, allow_drift=allow_drift)

@@ -16,9 +16,8 @@ import trio
 from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
-from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.job import Job
-from p2psync._collectives.job.messages import Roster
+from p2psync._collectives.job.membership import Membership
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import StalledError, SyncError
@@ -92,29 +91,9 @@ class JobClient(abc.ABC):
         """The default group has been destroyed."""
 
 
-def form_job(
-    core: api.Core,
-    terms: Terms,
-    say: Callable[[str], object],
-    timeout: float = math.inf,
-    on_made: Callable[[Job], object] = lambda _: None,
-) -> tuple[Job, Roster]:
-    """Blocks until every machine has joined. Only `on_made` learns of a job that Ctrl-C keeps from being returned."""
-
-    async def form() -> tuple[Job, Roster]:
-        job = Job(terms, core.network, core.server, core.settings, core.admit_tunnel, say)
-        on_made(job)
-        core.spawn(job.run)
-        try:
-            with trio.move_on_after(timeout):
-                return job, await job.form()
-            raise StalledError(f"not every peer joined within the timeout of {timeout:g} s.")
-        except BaseException:
-            with trio.CancelScope(shield=True):
-                await job.close()
-            raise
-
-    return core.run(form)
+def make_membership(core: api.Core, terms: Terms, say: Callable[[str], object]) -> Membership:
+    """In the trio thread."""
+    return Membership(terms, core.network, core.server, core.settings, core.admit_tunnel, say)
 
 
 class LocalClient(JobClient):
@@ -122,26 +101,37 @@ class LocalClient(JobClient):
 
     def __init__(self, core: api.Core) -> None:
         self._core, self.stager = core, core.stager
-        self._is_taken = False
+        self._membership: Membership | None = None
 
     def join(self, terms: Terms, timeout: datetime.timedelta | None) -> None:
         """Call `leave` afterwards, also if this raises."""
-        seconds = timeout.total_seconds() if timeout else math.inf
-        _, roster = form_job(self._core, terms, logger.info, seconds, self._take)
-        self.rank = rosters.ranks_of(roster, roster.place)[0]
-        self.machine_of = self.job.machine_of
+        self.job = job = self._core.run(functools.partial(self._form, terms, timeout))
+        self.rank, self.machine_of = job.roster.ranks_of(job.roster.place)[0], job.machine_of
         try:
-            self._take_store(self.job.store.host, self.job.store.port)
+            self._take_store(job.store.host, job.store.port)
         except SyncError as error:
-            self.job.fail(error)
+            job.fail(error)
             raise
 
-    def _take(self, job: Job) -> None:
-        self.job, self._is_taken = job, True
+    async def _form(self, terms: Terms, timeout: datetime.timedelta | None) -> Job:
+        seconds = timeout.total_seconds() if timeout else math.inf
+        self._membership = membership = make_membership(self._core, terms, logger.info)
         self._core.close_hooks.add(self._close)
+        try:
+            with trio.move_on_after(seconds):
+                if (job := await membership.form()).failure:
+                    raise job.failure
+                membership.group.begin(is_lasting=False)
+                return job
+            raise StalledError(f"not every peer joined within the timeout of {seconds:g} s.")
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await membership.close()
+            raise
 
     async def _close(self) -> None:
-        await self.job.close()
+        if self._membership is not None:
+            await self._membership.close()
 
     def connect_store(self, timeout: datetime.timedelta) -> Store:
         return self._core.run(functools.partial(self.job.store.open, timeout))
@@ -177,7 +167,7 @@ class LocalClient(JobClient):
             self._core.check_usable()
         except SyncError:  # closing the node has seen to it
             return
-        if self._is_taken:
+        if self._membership is not None:
             self._core.run(self._close)
             self._core.close_hooks.discard(self._close)
-            self._is_taken = False
+            self._membership = None

@@ -64,7 +64,7 @@ class StandaloneClient(LocalClient):
     async def _close(self) -> None:
         """A save outlasts the script's groups, but it could not outlast the job."""
         try:
-            while is_saving() and not self.job.failure:
+            while is_saving() and self._membership and (job := self._membership.job) and not job.failure:
                 await trio.sleep(TICK_S)
         finally:
             await super()._close()

@@ -7,8 +7,8 @@ from tests.staging.fixtures import cuda, fake_driver, real_gpu  # noqa: F401
 
 @pytest.fixture
 def make_world(make_node, stack):
-    def make(size, timeout=None, restarts=0, **options):
-        world = World([make_node(**options) for _ in range(size)], timeout=timeout, restarts=restarts)
+    def make(size, timeout=None, **options):
+        world = World([make_node(**options) for _ in range(size)], timeout=timeout)
         stack.callback(world.close)
         return world
 

@@ -4,7 +4,8 @@ import concurrent.futures
 
 import torch.distributed as dist
 
-from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.roster import Note, Terms
+from p2psync._group import Size, Way
 from p2psync._node import api
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed._client import LocalClient
@@ -26,22 +27,21 @@ def succeeded(results):
     return results
 
 
-def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None, restarts=0):
-    terms = Terms(ticket and parse_ticket(ticket), world_size, 1, rank, restarts)
+def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None):
+    terms = Terms(ticket and [Way(parse_ticket(ticket))], world_size and Size(world_size, world_size), Note(1), rank)
     (seat := LocalClient(api.of(node))).join(terms, timeout)
     return seat
 
 
 class World:
-    def __init__(self, nodes, ticket=None, timeout=None, restarts=0):
+    def __init__(self, nodes, ticket=None, timeout=None):
         def sit(rank):
-            return take_seat(
-                nodes[rank], (ticket or nodes[0].ticket) if rank else None, len(nodes), rank, None, restarts
-            )
+            return take_seat(nodes[rank], (ticket or nodes[0].ticket) if rank else None, len(nodes), rank)
 
         self.nodes, self.size = nodes, len(nodes)
         self.ranks = [Rank(seat) for seat in succeeded(together(sit, range(self.size)))]
         self.jobs = [rank.seat.job for rank in self.ranks]
+        self.memberships = [rank.seat._membership for rank in self.ranks]
         self.stores = [rank.seat.store for rank in self.ranks]
         self.groups = self.new_group(range(self.size), timeout)
 

@@ -11,9 +11,7 @@ import trio
 
 import p2psync
 from p2psync._collectives.exchange import Exchange
-from p2psync._collectives.job.job import Job
-from p2psync._collectives.job.messages import Bye, Join, Left, encode
-from p2psync._collectives.job.roster import Terms
+from p2psync._collectives.job.messages import Bye, Left, encode
 from p2psync._net.relay import pipe
 from p2psync._node import api
 from tests.distributed.ranks import World, succeeded, together
@@ -25,7 +23,7 @@ def finish(world, rank):
     job = world.jobs[rank]
     job.operations.leave(rank)
     wait_until(lambda: job.failure or job.operations.have_all_left)
-    api.of(world.nodes[rank]).run(job.close)
+    api.of(world.nodes[rank]).run(world.memberships[rank].close)
     return job.failure
 
 
@@ -47,7 +45,7 @@ def tunnelled(make_node, stack, stall_timeout):
 
 def hold_tunnels(world, monkeypatch):
     """None opens, and none carries anything, until the event that is returned has been set."""
-    is_open, forwarder = threading.Event(), world.jobs[0]._forwarder
+    is_open, forwarder = threading.Event(), world.memberships[0].group._forwarder
 
     def held(work):
         async def later(*arguments):
@@ -58,7 +56,7 @@ def hold_tunnels(world, monkeypatch):
         return later
 
     monkeypatch.setattr(pipe, "_pass_on", held(pipe._pass_on))
-    monkeypatch.setattr(forwarder, "_connect", held(forwarder._connect))
+    monkeypatch.setattr(forwarder, "open", held(forwarder.open))
     return is_open
 
 
@@ -69,7 +67,7 @@ def test_the_first_machine_forwards_until_the_others_have_heard_from_each_other(
     is_open = hold_tunnels(world, monkeypatch)
 
     async def cut():
-        for scope in first._forwarder.pipes:
+        for scope in world.memberships[0].group._forwarder.pipes:
             scope.cancel()
 
     if is_cut:
@@ -95,9 +93,9 @@ def test_a_silent_machine_is_told_no_goodbye_which_could_overtake_what_it_lacks(
     assert second.failure is None and (encode(Left(1, 0)),) in sent and (encode(Bye()),) not in sent
 
 
-@pytest.mark.parametrize(("dead", "restarts"), [(2, 1), (0, 0)], ids=["a restart is left", "it is the first"])
-def test_a_machine_that_dies_after_its_ranks_have_finished_ends_only_what_needs_it(make_world, dead, restarts):
-    world, others = make_world(3, restarts=restarts, stall_timeout=2), sorted({0, 1, 2} - {dead})
+@pytest.mark.parametrize("dead", [2, 0])
+def test_a_machine_that_dies_after_its_ranks_have_finished_ends_only_what_needs_it(make_world, dead):
+    world, others = make_world(3, stall_timeout=2), sorted({0, 1, 2} - {dead})
     pair = world.new_group(others)
     finish_and_die(world, dead)
     succeeded(together(lambda group: group.barrier().wait(), pair))
@@ -130,7 +128,7 @@ def test_a_finished_machine_that_loses_touch_with_one_does_not_stop_the_others(m
 
 
 def test_the_first_machine_is_not_missed_once_every_rank_has_finished(make_world):
-    world = make_world(2, restarts=1, stall_timeout=2)
+    world = make_world(2, stall_timeout=2)
     world.jobs[1].operations.leave(1)
     finish_and_die(world, 0)
     assert finish(world, 1) is None
@@ -144,18 +142,3 @@ def test_a_machine_that_dies_with_a_finished_ranks_tensor_unsent_is_named(make_w
     finish_and_die(world, 1)
     with pytest.raises(RuntimeError, match=r"machine 1 \(.*\) has not answered for 2 s"):
         work.wait()
-
-
-def test_a_machine_whose_goodbye_overtakes_its_request_to_join_gets_no_place(make_node):
-    core, terms = api.of(make_node()), Terms(None, 2, 1, None)
-
-    async def overtake():
-        job = Job(terms, core.network, core.server, core.settings, core.admit_tunnel, lambda _: None)
-        peer = job._add_peer(bytes(32), None)
-        for message in (Bye(), Join("late", 1, ticket)):
-            job._receive_in_trio(peer, message)
-        job._release()
-        return job.roster
-
-    ticket = make_node().ticket
-    assert core.run(overtake) is None

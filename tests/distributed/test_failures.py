@@ -146,10 +146,9 @@ def test_only_holders_of_the_ticket_join_and_only_so_many(make_world, make_node)
     ticket = (world := make_world(2)).nodes[0].ticket
     with pytest.raises(p2psync.NotAuthorizedError):
         take_seat(make_node(), rewrite(ticket, key=bytes(32)))
-    with pytest.raises(p2psync.LimitExceededError, match="already has its 2 machines"):
-        take_seat(make_node(), ticket)
-    with pytest.raises(p2psync.SyncError, match="not the ticket of the job's first machine"):
-        take_seat(make_node(), world.nodes[1].ticket)
+    for node in world.nodes:
+        with pytest.raises(p2psync.LimitExceededError, match="already has its 2 machines"):
+            take_seat(make_node(), node.ticket)
     world.each(lambda group, rank: group.barrier().wait())
 
 

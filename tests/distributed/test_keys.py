@@ -18,13 +18,13 @@ def test_no_member_can_read_anothers_state_and_every_key_ends_with_the_job(make_
     with job_ticket(nodes[0]) as ticket:
         world = World(nodes, ticket)
     with contextlib.closing(world):
-        known = {ticket, *filter(None, world.jobs[2].roster.tickets)}
-        assert len(known) == 3
+        known = {ticket, *(member.ticket for member in world.jobs[2].roster.generation.members)}
+        assert len(known) == 4
         for each in known:
             with pytest.raises((p2psync.NotAuthorizedError, p2psync.NoStateError)):
                 reader.fetch(each)
         for lane in world.jobs[1]._members.places[0].channel.traffic.open.copy():
-            lane.abort()  # to dial again takes the ticket, whose block has ended
+            lane.abort()  # it dials again, though the ticket's block has ended
         world.each(lambda group, rank: group.barrier().wait())
     for each in known:
         with pytest.raises(p2psync.NotAuthorizedError, match="refused the key"):

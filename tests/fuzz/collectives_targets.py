@@ -6,21 +6,19 @@ import struct
 from p2psync._channel import Channel, Slot
 from p2psync._channel.inbox import Inbox
 from p2psync._collectives.averaging import messages as averaging
-from p2psync._collectives.job import blocks, matching, roster
+from p2psync._collectives.job import blocks, matching
 from p2psync._collectives.job import messages as job
 from p2psync._collectives.job.exchange import segments
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.operations import Operations
-from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.samples import FirstSamples
 from p2psync._collectives.job.store import Inflow
 from p2psync._options import Settings
 from p2psync._wire import messages
-from p2psync._wire.ticket import format_ticket
 from p2psync.distributed._drift import sample, verdict
 from p2psync.distributed._launcher import pipe
 from tests.channel.support import store
-from tests.fuzz.targets import TICKET, target
+from tests.fuzz.targets import target
 
 SEPARATOR = b"\xc1"  # which msgpack never uses
 
@@ -74,13 +72,10 @@ _SERVICES = [job.Sent(0, 1, b"b"), job.Sent(0, 0, b"a"), job.Compare(0, "k", b"1
     SEPARATOR.join(map(job.encode, [*_CALLS, job.Failed(bytes(16), "why"), job.Left(1, 1)])),
     SEPARATOR.join(map(job.encode, [_CALLS[0], job.Blocked(1, _ID, 1), job.Filled(_ID)])),
     SEPARATOR.join(map(job.encode, _SERVICES)),
-    SEPARATOR.join(map(job.encode, [job.Join(name, 1, format_ticket(TICKET), None, 3) for name in "ab"])),
-    SEPARATOR.join(map(job.encode, [job.Gathering(("a",), 2), job.Busy(1), job.Abort("why"), job.Bye()])),
-    job.encode(job.Roster(1, ("a", "b"), (1, 2), ("t", "t"))),
+    SEPARATOR.join(map(job.encode, [job.Ready(1), job.Notice("why"), job.Busy(1), job.Abort("why"), job.Bye()])),
 )
 def job_messages(data):
     operations, inflow, samples = _waiting_in_a_call(), Inflow(), FirstSamples()
-    lobby = roster.Lobby(roster.Terms(None, 3, 1), job.Join("first", 1, "t"), str, lambda *_: None)
     for message in _each(data, job.decode):
         match message:
             case job.Call():
@@ -93,18 +88,11 @@ def job_messages(data):
                 operations.receive_blocked(1, message)
             case job.Filled():
                 operations.receive_filled(1, message)
-            case job.Join():
-                lobby.welcome(Peer(Settings(), None, None, None, None), message)
-            case job.Gathering():
-                roster.waiting_for(message)
             case job.Sent():
                 inflow.add(message.offset, message.data)
                 inflow.take()
             case job.Compare():
                 samples.earlier(message)
-            case job.Roster():
-                roster.check(message, 2)
-                roster.label(message, message.place)
     operations.tick(1, 30, is_moving=False)
 
 

@@ -1,6 +1,7 @@
 """The flags of `p2psync run`."""
 
 import os
+import re
 from typing import Annotated
 
 import typer
@@ -30,9 +31,10 @@ def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, Argument(metavar="ARGUMENTS", help="The script's own.")] = None,
     nnodes: Annotated[
-        str | None, Option(metavar="N", help="How many machines there are. Give it on the first. Default: 1.")
+        str | None,
+        Option(metavar="N", help="How many machines there are, or MIN:MAX. Give it on the first. Default: 1."),
     ] = None,
-    join: Annotated[str | None, Option(metavar="TICKET", help="What the first machine printed.")] = None,
+    join: Annotated[str | None, Option(metavar="TICKET", help="What a machine of the job has printed.")] = None,
     nproc_per_node: Annotated[
         str,
         Option("--nproc-per-node", "--nproc_per_node", metavar="N", help="This machine's ranks, or gpu, cpu or auto."),
@@ -73,35 +75,33 @@ def run(
             "leave out torchrun's --master-* and --rdzv-* options. The first machine prints a ticket, and each other "
             "one gives it as --join TICKET."
         )
-    counts = set((nnodes or "1").split(":"))
-    if len(counts) > 1 or not (count := counts.pop()).isdecimal() or int(count) < 1:
-        raise UsageError("--nnodes takes a fixed number of machines, such as 2.")
+    counts = re.fullmatch("([0-9]{1,9})(?::([0-9]{1,9}))?", nnodes or "1")
+    least, most = (int(counts[1]), int(counts[2] or counts[1])) if counts else (0, 0)
+    if not 0 < least <= most:
+        raise UsageError("--nnodes takes a number of machines, such as 2, or the least and the most, such as 2:8.")
     # Members can run code on each other, so a variable that was set for a fetch never makes a job join by itself.
     if node_rank and join is None and os.environ.get(TICKET_VARIABLE):
         join = f"env:{TICKET_VARIABLE}"
-    if node_rank is not None and (node_rank == 0) != (join is None):
-        raise UsageError("the machine with --node-rank 0 is the first, and each other needs its ticket in --join.")
-    if standalone and (join or int(count) > 1):
+    if node_rank and join is None and node_rank >= most:
+        raise UsageError(f"--node-rank {node_rank} needs the job's ticket in --join, or a higher --nnodes.")
+    if standalone and (join or most > 1):
         raise UsageError("--standalone runs on this machine alone. Leave it out to use --nnodes or --join.")
-    tickets = [] if join is None else read_tickets([join])
-    if len(tickets) > 1:
-        raise UsageError("--join takes one ticket, that of the first machine.")
-    machines = int(count) if nnodes or join is None else None
+    tickets = None if join is None else read_tickets([join])
+    machines = (least, most) if nnodes or join is None else None
     options = reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "upload_limit": parse_rate(upload_limit), "compression": compression})
     if stall_timeout is not None:
         options["stall_timeout"] = stall_timeout
-    if machines == 1 and not (listen or port_mapping):
+    if machines == (1, 1) and not (listen or port_mapping):
         options["listen"] = None
     from p2psync._cli.run import run
 
     command = [*["-m"] * module, script, *(arguments or ())]
-    first = tickets[0] if tickets else None
     raise typer.Exit(
         run(
             command,
             options,
-            join=first,
+            join=tickets,
             machines=machines,
             processes=nproc_per_node,
             place=node_rank,

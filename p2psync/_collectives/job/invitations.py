@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from blake3 import blake3
 
-from p2psync._collectives.job.messages import FORWARDING, PULSE, SERVICE
+from p2psync._group.messages import SERVICES
 from p2psync._net.network import Network
 from p2psync._serve.services import Services
 from p2psync._wire.keys import KEY_BYTES
@@ -42,11 +42,15 @@ def keeping(services: Services) -> Iterator[set[bytes]]:
                 services.revoke(issued.keys.pop())
 
 
-@contextlib.contextmanager
-def invitation(network: Network, services: Services, *, is_lasting: bool = False) -> Iterator[str]:
-    """A ticket. One that `is_lasting` is the same for as long as the node's own keys are."""
+def lasting_key(network: Network) -> bytes:
+    """It is the same for as long as the node's own keys are."""
     secret = network.static.private_bytes_raw() + network.keyring.swarm_key
-    lasting = blake3(secret, derive_key_context="p2psync 1 job key").digest(KEY_BYTES) if is_lasting else None
+    return blake3(secret, derive_key_context="p2psync 1 job key").digest(KEY_BYTES)
+
+
+@contextlib.contextmanager
+def invitation(network: Network, services: Services, key: bytes | None) -> Iterator[str]:
+    """A ticket, with this key or else a random one."""
     with keeping(services) as keys:
-        keys.add(key := services.invite((SERVICE, FORWARDING, PULSE), lasting))
+        keys.add(key := services.invite(SERVICES, key))
         yield format_ticket(network.ticket(key))

@@ -7,60 +7,23 @@ from dataclasses import dataclass
 from p2psync._wire.messages import Unknown
 from p2psync._wire.vocabulary import Vocabulary
 
-SERVICE, FORWARDING, PULSE = "job/1", "job-forwarding/1", "job-pulse/1"
 # The head of a channel's message is one of these bytes. A chunk's goes on with its address.
 CONTROL, CHUNK = b"m", b"c"
 MAX_CONTROL = 32 << 20
-MAX_MACHINES, MAX_RANKS = 64, 4096
+MAX_RANKS = 4096
 # What a rank may have unfinished: collectives of one group, and sends and receives in all.
 MAX_COLLECTIVES, MAX_MESSAGES = 1 << 13, 1 << 17
+# Why a generation has failed: something went wrong, and might not next time; a restart would do harm; a machine has
+# gone; the job forms again to take one in.
+FAULT, FINAL, LOSS, CHANGE = "fault", "final", "loss", "change"
 
 
 @dataclass(frozen=True)
-class Join:
-    """To the first machine."""
+class Ready:
+    """The sender has reached the receiver."""
 
-    name: str
-    ranks: int
-    ticket: str
-    """For the others to dial it with. Its key opens only the job, and ends with it."""
-    place: int | None = None
-    """The number that the machine asks for."""
-    machines: int | None = None
-    """How many machines it takes the job to have."""
-    restarts: int = 0
-
-
-@dataclass(frozen=True)
-class Gathering:
-    """From the first machine, whenever another joins or gives up."""
-
-    names: tuple[str, ...]
-    machines: int
-
-
-@dataclass(frozen=True)
-class Roster:
-    """From the first machine, once all have joined. Ranks are numbered machine by machine."""
-
-    place: int
-    """The receiver's."""
-    names: tuple[str, ...]
-    ranks: tuple[int, ...]
-    tickets: tuple[str, ...]
-    restarts: int = 0
-    attempt: int = 0
-    run: str = ""
-    seen_at: str = ""
-    """The IP address that the receiver's connections came from, which it needs in order to punch."""
     store_port: int = 0
-
-
-@dataclass(frozen=True)
-class PickUp:
-    """From the first machine: another wants a lane to you, so dial me with this token."""
-
-    token: bytes
+    """From machine 0."""
 
 
 @dataclass(frozen=True)
@@ -132,11 +95,21 @@ class Abort:
     reason: str
     status: int = 1
     """The exit status of the rank that failed."""
+    cause: str = FAULT
+
+
+@dataclass(frozen=True)
+class Notice:
+    """The machines are about to change, so a failure from now on is no rank's fault."""
+
+    reason: str
+    at_once: bool = False
+    """Every launcher is to end its ranks."""
 
 
 @dataclass(frozen=True)
 class Busy:
-    """From the first machine: the one at this place is alive, but its Python is held up."""
+    """From machine 0: the one at this place is alive, but its Python is held up."""
 
     place: int
 
@@ -160,7 +133,7 @@ class Taken:
 
 @dataclass(frozen=True)
 class Compare:
-    """To the first machine: a sample of the drift check."""
+    """To machine 0: a sample of the drift check."""
 
     id: int
     name: str
@@ -180,7 +153,7 @@ class Compared:
     """The sender has judged its last sample, and has found no drift."""
 
 
-_Membership = Join | Gathering | Roster | PickUp | Busy | Bye | Abort
+_Membership = Ready | Busy | Notice | Bye | Abort
 Control = _Membership | Call | Failed | Filled | Blocked | Left | Sent | Taken | Compare | Earlier | Compared | Unknown
 
 _VOCABULARY = Vocabulary[Control](Control)

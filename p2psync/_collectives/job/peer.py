@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 
 import trio
 
+from p2psync._backoff import Backoff
 from p2psync._channel import Channel, Slot, new_buffer
 from p2psync._channel.pool import LanePool
 from p2psync._collectives.job import messages
-from p2psync._collectives.job.messages import MAX_CONTROL, SERVICE, Control
+from p2psync._collectives.job.messages import MAX_CONTROL, Control
 from p2psync._errors import (
     NoStateError,
     NotAuthorizedError,
@@ -34,55 +35,43 @@ class Peer:
 
     def __init__(
         self,
+        service: str,
         settings: Settings,
         pace: Callable[[int, Stop], int] | None,
         on_control: Callable[[Peer, Control], object],
         on_chunk: Callable[[Peer, bytes, int], Slot | None],
         on_error: Callable[[Peer, Exception], None],
     ) -> None:
-        self.channel = Channel(self._accept, settings, pace, opening=[Open(SERVICE)])
-        self.place = -1
-        """Its number, once the job has formed."""
-        self.label = "a machine"
-        self.has_left = self.has_compared = False
-        self.is_absent = False
-        """Its node answers, but has no job yet."""
+        self.channel = Channel(self._accept, settings, pace, opening=[Open(service)])
+        self.place, self.label = -1, "a machine"
+        self.is_ready = self.has_left = self.has_compared = False
         self._stall_timeout = settings.stall_timeout
         self._on_control, self._on_chunk, self._on_error = on_control, on_chunk, on_error
         self._fault: SyncError | None = None
-        self._life = trio.CancelScope()
 
     async def run(self, dialer: Dialer | None) -> None:
-        """Until `close`. With no dialer, it is the other machine that dials."""
-        # The pulse and the tunnels use the dialer too, for as long as the job lasts.
-        with self._life, contextlib.closing(dialer) if dialer else contextlib.nullcontext():
+        """Until cancelled. With no dialer, it is the other machine that dials."""
+        # The pulse uses the dialer too, for as long as the job lasts.
+        with contextlib.closing(dialer) if dialer else contextlib.nullcontext():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.channel.run)
                 if dialer is not None:
                     await self._dial(dialer)
 
-    def close(self) -> None:
-        self._life.cancel()
-
     async def _dial(self, dialer: Dialer) -> None:
-        channel, pool = self.channel, LanePool(dialer, self.channel)
+        channel, pool, backoff = self.channel, LanePool(dialer, self.channel), Backoff(_RETRY_S / 10, _RETRY_S)
         while not self.has_left:
             try:
                 await pool.run(lambda: not channel.has_peer)
             except UnreachableError as error:
                 self._fault = error
             except (NoStateError, NotAuthorizedError) as error:  # its keys end with its job
-                if channel.has_peer:
-                    return self._on_error(self, SyncError("the peer has stopped, or has started afresh."))
-                if self.place > 0:  # it was in the roster, so unlike the first machine it is not yet to come
-                    self._fault = SyncError("its node answers, but is in no job.")
-                elif isinstance(error, NotAuthorizedError):
-                    return self._on_error(self, error)
-                else:
-                    self.is_absent, self._fault, channel.quiet = True, None, 0.0
+                if channel.has_peer or isinstance(error, NotAuthorizedError):
+                    return self._on_error(self, UnreachableError("the peer has stopped, or has started afresh."))
+                self._fault = SyncError("its node answers, but is not in this job.")  # or not yet
             except SyncError as error:
                 return self._on_error(self, error)
-            await trio.sleep(_RETRY_S)
+            await trio.sleep(backoff.next())
 
     @property
     def is_gone(self) -> bool:

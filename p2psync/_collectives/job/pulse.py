@@ -16,10 +16,9 @@ import trio
 
 from p2psync import _native
 from p2psync._channel.health import TICK_S
-from p2psync._collectives.job.forwarding import open_stream
-from p2psync._collectives.job.messages import PULSE
 from p2psync._collectives.job.peer import Peer
 from p2psync._errors import SyncError, ungrouped
+from p2psync._group.forwarding import open_stream
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.sockets import shut_down
 from p2psync._threads import in_thread
@@ -31,14 +30,14 @@ _SILENT_TICKS = 50
 
 
 async def dial(
-    peer: Peer, dialer: Dialer, on_busy: Callable[[Peer], object], on_dialled: Callable[[], object] = lambda: None
+    peer: Peer, dialer: Dialer, service: str, on_busy: Callable[[Peer], object], on_dialled: Callable[[], object]
 ) -> None:
     """Keep a connection to that machine, until it has left. `on_dialled` is told of each attempt's end."""
     while not peer.has_left:
         sock = None
-        if peer.channel.path not in (None, "tunnel") or peer.place == 0:  # for a tunnel, the first machine tells
+        if peer.channel.path != "tunnel" or peer.place == 0:  # for a tunnel, machine 0 tells
             with contextlib.suppress(SyncError):  # the channel meets the same fault, and reports it
-                sock = await open_stream(dialer, [Open(PULSE)])
+                sock = await open_stream(dialer, [Open(service)])
         on_dialled()
         if sock is not None:
             await exchange(sock, functools.partial(on_busy, peer))

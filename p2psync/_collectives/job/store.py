@@ -1,6 +1,6 @@
 """The job's `TCPStore`, which answers on every machine's loopback.
 
-The first machine runs torch's server. Each other machine passes its clients' connections on to that, as streams of
+Machine 0 runs torch's server. Each other machine passes its clients' connections on to that, as streams of
 messages in its channel, so they are encrypted and outlast a broken lane.
 """
 
@@ -23,7 +23,6 @@ from torch._C._distributed_c10d import TCPStore
 
 from p2psync._collectives.job.messages import MAX_RANKS, Sent, Taken
 from p2psync._collectives.job.peer import Peer
-from p2psync._collectives.job.tasks import until
 from p2psync._errors import ProtocolError, SyncError, shortage
 from p2psync._net.sockets import (
     connect,
@@ -35,6 +34,7 @@ from p2psync._net.sockets import (
     shut_down,
 )
 from p2psync._signals import start_thread
+from p2psync._tasks import until
 from p2psync._wire.address import Address
 
 logger = logging.getLogger("p2psync")
@@ -169,9 +169,10 @@ class Store:
         self._streams: dict[tuple[Peer, int], _Stream] = {}
         self._ended, self._closed = trio.Event(), trio.Event()
         self._reason = ""
+        self.is_open = False
 
     async def keep(self) -> None:
-        """On the first machine. Left to itself, torch's server would listen on every interface."""
+        """On machine 0. Left to itself, torch's server would listen on every interface."""
         _check_descriptors(_DESCRIPTORS)
         listener, *for_us = self._bind(0)
         self._spawn(functools.partial(self._listen, listener, None, self._ended))  # once torch's server has ended
@@ -186,6 +187,7 @@ class Store:
         finally:
             for each in for_us:
                 self._spawn(functools.partial(self._listen, each, None))
+        self.is_open = True
 
     async def open(self, limit: datetime.timedelta, listener: socket.socket | None = None) -> TCPStore:
         """It dials on a new thread, which has the node's network namespace. `limit` is for its later calls.
@@ -222,6 +224,7 @@ class Store:
             listeners = self._bind(0)
         for listener in listeners:
             self._spawn(functools.partial(self._listen, listener, first))
+        self.is_open = True
 
     def _bind(self, port: int) -> list[socket.socket]:
         _check_descriptors(2)

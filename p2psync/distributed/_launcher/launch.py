@@ -1,44 +1,193 @@
-"""Forming the job and running this machine's ranks, again after a failure if restarts are left."""
+"""Running this machine's ranks in one generation of the job after another, until it is over."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import torch
+import trio
 
-from p2psync._collectives.job import roster as rosters
+from p2psync._collectives.job.ending import cause_of
+from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.matching import name_ranks
+from p2psync._collectives.job.membership import Membership
+from p2psync._collectives.job.messages import CHANGE, FINAL, LOSS, Notice
 from p2psync._collectives.job.roster import Terms
+from p2psync._errors import SyncError
+from p2psync._group import Verdict, WorkEnded
+from p2psync._group.member import names
 from p2psync._node import api
-from p2psync.distributed._client import form_job
+from p2psync._tasks import race, until
+from p2psync.distributed._client import make_membership
+from p2psync.distributed._launcher.companion import Companion
 from p2psync.distributed._launcher.ranks import WARNINGS, Ranks
 
 
-def launch(core: api.Core, terms: Terms, command: Sequence[str], say: Callable[[str], object]) -> int:
-    """Returns the exit status: 0, or that of the rank that failed first, on whichever machine."""
+def launch(
+    core: api.Core,
+    terms: Terms,
+    command: Sequence[str],
+    say: Callable[[str], object],
+    show: Callable[[str, bool], object],
+    companion: Companion,
+) -> int:
+    """Returns the exit status: 0, or that of the rank that failed first, on whichever machine.
+
+    `show` is given a ticket whenever a new one is of use, and whether it is the job's first.
+    """
     torch.set_num_threads(1)  # the cores are the ranks'
     for number in WARNINGS:  # they are for the ranks, and must not end a launcher that has none running
         signal.signal(number, lambda *_: None)
-    while True:
-        job, roster = form_job(core, terms, say)
-        ranks = Ranks(job, roster, command)
-        try:
-            say(f"Starting {name_ranks(rosters.ranks_of(roster, roster.place))} of {sum(roster.ranks)}.")
+    launcher = _Launcher(core, command, say, show, companion)
+    try:
+        core.run(functools.partial(launcher.open, terms))
+        while (status := launcher.attempt()) is None:
+            pass
+        return status
+    except WorkEnded as ended:
+        say(f"error: {ended}{' It has succeeded.' * (ended.outcome == bytes(1))}")
+        return max(ended.outcome[:1] + b"\1")
+    finally:
+        core.run(launcher.close)
+
+
+class _Launcher:
+    """Its async methods are for the trio thread, and the others for the main thread."""
+
+    def __init__(
+        self,
+        core: api.Core,
+        command: Sequence[str],
+        say: Callable[[str], object],
+        show: Callable[[str, bool], object],
+        companion: Companion,
+    ) -> None:
+        self._core, self._command, self._say, self._show, self._companion = core, command, say, show, companion
+        self._membership: Membership
+        self._closed: trio.Event | None = None
+        self._outcome: bytes | None = None  # the job's exit status, once it is over for every machine
+        self._shown: set[bytes] = set()
+
+    async def open(self, terms: Terms) -> None:
+        self._membership = make_membership(self._core, terms, self._say)
+        self._closed, group = trio.Event(), self._membership.group
+        self._core.network.spawn(functools.partial(until, self._closed, functools.partial(self._companion.run, group)))
+        if terms.ways is None and group.me.most > 1:
+            self._shown = {group.me.id}
+            self._show(group.ticket(), True)
+
+    async def close(self) -> None:
+        if self._closed is not None:
+            try:
+                await self._membership.close(self._outcome)
+            finally:
+                self._closed.set()
+
+    def attempt(self) -> int | None:
+        """Returns the exit status, or None to form the job again."""
+        job = self._core.run(self._form)
+        ranks = Ranks(job, self._command, lambda: self._core.run(lambda: self._heed(job, self._companion.barrier)))
+        roster, has_started = job.roster, not job.failure
+        if has_started:
+            self._say(f"Starting {name_ranks(roster.ranks_of(roster.place))} of {sum(roster.ranks)}.")
             ranks.run()
-        finally:
-            core.run(job.close)
-        if job.failure is None and ranks.signal and not job.operations.have_all_left:
-            say("error: this launcher was stopped before the other machines' ranks had finished.")
-            return 128 + ranks.signal
-        if job.failure is None:
+        is_done = self._core.run(functools.partial(self._end, job))
+        # Scripts end early, and with 0, when a launcher passes them a signal.
+        is_cut_short = job.notice is not None and (job.notice.at_once or bool(roster.note.shared))
+        if is_done and (ranks.signal or not is_cut_short):
             if len(roster.ranks) > 1 and not ranks.has_called:
-                say("warning: this machine's ranks made no collective with the other machines, so they ran alone.")
+                self._say(
+                    "warning: this machine's ranks made no collective with the other machines, so they ran alone."
+                )
+            self._outcome = None if is_cut_short else bytes(1)
             return 0
-        say(f"error: {job.failure}")
-        if ranks.signal or roster.attempt >= roster.restarts:
+        if job.failure is None and ranks.signal:
+            self._say("error: this launcher was stopped before the other machines' ranks had finished.")
+            return 128 + ranks.signal
+        if job.failure and job.cause != CHANGE:
+            self._say(f"error: {job.failure}")
+        if ranks.signal:
             return job.status
-        say(f"Restarting every rank, which is restart {roster.attempt + 1} of {roster.restarts}.")
-        say("A machine that has stopped can join again, with the same command and the same ticket.")
-        terms = dataclasses.replace(terms, place=roster.place, attempt=roster.attempt + 1)
+        return self._go_on(job, has_started=has_started)
+
+    def _go_on(self, job: Job, *, has_started: bool) -> int | None:
+        note = job.roster.note
+        is_free = job.failure is None or job.cause == CHANGE or (job.cause == LOSS and bool(note.shared))
+        if not is_free and (job.cause == FINAL or note.failures >= note.restarts):
+            self._outcome = bytes([job.status])
+            return job.status
+        failures = note.failures + (not is_free)
+        self._membership.note = dataclasses.replace(note, attempt=note.attempt + has_started, failures=failures)
+        which = "" if is_free else f", which is restart {failures} of {note.restarts}"
+        self._say(f"Restarting every rank{which}.")
+        return None
+
+    async def _form(self) -> Job:
+        membership, group = self._membership, self._membership.group
+
+        async def show_while_short() -> None:
+            while True:
+                await group.changed()
+                if group.me.standing and len(group.present) < group.me.least:
+                    self._show_ticket()
+
+        await race(functools.partial(membership.form, self._companion.prepare), show_while_short)
+        job = membership.job
+        assert job is not None
+        job.is_held_up = lambda: self._companion.is_moving
+        await self._heed(job, self._companion.start)
+        if not job.failure:
+            group.begin(is_lasting=job.roster.note.may_restart or group.me.least < group.me.most)
+            if group.me.is_lasting and group.me.most > 1:
+                self._show_ticket()
+            if job.roster.place == 0:
+                self._core.network.spawn(functools.partial(self._heed, job, self._make_room))
+        return job
+
+    def _show_ticket(self) -> None:
+        group = self._membership.group
+        if self._shown != (present := {member.id for member in group.present}):
+            self._shown = present
+            self._show(group.ticket(), False)
+
+    async def _make_room(self, job: Job) -> None:
+        """Not once a rank has finished: the job is about to end."""
+        group = self._membership.group
+
+        def may_grow() -> bool:
+            is_ending = any(map(job.operations.has_finished, range(len(job.roster.ranks))))
+            return group.decision.verdict is Verdict.GROW and not is_ending
+
+        async def wait(*, to_grow: bool) -> None:
+            while may_grow() != to_grow:
+                await group.changed()
+
+        async def give_notice() -> None:
+            await self._companion.checkpoint(job)
+            if may_grow():
+                job.give_notice(Notice(f"Ending the ranks, to take {names(group.decision.members)} in.", at_once=True))
+
+        while not (job.notice and job.notice.at_once):
+            await wait(to_grow=True)
+            await race(give_notice, functools.partial(wait, to_grow=False))
+
+    async def _end(self, job: Job) -> bool:
+        """Returns whether every rank has exited with 0, and all is in its place."""
+        try:
+            if have_all_left := job.operations.have_all_left:
+                await self._heed(job, self._companion.finish)
+        finally:
+            await job.close()
+        if not (is_done := have_all_left and not job.failure):
+            await self._companion.recover()
+        return is_done
+
+    async def _heed(self, job: Job, work: Callable[[Job], Awaitable[object]]) -> None:
+        try:
+            if not job.failure:
+                await race(functools.partial(work, job), job.ended)
+        except SyncError as error:
+            job.fail(error, cause=cause_of(error))

@@ -10,15 +10,15 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 from torch.distributed.elastic.multiprocessing.api import SubprocessContext
 
-from p2psync._collectives.job import roster as rosters
 from p2psync._collectives.job.job import Job
-from p2psync._collectives.job.messages import Roster
+from p2psync._collectives.job.messages import Notice
+from p2psync._collectives.job.roster import Roster
 from p2psync._collectives.job.store import HOST
 from p2psync._errors import SyncError
 from p2psync._text import printable
@@ -39,7 +39,7 @@ _PASSED_ON = (*_ENDING, *WARNINGS)
 
 def environment(roster: Roster, store_port: int, local_rank: int) -> dict[str, str]:
     """What torchrun gives a rank."""
-    rank, world_size = rosters.ranks_of(roster, roster.place)[local_rank], sum(roster.ranks)
+    rank, world_size = roster.ranks_of(roster.place)[local_rank], sum(roster.ranks)
     variables = {
         "RANK": rank,
         "WORLD_SIZE": world_size,
@@ -53,9 +53,9 @@ def environment(roster: Roster, store_port: int, local_rank: int) -> dict[str, s
         "MASTER_ADDR": HOST,
         "MASTER_PORT": store_port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RUN_ID": printable(roster.run, 64),
-        "TORCHELASTIC_RESTART_COUNT": roster.attempt,
-        "TORCHELASTIC_MAX_RESTARTS": roster.restarts,
+        "TORCHELASTIC_RUN_ID": printable(roster.note.run, 64),
+        "TORCHELASTIC_RESTART_COUNT": roster.note.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": roster.note.restarts,
     }
     defaults = {"PL_TRAINER_NUM_NODES": len(roster.ranks)}  # for a Lightning script that leaves num_nodes at 1
     if roster.ranks[roster.place] > 1:
@@ -68,8 +68,8 @@ def environment(roster: Roster, store_port: int, local_rank: int) -> dict[str, s
 class Ranks:
     """Use it in the main thread."""
 
-    def __init__(self, job: Job, roster: Roster, command: Sequence[str]) -> None:
-        self._job, self._roster, self._command = job, roster, command
+    def __init__(self, job: Job, command: Sequence[str], before_barrier: Callable[[], object]) -> None:
+        self._job, self._roster, self._command, self._before_barrier = job, job.roster, command, before_barrier
         self._groups: dict[int, contextlib.ExitStack] = {}  # each with its tether
         self._kill_at = float("inf")
         self.has_called = False
@@ -82,9 +82,9 @@ class Ranks:
 
         After a signal, the other machines' ranks are waited for no longer than this one's would be.
         """
-        numbers = rosters.ranks_of(self._roster, self._roster.place)
+        numbers = self._roster.ranks_of(self._roster.place)
         with contextlib.ExitStack() as tethers, contextlib.ExitStack() as stack:
-            server = stack.enter_context(contextlib.closing(RankServer(self._job)))
+            server = stack.enter_context(contextlib.closing(RankServer(self._job, self._before_barrier)))
             stack.enter_context(_keeping_handlers())
             arguments = ("-u", "-P", "-m", f"{__package__}.worker", *self._command)
             own = {ADDRESS_VARIABLE: server.address}
@@ -113,13 +113,17 @@ class Ranks:
         end_at, look_at = float("inf"), 0.0
         while running:
             time.sleep(_POLL_S)
-            for rank, process in list(running.items()):
-                if process.poll() is not None:
-                    del running[rank]
-                    if process.returncode == 0:  # as under torchrun, its children go on: one may be copying a save
-                        self._groups.pop(process.pid).close()
-                    server.disconnect(process.pid)
-                    self._note_exit(rank, process.returncode)
+            ended = {rank: process for rank, process in running.items() if process.poll() is not None}
+            if self.signal and not (self._job.notice or self._job.failure):
+                label = self._roster.label(self._roster.place)
+                self._job.give_notice(Notice(f"The launcher of {label} has got {_name(self.signal)}."))
+            for rank, process in ended.items():
+                del running[rank]
+                # As under torchrun, its children go on: one may be copying a save.
+                if process.returncode == 0 and not self._is_regrouping:
+                    self._groups.pop(process.pid).close()
+                server.disconnect(process.pid)
+                self._note_exit(rank, process.returncode)
             if (now := time.monotonic()) >= look_at and not self._job.failure:
                 look_at = now + nested.LOOK_EVERY_S
                 if refusal := nested.in_sessions(
@@ -127,18 +131,26 @@ class Ranks:
                 ):
                     self._job.fail(SyncError(refusal))
                     end_at = now
-            if self._job.failure and self._kill_at == float("inf") and now >= (end_at := min(end_at, now + _REPORT_S)):
+            if self._job.failure or self._is_regrouping:
+                end_at = min(end_at, now + (0 if self._is_regrouping else _REPORT_S))
+            if self._kill_at == float("inf") and now >= end_at:
                 self._kill_at = now + _GRACE_S
                 self._signal(signal.SIGTERM)
             if now >= self._kill_at:
                 self._signal(signal.SIGKILL)
 
+    @property
+    def _is_regrouping(self) -> bool:
+        return bool(self._job.notice and self._job.notice.at_once)
+
     def _note_exit(self, rank: int, code: int) -> None:
+        if self._is_regrouping:  # a rank that ends well when it is asked to has not finished its work
+            return self._job.fail(SyncError("the job forms again, to take a machine in."))
         if code == 0:
             # Word that the rank has finished could overtake word of the failure, and another machine exit with 0.
             return None if self._job.failure else self._job.operations.leave(rank)
         how = f"exited with status {code}" if code > 0 else f"was killed by {_name(-code)}"
-        where = f"machine {self._roster.place} ({printable(self._roster.names[self._roster.place], 64)})"
+        where = f"machine {self._roster.place} ({self._roster.name(self._roster.place)})"
         status = code if code > 0 else 128 - code
         if self.signal:
             how += f", after its launcher got {_name(self.signal)}"

@@ -8,7 +8,7 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from p2psync._collectives.job import messages
@@ -27,8 +27,9 @@ _Answers = queue.SimpleQueue[Message | None]
 
 
 class RankServer:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, before_barrier: Callable[[], object] = lambda: None) -> None:
+        """`before_barrier` may block. A rank's barrier of all ranks is passed on only after it."""
+        self._job, self._before_barrier = job, before_barrier
         self.address = f"p2psync-{secrets.token_hex(16)}"
         self.callers: set[int] = set()
         """The ranks that have made a call."""
@@ -88,6 +89,8 @@ class RankServer:
         match message:
             case Submit(id_, number, data, segment, offset, timeout) if isinstance(call := messages.decode(data), Call):
                 self.callers.add(rank)
+                if call.kind == "barrier" and len(call.ranks) == len(self._job.machine_of):
+                    self._before_barrier()
                 buffers = segments(call, shared[segment][offset:])
                 self._job.submit(Submission(number, call, buffers, timeout, lambda it: answers.put(Done(id_, *it))))
             case Await(number):

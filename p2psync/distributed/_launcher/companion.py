@@ -1,0 +1,43 @@
+"""What lives as long as the launcher, and has a say in when ranks start and end."""
+
+from __future__ import annotations
+
+from p2psync._collectives.job.job import Job
+from p2psync._group import Group
+
+
+class Companion:
+    """This one does nothing. Its methods run in the node's trio thread.
+
+    Those that are given a job are cancelled if that fails, and a `SyncError` from them fails it on every machine. A
+    `StalledError` or an `UnreachableError` counts as the loss of a machine.
+    """
+
+    @property
+    def is_moving(self) -> bool:
+        """While it is, the script's timeouts do not run."""
+        return False
+
+    async def run(self, group: Group) -> None:
+        """Begins before the first contact with another machine, and is cancelled when the launcher exits."""
+
+    async def prepare(self) -> None:
+        """The job is at work without this machine, which asks for a place once this returns.
+
+        It is cancelled if that generation stops.
+        """
+
+    async def start(self, job: Job) -> None:
+        """The generation has formed. This machine's ranks start after it."""
+
+    async def barrier(self, job: Job) -> None:
+        """A rank here has called a barrier of all ranks. The call is passed on after it."""
+
+    async def checkpoint(self, job: Job) -> None:
+        """On machine 0, while a prepared machine waits and there is room. Every rank is ended after it."""
+
+    async def finish(self, job: Job) -> None:
+        """Every rank of the job has exited with 0. The loss of a machine no longer fails the job."""
+
+    async def recover(self) -> None:
+        """This machine's ranks have ended before the job's work was done, whether or not they will start again."""
