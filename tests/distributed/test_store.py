@@ -81,7 +81,7 @@ def test_once_the_first_machine_has_left_old_and_new_clients_raise_at_once_and_t
         caplog.clear()
         with pytest.raises(RuntimeError):
             use()
-        wait_until(lambda: "the first machine, which keeps the store, has left the job" in caplog.text)
+        wait_until(lambda: "machine 0, which keeps the store, has left the job" in caplog.text)
 
 
 def test_a_first_machine_that_leaves_at_once_lets_the_others_finish_joining(make_node):
