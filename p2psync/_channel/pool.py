@@ -15,7 +15,7 @@ from p2psync._channel.learner import Learner
 from p2psync._channel.outbox import FIRST_FLIGHT
 from p2psync._channel.worker import KEEPALIVE_S, Worker
 from p2psync._errors import Blame, NotAuthorizedError, SyncError, UnreachableError, shortage, ungrouped
-from p2psync._net.connection import DETOURS
+from p2psync._net.connection import DETOURS, SSH
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.lane import LANE_FAULTS, Lane
 from p2psync._wire.keys import peer_name
@@ -131,7 +131,8 @@ class LanePool:
         if channel.demand is None:
             useful = channel.most if channel.is_busy else least
         else:  # slow start doubles what a lane carries in each round trip, so a short fetch is over sooner on many
-            useful = 1 + channel.demand // (2 * FIRST_FLIGHT if is_far and not bbr else _BYTES_PER_LANE)
+            is_cheap = is_far and not bbr and lane.path != SSH
+            useful = 1 + channel.demand // (2 * FIRST_FLIGHT if is_cheap else _BYTES_PER_LANE)
             if channel.is_eager and lane.distance >= FAR_S and lane.path not in DETOURS:
                 useful = channel.most
         useful *= channel.in_use
@@ -143,7 +144,8 @@ class LanePool:
             self._tired = self._workers.copy()
         if least > 1 and not bbr:
             target = int(target * _TWO_WAY_LANES)
-        return max(1, min(max(min(target, 2 * target // channel.crowd), least), channel.most)), useful
+        most = int(min(channel.most, self._dialer.most_lanes_like(lane)))
+        return max(1, min(max(min(target, 2 * target // channel.crowd), least), most)), useful
 
     def _begins_long_work(self, lane: Lane) -> bool:
         """Whether bulk for ten round trips has come, after a rest, to lanes that have served before.

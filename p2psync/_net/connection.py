@@ -17,12 +17,22 @@ REVERSED = "reversed"
 PUNCHED = "punched"
 RELAYED = "relayed"
 TUNNEL = "tunnel"
+SSH = "ssh"
 # These pass through somebody else's process. They always work, and any other path is better.
-DETOURS = (RELAYED, TUNNEL)
+DETOURS = (RELAYED, TUNNEL, SSH)
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
+
+
+class Carrier(Protocol):
+    """SSH connections to one peer."""
+
+    most_lanes: int
+
+    async def open(self, *, bulk: bool) -> socket.socket:
+        """A stream whose far end the peer admits. Raises a `SyncError` or an `OSError`."""
 
 
 C = TypeVar("C", bound=Closable)

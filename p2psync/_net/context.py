@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 import trio
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from p2psync._net.connection import Carrier
 from p2psync._net.control.rendezvous import Rendezvous
 from p2psync._net.control.rpc_channel import KEEPALIVE_S
 from p2psync._net.dial.initiator import Initiator
@@ -37,6 +38,8 @@ class NetContext:
         self.local = local
         self.timeout = min(settings.stall_timeout, HANDSHAKE_TIMEOUT_S)
         self.keepalive = min(max(settings.stall_timeout / _KEEPALIVES_PER_STALL, _MIN_KEEPALIVE_S), KEEPALIVE_S)
+        self.carriers: dict[bytes, Carrier] = {}
+        """By the peer's public key."""
         self.callbacks = Rendezvous()
         self.requests = trio.CapacityLimiter(_MAX_REQUESTS)
         self.grantee_requests = trio.CapacityLimiter(_MAX_GRANTEE_REQUESTS)

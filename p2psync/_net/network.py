@@ -47,7 +47,7 @@ class Network:
         with closed_on_error(self):
             self.local = LocalAddresses(self._socket, settings.announce)
         self._context = context = NetContext(settings, self.static, self.keyring, self.local)
-        self.spawn = context.spawn
+        self.spawn, self.admit, self.carriers = context.spawn, context.admit, context.carriers
         self.inbound = InboundLinks(context)
         self.registrations = [self._registration_at(relay) for relay in context.relays]
         # Either secret outlasts a process that is killed.

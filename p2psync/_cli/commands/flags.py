@@ -23,6 +23,16 @@ Identity = Annotated[
     Path | None, Option(metavar="FILE", help="Keep the keys in this file, so that the ticket survives a restart.")
 ]
 UploadLimit = Annotated[str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")]
+DownloadLimit = Annotated[
+    str | None, Option(metavar="SIZE", help="Receive at most this many bytes a second, such as 10MB.")
+]
+Ssh = Annotated[
+    str | None, Option("--ssh", "-e", metavar="COMMAND", help="What to run in place of ssh, such as 'ssh -p 2222'.")
+]
+RemoteCommand = Annotated[
+    str | None,
+    Option(metavar="COMMAND", help="How to run p2psync on the other machine, such as ~/venv/bin/p2psync."),
+]
 Relays = Annotated[
     list[str] | None,
     Option("--relay", metavar="TICKET", help="From `p2psync relay`. May be repeated."),

@@ -37,6 +37,9 @@ class Dialer(Protocol):
     def has_better_than(self, lane: Lane) -> bool:
         """Whether `dial` would now give a lane on a better path, which should then replace this one."""
 
+    def most_lanes_like(self, lane: Lane) -> float:
+        """How many its path can have, as far as is known."""
+
     def note_silence(self, lane: Lane) -> None:
         """This lane owes data and brings none, so its path may have died."""
 

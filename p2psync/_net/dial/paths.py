@@ -11,7 +11,7 @@ import trio
 
 from p2psync._backoff import Backoff
 from p2psync._errors import NotAuthorizedError, SyncError, UnreachableError
-from p2psync._net.connection import DETOURS, Connection, closed_on_error
+from p2psync._net.connection import DETOURS, SSH, Connection, closed_on_error
 from p2psync._net.context import NetContext
 from p2psync._net.control.inbound_links import InboundLinks
 from p2psync._net.dial.dialer import KeyRefusedError, Spares, race
@@ -65,6 +65,8 @@ class PathDialer:
         self._call = Call()
         self._shortcut: _Shortcut | None = None
         self._shortcut_lost = trio.Event()
+        self._without_shortcut: set[trio.CancelScope] = set()
+        """The dials that begin again once there is one. A login may wait seconds for its turn."""
         self._spare: Connection | None = None
         self._patient, self._settle_at = patient, math.inf
         self._settled = trio.Event()
@@ -98,6 +100,9 @@ class PathDialer:
     def has_better_than(self, lane: Lane) -> bool:
         return self._shortcut is not None and lane.path in DETOURS
 
+    def most_lanes_like(self, lane: Lane) -> float:
+        return self.routes.carrier.most_lanes if lane.path == SSH and self.routes.carrier else math.inf
+
     def note_silence(self, lane: Lane) -> None:
         # A path-MTU black hole looks just like this. Small segments cure it, and cost 1% if it was something else.
         self._call = Call(small_segments=True)
@@ -130,8 +135,13 @@ class PathDialer:
         return trio.current_time() < self._doubted_until
 
     async def _open(self, spares: Spares | None) -> Connection:
-        if (shortcut := self._shortcut) is None:
-            return await self._open_any(spares)
+        while (shortcut := self._shortcut) is None:
+            with trio.CancelScope() as scope:
+                self._without_shortcut.add(scope)
+                try:
+                    return await self._open_any(spares)
+                finally:
+                    self._without_shortcut.remove(scope)
 
         async def fall_back() -> Connection:
             if self._shortcut is shortcut:
@@ -211,6 +221,8 @@ class PathDialer:
                 self._shortcut = _Shortcut(route, max(2 * (trio.current_time() - began), _MIN_HEAD_START_S))
                 self._spare = connection
                 self._settled.set()
+                for dial in self._without_shortcut if self.routes.carrier else ():
+                    dial.cancel()
             else:
                 connection.close()
 

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 
 from p2psync._errors import UnreachableError
-from p2psync._net.connection import DIRECT, RELAYED, TUNNEL, Connection
+from p2psync._net.connection import DIRECT, RELAYED, SSH, TUNNEL, Carrier, Connection
 from p2psync._net.context import NetContext
 from p2psync._net.dial.dialer import STAGGER_S, labelled, race
 from p2psync._net.dial.direct import Direct
 from p2psync._net.dial.initiator import Call, OpenSocket
 from p2psync._net.relay.client import RelayClient
+from p2psync._wire.handshake import LANE
 from p2psync._wire.ticket import Ticket
 
 
@@ -24,7 +25,7 @@ class Route:
 
 
 class Routes:
-    """To its addresses, through its relays, and through a tunnel if there is one."""
+    """To its addresses, through its relays, and through a tunnel or SSH if there is one."""
 
     def __init__(self, context: NetContext, ticket: Ticket, tunnel: OpenSocket | None = None) -> None:
         self.initiator = context.initiator(ticket)
@@ -34,7 +35,15 @@ class Routes:
         self.direct, self.close = Route(DIRECT, direct.open), direct.close
         self.detours = [Route(RELAYED, self._relayed)] if self.relays else []
         if tunnel is not None:
-            self.detours.append(Route(TUNNEL, functools.partial(self._tunnelled, tunnel)))
+            self.detours.append(Route(TUNNEL, functools.partial(self._tunnelled, tunnel, TUNNEL)))
+        self._carriers = context.carriers
+        if self.carrier is not None:
+            self.detours.append(Route(SSH, self._carried))
+
+    @property
+    def carrier(self) -> Carrier | None:
+        """A new session replaces the last."""
+        return self._carriers.get(self.initiator.ticket.public_key or b"")
 
     async def first_of(self, routes: Sequence[Route], call: Call, *, stagger: float = STAGGER_S) -> Connection:
         """Race them. If all fail, the error has a reason under the name of each."""
@@ -56,8 +65,12 @@ class Routes:
         self.relays.sort(key=lambda other: other is not relay)
         return connection
 
-    async def _tunnelled(self, tunnel: OpenSocket, call: Call) -> Connection:
+    async def _carried(self, call: Call) -> Connection:
+        assert self.carrier is not None
+        return await self._tunnelled(functools.partial(self.carrier.open, bulk=call.role == LANE), SSH, call)
+
+    async def _tunnelled(self, tunnel: OpenSocket, path: str, call: Call) -> Connection:
         try:
-            return await self.initiator.call(tunnel, f"peer {self.initiator.label}", TUNNEL, call)
+            return await self.initiator.call(tunnel, f"peer {self.initiator.label}", path, call)
         except OSError as error:
             raise UnreachableError(f"no stream to peer {self.initiator.label}: {error.strerror or error}.") from None

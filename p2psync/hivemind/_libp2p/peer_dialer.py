@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import trio
 from hivemind.p2p import PeerID
 
@@ -38,6 +40,9 @@ class PeerDialer:
 
     def has_better_than(self, lane: Lane) -> bool:
         return self._dialer is not None and self._dialer.has_better_than(lane)
+
+    def most_lanes_like(self, lane: Lane) -> float:
+        return math.inf
 
     def note_silence(self, lane: Lane) -> None:
         if self._dialer is not None:
