@@ -9,7 +9,7 @@
 
 Every site is  host - [NAT router]... - link - internet router.  Each box is a namespace, and
 none has a link to the machine's own network. Needs root, iproute2, nftables and conntrack;
-a C compiler for shaped links; miniupnpd (nftables build) for port mapping.
+a C compiler for shaped links; miniupnpd (nftables build) for port mapping; openssh-server for SSH.
 
 It has no full-cone NAT and no hairpinning. Its shaped links are accurate up to 1 Gbit/s.
 """
@@ -18,6 +18,7 @@ from netlab.host import Host
 from netlab.lab import DOCUMENTATION_NET, GLOBAL_LOOKING_NET, Lab, why_unavailable
 from netlab.link import Link
 from netlab.namespace import LabError, Namespace
+from netlab.sshd import SshServer
 
 __all__ = [
     "DOCUMENTATION_NET",
@@ -27,5 +28,6 @@ __all__ = [
     "LabError",
     "Link",
     "Namespace",
+    "SshServer",
     "why_unavailable",
 ]
