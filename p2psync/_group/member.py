@@ -125,4 +125,4 @@ class Generation:
 
 
 def names(members: Iterable[Member]) -> str:
-    return ", ".join(member.label for member in members)
+    return ", ".join(sorted(member.label for member in members))

@@ -11,14 +11,20 @@ from p2psync._collectives.job import messages as job
 from p2psync._collectives.job.exchange import segments
 from p2psync._collectives.job.operation import Submission
 from p2psync._collectives.job.operations import Operations
+from p2psync._collectives.job.roster import Note, Roster
 from p2psync._collectives.job.samples import FirstSamples
 from p2psync._collectives.job.store import Inflow
+from p2psync._group import messages as group
+from p2psync._group.decision import Verdict, step
+from p2psync._group.member import WORKING, Member
+from p2psync._group.view import View
 from p2psync._options import Settings
 from p2psync._wire import messages
+from p2psync._wire.ticket import format_ticket
 from p2psync.distributed._drift import sample, verdict
 from p2psync.distributed._launcher import pipe
 from tests.channel.support import store
-from tests.fuzz.targets import target
+from tests.fuzz.targets import TICKET, target
 
 SEPARATOR = b"\xc1"  # which msgpack never uses
 
@@ -94,6 +100,28 @@ def job_messages(data):
             case job.Compare():
                 samples.earlier(message)
     operations.tick(1, 30, is_moving=False)
+
+
+_MEMBER = Member(bytes(8), "a", TICKET.public_key, format_ticket(TICKET), arrival=0, least=1, most=2, turn=1)
+_WORKER = dataclasses.replace(
+    _MEMBER, stage=WORKING, number=1, leader=bytes(8), members=(bytes(8), b"receiver"), turns=(1, 1), version=1
+)
+
+
+@target(
+    SEPARATOR.join(map(group.encode, [_MEMBER, dataclasses.replace(_WORKER, note=Note(1).encode())])),
+    SEPARATOR.join(map(group.encode, [group.Hello(bytes(8), "", bytes(32)), group.Ring(b"t", bytes(8), 1)])),
+)
+def group_messages(data):
+    view = View(Member(b"receiver", "b", b"key"), 30)
+    view.wait(Note(1).encode())
+    for now, message in enumerate(_each(data, group.decode)):
+        if isinstance(message, Member):
+            view.learn(message, now)
+        view.note_links({bytes(8)}, now)
+        if (decision := step(view, 10 * now)).verdict is Verdict.ENTER:
+            roster = Roster.of(view.enter(decision.number, decision.leader, decision.members))
+            roster.label(roster.place)
 
 
 @target(job.CHUNK + _ID + bytes([0, 0, 0, 1, 0, 0, 0, 0]) + b"12")
