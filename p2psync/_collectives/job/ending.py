@@ -42,6 +42,7 @@ class Ending:
         self._has_told_finish = False
         self.notice: Notice | None = None
         self.failure: SyncError | None = None
+        self.traceback = ""
         self.status, self.cause = 1, FAULT
         """After a failure. The first is the exit status of the rank that caused it."""
 
@@ -95,7 +96,9 @@ class Ending:
             self.notice = notice
         self._say(notice.reason)
 
-    def fail(self, error: SyncError, status: int = 1, *, cause: str, tell_others: bool = True) -> None:
+    def fail(
+        self, error: SyncError, status: int = 1, *, cause: str, tell_others: bool = True, traceback: str = ""
+    ) -> None:
         """Only the first failure counts."""
         with self._lock:
             if self.failure:
@@ -104,9 +107,9 @@ class Ending:
                 cause = CHANGE if self.notice.at_once else LOSS
             elif self._lost and cause == FAULT:  # a rank's call may have needed that machine
                 cause = LOSS
-            self.status, self.cause, self.failure = status, cause, error
+            self.traceback, self.status, self.cause, self.failure = traceback, status, cause, error
         for peer in self._peers if tell_others else ():
-            peer.tell(Abort(str(error), status, cause))
+            peer.tell(Abort(str(error), status, cause, traceback))
         self.end_calls(str(error))
 
     def end_calls(self, reason: str) -> None:

@@ -9,6 +9,8 @@ import trio
 
 from p2psync._channel import Slot
 from p2psync._channel.health import TICK_S
+from p2psync._collectives.job import tracebacks
+from p2psync._collectives.job.account import Activity
 from p2psync._collectives.job.ending import Ending
 from p2psync._collectives.job.members import Members
 from p2psync._collectives.job.messages import (
@@ -94,6 +96,11 @@ class Job:
         return self._ending.cause
 
     @property
+    def traceback(self) -> str:
+        """Of the rank that caused the failure, if it has one."""
+        return self._ending.traceback
+
+    @property
     def notice(self) -> Notice | None:
         return self._ending.notice
 
@@ -101,6 +108,12 @@ class Job:
     def is_busy(self) -> bool:
         """Whether a collective's bytes are moving."""
         return any(peer.channel.is_busy for peer in self._members.places.values())
+
+    def look(self) -> tuple[Activity, int, int]:
+        """What the calls are waiting for, and the bytes that have been sent and received."""
+        traffic = [peer.channel.traffic for peer in self._members.places.values()]
+        activity = Activity(is_moving=True) if self.is_held_up() else self.operations.activity()
+        return activity, sum(each.sent for each in traffic), sum(each.received for each in traffic)
 
     async def run(self) -> None:
         """Until `close`, or until the node closes."""
@@ -202,9 +215,10 @@ class Job:
                 peer.has_compared = True
             case Notice(reason, at_once):
                 self._ending.take_notice(Notice(printable(reason, 400), at_once))
-            case Abort(reason, status, cause):
+            case Abort(reason, status, cause, traceback):
                 peer.has_left = True
-                self.fail(SyncError(printable(reason, 2000)), status if 0 < status < 256 else 1, cause=cause)
+                status, traceback = status if 0 < status < 256 else 1, "\n".join(tracebacks.shortened(traceback))
+                self.fail(SyncError(printable(reason, 2000)), status, cause=cause, traceback=traceback)
             case Bye():
                 peer.has_left = True
                 if not peer.is_ready:
@@ -251,9 +265,9 @@ class Job:
             peer.tell(notice)
         self._ending.take_notice(notice)
 
-    def fail(self, error: SyncError, status: int = 1, *, cause: str = FAULT) -> None:
+    def fail(self, error: SyncError, status: int = 1, *, cause: str = FAULT, traceback: str = "") -> None:
         """End this generation on every machine. Only the first failure counts."""
-        self._ending.fail(error, status, cause=cause)
+        self._ending.fail(error, status, cause=cause, traceback=traceback)
 
     async def close(self) -> None:
         """Leave, once the others have what they need."""

@@ -96,6 +96,8 @@ class Abort:
     status: int = 1
     """The exit status of the rank that failed."""
     cause: str = FAULT
+    traceback: str = ""
+    """That rank's, if it ended with an exception."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
 from p2psync._channel import Channel, Slot
 from p2psync._collectives.exchange import Link
 from p2psync._collectives.job import matching
+from p2psync._collectives.job.account import Activity
 from p2psync._collectives.job.matching import ANY_RANK, describe, name_ranks
 from p2psync._collectives.job.messages import MAX_MESSAGES, Blocked, Call, Control, Failed, Filled, Left
 from p2psync._collectives.job.operation import Machine, Operation, Submission, Verdict, parse_head
@@ -20,6 +22,8 @@ from p2psync._text import printable
 _MAX_OPERATIONS = 2 * MAX_MESSAGES
 # What comes late for one of these is dropped.
 _ENDS_REMEMBERED = 1 << 14
+# The oldest calls tell what holds a machine up.
+_LOOKED_AT = 64
 
 # Where a `recv` from any rank meets the sends that it may take: the group, the receiver and the tag.
 _Mailbox = tuple[bytes, int, int]
@@ -60,6 +64,18 @@ class Operations:
     @property
     def have_all_left(self) -> bool:
         return len(self._gone) == len(self._machine.machine_of)
+
+    def activity(self) -> Activity:
+        """A `send` or `recv` counts as waiting only while its rank is blocked in it, since it may be posted early."""
+        is_moving, awaited, machine_of = False, set[int](), self._machine.machine_of
+        with self._lock:
+            blocked = {each.operation for rank, each in self._blocked.items() if rank in self._machine.own_ranks}
+            for operation in itertools.islice(self._submitted.values(), _LOOKED_AT):
+                if operation.others and operation.matching and operation.exchange.has_begun:
+                    is_moving |= not operation.missing
+                    if operation.id in blocked or not matching.is_message(operation.matching.first):
+                        awaited.update(machine_of[rank] for rank in operation.missing)
+        return Activity(is_moving, awaited)
 
     def has_finished(self, machine: int) -> bool:
         """Whether all of its ranks have."""

@@ -17,7 +17,7 @@ from p2psync._requests import Requests
 from p2psync._staging import Stager
 from p2psync.distributed._client import JobClient
 from p2psync.distributed._launcher.arena import IDLE_S, Arena, Block
-from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Pipe, Share, Submit, Unshare, Welcome
+from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Pipe, Raised, Share, Submit, Unshare, Welcome
 
 
 class RemoteClient(JobClient):
@@ -64,6 +64,10 @@ class RemoteClient(JobClient):
 
     def fail(self, reason: str) -> None:
         self._pipe.send(Fail(reason))
+
+    def note_traceback(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(Raised(text))
 
     def _share(self, segment: int, size: int) -> None:
         if error := self._requests.call(lambda id_: self._pipe.send(Share(id_, segment, size))).error:

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import torch
 import trio
 
+from p2psync._collectives.job import tracebacks
+from p2psync._collectives.job.account import Account
 from p2psync._collectives.job.ending import cause_of
 from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.matching import name_ranks
@@ -24,6 +26,9 @@ from p2psync._tasks import race, until
 from p2psync.distributed._client import make_membership
 from p2psync.distributed._launcher.companion import Companion
 from p2psync.distributed._launcher.ranks import WARNINGS, Ranks
+
+# How often the calls are looked at, to tell where the time goes. It shares no period with the job's ticks.
+_LOOK_S = 0.037
 
 
 def launch(
@@ -52,6 +57,11 @@ def launch(
         return max(ended.outcome[:1] + b"\1")
     finally:
         core.run(launcher.close)
+
+
+async def _sum_up(job: Job, account: Account) -> str:
+    account.look(trio.current_time(), *job.look())
+    return account.total()
 
 
 class _Launcher:
@@ -90,11 +100,15 @@ class _Launcher:
         """Returns the exit status, or None to form the job again."""
         job = self._core.run(self._form)
         ranks = Ranks(job, self._command, lambda: self._core.run(lambda: self._heed(job, self._companion.barrier)))
-        roster, has_started = job.roster, not job.failure
+        roster, has_started, account = job.roster, not job.failure, Account(job.roster.label)
         if has_started:
             self._say(f"Starting {name_ranks(roster.ranks_of(roster.place))} of {sum(roster.ranks)}.")
+            if len(roster.ranks) > 1:
+                self._core.spawn(functools.partial(self._keep_account, job, account))
             ranks.run()
         is_done = self._core.run(functools.partial(self._end, job))
+        if has_started and len(roster.ranks) > 1:
+            self._say(self._core.run(functools.partial(_sum_up, job, account)))
         # Scripts end early, and with 0, when a launcher passes them a signal.
         is_cut_short = job.notice is not None and (job.notice.at_once or bool(roster.note.shared))
         if is_done and (ranks.signal or not is_cut_short):
@@ -109,6 +123,8 @@ class _Launcher:
             return 128 + ranks.signal
         if job.failure and job.cause != CHANGE:
             self._say(f"error: {job.failure}")
+            if job.traceback:
+                self._say(f"That rank's last words were:\n{tracebacks.quoted(job.traceback)}")
         if ranks.signal:
             return job.status
         return self._go_on(job, has_started=has_started)
@@ -152,6 +168,16 @@ class _Launcher:
         if self._shown != (present := {member.id for member in group.present}):
             self._shown = present
             self._show(group.ticket(), False)
+
+    async def _keep_account(self, job: Job, account: Account) -> None:
+        async def keep_looking() -> None:
+            while True:
+                account.look(trio.current_time(), *job.look())
+                if line := account.news():
+                    self._say(line)
+                await trio.sleep(_LOOK_S)
+
+        await race(keep_looking, job.ended)
 
     async def _make_room(self, job: Job) -> None:
         """Not once a rank has finished: the job is about to end."""

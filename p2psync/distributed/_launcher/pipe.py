@@ -78,7 +78,14 @@ class Fail:
     reason: str
 
 
-Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Leave | Fail | Unknown
+@dataclass(frozen=True)
+class Raised:
+    """The script has ended with an exception."""
+
+    traceback: str
+
+
+Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Leave | Fail | Raised | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 

@@ -123,7 +123,7 @@ class Ranks:
                 if process.returncode == 0 and not self._is_regrouping:
                     self._groups.pop(process.pid).close()
                 server.disconnect(process.pid)
-                self._note_exit(rank, process.returncode)
+                self._note_exit(rank, process.returncode, server.tracebacks.get(rank, ""))
             if (now := time.monotonic()) >= look_at and not self._job.failure:
                 look_at = now + nested.LOOK_EVERY_S
                 if refusal := nested.in_sessions(
@@ -143,7 +143,7 @@ class Ranks:
     def _is_regrouping(self) -> bool:
         return bool(self._job.notice and self._job.notice.at_once)
 
-    def _note_exit(self, rank: int, code: int) -> None:
+    def _note_exit(self, rank: int, code: int, traceback: str) -> None:
         if self._is_regrouping:  # a rank that ends well when it is asked to has not finished its work
             return self._job.fail(SyncError("the job forms again, to take a machine in."))
         if code == 0:
@@ -156,7 +156,7 @@ class Ranks:
             how += f", after its launcher got {_name(self.signal)}"
         if self.signal == signal.SIGINT:  # Python may turn a KeyboardInterrupt into any error
             status = 128 + self.signal
-        self._job.fail(SyncError(f"rank {rank} on {where} {how}."), status)
+        self._job.fail(SyncError(f"rank {rank} on {where} {how}."), status, traceback=traceback)
 
     def _pass_on(self, number: int, _: object) -> None:
         if number in _ENDING:  # a second one does not wait

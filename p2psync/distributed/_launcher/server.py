@@ -19,7 +19,19 @@ from p2psync._collectives.job.operation import Submission
 from p2psync._errors import SyncError
 from p2psync._net.sockets import shut_down
 from p2psync.distributed._launcher import arena
-from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Message, Pipe, Share, Submit, Unshare, Welcome
+from p2psync.distributed._launcher.pipe import (
+    Await,
+    Done,
+    Fail,
+    Leave,
+    Message,
+    Pipe,
+    Raised,
+    Share,
+    Submit,
+    Unshare,
+    Welcome,
+)
 
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
 
@@ -33,6 +45,8 @@ class RankServer:
         self.address = f"p2psync-{secrets.token_hex(16)}"
         self.callers: set[int] = set()
         """The ranks that have made a call."""
+        self.tracebacks: dict[int, str] = {}
+        """By rank."""
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + self.address)  # an abstract name, which leaves no file behind
         self._listener.listen(socket.SOMAXCONN)
@@ -107,6 +121,8 @@ class RankServer:
                 self._job.compare(name, data, lambda earlier: answers.put(Done(id_, data=earlier)))
             case Leave(group):
                 self._job.operations.leave(rank, group)
+            case Raised(traceback):
+                self.tracebacks[rank] = traceback
             case Fail(reason):
                 self._job.fail(SyncError(reason))
 

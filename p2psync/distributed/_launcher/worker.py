@@ -12,10 +12,12 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import cast
 
+from p2psync._collectives.job import tracebacks
 from p2psync._command_line import hide_tickets
 from p2psync.distributed import _backend
 from p2psync.distributed._async_save import adopting_savers
@@ -63,6 +65,16 @@ def _refuse_launchers(client: RemoteClient) -> None:
         time.sleep(nested.LOOK_EVERY_S)
 
 
+def _last_words(error: BaseException) -> str:
+    """What Python is about to print, from the script's first frame on."""
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, str) else ""
+    frame = error.__traceback__
+    while frame and (frame.tb_frame.f_globals is globals() or frame.tb_frame.f_globals is vars(runpy)):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame))
+
+
 def main() -> None:
     hide_tickets()
     allow_drift = sys.argv[1] == "--allow-drift"
@@ -74,7 +86,13 @@ def main() -> None:
     _for_good.enter_context(adopting_savers(client, lambda: address))
     nested.refuse_spawned_ranks()
     threading.Thread(target=_refuse_launchers, args=[client], name="p2psync launcher", daemon=True).start()
-    _run_as_main(sys.argv[0], is_module=is_module)
+    process = os.getpid()
+    try:
+        _run_as_main(sys.argv[0], is_module=is_module)
+    except (Exception, SystemExit) as error:
+        if os.getpid() == process and (text := _last_words(error)):  # and not in a fork of the script's
+            client.note_traceback("\n".join(tracebacks.shortened(text)))
+        raise
 
 
 if __name__ == "__main__":
