@@ -101,11 +101,11 @@ def test_any_member_reaches_any_other_along_the_links_whichever_end_has_dialled_
             sock.send(sock.recv(10))
 
     async def call(caller, callee):
-        with contextlib.closing(caller.group.dialer(callee.group.me.id)) as dialer:
-            with await open_stream(dialer, [Open("echo")]) as sock:
-                sock.send(b"hello")
-                await trio.lowlevel.wait_readable(sock)
-                return sock.recv(10)
+        dialer = caller.group.dialer(callee.group.me.id)
+        with contextlib.closing(dialer), await open_stream(dialer, [Open("echo")]) as sock:
+            sock.send(b"hello")
+            await trio.lowlevel.wait_readable(sock)
+            return sock.recv(10)
 
     for caller, callee in [(first, ends[0]), (first, ends[1]), ends, ends[::-1]]:
         with callee.group.serving("echo", echo):
