@@ -8,13 +8,19 @@ import time
 from collections.abc import Callable
 
 from p2psync._channel.coder import Coder
-from p2psync._channel.outbox import InFlight, Outbox, Part
+from p2psync._channel.outbox import FIRST_FLIGHT, InFlight, Outbox, Part
+
+# What a buffered lane may have under way: enough for slow start to double, and to go on while a loss is repaired. With
+# more, a slow lane would sit on pieces that others could send sooner.
+_BUFFERED_TRIPS, _BUFFERED_S, _LEAST_BUFFERED = 2.5, 0.06, 8 * FIRST_FLIGHT
 
 
 class Sender:
     """A lane, as far as it sends pieces."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, *, is_buffered: bool = False) -> None:
+        """A lane that `is_buffered` has room for megabytes in another process, however slow it is."""
+        self._is_buffered = is_buffered
         self.load = InFlight()
         self.woken = threading.Condition(dispatcher.lock)
         self.is_silent = self.is_leaving = False
@@ -22,6 +28,12 @@ class Sender:
     @property
     def takes_pieces(self) -> bool:
         return not (self.is_leaving or self.is_silent)
+
+    def has_room(self, round_trip: float) -> bool:
+        if not (self.takes_pieces and self._is_buffered):
+            return self.takes_pieces
+        most = max(_LEAST_BUFFERED, self.load.rate * (_BUFFERED_TRIPS * round_trip + _BUFFERED_S))
+        return sum(len(part.span) for part, _, _ in self.load.sent) < most
 
 
 class Dispatcher:
@@ -47,7 +59,7 @@ class Dispatcher:
             self.free[sender] = None
 
     def take(self, sender: Sender) -> Part | None:
-        if not (self.is_open and sender.takes_pieces) or (sender not in self.free and self._is_for_the_free):
+        if not (self.is_open and self._has_room(sender)) or (sender not in self.free and self._is_for_the_free):
             return None
         if part := self.outbox.take(sender.load, self.lanes, time.monotonic()):
             self.free.pop(sender, None)
@@ -83,6 +95,9 @@ class Dispatcher:
             if message.on_delivered is not None:
                 message.on_delivered()
 
+    def _has_room(self, sender: Sender) -> bool:
+        return sender.has_room(self.outbox.round_trip)
+
     @property
     def _is_for_the_free(self) -> bool:
         """Whether the lanes with nothing under way can take all that waits, which then need queue nowhere."""
@@ -91,7 +106,7 @@ class Dispatcher:
     def wake(self, count: int = 1) -> None:
         """Up to so many, if there is work. Each that takes a piece wakes the next."""
         if self.outbox.has_work:
-            others = () if self._is_for_the_free else (sender for sender in self._idle if sender.takes_pieces)
+            others = () if self._is_for_the_free else filter(self._has_room, self._idle)
             willing = itertools.chain(filter(self._idle.__contains__, reversed(self.free)), others)
         elif self.outbox.flying and self.free and not self.outbox.backlog:
             fastest = max(self.free, key=lambda sender: sender.load.rate)

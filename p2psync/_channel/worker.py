@@ -15,6 +15,7 @@ from p2psync._channel.inbox import Inbox, Slot
 from p2psync._channel.outbox import FIRST_FLIGHT, MAX_PIECE, Loan, Part
 from p2psync._channel.traffic import Traffic
 from p2psync._errors import Gone, LimitExceededError, NoStateError, ProtocolError, ungrouped
+from p2psync._net.connection import SSH
 from p2psync._net.lane import LANE_FAULTS, SEND_BUFFER, Lane, scratch, sealed_size
 from p2psync._text import printable
 from p2psync._threads import in_thread
@@ -44,7 +45,7 @@ class Worker(Sender):
         inbox: Inbox | Callable[[Attach], Inbox],
     ) -> None:
         """If the peer's `Attach` is yet to come, `inbox` is a function of that."""
-        super().__init__(dispatcher)
+        super().__init__(dispatcher, is_buffered=lane.path == SSH)
         self.lane, self._dispatcher, self._opening, self._inbox = lane, dispatcher, opening, inbox
         self._traffic = traffic
         self.is_accepted = self.is_attached
