@@ -11,7 +11,7 @@ import contextlib
 import functools
 import secrets
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
@@ -21,6 +21,7 @@ from p2psync._group.link import Link
 from p2psync._group.messages import FORWARDING, Ring
 from p2psync._net.connection import closed_on_error
 from p2psync._net.dial.dialer import Dialer
+from p2psync._net.dial.initiator import OpenSocket
 from p2psync._net.lane import LANE_FAULTS, Lane, explain_fault
 from p2psync._net.relay.pipe import forward
 from p2psync._wire.messages import Failure, Forward, Message, Open
@@ -86,37 +87,33 @@ class Forwarder:
         request = await lane.run(lane.receive_last)
         if not isinstance(request, Forward):
             raise ProtocolError(f"the peer sent {type(request).__name__} out of turn.")
+
+        async def answer() -> socket.socket:
+            await lane.run(functools.partial(lane.send, Forward()))
+            return lane.detach()
+
         if request.hops:
-            async with self._onward(request.token, request.hops) as carry:
-                await lane.run(functools.partial(lane.send, Forward()))
-                await carry(lane.detach())
+            await self._carry(answer, request.token, request.hops)
         elif call := self._calls.pop(request.token, None):
             with contextlib.suppress(trio.WouldBlock), closed_on_error(lane.detach()) as sock:
                 call.send_nowait(sock)
 
     async def pick_up(self, dialer: Dialer, ring: Ring) -> None:
+        call_back = functools.partial(open_stream, dialer, [Open(FORWARDING)], Forward(0, ring.token))
         with contextlib.suppress(SyncError):  # the caller will try again
-            async with self._onward(ring.member, ring.hops) as carry:
-                await carry(await open_stream(dialer, [Open(FORWARDING)], Forward(0, ring.token)))
+            await self._carry(call_back, ring.member, ring.hops)
 
-    @contextlib.asynccontextmanager
-    async def _onward(self, member: bytes, hops: int) -> AsyncIterator[Callable[[socket.socket], Awaitable[None]]]:
-        """Opens the rest of the way. What it gives takes a socket over, and returns when that has ended."""
-
-        async def carry(sock: socket.socket) -> None:
-            with sock:
-                await forward(sock, further, None)
-
+    async def _carry(self, answer: OpenSocket, member: bytes, hops: int) -> None:
+        """Until the stream ends. The caller is answered once the rest of the way is open."""
         if member == self._me:
-            yield lambda sock: self._admit(sock, "another member")
-            return
+            return await self._admit(await answer(), "another member")
         if len(self.pipes) >= _MAX_PIPES:
             raise UnreachableError("this machine forwards all that it can.")
         self.pipes.add(scope := trio.CancelScope())
         self.has_forwarded = True
         try:
-            with scope, await self.open(member, hops - 1) as further:
-                yield carry
+            with scope, await self.open(member, hops - 1) as further, await answer() as caller:
+                await forward(caller, further, None)
         finally:
             self.pipes.remove(scope)
 

@@ -91,7 +91,8 @@ class Group:
         view.change(arrival=FOUNDER if ways is None else UNARRIVED, ticket=self._own_ticket())
         self._forwarder = Forwarder(me.id, lambda id_: self._links.to(view.routes.get(id_, b"")), admit)
         self._first_ways, self._ways = list(ways or ()), dict[bytes, Way]()  # the second by public key
-        self._has_door, self._door = has_door, None
+        self._has_door = has_door
+        self._door: Door | None = None
         if has_door and ways is None and settings.relays:
             self._take_door(Door(self._key, settings.relays))
         self._now = self._answered_at = 0.0  # without our own suspension, which is nobody's absence
@@ -369,7 +370,7 @@ class Group:
     # The door
 
     def _take_door(self, door: Door) -> None:
-        self._door: Door | None = door
+        self._door = door
         self._server.services.invite(SERVICES, door.key)
         for relay in door.relays:
             self._network.spawn(functools.partial(self._network.add_relay, relay))

@@ -93,6 +93,15 @@ def test_a_member_that_is_silent_for_a_while_costs_no_generation_even_if_a_spare
     assert world.run(SETTLING_S / 2).at_work == [[first, spare]]
 
 
+def test_the_next_generation_waits_for_a_member_that_is_silent_for_a_while():
+    world, first, second = working(1, 2, 2)
+    second.is_frozen = True
+    first.wait()
+    assert not world.run(PATIENCE_S - 1).first.generation and "for 1 to come back" in first.said[-1]
+    second.is_frozen = False
+    assert world.run(SETTLING_S).at_work == [[first, second]] and len(world.generations) == 2
+
+
 def test_a_replacement_does_not_wait_for_the_dead_machine_to_be_given_up():
     world, first, second = working(2, 2, 2)
     world.kill(second)
