@@ -1,8 +1,8 @@
-"""Checkpoint files and folders, taken apart into states that can travel and put together again.
+"""What p2psync knows of checkpoints: their file formats, and when a set of files is a whole one.
 
-`source` and `sink` are the two directions, and the `layout` is what one tells the other.
+The mirror moves the files. Nothing here lists a folder or talks to a peer.
 """
 
 
 class CheckpointError(Exception):
-    """A checkpoint cannot be read, or cannot be written where and as it was asked for."""
+    """A file or a folder cannot be read, or cannot be written where and as it was asked for."""

@@ -1,13 +1,12 @@
-"""What a file's name means, and which names may travel. Both sides apply this; only the receiver's counts."""
+"""What a file's name means in a checkpoint. Both sides apply this; only the receiver's counts."""
 
 from __future__ import annotations
 
 import collections
 import enum
 import fnmatch
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePath
 
 from p2psync._text import printable
@@ -20,6 +19,7 @@ class Format(enum.Enum):
     TORCH = (".pt", ".pth", ".bin", ".ckpt")
 
 
+_FORMATS = {suffix: kind for kind in Format for suffix in kind.value}
 _VOCABULARIES = (
     *("tokenizer.json", "tekken.json", "*vocab*.json", "added_tokens.json", "special_tokens_map.json"),
     *("*.model", "*.spm", "*.tiktoken", "*vocab*.txt", "*tokens*.txt", "merges.txt", "dict.txt", "bpe.codes"),
@@ -37,27 +37,27 @@ _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".dill")
 _OTHER_WEIGHTS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".tflite", ".nemo", ".ot")
 # The indexes of torch.distributed.checkpoint and torchsnapshot, and the descriptions of zarr arrays.
 _HIDDEN_AND_NEEDED = (".metadata", ".snapshot_metadata", ".zarray", ".zattrs", ".zgroup")
+# Where a folder holds several sets of weights, the one that `from_pretrained` would pick.
+PREFERRED = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 _TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|random|_states?\b|^meta\.")
 
-MAX_NAME_BYTES = 255  # NAME_MAX on Linux
-MAX_DEPTH = 8  # diffusers and sentence-transformers use two levels
 MAX_LISTED = 20  # enough for what a real folder skips, without flooding a terminal
 
 
 def format_of(path: str | PurePath) -> Format | None:
-    suffix = PurePath(path).suffix.lower()
-    return next((kind for kind in Format if suffix in kind.value), None)
+    stem, _, suffix = _name(str(path)).rpartition(".")
+    return _FORMATS.get(f".{suffix.lower()}") if stem else None
 
 
-def stays_inside(path: str) -> bool:
-    """Whether this is a plain relative path, which cannot leave a folder that holds no links."""
-    parts = path.split("/")
-    return (
-        path.isprintable()
-        and "\\" not in path  # a separator on the Windows drives that WSL mounts
-        and len(parts) <= MAX_DEPTH
-        and all(part not in ("", ".", "..") and len(os.fsencode(part)) <= MAX_NAME_BYTES for part in parts)
-    )
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def is_hidden(path: str) -> bool:
@@ -67,22 +67,26 @@ def is_hidden(path: str) -> bool:
 
 
 def is_hidden_index(path: str) -> bool:
-    return PurePath(path).name in _HIDDEN_AND_NEEDED
+    return _name(path) in _HIDDEN_AND_NEEDED
 
 
 def is_description(path: str) -> bool:
     """A configuration, a tokenizer, an index or a licence."""
-    return bool(_DESCRIPTION.match(path.rpartition("/")[2].lower()))
+    return bool(_DESCRIPTION.match(_name(path).lower()))
 
 
 def is_vocabulary(path: str) -> bool:
-    return bool(_VOCABULARY.match(path.rpartition("/")[2].lower()))
+    return bool(_VOCABULARY.match(_name(path).lower()))
 
 
 def is_index(path: str) -> bool:
     """Such as `model.safetensors.index.json`, or a variant's `model.safetensors.index.fp16.json`."""
     match = re.fullmatch(r"(.+)\.index(\.[^./]+)?\.json", path)
     return bool(match and format_of(match[1]))
+
+
+def is_preferred(path: str) -> bool:
+    return _name(path) in PREFERRED
 
 
 def is_code(path: str) -> bool:
@@ -95,7 +99,7 @@ def is_pickle(path: str) -> bool:
 
 def is_torch_weights(path: str) -> bool:
     """Whether the name is that of tensors which PyTorch saved, as in `model.pt` or `checkpoint.pth.tar`."""
-    name = PurePath(path).name.lower()
+    name = _name(path).lower()
     if name.startswith(("training_args.", "openvino")) or name.endswith((".tmp", ".part", ".incomplete", ".bak")):
         return False
     return format_of(name.removesuffix(".lora").removesuffix(".tar")) is not None or name.endswith(".distcp")
@@ -107,11 +111,13 @@ def is_other_weights(path: str) -> bool:
 
 def is_training_state(path: str) -> bool:
     """Whether it is named as an optimizer's, a scheduler's or a generator's state, and not as a model."""
-    return bool(_TRAINING_STATE.search(PurePath(path).name.lower()))
+    return bool(_TRAINING_STATE.search(_name(path).lower()))
 
 
-def matches(path: str, patterns: Iterable[str]) -> bool:
+def matches(path: str, patterns: Collection[str]) -> bool:
     """Whether a shell-style pattern matches the path or a folder above it. One with no slash matches any name in it."""
+    if not patterns:
+        return False
     parts = path.strip("/").split("/")
     folders = ["/".join(parts[: end + 1]) for end in range(len(parts))]
     for pattern in patterns:
@@ -132,7 +138,7 @@ def listed(names: Iterable[str]) -> str:
 def accounted(paths: Iterable[str]) -> str:
     """Like `listed`, but every file is named or counted. A file that is unlike the others is the last to be counted."""
     groups = {path: [path] for path in paths}
-    for pattern in (r"\d+", r"(?<=/)[^/]*?(?=(\.[^./]*)?$)", r"(?<=/).*"):
+    for pattern in (r"\d+", r"(?<=/)[^/]*?(?=(\.[^./]*)?$)", r"(?<=/).*", r"^[^/]*?(?=(\.[^./]*)?(/|$))", r".+"):
         if len(groups) > MAX_LISTED:
             merged: dict[str, list[str]] = collections.defaultdict(list)
             for name, members in groups.items():

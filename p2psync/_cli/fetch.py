@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from p2psync import Node
+from p2psync import Node, _torch
 from p2psync._checkpoints import names
-from p2psync._checkpoints.sink.choice import Wish
-from p2psync._checkpoints.sink.keeping import furthest
-from p2psync._checkpoints.sink.output import Output
+from p2psync._checkpoints.keeping import furthest
 from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
-from p2psync._cli.receiving import Receiver, Written
-from p2psync._delivery.destinations import select
 from p2psync._display import show_progress
 from p2psync._errors import RESUMABLE
+from p2psync._mirror.choice import Wish
+from p2psync._mirror.output import Output
+from p2psync._mirror.receiving import Receiver
+from p2psync._mirror.updating import Updater, Written
 from p2psync._node import api
 from p2psync._options import DEFAULT_NAME, NodeOptions, checked_name
-from p2psync._text import format_bytes, printable
+from p2psync._text import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,30 +47,38 @@ def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) 
             handover.print_ticket(node, as_json=flags.as_json)
             tell(f"Waiting at {', '.join(node.addresses)}. On the other machine, run: p2psync serve PATH --to TICKET")
             peers = [handover.wait_for_offer(node)]
-        hint = "To pick files of a folder, give a folder as the output."
-        pick = functools.partial(select, include=flags.include, option="--include ", hint=hint)
-        wish = Wish(output.path, flags.trust, flags.include, pick)
+        wish = Wish(output.path, flags.trust, flags.include, functools.partial(_select, flags.include))
         request = api.Request(peers=peers, name=flags.name, keep_base=flags.follow, seed=flags.seed)
-        receiver = Receiver(node, request, output, wish, flags.cache_dir)
+        receiver = Receiver(node, request, cache_dir=flags.cache_dir, tell=tell)
+        updater = Updater(node, receiver, output, wish)
         with handover.receipts(node, None if tickets else peers[0], follow=flags.follow) as confirm:
 
             def report(written: Written) -> None:
-                confirm(written.parts)
-                _report(output.path, written, flags)
+                confirm(written.version)
+                _report(written, flags)
 
             if flags.follow:
-                return _follow(receiver, output, report)
-            report(_shown(receiver, receiver.once))
+                return _follow(receiver, updater, output, report)
+            report(_shown(receiver, updater.once))
         if flags.seed:
             with contextlib.suppress(Interrupted):
                 tell("Seeding to the donor's other receivers until stopped.")
                 handover.wait_until_finished(node, [])
 
 
-def _follow(receiver: Receiver, output: Output, report: Callable[[Written], None]) -> None:
+def _select(include: Sequence[str], skeleton: object) -> object:
+    _torch.require("converting a state")
+    from p2psync._delivery.destinations import select
+
+    return select(
+        skeleton, include, option="--include ", hint="To pick files of a folder, give a folder as the output."
+    )
+
+
+def _follow(receiver: Receiver, updater: Updater, output: Output, report: Callable[[Written], None]) -> None:
     """Once there is an output, being stopped is no failure."""
     origin, told = None, ""
-    versions = receiver.follow()
+    versions = updater.follow()
     try:
         while True:
             written = _shown(receiver, versions.__next__)
@@ -83,7 +91,7 @@ def _follow(receiver: Receiver, output: Output, report: Callable[[Written], None
             raise
         holds = f"{printable(output.path)} holds {origin}, whole."
         more = [_where_kept(output)] if output.kept else []
-        more += [f"Newer at the peer, and not offered: {sentence}" for sentence in receiver.newer]
+        more += [f"Newer at the peer, and not offered: {sentence}" for sentence in updater.newer]
         if not isinstance(error, Interrupted):
             error.add_note(" ".join([holds, "The same command goes on from there.", *more]))
             raise
@@ -107,22 +115,13 @@ def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:
         raise
 
 
-def _report(path: Path, written: Written, flags: Flags) -> None:
-    parts, size, skipped, seconds, untrusted, omitted, origin = written
-    total = sum(part.report.total_bytes for part in parts)
-    wire = sum(part.report.wire_bytes for part in parts)
-    reused = sum(part.report.reused_bytes for part in parts)
-    if untrusted:
-        tell(f"Left out as pickles or code, which only --trust writes: {names.listed(untrusted)}")
-    if unshared := set(skipped) - untrusted:
+def _report(written: Written, flags: Flags) -> None:
+    if written.untrusted:
+        tell(f"Left out as pickles, code or links, which only --trust writes: {names.listed(written.untrusted)}")
+    if unshared := set(written.skipped) - written.untrusted:
         tell(f"Also at the peer, and not written: {names.listed(unshared)}")
-    if omitted:
-        tell(f"warning: this is only part of the checkpoint. --include leaves out: {names.listed(omitted)}")
-    saved = f", of which {format_bytes(reused)} did not need to travel" if reused > total / 100 else ""
-    route = max((source for part in parts for source in part.report.sources), key=lambda s: s.wire_bytes).path
-    what = f"{origin} to " if flags.follow else ""
-    tell(f"Wrote {what}{printable(path)}: {format_bytes(size)} in {seconds:.1f} s{saved}. The path was {route}.")
+    if written.omitted:
+        tell(f"warning: this is only part of the checkpoint. --include leaves out: {names.listed(written.omitted)}")
+    tell(written.sentence())
     if flags.as_json:
-        identity = {"output": str(path), "step": written.step, "version": parts[-1].version}
-        cost = {"total_bytes": total, "wire_bytes": wire, "reused_bytes": reused, "seconds": seconds}
-        print(json.dumps({**identity, **cost, "path": route, "skipped": skipped}), flush=True)
+        print(json.dumps(written.summary()), flush=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import trio
 
-from p2psync import Fetched, Node, NotAuthorizedError, StalledError, SyncError
+from p2psync import Node, NotAuthorizedError, StalledError, SyncError
 from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import Interrupted, describe_failure, tell
 from p2psync._errors import combine
@@ -127,8 +127,8 @@ def wait_for_offer(node: Node) -> str:
 
 
 @contextlib.contextmanager
-def receipts(node: Node, donor: str | None, *, follow: bool) -> Iterator[Callable[[Sequence[Fetched]], None]]:
-    """The receiver's end. Call what it gives with the parts of each output. The donor also hears of a failure.
+def receipts(node: Node, donor: str | None, *, follow: bool) -> Iterator[Callable[[bytes], None]]:
+    """The receiver's end. Call what it gives with the version of each output. The donor also hears of a failure.
 
     `donor` is what `wait_for_offer` gave, or None if there is nobody to tell.
     """
@@ -142,8 +142,8 @@ def receipts(node: Node, donor: str | None, *, follow: bool) -> Iterator[Callabl
 
         core.run(say)
 
-    def confirm(parts: Sequence[Fetched]) -> None:
-        versions[:] = [bytes.fromhex(part.version) for part in parts]
+    def confirm(version: bytes) -> None:
+        versions[:] = [version]
         send("", last=not follow)
 
     try:

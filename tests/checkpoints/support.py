@@ -10,17 +10,22 @@ import time
 import torch
 
 import p2psync
-from p2psync._checkpoints.layout import Entry, Kind, Layout
-from p2psync._checkpoints.sink.choice import Wish
-from p2psync._checkpoints.sink.output import Output
+from p2psync._checkpoints.contents import Contents
 from p2psync._checkpoints.source.lookout import SETTLE_S
-from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
-from p2psync._checkpoints.source.watch import Watcher
+from p2psync._checkpoints.source.read import Checkpoint
 from p2psync._cli import fetch
-from p2psync._cli.offering import Offering
-from p2psync._cli.receiving import Receiver
+from p2psync._mirror.choice import Wish
+from p2psync._mirror.files import Files
+from p2psync._mirror.listing import FILE, FOLDER, Entry, parents
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.output import Output
+from p2psync._mirror.receiving import Receiver
+from p2psync._mirror.source import Rules, read_source
+from p2psync._mirror.updating import Updater
+from p2psync._mirror.watch import Watcher
 from p2psync._node import api
 from p2psync._store.files.hash_cache import cache_home
+from p2psync._store.files.held import HeldFile
 
 WEIGHTS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.arange(3, dtype=torch.bfloat16)}
 
@@ -41,19 +46,32 @@ def run_fetch(tickets, target, *, force=False, **flags):
     return json.loads(printed.getvalue())
 
 
-def carry(source, target, *, from_disk=False, exclude=(), secrets=(), **flags):
-    checkpoint = read_checkpoint(source, exclude=exclude, secrets=secrets, share=0 if from_disk else 0.5)
+def read(source, *, share=0.5, **rules):
+    return read_source(source, Rules(memory_share=share, **rules))
+
+
+def update(node, tickets, output, *, trust=True, **request):
+    with output.claimed():
+        receiver = Receiver(node, api.Request(peers=tickets, **request))
+        return Updater(node, receiver, output, Wish(output.path, trust)).once()
+
+
+def carry(source, target, *, from_disk=False, exclude=(), secrets=(), hidden=False, unfinished=False, **flags):
+    checkpoint = read(
+        source, exclude=exclude, secrets=secrets, hidden=hidden, unfinished=unfinished, share=0 if from_disk else 0.5
+    )
     with p2psync.Node(listen="127.0.0.1:0") as donor:
         Offering(donor).publish(checkpoint)
         return run_fetch([donor.ticket], target, **flags)
 
 
-def claim(donor, weights, others=(), shard="model.bin", **layout):
-    """Publish what no real folder gives. The others are torch files if they are tensors, and else data."""
-    kinds = {path: Kind.TORCH if isinstance(held, torch.Tensor) else Kind.DATA for path, held in dict(others).items()}
-    entries = {path: Entry(kind, 0) for path, kind in {shard: Kind.TORCH, **kinds}.items()}
-    fields = {"folder": True, "shards": {shard: None}, "files": entries} | layout
-    Offering(donor).publish(Checkpoint(Layout(**fields), weights, dict(others)))
+def claim(donor, contents, kinds=(), **fields):
+    """Offer what no real folder gives: these bytes under these paths, said to be data unless `kinds` has them."""
+    held = {path: HeldFile.in_memory(memoryview(bytearray(data))) for path, data in contents.items()}
+    folders = {path: Entry(FOLDER, 0o755) for path in sorted(parents(contents))}
+    listing = folders | {path: Entry(FILE, 0o644, file.size) for path, file in held.items()}
+    checkpoint = Checkpoint(held, {}, Contents(dict(kinds)), {})
+    Offering(donor).publish(Files(listing, held, checkpoint=checkpoint, **fields))
 
 
 class Backup:
@@ -68,7 +86,10 @@ class Backup:
     def restart(self, *, forgetting=False, exclude=(), secrets=()):
         if forgetting:
             shutil.rmtree(cache_home(), ignore_errors=True)
-        self._watcher, self._offering = Watcher(self.run, exclude, 0.5, secrets), Offering(self._donor)
+        self._watcher, self._offering = (
+            Watcher(self.run, Rules(exclude=exclude, secrets=secrets)),
+            Offering(self._donor),
+        )
 
     def look(self):
         """The name of what is newly offered once the folder has been left alone, and is then in the backup."""
@@ -79,9 +100,8 @@ class Backup:
         assert len(found) <= 1
         if not found:
             return None
-        with (output := Output(self.path, replace=False, follow=True)).claimed():
-            Receiver(self._joiner, api.Request(peers=[self._donor.ticket]), output, Wish(self.path, True), None).once()
-        return found[0].layout.origin.name
+        update(self._joiner, [self._donor.ticket], Output(self.path, follow=True))
+        return found[0].origin.name
 
     @property
     def newer(self):

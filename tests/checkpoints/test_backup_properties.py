@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from p2psync._checkpoints.sink import keeping
+from p2psync._checkpoints import keeping
 from p2psync._checkpoints.source import memory, naming
 from p2psync._checkpoints.source.lookout import SETTLE_S, Lookout, Memory, Progress
 from p2psync._checkpoints.source.saves import Stamp, find_saves

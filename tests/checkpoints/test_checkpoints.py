@@ -13,21 +13,12 @@ import safetensors
 import safetensors.torch
 import torch
 
-from p2psync import ProtocolError
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.formats import safetensors_file
-from p2psync._checkpoints.layout import Entry, Kind, Layout
-from p2psync._checkpoints.sink import moving
-from p2psync._checkpoints.sink.choice import Wish, choose
-from p2psync._checkpoints.sink.output import Output
-from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
-from p2psync._cli.offering import Offering
-from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, claim, files, run_fetch
-
-
-def as_array(data):
-    return np.frombuffer(data, dtype=np.uint8)
-
+from p2psync._mirror import moving
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.output import Output
+from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, claim, files, read, run_fetch
 
 # Reading and writing
 
@@ -99,30 +90,25 @@ def test_a_cut_file_is_called_cut(tmp_path, name, kept):
     (torch.save if name == "x.pt" else safetensors.torch.save_file)(WEIGHTS, path)
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(CheckpointError, match="cut short"):
-        read_checkpoint(path)
+        read(path)
 
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
-    (tmp_path / "x.txt").write_text("notes")
-    for path, message in (
-        ("absent.pt", "Check the path"),
-        ("x.txt", "not a checkpoint"),
-        (".", "holds no weights"),
-    ):
-        with pytest.raises(CheckpointError, match=message):
-            read_checkpoint(tmp_path / path)
+    with pytest.raises(CheckpointError, match="Check the path"):
+        read(tmp_path / "absent.pt")
     (tmp_path / "x.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(CheckpointError, match="git lfs pull"):
-        read_checkpoint(tmp_path / "x.bin")
+        read(tmp_path / "x.bin")
 
 
 # Folders
 
 
-def test_shards_merge_into_a_state_dict_and_split_again(sharded, tmp_path):
+def test_shards_merge_into_a_state_dict_and_split_again(sharded, tmp_path, donor, joiner):
     (sharded / "config.json").write_text("{}")
     (sharded / "merges.txt").touch()
-    assert_equal(read_checkpoint(sharded).weights, WEIGHTS)
+    Offering(donor).publish(read(sharded))
+    assert_equal(joiner.fetch(donor.ticket).state, WEIGHTS)
     assert carry(sharded, tmp_path / "out")["skipped"] == []
     assert files(tmp_path / "out") == files(sharded)
 
@@ -146,11 +132,9 @@ def test_a_trainers_folder_travels_without_its_code(sharded, tmp_path):
     (sharded / "tokenizer.model").write_bytes(pickle.dumps({}))
     (sharded / ".git").mkdir()
     (sharded / "loop").symlink_to(sharded)
-    checkpoint = read_checkpoint(sharded)
-    assert checkpoint.layout.skipped == [".git/", "loop/"]
-    assert list(checkpoint.raw) == ["modeling.py", "optimizer.pt", "tokenizer.model", "training_args.bin"]
-    assert list(checkpoint.others) == ["model.safetensors.index.json", "optimizer.pt"]
-    assert_equal(checkpoint.weights, WEIGHTS)
+    skipped = carry(sharded, tmp_path / "out")["skipped"]
+    assert skipped == [".git/", "loop", "modeling.py", "tokenizer.model", "training_args.bin"]
+    assert "optimizer.pt" in os.listdir(tmp_path / "out")
     assert not (tmp_path / "ran").exists()
 
 
@@ -172,14 +156,14 @@ def test_an_unfinished_folder_is_not_served(sharded):
     shard = sharded / "model-00002-of-00002.safetensors"
     shard.unlink()
     with pytest.raises(CheckpointError, match=f"lacks: {shard.name}"):
-        read_checkpoint(sharded)
+        read(sharded)
     shard.symlink_to("absent")
     with pytest.raises(CheckpointError, match="broken link"):
-        read_checkpoint(sharded)
+        read(sharded)
     shard.unlink()
     safetensors.torch.save_file(WEIGHTS, shard)
     with pytest.raises(CheckpointError, match="repeats tensors of another shard: a"):
-        read_checkpoint(sharded)
+        read(sharded)
 
 
 # Converting
@@ -199,7 +183,7 @@ def test_bare_shards_merge_into_one_file(sharded, tmp_path):
     assert_equal(safetensors.torch.load_file(tmp_path / "one.safetensors"), WEIGHTS)
 
 
-def test_the_layout_alone_shows_what_a_conversion_would_lose(sharded, tmp_path):
+def test_a_conversion_that_would_lose_something_is_refused(sharded, tmp_path):
     (sharded / "config.json").write_text("{}")
     torch.save({"model": WEIGHTS}, tmp_path / "nested.pt")
     safetensors.torch.save_file(WEIGHTS, tmp_path / "noted.safetensors", {"license": "MIT"})
@@ -210,7 +194,7 @@ def test_the_layout_alone_shows_what_a_conversion_would_lose(sharded, tmp_path):
         ("noted.safetensors", "x", "not a folder.*ends in .safetensors"),
     ):
         with pytest.raises(CheckpointError, match=message):
-            choose(read_checkpoint(tmp_path / source).layout, Wish(tmp_path / wanted))
+            carry(tmp_path / source, tmp_path / wanted)
 
 
 @pytest.mark.parametrize(
@@ -231,130 +215,40 @@ def test_what_safetensors_cannot_hold_is_named(donor, tmp_path, state, obstacle)
 
 # What a peer may claim
 
-FILES = {"model.bin": ["torch", 1, True, 0o644], "config.json": ["data", 2, False, 0o644]}
-LAYOUT = {
-    "version": 3,
-    "folder": True,
-    "files": FILES,
-    "shards": {"model.bin": None},
-    "headers": {},
-    "modes": {"": 0o755},
-    "skipped": ["run.py"],
-    "fits_safetensors": True,
-    "origin": ["checkpoint-5", "source", "run", 1.5, "step", 5, ""],
-    "newer": [],
-    "unavailable": "",
-}
-
-
-def test_a_layout_is_as_specified_and_another_version_is_refused():
-    assert Layout.from_state(LAYOUT).to_state() == LAYOUT
-    with pytest.raises(ProtocolError, match="Install the same release"):
-        Layout.from_state(LAYOUT | {"version": 2})
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "../x.json",
-        "/x.json",
-        "a/../../x.json",
-        "a//x.json",
-        "..\\x.json",
-        "x\0.json",
-        "\x1b[2J.json",
-        "",
-        "x" * 300,
-    ],
-)
-def test_a_name_that_could_leave_the_folder_is_refused(name):
-    with pytest.raises(ProtocolError, match="outside the output folder") as caught:
-        Layout.from_state(LAYOUT | {"files": FILES | {name: FILES["config.json"]}})
-    assert str(caught.value).isprintable()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        *({field: 7} for field in LAYOUT if field != "version"),
-        {"version": None},
-        *({"files": FILES | {name: FILES["config.json"]}} for name in (b"x.json", "model.bin/x.json")),
-        {"shards": {"x.py": None}},
-        {"shards": {"x.bin": [0]}},
-        {"headers": {"x": "text"}},
-        {"folder": False},
-        {"files": {}},
-        {"files": {"model.bin": ["torch", -1, True, 0o644]}},
-        {"files": {"model.bin": ["torch", 1, True, 0o4755]}},
-        {"modes": {"": 0o2777}},
-        {"origin": ["", "", "", 1.5, "../..", 5, ""]},
-        {"origin": ["", "", "", float("nan"), "step", 5, ""]},
-    ],
-)
-def test_a_malformed_layout_is_refused(change):
-    with pytest.raises(ProtocolError, match="invalid"):
-        Layout.from_state(LAYOUT | change)
-
 
 def test_the_receiver_writes_no_code_and_no_pickle(donor, tmp_path):
     evil = pickle.dumps(RunsCode(tmp_path / "ran"))
-    code = ["modeling.py", "x.so", "x.pkl", ".vscode/tasks.json"]
-    others = {name: as_array(b"text") for name in code}
-    others |= {"config.json": as_array(evil), "raw.bin": as_array(evil), "vocab.txt": as_array(b"hello")}
-    entries = {path: Entry(Kind.TORCH if path.endswith(".bin") else Kind.DATA, 0) for path in ["model.bin", *others]}
-    claim(donor, WEIGHTS, others, files=entries, skipped=["run.py"])
-    assert run_fetch([donor.ticket], tmp_path / "out")["skipped"] == sorted([*code, "config.json", "run.py"])
-    assert sorted(files(tmp_path / "out")) == ["model.bin", "raw.bin", "vocab.txt"]
-    assert torch.load(tmp_path / "out/raw.bin", weights_only=False).tobytes() == evil
-    assert not (tmp_path / "ran").exists()
+    code = ["modeling.py", "x.so", "x.pkl", ".vscode/tasks.json", "\x1b[2J.json", "..\\x.json"]
+    claim(donor, dict.fromkeys(code, b"text") | {"config.json": evil, "vocab.txt": b"hello"}, skipped=["run.py"])
+    skipped = run_fetch([donor.ticket], tmp_path / "out")["skipped"]
+    assert skipped == sorted([*code, ".vscode", "config.json", "run.py"])
+    assert os.listdir(tmp_path / "out") == ["vocab.txt"] and not (tmp_path / "ran").exists()
 
 
-def test_contents_that_contradict_the_layout_are_refused(donor, tmp_path):
-    cases = [
-        ({}, {"other.json": as_array(b"{}")}),
-        ({}, {"config.json": "text"}),
-        ({"shards": {"model.bin": ["absent"]}}, {"config.json": as_array(b"{}")}),
-    ]
-    for number, (change, others) in enumerate(cases):
-        Offering(donor).publish(Checkpoint(Layout.from_state(LAYOUT | change), WEIGHTS, others))
-        with pytest.raises(ProtocolError, match="invalid"):
-            run_fetch([donor.ticket], tmp_path / str(number))
-
-
-def test_a_header_must_describe_its_tensors():
-    whole = safetensors.torch.save(WEIGHTS)
-    header = whole[8 : 8 + struct.unpack_from("<Q", whole)[0]]
-    for bad in (
-        header.replace(b"F32", b"I32"),
-        header.replace(b'"b"', b'"c"'),
-        b'{"a":1}',
-        b"[]",
-        b"\x80\x02",
-    ):
-        with pytest.raises(ProtocolError, match="safetensors header"):
-            safetensors_file.lay_out(WEIGHTS, bad)
+def test_a_safetensors_file_whose_length_looks_like_a_pickle_is_still_data(tmp_path):
+    plain = safetensors.torch.save(WEIGHTS)
+    length = struct.unpack_from("<Q", plain)[0]
+    padded = struct.pack("<Q", 0x630280) + plain[8 : 8 + length].ljust(0x630280 - 2) + b"\n\n" + plain[8 + length :]
+    (tmp_path / "in.safetensors").write_bytes(padded)
+    carry(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+    assert (tmp_path / "out.safetensors").read_bytes() == padded
 
 
 # The output
 
 
-def stage(place, text):
-    place.begin([""], is_folder=False)
-    place.staged("").write_text(text)
-
-
 def fill(folder, **contents):
-    folder.mkdir(parents=True)
-    for name, text in contents.items():
-        (folder / name).write_text(text)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, value in contents.items():
+        torch.save(torch.tensor(value), folder / f"{name}.pt")
+    return folder
 
 
-def test_an_output_that_appears_during_the_fetch_is_not_replaced(tmp_path):
-    place = Output(tmp_path / "x.pt", replace=False)
-    with pytest.raises(CheckpointError, match="--force"), place.claimed():
-        stage(place, "new")
-        (tmp_path / "x.pt").write_text("old")
-        place.commit()
+def test_an_output_that_appears_during_the_fetch_is_not_replaced(tmp_path, monkeypatch):
+    real = Output.commit
+    monkeypatch.setattr(Output, "commit", lambda *args: ((tmp_path / "x.pt").write_text("old"), real(*args)))
+    with pytest.raises(CheckpointError, match="--force"):
+        carry(fill(tmp_path / "in", a=1) / "a.pt", tmp_path / "x.pt")
     assert files(tmp_path)["x.pt"] == b"old"
 
 
@@ -362,52 +256,68 @@ def test_replacing_a_link_leaves_what_it_pointed_at(tmp_path):
     (tmp_path / "blob").write_text("old")
     (tmp_path / "blob").chmod(0o600)
     (tmp_path / "x.pt").symlink_to("blob")
-    place = Output(tmp_path / "x.pt", replace=True)
-    with place.claimed():
-        stage(place, "new")
-        place.commit()
-    assert files(tmp_path) == {"blob": b"old", "x.pt": b"new"}
-    assert (tmp_path / "x.pt").stat().st_mode & 0o777 == 0o600
+    carry(fill(tmp_path / "in", a=1) / "a.pt", tmp_path / "x.pt", force=True)
+    assert (tmp_path / "blob").read_text() == "old" and torch.load(tmp_path / "x.pt") == 1
+    assert (tmp_path / "x.pt").lstat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_folder_is_replaced_whole(tmp_path, monkeypatch, can_exchange):
+def test_a_folder_is_replaced_whole_and_keeps_the_files_that_were_right(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(moving, "exchange", lambda *_: False)
-    fill(tmp_path / "out", a="old")
-    place = Output(tmp_path / "out", replace=True)
-    with place.claimed():
-        fill(place.staged(""), a="new", b="new")
-        assert files(tmp_path / "out") == {"a": b"old"}
-        place.commit()
-    assert files(tmp_path) == {"out/a": b"new", "out/b": b"new"}
+    carry(fill(tmp_path / "in", a=1, same=1), tmp_path / "out", trust=True)
+    inode = (tmp_path / "out/same.pt").stat().st_ino
+    carry(fill(tmp_path / "in", a=2, b=2), tmp_path / "out", trust=True, force=True)
+    assert files(tmp_path / "out") == files(tmp_path / "in") and sorted(os.listdir(tmp_path)) == ["in", "out"]
+    assert (tmp_path / "out/same.pt").stat().st_ino == inode
 
 
 def test_even_force_loses_no_file_that_has_no_replacement(tmp_path):
-    fill(tmp_path / "out", a="old", notes="mine")
-    place = Output(tmp_path / "out", replace=True)
-    with pytest.raises(CheckpointError, match="would lose.*notes"), place.claimed():
-        fill(place.staged(""), a="new")
-        place.commit()
-    assert files(tmp_path / "out") == {"a": b"old", "notes": b"mine"}
+    before = files(fill(tmp_path / "out", a=1, notes=1))
+    with pytest.raises(CheckpointError, match="would lose.*notes"):
+        carry(fill(tmp_path / "in", a=2), tmp_path / "out", force=True)
+    assert files(tmp_path / "out") == before
 
 
-def test_an_output_of_the_wrong_kind_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("output", ["out", "out.pt", "out.safetensors"])
+def test_a_repeated_fetch_succeeds_while_its_output_is_right(tmp_path, trust, output):
+    (source := tmp_path / "in").mkdir()
+    if output == "out":
+        (source / "config.json").write_text("{}")
+        (source / "run.py").write_text("pass")
+
+    def save(size, value):
+        torch.save({"large": torch.full([size], value), "small": torch.ones(3)}, source / "model.pt")
+
+    for size in (9, 1 << 20):
+        save(size, 1.0)
+        carry(source, tmp_path / output, trust=trust, force=True)
+        before = moving.stamps_of(tmp_path / output)
+        again = carry(source, tmp_path / output, trust=trust)
+        assert again["changed"] == 0 and again["wire_bytes"] < 5000
+        save(size, 2.0)
+        with pytest.raises(CheckpointError, match="exists, and differs.*--force"):
+            carry(source, tmp_path / output, trust=trust)
+        assert moving.stamps_of(tmp_path / output) == before
+
+
+def test_an_output_of_the_wrong_kind_is_refused(tmp_path):
+    source = fill(tmp_path / "in", a=1)
     (tmp_path / "x.pt").mkdir()
     (tmp_path / "plain").touch()
-    monkeypatch.chdir(tmp_path)
-    for name, message in (("x.pt", "is a folder"), ("plain", "is a file"), (".", "current folder")):
+    for name, message in (("x.pt", "is a folder"), ("plain", "is a file"), ("plain/x.pt", "cannot write in .*plain")):
         with pytest.raises(CheckpointError, match=message):
-            Output(tmp_path / name, replace=True).begin([], is_folder=name != "x.pt")
-    with pytest.raises(CheckpointError, match="cannot write in .*plain"):
-        Output(tmp_path / "plain/x.pt", replace=True).claimed().__enter__()
+            carry(source, tmp_path / name, force=True)
+
+
+def test_the_current_folder_can_be_the_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(fill(tmp_path / "out"))
+    for value in (1, 2):
+        carry(fill(tmp_path / "in", a=value, b=value), tmp_path / "out", force=True, trust=True)
+        assert sorted(os.listdir()) == ["a.pt", "b.pt"] and torch.load("b.pt") == value
 
 
 def test_two_fetches_cannot_share_an_output(tmp_path):
-    first = Output(tmp_path / "x.pt", replace=False)
-    with first.claimed():
-        stage(first, "first")
-        with pytest.raises(CheckpointError, match="another p2psync fetch"):
-            Output(tmp_path / "x.pt", replace=False).claimed().__enter__()
-        first.commit()
-    assert files(tmp_path) == {"x.pt": b"first"}
+    with Output(tmp_path / "x.pt").claimed(), pytest.raises(CheckpointError, match="another p2psync command"):
+        carry(fill(tmp_path / "in", a=1) / "a.pt", tmp_path / "x.pt")

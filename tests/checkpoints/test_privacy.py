@@ -15,8 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import p2psync
 from p2psync._checkpoints import CheckpointError, names
-from p2psync._checkpoints.source.read import read_checkpoint
-from tests.checkpoints.support import carry, files, run_fetch
+from tests.checkpoints.support import carry, files, read, run_fetch
 from tests.checkpoints.test_usable_copies import SAFE, TORCH, make, saved
 
 TOKEN = "hf_" + "aB" * 17
@@ -50,7 +49,7 @@ def test_secrets_are_withheld_by_name_or_by_contents_unless_they_are_asked_for(t
     source = make(tmp_path / "in", {"model.safetensors": SAFE, ".env": b"A=1", **secret, **harmless})
     with p2psync.Node(listen="127.0.0.1:0", identity=source / "relay.json") as node:
         (source / "serve.out").write_text(f"{node.ticket}\n")
-    assert read_checkpoint(source).withheld.keys() == {*secret, "relay.json", "serve.out"}
+    assert read(source).checkpoint.withheld.keys() == {*secret, "relay.json", "serve.out"}
     carry(source, tmp_path / "out", trust=True)
     assert files(tmp_path / "out").keys() == {"model.safetensors", *harmless}
     carry(source, tmp_path / "more", trust=True, secrets=["notes", str(source / "id_rsa"), ".env", "*"])
@@ -62,8 +61,8 @@ def test_a_secret_in_a_file_that_is_needed_refuses_the_folder(tmp_path, name):
     held = {"token": TOKEN} if name.endswith(".json") else saved(torch.save, {"w": torch.ones(1), "token": TOKEN})
     source = make(tmp_path, {"model.safetensors": SAFE, name: held})
     with pytest.raises(CheckpointError, match=f"holds an access token.*--share-secret {name}") as caught:
-        read_checkpoint(source)
-    assert TOKEN not in str(caught.value) and name in read_checkpoint(source, secrets=[name]).files
+        read(source)
+    assert TOKEN not in str(caught.value) and name in read(source, secrets=[name]).held
 
 
 def test_serve_says_what_it_withholds_and_accounts_for_the_rest(cli, tmp_path):

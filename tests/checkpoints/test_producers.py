@@ -15,11 +15,10 @@ import torch
 import p2psync
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.source.lookout import SETTLE_S
-from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._checkpoints.source.watch import Watcher
-from p2psync._cli.offering import Offering
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.watch import Watcher
 from tests.checkpoints import producers
-from tests.checkpoints.support import assert_equal, carry, files, run_fetch
+from tests.checkpoints.support import assert_equal, carry, files, read, run_fetch
 from tests.cli.conftest import ROOT
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore")]
@@ -68,7 +67,7 @@ def test_deepspeed_zero_3_and_distributed_checkpoints(produce, tmp_path):
         for path in paths:
             path.unlink()
         with pytest.raises(CheckpointError, match=f"lacks: .*{paths[-1].name}"):
-            read_checkpoint(tmp_path / name)
+            read(tmp_path / name)
 
 
 def test_a_trainer_with_a_named_adapter(tmp_path):
@@ -212,7 +211,7 @@ def test_a_diffusers_variant(tmp_path):
     assert_equal(loaded.state_dict(), unet.state_dict())
     (shard := sorted(tmp_path.glob("in/unet/*.safetensors"))[1]).unlink()
     with pytest.raises(CheckpointError, match=f"lacks: unet/{shard.name}"):
-        read_checkpoint(tmp_path / "in")
+        read(tmp_path / "in")
 
 
 def test_a_spot_instance_that_is_killed_resumes_from_its_backup_to_the_same_bits(cli, produce, stack, tmp_path):

@@ -15,11 +15,9 @@ import torch
 
 import p2psync
 from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.contents import Kind
 from p2psync._checkpoints.formats import sniff
-from p2psync._checkpoints.layout import Entry, Kind, Layout
-from p2psync._checkpoints.source.read import Checkpoint, read_checkpoint
-from p2psync._cli.offering import Offering
-from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, files, run_fetch
+from tests.checkpoints.support import WEIGHTS, RunsCode, assert_equal, carry, claim, files, read, run_fetch
 from tests.support import assert_same, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Sparse|quantize|TypedStorage|torch.jit).*")
@@ -150,9 +148,12 @@ INCOMPLETE = {
 
 
 @pytest.mark.parametrize("says", INCOMPLETE)
-def test_an_incomplete_folder_is_refused_by_name(tmp_path, says):
-    with pytest.raises(CheckpointError, match=says):
-        read_checkpoint(make(tmp_path, {"model.safetensors": SAFE, **INCOMPLETE[says]}))
+def test_an_incomplete_folder_is_refused_by_name_and_the_remedy_works(tmp_path, says):
+    source = make(tmp_path / "in", {"model.safetensors": SAFE, **INCOMPLETE[says]})
+    with pytest.raises(CheckpointError, match=f"{says}.*--unfinished"):
+        read(source)
+    carry(source, tmp_path / "out", unfinished=True, trust=True)
+    assert files(tmp_path / "out") == files(source)
 
 
 def test_hidden_and_excluded_files_stay_at_the_donor(tmp_path):
@@ -167,7 +168,7 @@ def test_a_link_to_a_folder_of_weights_is_followed(tmp_path):
     make(tmp_path, {"in/unet/model.safetensors": SAFE, "vae/model.safetensors": SAFE, "data/secret": b""})
     for name in ("vae", "data"):
         (tmp_path / "in" / name).symlink_to(tmp_path / name)
-    assert carry(tmp_path / "in", tmp_path / "out")["skipped"] == ["data/"]
+    assert carry(tmp_path / "in", tmp_path / "out")["skipped"] == ["data"]
     assert files(tmp_path / "out")["vae/model.safetensors"] == SAFE
 
 
@@ -187,7 +188,7 @@ def test_a_model_never_arrives_without_the_code_that_its_auto_map_names(tmp_path
     with pytest.raises(CheckpointError, match=": layers.py, modeling.py, words.py. .*fetch with --trust"):
         carry(source, tmp_path / "out")
     with pytest.raises(CheckpointError, match="auto_map of .*config.json needs layers.py.*Exclude less"):
-        read_checkpoint(source, exclude=["layers.py"])
+        read(source, exclude=["layers.py"])
     carry(source, tmp_path / "out", trust=True, exclude=["elsewhere.py"])
     assert files(tmp_path / "out").keys() == CUSTOM.keys() - {"elsewhere.py"}
 
@@ -195,14 +196,12 @@ def test_a_model_never_arrives_without_the_code_that_its_auto_map_names(tmp_path
 def test_code_that_the_donor_lacks_is_done_without_only_on_request_or_in_a_backup(backup):
     source = make(backup.run, {path: held for path, held in CUSTOM.items() if path != "words.py"})
     with pytest.raises(CheckpointError, match="needs words.py, but the folder lacks it.*--exclude words.py"):
-        read_checkpoint(source)
-    assert "modeling.py" in read_checkpoint(source, exclude=["words.py"]).files and backup.look() == ""
+        read(source)
+    assert "modeling.py" in read(source, exclude=["words.py"]).held and backup.look() == ""
 
 
 def test_a_donor_cannot_pass_a_pickle_off_as_data(donor, tmp_path):
-    evil = torch.frombuffer(bytearray(saved(torch.save, RunsCode(tmp_path / "ran"))), dtype=torch.uint8)
-    layout = Layout(folder=True, shards={}, files={"model.pt": Entry(Kind.DATA, len(evil))})
-    Offering(donor).publish(Checkpoint(layout, {}, {"model.pt": [evil]}))
+    claim(donor, {"model.pt": saved(torch.save, RunsCode(tmp_path / "ran"))})
     with pytest.raises(CheckpointError, match="as if it were data: model.pt"):
         run_fetch([donor.ticket], tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -241,8 +240,7 @@ def test_pickles_in_a_row_and_odd_module_names_are_pickles_too():
 
 
 def test_a_safetensors_file_is_not_written_under_a_pickles_name(donor, tmp_path):
-    layout = Layout(folder=True, shards={"model.bin": None}, files={"model.bin": Entry(Kind.SAFETENSORS, 99)})
-    Offering(donor).publish(Checkpoint(layout, WEIGHTS, {}))
+    claim(donor, {"model.bin": SAFE}, {"model.bin": Kind.SAFETENSORS})
     for output in ("out", "out.bin"):
         with pytest.raises(CheckpointError, match="model.bin.*--trust"):
             run_fetch([donor.ticket], tmp_path / output)

@@ -16,15 +16,14 @@ import torch
 
 from p2psync import LimitExceededError
 from p2psync._checkpoints import CheckpointError
-from p2psync._checkpoints.sink import moving
-from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._checkpoints.source.watch import Watcher
-from p2psync._cli import receiving
-from p2psync._cli.offering import Offering
+from p2psync._mirror import moving, receiving
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.source import Rules
+from p2psync._mirror.watch import Watcher
 from p2psync._node import api
 from p2psync._store.files.store import check_space
 from p2psync._wire.ticket import parse_ticket
-from tests.checkpoints.support import assert_equal, files, run_fetch
+from tests.checkpoints.support import assert_equal, files, read, run_fetch
 from tests.support import MIB, noise
 
 
@@ -108,12 +107,12 @@ def test_a_slow_receiver_keeps_its_checkpoint_and_unwanted_ones_are_freed(donor,
     offering, real = Offering(donor), api.Core.fetch
 
     def publish(step):
-        offering.publish(read_checkpoint(save_as_trainer(tmp_path / "run", step)), step)
+        offering.publish(read(save_as_trainer(tmp_path / "run", step)), step)
         offering.sweep()
 
     def fetch(core, request):
         got = real(core, request)
-        if request.name == "p2psync.others":
+        if request.name == "p2psync.values":
             for step in range(2, 6):
                 publish(step)
         return got
@@ -133,7 +132,7 @@ def test_the_offered_step_falls_only_when_the_run_starts_over(donor, tmp_path, g
         torch.save(noise(1.5 + number / 10), path)
         assert offering.overwritten() == ["model.pt"] * bool(number)
         offering.announce_absence("it is being saved")
-        assert offering.publish(read_checkpoint(path, share=0), step) == expected
+        assert offering.publish(read(path, share=0), step) == expected
 
 
 def test_follow_waits_for_a_first_checkpoint_moves_deltas_and_survives_a_restart(cli, tmp_path):
@@ -159,8 +158,6 @@ def test_follow_waits_for_a_first_checkpoint_moves_deltas_and_survives_a_restart
             assert json.loads(follower.stdout.readline())["wire_bytes"] < 0.1 * MIB
     server.kill()
     assert "out holds step 3, whole" in follower.communicate()[1] and follower.returncode == 1
-    with pytest.raises(CheckpointError, match="exists"):
-        run_fetch([ticket], tmp_path / "out")
 
 
 def test_follow_keeps_a_file_on_a_programs_newest_state(cli, donor, tmp_path):
@@ -201,17 +198,17 @@ def test_a_second_save_that_broke_off_is_refused_without_watch_too(run, marked):
     folder = save_as_trainer(run, 5, finish=marked).rename(run / "latest")
     make_older(folder.iterdir(), 20)
     (folder / "model.safetensors").touch()
-    read_checkpoint(folder)  # as after a copy
+    read(folder)  # as after a copy
     make_older(set(folder.iterdir()) - {folder / "model.safetensors"}, 3600)
     for served in (folder, run):
         with pytest.raises(CheckpointError, match="latest may be a mix of two saves.*touch"):
-            read_checkpoint(served)
+            read(served)
     (folder / ".gitattributes").touch()  # as after a slow download
-    read_checkpoint(folder)
+    read(folder)
     (folder / ".gitattributes").unlink()
     make_older(folder.iterdir(), 3600)
     safetensors.torch.save_file({"w": torch.ones(1)}, folder / "model.fp16.safetensors")  # an export
-    read_checkpoint(folder)
+    read(folder)
 
 
 @pytest.mark.parametrize("pause", [0, 3600])
@@ -313,10 +310,10 @@ def test_what_is_one_checkpoint(run, backup, saved, offered):
 def test_a_file_from_the_future_does_not_outrank_the_saves_to_come(run, backup):
     save(run, step_1=1)
     make_older([run / "step_1.pt"], -(10**9))
-    watcher = Watcher(run, [], 0.5)
+    watcher = Watcher(run, Rules())
     assert watcher.poll(lambda: time.time() - 9, id) is None and watcher.poll(time.time, id)
     save(run, step_2=2)
-    assert watcher.poll(time.time, id).layout.origin.name == "step_2.pt"
+    assert watcher.poll(time.time, id).origin.name == "step_2.pt"
 
 
 def test_a_job_that_starts_from_nothing_never_destroys_the_furthest_checkpoint(run, backup):
@@ -457,7 +454,7 @@ def test_a_follower_that_is_killed_anywhere_in_a_swap_loses_nothing(run, backup,
     def mortal(real):
         def call(*arguments, **options):
             nonlocal countdown
-            in_sink = sys._getframe(1).f_globals["__name__"].startswith(("p2psync._checkpoints.sink", "pathlib"))
+            in_sink = sys._getframe(1).f_globals["__name__"].startswith(("p2psync._mirror", "pathlib"))
             if in_sink and (countdown := countdown - 1) == -1:
                 raise KeyboardInterrupt
             return real(*arguments, **options)

@@ -68,7 +68,7 @@ def test_a_follower_has_been_served_only_while_it_holds_the_newest(donor, make_n
     donor.publish({"step": 1})
     with handover.receipts(receiver, offer := handover.wait_for_offer(receiver), follow=True) as confirm:
         assert not delivery.is_complete
-        confirm([receiver.fetch(offer)])
+        confirm(bytes.fromhex(receiver.fetch(offer).version))
         assert delivery.is_complete
         donor.publish({"step": 2})
         assert not delivery.is_complete

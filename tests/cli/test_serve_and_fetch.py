@@ -6,24 +6,24 @@ import re
 import resource
 import signal
 import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 from p2psync import Node
-from p2psync._checkpoints.layout import LAYOUT, OTHERS
-from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._cli.offering import Offering
+from p2psync._mirror.layout import Layout
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.output import Output
 from p2psync._node import api
 from p2psync._store.files.snapshot import FileSnapshot
 from p2psync._wire.address import Address
 from p2psync._wire.ticket import parse_ticket
-from tests.checkpoints.support import carry, claim, run_fetch
+from tests.checkpoints.support import carry, claim, read, run_fetch, update
 from tests.net.support import RunningRelay
 from tests.support import MIB, holding_port, noise, once, rewrite, wait_until
 
@@ -62,9 +62,10 @@ def test_a_file_arrives_byte_for_byte_and_nothing_else_remains(cli, weights, tmp
     assert filecmp.cmp(weights, tmp_path / "new/out.safetensors", shallow=False)
     result = json.loads(done.stdout)
     assert list(result) == [
-        *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "path", "skipped")
+        *("output", "step", "version", "total_bytes", "wire_bytes", "reused_bytes", "seconds", "path", "skipped"),
+        *("files", "changed", "deleted"),
     ]
-    assert result["total_bytes"] == 40_000_028
+    assert result["total_bytes"] == weights.stat().st_size
     assert result["wire_bytes"] > 0.8 * result["total_bytes"]  # it may have been compressed
 
     server.terminate()
@@ -142,7 +143,7 @@ def test_a_wrong_name_gets_one_message_and_leaves_nothing(cli, donor, tmp_path):
 
 
 def test_a_lossy_conversion_is_refused_from_the_layout_alone(cli, donor, weights, tmp_path):
-    Offering(donor).publish(read_checkpoint(weights))
+    Offering(donor).publish(read(weights))
     donor.unpublish()
     assert "would lose the metadata epoch" in cli.fails("fetch", donor.ticket, "-o", "out.pt")
     assert os.listdir(tmp_path) == [weights.name]
@@ -153,7 +154,7 @@ def test_a_stopped_fetch_leaves_the_old_output_and_resumes_from_a_new_donor(cli,
     output = tmp_path / "out.safetensors"
     output.write_text("old")
     with Node(listen="127.0.0.1:0", upload_limit=2_000_000) as slow:
-        Offering(slow).publish(read_checkpoint(weights))
+        Offering(slow).publish(read(weights))
         process = cli.start("fetch", slow.ticket, "-o", output, "--force")
         for line in process.stderr:
             if re.search(r"downloading: .* of 40.0 MB \([1-9]\d%\), .*B/s, ETA \d+:\d\d, from \w+", line):
@@ -167,7 +168,7 @@ def test_a_stopped_fetch_leaves_the_old_output_and_resumes_from_a_new_donor(cli,
     assert output.read_text() == "old"
 
     with Node(listen="127.0.0.1:0") as restarted:
-        Offering(restarted).publish(read_checkpoint(weights))
+        Offering(restarted).publish(read(weights))
         result = json.loads(cli.run("fetch", restarted.ticket, "-o", output, "--force", "--json").stdout)
     assert 0 < result["reused_bytes"] < result["total_bytes"]
     assert filecmp.cmp(weights, output, shallow=False)
@@ -195,7 +196,7 @@ def test_a_failed_write_leaves_the_old_output(cli, donor, tmp_path):
 
 def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor, tmp_path):
     def offer(name):
-        claim(donor, {"w": torch.ones(1)}, {name: np.ones(3, np.uint8)}, skipped=["\x1b[2J"])
+        claim(donor, {"model.gguf": b"GGUF", name: b"123"}, skipped=["\x1b[2J"])
 
     offer("../../../escape.json")
     assert "outside the output folder" in cli.fails("fetch", donor.ticket, "-o", "out")
@@ -205,16 +206,20 @@ def test_a_peers_names_stay_inside_the_output_and_its_code_stays_out(cli, donor,
     done = cli.run("fetch", donor.ticket, "-o", "out")
     assert "only --trust writes: sitecustomize.py" in done.stderr
     assert r"not written: \x1b[2J" in done.stderr
-    assert os.listdir(tmp_path / "out") == ["model.bin"]
+    assert os.listdir(tmp_path / "out") == ["model.gguf"]
 
 
-def publish_number(node, number):
-    claim(node, torch.tensor(number), {"optimizer.pt": torch.tensor(number)})
+def publish_number(node, number, step=0):
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_file({"w": torch.tensor(number)}, Path(folder, "model.safetensors"))
+        torch.save(torch.tensor(number), Path(folder, "optimizer.pt"))
+        Offering(node).publish(read(Path(folder)), step)
 
 
 def fetch_numbers(tickets, folder):
     run_fetch(tickets, folder / "out")
-    return [torch.load(folder / "out" / name).item() for name in ("model.bin", "optimizer.pt")]
+    weights = safetensors.torch.load_file(folder / "out/model.safetensors")
+    return [weights["w"].item(), torch.load(folder / "out/optimizer.pt").item()]
 
 
 def after_fetching(monkeypatch, wanted, action):
@@ -232,7 +237,7 @@ def after_fetching(monkeypatch, wanted, action):
 
 def test_parts_of_two_checkpoints_are_never_mixed(donor, tmp_path, monkeypatch):
     publish_number(donor, 1)
-    after_fetching(monkeypatch, OTHERS, lambda: publish_number(donor, 2))
+    after_fetching(monkeypatch, "p2psync.values", lambda: (donor.unpublish("p2psync.files"), publish_number(donor, 2)))
     assert fetch_numbers([donor.ticket], tmp_path) == [2, 2]
 
 
@@ -244,7 +249,7 @@ def test_a_second_donor_cannot_slip_its_weights_into_the_first_ones_checkpoint(d
 
 def test_a_donor_may_leave_once_the_last_byte_is_here(donor, tmp_path, monkeypatch):
     publish_number(donor, 1)
-    after_fetching(monkeypatch, "default", donor.close)
+    after_fetching(monkeypatch, "p2psync.files", donor.close)
     assert fetch_numbers([donor.ticket], tmp_path) == [1, 1]
 
 
@@ -274,7 +279,7 @@ def test_a_serve_that_still_waits_for_its_relay_is_not_taken_for_a_program(cli, 
         cli.start("serve", weights, "--identity", "keys", "--listen", address, "--relay", slow_relay)
         with silent.accept()[0] as call:
             give_up = once(lambda now: "preparing its checkpoint" in now.phase, lambda: (silent.close(), call.close()))
-            assert "versions" in joiner.fetch(ticket, name=LAYOUT, progress=give_up).state
+            assert Layout.decode(joiner.fetch(ticket, name="p2psync.layout", progress=give_up).state).version
     assert give_up.fired
 
 
@@ -308,14 +313,14 @@ def test_network_failures_get_one_message_and_leave_nothing(cli, weights, tmp_pa
 
 def test_a_seeding_fetch_is_a_mirror_for_later_receivers(cli, make_node, tmp_path):
     torch.save(state := {"w": noise(24)}, tmp_path / "in.pt")
-    Offering(donor := make_node(upload_limit=8e6)).publish(read_checkpoint(tmp_path / "in.pt"))
+    Offering(donor := make_node(upload_limit=8e6)).publish(read(tmp_path / "in.pt"))
     mirror, line = cli.serve(donor.ticket, "-o", "mirror.pt", "--seed", "--json", command="fetch")
     assert json.loads(line)["total_bytes"] == 24 * MIB
-    got = make_node().fetch(donor.ticket)
-    assert_equal(got.state, state)
-    assert got.report.sources[0].wire_bytes < 20 * MIB
+    got = update(make_node(), [donor.ticket], Output(tmp_path / "later.pt"), trust=False)
+    assert_equal(torch.load(tmp_path / "later.pt"), state)
+    assert got.reports[0].sources[0].wire_bytes < 20 * MIB
     mirror.terminate()
-    assert mirror.wait() == 0 and sorted(os.listdir(tmp_path)) == ["in.pt", "mirror.pt"]
+    assert mirror.wait() == 0 and sorted(os.listdir(tmp_path)) == ["in.pt", "later.pt", "mirror.pt"]
 
 
 def test_a_download_limit_reaches_the_node(cli, donor):

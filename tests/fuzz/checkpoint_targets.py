@@ -6,32 +6,35 @@ import itertools
 import json
 import os
 import pickle
-import types
-import zipfile
 from io import BytesIO
 from pathlib import Path
 from unittest import mock
 
 import safetensors.torch
 import torch
+import zstandard
 
 from p2psync import SyncError
-from p2psync._checkpoints import CheckpointError
-from p2psync._checkpoints.formats import pieces, safetensors_file, sniff, torch_file
-from p2psync._checkpoints.layout import Entry, Kind, Layout, Origin
-from p2psync._checkpoints.sink import keeping
-from p2psync._checkpoints.sink.choice import Wanted, Wish, choose
-from p2psync._checkpoints.sink.output import Output
-from p2psync._checkpoints.sink.targets import Target
+from p2psync._checkpoints import CheckpointError, keeping
+from p2psync._checkpoints.contents import Contents, Kind, Origin
+from p2psync._checkpoints.formats import sniff, tensors, torch_outline
+from p2psync._checkpoints.formats.pieces import Piece
+from p2psync._checkpoints.formats.targets import Target, Wanted
 from p2psync._checkpoints.source import memory
 from p2psync._checkpoints.source.lookout import Lookout, Memory
-from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._checkpoints.source.saves import Stamp, find_saves
 from p2psync._checkpoints.source.suspicion import judge
-from p2psync._cli.receiving import Contents
 from p2psync._format import manifest
-from p2psync._packing import pack, unpack_map
+from p2psync._format.dtypes import BY_NAME
+from p2psync._mirror.choice import Wish, choose
+from p2psync._mirror.layout import Layout
+from p2psync._mirror.listing import FILE, LINK, Entry, parent
+from p2psync._mirror.listing import FOLDER as DIRECTORY
+from p2psync._mirror.output import Output
+from p2psync._mirror.source import read_source
+from p2psync._mirror.work import read_journal
 from p2psync._store.files import hash_cache
+from p2psync._store.files.held import HeldFile
 from tests.fuzz.targets import FOLDER, KEY, TARGETS, _manifest_of, target
 from tests.fuzz.targets import Target as FuzzTarget
 
@@ -68,47 +71,68 @@ def _read(name, data):
     for path, contents in {name: data, **({} if folder.exists() else _FOLDERS[name][1])}.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(contents)
-    return read_checkpoint(folder)
+    return read_source(folder)
 
 
 for _name, (_seed, _) in _FOLDERS.items():
     TARGETS[f"file:{Path(_name).name}"] = FuzzTarget(functools.partial(_read, _name), [_seed], REFUSALS)
 
 
-@target(_saved(torch.eye(3)), errors=(zipfile.BadZipFile,))
-def archive_directories(data):
-    """As read from an earlier output, and from a file that travels as its bytes."""
-    assert b"".join(data[span.start : span.stop] for span in pieces.cut(BytesIO(data), len(data))) == data
-    torch_file.records(BytesIO(data))
+def _legacy(state):
+    torch.save(state, file := BytesIO(), _use_new_zipfile_serialization=False)
+    return file.getvalue()
 
 
-def _as_lists(value):
-    if isinstance(value, dict):
-        return {key: _as_lists(item) for key, item in value.items()}
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+_STATE = {"w": torch.eye(3), "t": [torch.ones(2, 3).T, torch.nn.Parameter(torch.ones(2).half())], "p": Path("a")}
+
+
+@target(_saved(_STATE), _SAFETENSORS)
+def pieces_of_files(data):
+    for name in ("model.pt", "model.safetensors"):
+        cut = tensors.pieces_of(name, HeldFile.in_memory(memoryview(bytearray(data))))
+        assert sum(piece.size for piece in cut) == len(data)
+        assert all(piece.size > 0 and not piece.size % BY_NAME[piece.dtype].itemsize for piece in cut)
+
+
+@target(_legacy(_STATE).removeprefix(torch_outline.LEGACY), errors=(ValueError,))
+def outlines_of_pickles(data):
+    """In the older format, where no checksum keeps a damaged pickle from being read."""
+    list(
+        tensors.named(torch_outline.read(HeldFile.in_memory(memoryview(bytearray(torch_outline.LEGACY + data)))).state)
+    )
+
+
+def _unpacked(**fields):
+    listing = {"": Entry(DIRECTORY, 0o755), "d": Entry(DIRECTORY, 0o700), "d/e.py": Entry(FILE, 0o644, 1)}
+    listing |= {"l": Entry(LINK, 0o777, target="d"), "model.pt": Entry(FILE, 0o600, 1 << 16, 5, "d/e.py")}
+    cut = {"model.pt": [Piece(1 << 15), Piece(1 << 15, "float32", "w")]}
+    layout = Layout(listing=listing, pieces=cut, digests=[KEY, KEY], version=KEY, **fields)
+    return zstandard.decompress(layout.encode()[1:])
 
 
 @target(
-    pack(Layout(folder=True, files={"d/e": Entry(Kind.CODE, 1)}, origin=Origin(only_file="d/e")).to_state()),
-    pack({**_read("config.json", b"{}").layout.to_state(), "versions": {"default": KEY}, "mark": KEY}),
+    _unpacked(origin=Origin(only_file="model.pt")),
+    _unpacked(contents=Contents({"model.pt": Kind.TORCH}, frozenset(["model.pt"]), ("model.pt",), ("a",))),
 )
-def checkpoint_layouts(data):
-    try:
-        fields = _as_lists(unpack_map(data))
-    except ValueError:
-        return
-    layout = Contents.of(types.SimpleNamespace(state=fields, step=0)).layout
-    paths = list(layout.files)
+def layouts(data):
+    layout = Layout.decode(Layout().encode()[:1] + zstandard.compress(data))
+    listings = [layout.listing]
     for name, trust in itertools.product(["out", "out.pt", "out.safetensors"], [False, True]):
         with contextlib.suppress(CheckpointError):
-            paths += choose(layout, Wish(Path(name), trust)).paths
-    assert all(Path("/out", path).resolve().is_relative_to("/out") for path in paths)
+            listings.append(choose(layout, Wish(Path(name), trust)).listing)
+    for listing in listings:
+        assert all(os.path.normpath(f"/out/{path}") == f"/out/{path}" for path in listing if path)
+        assert all(listing[parent(path)].kind is DIRECTORY for path in listing if "" in listing)
 
 
-@target(b'{"__metadata__":{"a":"b"},"w":{"dtype":"F32","shape":[3,3],"data_offsets":[0,36]}}')
-def safetensors_headers(data):
-    safetensors_file.metadata(data)
-    safetensors_file.lay_out({"w": torch.eye(3)}, data)
+@target(Layout(unavailable="later").encode())
+def compressed_layouts(data):
+    Layout.decode(data)
+
+
+@target(b'{"version": 1, "remove": ["a/b", "c"]}', errors=REFUSALS)
+def journals_of_a_merge(data):
+    assert all(os.path.normpath(f"/out/{path}") == f"/out/{path}" for path in read_journal(data, Path("journal")))
 
 
 @target(pickle.dumps([Path("a")], 0), pickle.dumps({"a": b"b"}, 4), b"PK\x05\x06".ljust(22, b"\0"))
@@ -119,9 +143,9 @@ def sniffed_files(data):
 @target(*map(_manifest_of, [{"w": torch.eye(3), "b": torch.ones(2).half()}, [torch.ones(5).byte(), torch.ones(2)]]))
 def states_as_files(data):
     skeleton = manifest.parse(data).skeleton
-    for kind in Kind:
+    for kind in (Kind.SAFETENSORS, Kind.TORCH):
         with contextlib.suppress(*REFUSALS):
-            Target("file", Wanted(kind, lambda whole: whole), skeleton)
+            Target(Wanted(kind, lambda whole: whole), skeleton)
 
 
 @target(bytes(hash_cache.KEY_BYTES) + KEY)
@@ -149,10 +173,10 @@ _copy = [Origin(), "contents", _stamps, "1-step-5.pt"]
     errors=REFUSALS,
 )
 def records_of_a_follow(data):
-    (output := Output(_followed, replace=False, follow=True))._record.parent.mkdir(exist_ok=True)
-    output._record.write_bytes(data)
+    (output := Output(_followed, replace=False, follow=True)).work.record.parent.mkdir(exist_ok=True)
+    output.work.record.write_bytes(data)
     keeping.worth_keeping(output.kept)
-    output.check([""])
+    output.check(listing := {_followed.name: Entry(FILE, 0)}, output.look(listing), list(listing), ())
 
 
 def _look(lookout, paths):

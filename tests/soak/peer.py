@@ -17,7 +17,6 @@ import pytest
 
 import p2psync
 from p2psync._checkpoints import CheckpointError
-from p2psync._checkpoints.layout import LAYOUT
 from p2psync._errors import shortage
 from p2psync._node.blocking import open_preparing
 from p2psync._store.disk_cache import DiskCache
@@ -51,7 +50,7 @@ class Peer:
         self._interrupts = Interrupts()
         options |= {"stall_timeout": STALL_S, "upload_limit": UPLOAD_LIMIT, "pinned_limit": PINNED_LIMIT}
         self._preparation = contextlib.ExitStack()  # as in `serve`, for when it comes back as the donor of a folder
-        self.node = open_preparing(options, LAYOUT, "preparing its checkpoint", self._preparation)
+        self.node = open_preparing(options, "p2psync.layout", "preparing its checkpoint", self._preparation)
         own, self.node._engine.network.local._own = self.node._engine.network.local._own, []
         return self.node.ticket, own and own[0]
 

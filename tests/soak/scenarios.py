@@ -12,16 +12,14 @@ import torch.distributed as dist
 
 import p2psync
 import p2psync.distributed
-from p2psync._checkpoints.sink.choice import Wish
-from p2psync._checkpoints.sink.output import Output
-from p2psync._checkpoints.source.read import read_checkpoint
-from p2psync._cli.offering import Offering
-from p2psync._cli.receiving import Receiver
 from p2psync._delivery.layouts import ShardLayout
 from p2psync._delivery.plan import Overwrite
 from p2psync._delivery.writes import plan_writes
 from p2psync._format.manifest import Divisible
+from p2psync._mirror.offering import Offering
+from p2psync._mirror.output import Output
 from p2psync._node import api
+from tests.checkpoints.support import read, update
 from tests.soak.states import KIB, are_equal, copied, state_at, step_of
 
 
@@ -206,17 +204,15 @@ class Folder(Fetch):
         (source / "optimizer.pt").write_bytes(saved.getvalue())
         (source / "model.safetensors").write_bytes(safetensors.torch.save(state))
         (source / "config.json").write_text(f'{{"step": {step}}}')
-        checkpoint = read_checkpoint(source, share=0)
+        checkpoint = read(source, share=0)
         assert checkpoint.is_on_disk
         self.offering.publish(checkpoint, step)
         self.offering.sweep()
         shutil.rmtree(source, ignore_errors=True)  # as a trainer deletes its old checkpoints
 
     def receive(self, tickets, rng, last, timeout):
-        output, request = Output(self.folder / "copy", replace=True), api.Request(peers=tickets, timeout=timeout)
-        with output.claimed():
-            written = Receiver(self.node, request, output, Wish(output.path, rng.random() < 0.5), None).once()
-        yield written.parts[-1].step
+        output = Output(self.folder / "copy", replace=True)
+        yield update(self.node, tickets, output, trust=rng.random() < 0.5, timeout=timeout).step
 
     def holds(self):
         if not (copy := self.folder / "copy").exists():

@@ -1,33 +1,72 @@
-"""A file that travels as its bytes does so in pieces, cut so that a tensor in it keeps its chunks when it moves."""
+"""A large file travels in pieces, cut so that a tensor keeps its dtype, and keeps its chunks when it moves."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import itertools
-import zipfile
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import torch
-
-from p2psync._checkpoints.formats import torch_file
+from p2psync._checkpoints.formats.stored import Stored
+from p2psync._format.dtypes import BY_NAME, QUANTIZED
 from p2psync._format.manifest import LARGE_TENSOR_BYTES
-from p2psync._store.files.held import HeldFile
+
+BYTES = "uint8"
+DTYPES = frozenset(BY_NAME) - frozenset(QUANTIZED)
+# Enough to tell the tensors of one file apart.
+_NAME_CHARACTERS = 200
 
 
-def cut(file: BinaryIO, size: int) -> list[range]:
-    """Each large member of a zip archive is a piece, and so is what lies between two."""
-    edges = {0, size}
-    with contextlib.suppress(zipfile.BadZipFile):
-        for span in torch_file.records(file).values():
-            if len(span) >= LARGE_TENSOR_BYTES and span.start >= 0 and span.stop <= size:
-                edges |= {span.start, span.stop}
-    return list(itertools.starmap(range, itertools.pairwise(sorted(edges))))
+class Piece(NamedTuple):
+    size: int
+    dtype: str = BYTES
+    """It only guides the codec."""
+    name: str = ""
+    """Its first tensor's, by which it is found in another version of the file."""
 
 
-def lay_over(file: HeldFile, *, numbers: bool) -> list[torch.Tensor]:
-    """The dtype only guides the codec, which does better on `numbers` if it takes them for floats."""
-    view, pieces = file.view(), []
-    for span in cut(file.reader(), file.size):
-        wide = numbers and len(span) >= LARGE_TENSOR_BYTES and len(span) % 4 == 0
-        pieces.append(torch.frombuffer(view[span.start : span.stop], dtype=torch.float32 if wide else torch.uint8))
-    return pieces
+def cut(size: int, tensors: Sequence[Stored]) -> list[Piece]:
+    """Each large tensor is a piece, and so is a row of small ones, and what lies between. They fill the file."""
+    pieces, end = [], 0
+    for row in _rows(tensors):
+        start, stop = row[0].span.start, row[-1].span.stop
+        shares = collections.Counter[str]()
+        for tensor in row:
+            shares[tensor.dtype] += len(tensor.span)
+        dtype = shares.most_common(1)[0][0]
+        first = next(tensor for tensor in row if tensor.dtype == dtype)
+        if dtype in DTYPES:  # the piece must begin and end with a whole element
+            start += (first.span.start - start) % BY_NAME[dtype].itemsize
+            stop -= (stop - start) % BY_NAME[dtype].itemsize
+            pieces += [Piece(start - end), Piece(stop - start, dtype, row[0].name[-_NAME_CHARACTERS:])]
+            end = stop
+    return [piece for piece in (*pieces, Piece(size - end)) if piece.size]
+
+
+def _rows(tensors: Sequence[Stored]) -> Iterator[list[Stored]]:
+    """Of tensors that share their bytes, only the first counts."""
+    row, end = list[Stored](), 0
+    for tensor in tensors:
+        if tensor.span.start < end:
+            continue
+        if row and max(len(tensor.span), len(row[-1].span), tensor.span.start - end) >= LARGE_TENSOR_BYTES:
+            yield row
+            row = []
+        row.append(tensor)
+        end = tensor.span.stop
+    yield from [row] if row else []
+
+
+def spans_of(pieces: Sequence[Piece]) -> list[tuple[str, range]]:
+    bounds = itertools.pairwise(itertools.accumulate((piece.size for piece in pieces), initial=0))
+    return [(piece.name, range(*pair)) for piece, pair in zip(pieces, bounds, strict=True)]
+
+
+def find(wanted: Iterable[tuple[str, int]], old: Iterable[tuple[str, range]]) -> Iterator[int | None]:
+    """For each name and size, the offset at which an earlier version of a file probably has it."""
+    offsets: dict[tuple[str, int], collections.deque[int]] = collections.defaultdict(collections.deque)
+    for name, span in old:
+        offsets[name, len(span)].append(span.start)
+    for key in wanted:
+        found = offsets.get(key)
+        yield found.popleft() if found else None

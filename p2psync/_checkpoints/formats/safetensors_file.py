@@ -13,18 +13,15 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
-import torch
-
-from p2psync._checkpoints.layout import invalid
-from p2psync._format.slots import Slot
-from p2psync._format.torch_dtypes import DTYPES
-from p2psync._format.torch_values import signature
+from p2psync._checkpoints.formats.stored import Stored
+from p2psync._format.dtypes import BY_NAME
+from p2psync._format.slots import Slot, is_shape
+from p2psync._store.files.held import HeldFile
 from p2psync._text import printable
 
 _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
 _ALIGNMENT = 8  # of the data, so that a reader can map the widest dtype in place
-# By name, because older releases of torch lack some of them.
 _DTYPES = {
     "bool": "BOOL",
     "int8": "I8",
@@ -47,11 +44,9 @@ _DTYPES = {
     "float64": "F64",
     "complex64": "C64",
 }
-_BY_CODE = {code: DTYPES[name] for name, code in _DTYPES.items() if name in DTYPES}
+_BY_CODE = {code: name for name, code in _DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # as in the library
 _JSON_SPACE = b" \t\n\r"
-
-Dense = torch.Tensor | Slot
 
 
 def looks_like_one(head: bytes) -> bool:
@@ -81,101 +76,65 @@ def read_header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, range]]:
     return header, spans
 
 
-def lay_over(view: memoryview, header: bytes, spans: Mapping[str, range]) -> dict[str, torch.Tensor] | None:
-    """The tensors, of which no byte is read. None if torch lacks one of the dtypes. Raises `ValueError`."""
+def read(file: HeldFile) -> tuple[bytes, dict[str, Stored] | None]:
+    """Its header and its tensors, or None for those if torch lacks one of the dtypes. Raises `ValueError`."""
+    header, spans = read_header(file.reader(), file.size)
     entries, tensors = json.loads(header.decode()), {}
     try:
         for name, span in sorted(spans.items()):
             code, shape = entries[name]["dtype"], list(entries[name]["shape"])
             if (dtype := _BY_CODE.get(code)) is None:
-                return None
+                return header, None
             if code == "F4" and shape:
                 shape[-1] //= 2
-            if math.prod(shape) * dtype.itemsize != len(span):
+            if not is_shape(tuple(shape)) or math.prod(shape) * BY_NAME[dtype].itemsize != len(span):
                 raise ValueError(f"'{name}' has the wrong size")
-            flat = torch.frombuffer(view[span.start : span.stop], dtype=dtype) if span else torch.empty(0, dtype=dtype)
-            tensors[name] = flat.view(shape)
-    except (KeyError, TypeError, RuntimeError):
+            tensors[name] = Stored(name, dtype, tuple(shape), span)
+    except (KeyError, TypeError):
         raise ValueError("its header is invalid") from None
-    return tensors
+    return header, tensors
 
 
-def obstacle(state: object) -> str | None:
-    """Why a safetensors file cannot hold this state or skeleton, if it cannot."""
-    if not isinstance(state, Mapping):
-        return "it is a single value" if isinstance(state, Dense) else f"it is a {type(state).__name__}"
-    for name, value in state.items():
+def metadata(header: bytes) -> list[str]:
+    """The keys, in a header that `read_header` has passed."""
+    found = json.loads(header.decode()).get(_METADATA)
+    return list(found) if isinstance(found, dict) else []
+
+
+def obstacle(skeleton: object) -> str | None:
+    """Why a safetensors file cannot hold this state, if it cannot."""
+    if not isinstance(skeleton, Mapping):
+        return "it is a single value" if isinstance(skeleton, Slot) else f"it is a {type(skeleton).__name__}"
+    for name, value in skeleton.items():
         if not isinstance(name, str) or name == _METADATA:
             return f"it has the key {printable(repr(name))}"
-        if not isinstance(value, Dense):
+        if not isinstance(value, Slot):
             return f"'{printable(name)}' is of type {type(value).__name__}"
-        if (kind := value.kind if isinstance(value, Slot) else signature(value)[0]) != "tensor":
+        if (kind := value.kind) != "tensor":
             return f"'{printable(name)}' is {'sparse' if kind.startswith('sparse') else f'of the kind {kind}'}"
-        if _dtype_name(value) is None:
+        if str(value.dtype) not in _DTYPES:
             return f"'{printable(name)}' has the dtype {value.dtype}"
     return None
 
 
-def metadata(header: bytes) -> dict[str, str]:
-    return _parse(header).get(_METADATA) or {}
-
-
-def lay_out(tensors: Mapping[str, Dense], header: bytes | None = None) -> tuple[bytes, dict[str, int], int]:
-    """What a file begins with, each tensor's offset, and its size. A peer's header must describe exactly these."""
-    if header is None:
-        # Widest first, which leaves every tensor aligned. Older releases of transformers insist on the format.
-        names = sorted(tensors, key=lambda name: -_itemsize(tensors[name]))
-        header = json.dumps({_METADATA: {"format": "pt"}, **_entries(tensors, names)}, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % _ALIGNMENT)
-    else:
-        names = _order_in(header, tensors)
+def lay_out(tensors: Mapping[str, Slot]) -> tuple[bytes, dict[str, int], int]:
+    """What a file begins with, each tensor's offset, and its size."""
+    # Widest first, which leaves every tensor aligned. Older releases of transformers insist on the format.
+    names = sorted(tensors, key=lambda name: -BY_NAME[str(tensors[name].dtype)].itemsize)
+    header = json.dumps({_METADATA: {"format": "pt"}, **_entries(tensors, names)}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _ALIGNMENT)
     head = _LENGTH.pack(len(header)) + header
     *offsets, size = itertools.accumulate((tensors[name].nbytes for name in names), initial=len(head))
     return head, dict(zip(names, offsets, strict=True)), size
 
 
-def _itemsize(tensor: Dense) -> int:
-    return tensor.dtype.itemsize
-
-
-def _dtype_name(tensor: Dense) -> str | None:
-    return _DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-
-
-def _entries(tensors: Mapping[str, Dense], names: Iterable[str]) -> dict[str, Any]:
+def _entries(tensors: Mapping[str, Slot], names: Iterable[str]) -> dict[str, Any]:
     entries, offset = {}, 0
     for name in names:
         tensor = tensors[name]
-        dtype, shape = _dtype_name(tensor), list(tensor.shape)
+        dtype, shape = _DTYPES[str(tensor.dtype)], list(tensor.shape)
         if dtype == "F4" and shape:
             shape[-1] *= 2  # torch counts pairs
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
         offset += tensor.nbytes
     return entries
-
-
-def _parse(header: bytes) -> dict[str, Any]:
-    try:
-        parsed = json.loads(header.decode())
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict) or not isinstance(parsed.get(_METADATA) or {}, dict):
-        raise invalid("a safetensors header is malformed")
-    return parsed
-
-
-def _order_in(header: bytes, tensors: Mapping[str, Dense]) -> list[str]:
-    claimed = _parse(header)
-    claimed.pop(_METADATA, None)
-    try:
-        names = sorted(claimed, key=lambda name: claimed[name]["data_offsets"])
-        matches = claimed.keys() == tensors.keys() and all(
-            claimed[name][field] == value
-            for name, entry in _entries(tensors, names).items()
-            for field, value in entry.items()
-        )
-    except (KeyError, TypeError):
-        matches = False
-    if not matches:
-        raise invalid("a safetensors header does not match its tensors")
-    return names

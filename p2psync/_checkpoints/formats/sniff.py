@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickletools
 import re
@@ -9,7 +10,8 @@ import zipfile
 from typing import BinaryIO
 
 from p2psync._checkpoints import names
-from p2psync._checkpoints.layout import Kind
+from p2psync._checkpoints.contents import Kind
+from p2psync._checkpoints.formats import safetensors_file
 
 ZIP = b"PK\x03\x04"
 # A script with its interpreter, ELF and Mach-O.
@@ -36,6 +38,15 @@ def kind_of(path: str, file: BinaryIO) -> Kind:
         return _kind_of_archive(path, file)
     oldest_torch = head[257:262] == b"ustar" and names.is_torch_weights(path)  # a tar of pickles
     return Kind.PICKLE if names.is_pickle(path) or oldest_torch or _is_pickle(file) else Kind.DATA
+
+
+def needs_trust(path: str, file: BinaryIO) -> bool:
+    """The length that a safetensors file begins with may look like a pickle's first instructions."""
+    if names.format_of(path) is names.Format.SAFETENSORS:
+        with contextlib.suppress(ValueError):
+            safetensors_file.read_header(file, file.seek(0, os.SEEK_END))
+            return False
+    return kind_of(path, file).needs_trust
 
 
 def _kind_of_archive(path: str, file: BinaryIO) -> Kind:

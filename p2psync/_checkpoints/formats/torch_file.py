@@ -1,54 +1,35 @@
-"""One `torch.save` file: a zip archive of a pickle and the storages that it names. Only its values travel."""
+"""One `torch.save` file: a zip archive of a pickle and the storages that it names. This needs torch."""
 
 from __future__ import annotations
 
-import contextlib
+import mmap
 import os
 import pickle
-import struct
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from torch import _weights_only_unpickler
 
+from p2psync._checkpoints.contents import invalid
+from p2psync._format import tree
+from p2psync._format.slots import Slot
+from p2psync._format.torch_dtypes import as_torch
+from p2psync._format.torch_values import dress
 from p2psync._staging.pool import check_memory
-from p2psync._store.files.held import HeldFile
+from p2psync._store.disk_store import MAP_NORESERVE
+from p2psync._store.files.held import HeldFile, address_of
 from p2psync._store.files.store import StagedFile
+from p2psync._text import printable
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and of the extra field
 _ALIGNMENT = 64
 # Before each storage, for a header with a name and 64-bit sizes.
 _HEADER_ROOM = 128
 _READ_BYTES = 4 << 20
-MAX_PICKLE_BYTES = 64 << 20
-
-
-def records(file: BinaryIO) -> dict[str, range]:
-    """Where each member of a zip archive lies, in order. Raises `zipfile.BadZipFile`. No member is read."""
-    found = {}
-    try:
-        with zipfile.ZipFile(file) as archive:
-            for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
-                file.seek(member.header_offset)
-                start = file.tell() + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-                found[member.filename] = range(start, start + member.compress_size)
-    except (struct.error, ValueError, OverflowError, NotImplementedError, OSError) as error:
-        raise zipfile.BadZipFile(error) from None
-    return found
-
-
-def pickle_of(file: HeldFile) -> bytes:
-    """The start of an archive's pickle, to be searched and never loaded. Nothing if it is no archive."""
-    with contextlib.suppress(zipfile.BadZipFile):
-        for name, span in records(file.reader()).items() if file.read(0, 2) == b"PK" else ():
-            if name.endswith("/data.pkl"):
-                return file.read(span.start, min(len(span), MAX_PICKLE_BYTES))
-    return b""
 
 
 def read(file: HeldFile) -> Any:
@@ -91,7 +72,34 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
     return offsets, end
 
 
-def finish(file: StagedFile, state: object, in_place: Mapping[int, int]) -> None:
+def write(file: StagedFile, skeleton: Any, offsets: Mapping[int, int], loose: Callable[[Slot], Any]) -> None:
+    """Finish a file that holds the blobs of dense tensors at these offsets. `loose` builds the other values."""
+    # Never read: it only gives each tensor an address, by which its storage is known to be in its place.
+    view = memoryview(mmap.mmap(-1, file.size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE))
+    dense: dict[int, torch.Tensor] = {}
+    built: dict[Slot, Any] = {}
+
+    def build(slot: Slot) -> Any:
+        if slot.kind != "tensor" or (offset := offsets.get(blob := slot.blobs[0])) is None:
+            return loose(slot)
+        if blob not in dense:
+            flat = torch.frombuffer(view[offset : offset + slot.nbytes], dtype=as_torch(slot.dtype))
+            dense[blob] = flat.resize_(slot.shape)
+        return dress(slot, dense[blob].detach())
+
+    def value(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, Slot) and leaf not in built:
+            try:
+                built[leaf] = build(leaf)
+            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+                raise invalid(f"it has an invalid {leaf.kind} ({printable(error)})") from None
+        return built[leaf] if isinstance(leaf, Slot) else leaf
+
+    state = tree.map_leaves(skeleton, value, share=True)
+    _finish(file, state, {address_of(view) + offset: offset for offset in offsets.values()})
+
+
+def _finish(file: StagedFile, state: object, in_place: Mapping[int, int]) -> None:
     """Make an archive around the storages that the file holds. `in_place` has their offsets by their addresses."""
     collected = _Records()
     torch.serialization._save(state, collected, pickle, torch.serialization.DEFAULT_PROTOCOL, True)
@@ -101,7 +109,7 @@ def finish(file: StagedFile, state: object, in_place: Mapping[int, int]) -> None
         if not isinstance(data, bytes) and data.data_ptr() in in_place
     )
     rest = {"version": b"3\n", **collected}
-    with file.explaining(), open(file.fd, "r+b", closefd=False) as out:
+    with file.opened() as fd, open(fd, "r+b", closefd=False) as out:
         out.seek(0)
         archive = zipfile.ZipFile(out, "w")
         archive.writestr(_member("byteorder"), "little")

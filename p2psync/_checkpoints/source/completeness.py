@@ -10,8 +10,8 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping
 
 from p2psync._checkpoints import CheckpointError, names
-from p2psync._checkpoints.formats import torch_file
-from p2psync._checkpoints.layout import Kind
+from p2psync._checkpoints.contents import Kind
+from p2psync._checkpoints.formats import torch_outline
 from p2psync._checkpoints.source.examine import Examined, Unusable
 from p2psync._checkpoints.source.folder import Folder
 from p2psync._text import printable
@@ -47,7 +47,7 @@ class Completeness:
             if names.is_index(path):
                 self._check_index(path)
             elif name == ".metadata":
-                found = _DCP_FILE.findall(self._folder.files[path].read(0, torch_file.MAX_PICKLE_BYTES))
+                found = _DCP_FILE.findall(self._folder.files[path].read(0, torch_outline.MAX_PICKLE_BYTES))
                 self._require(path, {posixpath.join(directory, file.decode()) for file in found}, filled=True)
             elif name.endswith("config.json"):
                 self._check_auto_map(path)
@@ -95,7 +95,7 @@ class Completeness:
             return not (directory in self._with_model or (above and not is_part))
         if names.is_other_weights(path):
             return not self._with_model
-        is_description = names.is_description(path) and names.stays_inside(path) and not path.lower().endswith(".md")
+        is_description = names.is_description(path) and not path.lower().endswith(".md")
         return names.is_hidden_index(path) or (is_description and directory in self._with_model)
 
     def _is_excluded(self, path: str) -> bool:
@@ -177,7 +177,7 @@ class Completeness:
         self._require(latest, wanted, "names a step with files")
 
     def _count_ranks(self, path: str) -> int:
-        found = _ZERO_RANKS.search(torch_file.pickle_of(self._folder.files[path]))
+        found = _ZERO_RANKS.search(torch_outline.pickle_of(self._folder.files[path]))
         return int.from_bytes(found[1] or found[2], "little") if found else 0
 
 

@@ -5,22 +5,19 @@ from __future__ import annotations
 import json
 import pickle
 import re
-import struct
 import zipfile
 from dataclasses import dataclass
 from typing import Any
 
 from p2psync._checkpoints import names
-from p2psync._checkpoints.formats import safetensors_file, sniff, torch_file
-from p2psync._checkpoints.layout import Kind
-from p2psync._format import manifest
-from p2psync._store.files.held import Changed, HeldFile
+from p2psync._checkpoints.contents import Kind
+from p2psync._checkpoints.formats import safetensors_file, sniff, torch_outline
+from p2psync._store.files.held import HeldFile
 from p2psync._text import printable
 
 _LFS_POINTER = b"version https://git-lfs"
 _HEAD_BYTES = 1 << 20
 _MAX_JSON_BYTES = 16 << 20
-_LEGACY_TORCH = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # its magic number, pickled
 # How a pickle names the functions that rebuild torch's, numpy's and JAX's arrays.
 _ARRAYS = re.compile(rb"torch\._utils|torch\.storage|numpy\._?core\.(multiarray|numeric)|jax")
 
@@ -38,6 +35,7 @@ class Unusable(Exception):
 class Examined:
     kind: Kind
     state: Any = None
+    """The outline of a file of weights, in which each tensor is a `Stored`."""
     header: bytes | None = None
     has_tensors: bool = False
     is_binary: bool = True
@@ -57,7 +55,7 @@ def examine(path: str, file: HeldFile) -> Examined:
     kind = sniff.kind_of(path, file.reader())
     if head.startswith(sniff.ZIP) and kind is not Kind.DATA:
         return _examine_archive(path, file, kind)
-    if head.startswith(_LEGACY_TORCH) and kind is not Kind.CODE:
+    if head.startswith(torch_outline.LEGACY) and kind is not Kind.CODE:
         return _load(file, has_tensors=bool(_ARRAYS.search(head)))
     if kind is Kind.PICKLE:
         has_tensors = bool(_ARRAYS.search(head))
@@ -87,8 +85,7 @@ def _check_json(file: HeldFile) -> None:
 
 def _examine_safetensors(file: HeldFile, head: bytes) -> Examined:
     try:
-        header, spans = safetensors_file.read_header(file.reader(), file.size)
-        tensors = safetensors_file.lay_over(file.view(), header, spans)
+        header, tensors = safetensors_file.read(file)
     except ValueError as error:
         begun = len(head) <= 8 or safetensors_file.looks_like_one(head) or not any(head[:64])
         raise _cut_short("a safetensors file", error, begun=begun) from None
@@ -99,7 +96,7 @@ def _examine_safetensors(file: HeldFile, head: bytes) -> Examined:
 
 def _examine_archive(path: str, file: HeldFile, kind: Kind) -> Examined:
     try:
-        records = torch_file.records(file.reader())
+        records = torch_outline.records(file.reader())
     except zipfile.BadZipFile as error:
         raise _cut_short("a torch.save file", error, begun=names.is_torch_weights(path)) from None
     has_tensors = path.endswith(".distcp") or any("/data/" in name for name in records)
@@ -112,13 +109,10 @@ def _examine_archive(path: str, file: HeldFile, kind: Kind) -> Examined:
 
 def _load(file: HeldFile, *, has_tensors: bool) -> Examined:
     try:
-        manifest.draft(state := torch_file.read(file))
-    except (MemoryError, Changed):
-        raise
-    except Exception as error:
+        state, is_plain = torch_outline.read(file)
+    except ValueError as error:
         # An archive that has its directory was written to its end. The older format shows it only here.
-        breaks_off = isinstance(error, EOFError | struct.error) or "unexpected EOF" in str(error)
-        if breaks_off and file.read(0, len(sniff.ZIP)) != sniff.ZIP:
+        if isinstance(error, torch_outline.BreaksOff) and file.read(0, len(sniff.ZIP)) != sniff.ZIP:
             raise _cut_short("a torch.save file", "it breaks off", begun=True) from None
         return Examined(Kind.PICKLE, has_tensors=has_tensors)
-    return Examined(Kind.TORCH, state, has_tensors=has_tensors)
+    return Examined(Kind.TORCH if is_plain else Kind.PICKLE, state, has_tensors=has_tensors)

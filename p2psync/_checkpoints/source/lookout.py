@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2psync._checkpoints import names
-from p2psync._checkpoints.layout import SAVES, Origin
+from p2psync._checkpoints.contents import SAVES, Origin
 from p2psync._checkpoints.source.lineage import Sample, Trail, Verdict, extended
 from p2psync._checkpoints.source.naming import Count
 from p2psync._checkpoints.source.saves import TOGETHER_NS, Listing, Save

@@ -20,6 +20,8 @@ TRAINER_MARK, ACCELERATE_MARK, DEEPSPEED_MARK = "trainer_state.json", "random_st
 _BEFORE_THE_MARK = re.compile(r"(pytorch_model|adapter_model|model|optimizer|scheduler)[^/]*$|global_step|.*_fsdp")
 # These list the sub-folders of one model, for diffusers and sentence-transformers.
 _PIPELINE_INDEXES = ("model_index.json", "modules.json")
+# No trainer saves this deep, and the search below recurses.
+_MAX_DEPTH = 32
 
 
 class Stamp(NamedTuple):
@@ -98,7 +100,7 @@ def find_saves(listing: Listing, tags: Mapping[str, str]) -> list[Save]:
     root = _Tree()
     for path, stamp in listing.items():
         *folders, name = path.split("/")
-        if name.endswith((".tmp", ".part", ".incomplete")):
+        if name.endswith((".tmp", ".part", ".incomplete")) or len(folders) > _MAX_DEPTH:
             continue
         tree = root
         for folder in folders:

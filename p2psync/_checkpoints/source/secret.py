@@ -6,8 +6,8 @@ import posixpath
 import re
 
 from p2psync._checkpoints import names
-from p2psync._checkpoints.formats import torch_file
-from p2psync._checkpoints.layout import Kind
+from p2psync._checkpoints.contents import Kind
+from p2psync._checkpoints.formats import torch_outline
 from p2psync._checkpoints.source.examine import Examined
 from p2psync._store.files.held import HeldFile
 
@@ -56,7 +56,7 @@ def secret_in(path: str, file: HeldFile, found: Examined) -> str | None:
         return what
     if names.is_vocabulary(path):  # made from whatever its corpus held, and no model works without it
         return None
-    if found.kind in (Kind.TORCH, Kind.PICKLE) and (pickled := torch_file.pickle_of(file)):
+    if found.kind in (Kind.TORCH, Kind.PICKLE) and (pickled := torch_outline.pickle_of(file)):
         return _search(pickled)
     if found.kind is Kind.SAFETENSORS:
         return _search(found.header or b"")

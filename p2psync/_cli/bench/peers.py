@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from p2psync import Node, NoStateError, Progress, ProtocolError, Report
-from p2psync._checkpoints.source.read import read_checkpoint
 from p2psync._cli.bench import plain_tcp
-from p2psync._cli.bench.states import digest, random_state
+from p2psync._cli.bench.states import digest, random_state, state_in
 from p2psync._net.interfaces import host_id, may_dial
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import parse_ticket
@@ -36,8 +35,7 @@ class Donor:
     def load(self, source: Path | int) -> Any:
         if isinstance(source, int):
             return random_state(source)
-        checkpoint = read_checkpoint(source)
-        return checkpoint.weights if checkpoint.layout.shards else checkpoint.others or checkpoint.raw
+        return state_in(source)
 
     def publish(self) -> None:
         terms = {"digest": digest(self.state), "port": self._plain.port, "token": self._plain.token}

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from p2psync._checkpoints.sink.output import Output
 from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, read_if_given, read_tickets
 from p2psync._cli.commands.flags import Announce, Compression, Identity, Json, NoReseed, PortMapping, Relays, reached_by
 from p2psync._cli.console import UsageError
@@ -86,12 +85,13 @@ def fetch(
     # A peer behind a relay may be able to dial us. Otherwise a port that nobody asked for has no use.
     if not (listens or seed or any(parse_ticket(text).relays for text in tickets)):
         options["listen"] = None
+    from p2psync._cli.fetch import Flags, run
+    from p2psync._mirror.output import Output
+
     place = Output(output, replace=force, follow=follow)
     if cache_dir is not None and cache_dir.expanduser().resolve().is_relative_to(place.path):
         raise UsageError("--cache-dir is inside the output, which appears only at the end. Put it elsewhere.")
     with place.claimed():
-        from p2psync._cli.fetch import Flags, run
-
         flags = Flags(
             name=name,
             cache_dir=cache_dir,

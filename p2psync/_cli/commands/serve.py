@@ -18,12 +18,13 @@ from p2psync._cli.commands.flags import (
     UploadLimit,
     reached_by,
 )
+from p2psync._cli.console import UsageError
 
 
 def serve(
     path: Annotated[
         Path,
-        Argument(metavar="PATH", help="A file or a folder that holds a checkpoint."),
+        Argument(metavar="PATH", help="Any file or folder."),
     ],
     exclude: Annotated[
         list[str] | None,
@@ -33,6 +34,10 @@ def serve(
         list[str] | None,
         Option(metavar="FILE", help="Share this file although it holds a key or a token. May be repeated."),
     ] = None,
+    hidden: Annotated[bool, Option("--hidden", help="Share hidden files and folders too.")] = False,
+    unfinished: Annotated[
+        bool, Option("--unfinished", help="Serve it although it looks like an unfinished checkpoint.")
+    ] = False,
     from_disk: Annotated[
         bool, Option("--from-disk", help="Serve from the files, even if a copy would fit in memory.")
     ] = False,
@@ -56,23 +61,24 @@ def serve(
     no_reseed: NoReseed = False,
     as_json: Json = False,
 ) -> None:
-    """Serve a checkpoint until stopped.
+    """Serve a checkpoint, or any file or folder, until stopped.
 
-    Prints a ticket for `p2psync fetch`. Anyone who has the ticket can fetch the checkpoint.
+    Prints a ticket for `p2psync fetch`. Anyone who has the ticket can fetch what is served.
     """
     options = reached_by(listen, announce, relay, port_mapping)
     options.update({"identity": identity, "upload_limit": parse_rate(upload_limit)})
     options.update({"compression": compression, "reseed": not no_reseed})
     receivers = read_each(to)
+    if unfinished and watch:
+        raise UsageError("--watch offers only whole checkpoints. Give it or --unfinished, not both.")
     from p2psync._cli.serve import run
+    from p2psync._mirror.source import EASY_SHARE, Rules
 
-    run(
-        path,
-        options,
-        receivers=receivers,
-        exclude=exclude or [],
-        secrets=share_secret or [],
-        from_disk=from_disk,
-        watch=watch,
-        as_json=as_json,
+    rules = Rules(
+        exclude=exclude or (),
+        secrets=share_secret or (),
+        hidden=hidden,
+        unfinished=unfinished,
+        memory_share=0 if from_disk else EASY_SHARE,
     )
+    run(path, options, rules, receivers=receivers, watch=watch, as_json=as_json)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator
@@ -34,13 +33,19 @@ class Extents(Generic[F]):
         self._extents = sorted((extent for extent in extents if extent.size), key=operator.itemgetter(0))
         self._ends = [extent.start + extent.size for extent in self._extents]
 
-    def within(self, span: range) -> Iterator[Extent[F]]:
+    def __iter__(self) -> Iterator[Extent[F]]:
+        return iter(self._extents)
+
+    def within(self, span: range) -> Iterator[tuple[int, int, F, int]]:
         """Cut to the span, and counted from its start."""
-        for index in itertools.count(bisect.bisect_right(self._ends, span.start)):
-            if index == len(self._extents) or (extent := self._extents[index]).start >= span.stop:
+        begin, stop, extents = span.start, span.stop, self._extents
+        for index in range(bisect.bisect_right(self._ends, begin), len(extents)):
+            start, size, file, offset = extents[index]
+            if start >= stop:
                 return
-            first, end = max(extent.start, span.start), min(self._ends[index], span.stop)
-            yield Extent(first - span.start, end - first, extent.file, extent.offset + first - extent.start)
+            if start < begin:
+                start, size, offset = begin, size - (begin - start), offset + begin - start
+            yield start - begin, size if start + size <= stop else stop - start, file, offset
 
     def read_into(self, span: range, out: memoryview) -> bool:
         """False if bytes that lie in two places differ."""
@@ -50,7 +55,8 @@ class Extents(Generic[F]):
                 file.read_into(offset, memoryview(again := bytearray(size)))
                 agree &= again == bytes(out[start : start + size])
                 continue
-            out[done:start] = bytes(start - done)
+            if start > done:
+                out[done:start] = bytes(start - done)
             file.read_into(offset, out[start : start + size])
             done = start + size
         out[done:] = bytes(len(out) - done)

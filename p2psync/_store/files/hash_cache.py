@@ -1,4 +1,4 @@
-"""The hashes of chunks that were served from files, kept so that a restart need not read those files again.
+"""The hashes of chunks that lie in files, kept so that a later command need not read those files again.
 
 A file holds a magic, then a key and a hash for each chunk, then the digest of all that. A chunk's key is a digest of
 where its bytes lie, in which files, with those files' inodes, sizes and times.
@@ -10,15 +10,20 @@ import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from p2psync._format.manifest import HASH_BYTES, digest
+from p2psync._errors import Gone
+from p2psync._format.manifest import HASH_BYTES, LARGE_TENSOR_BYTES, digest
+from p2psync._packing import pack
+from p2psync._store.files.extents import Extents
+from p2psync._threads import Stop, for_each
 
 _MAGIC = b"p2psync hashes 1"
 KEY_BYTES = 16
 _ENTRY_BYTES = KEY_BYTES + HASH_BYTES
-# One file for each path that was served, at 48 bytes for each megabyte of it.
+# One file for each path that was served or fetched to, at 48 bytes for each megabyte of it.
 _FILES_KEPT = 64
 
 
@@ -43,7 +48,11 @@ class HashCache:
     def get(self, key: bytes) -> bytes | None:
         if (found := self._stored.get(key)) is not None:
             self._used[key] = found
-        return found
+        return self._used.get(key)
+
+    def note(self, key: bytes, value: bytes) -> None:
+        """The next `add` stores it."""
+        self._used[key] = value
 
     def add(self, hashes: Mapping[bytes, bytes]) -> None:
         """Store these, with those that were asked for. The rest are of files that have changed."""
@@ -58,3 +67,35 @@ class HashCache:
             os.replace(file.name, self._path)
             for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[:-_FILES_KEPT]:
                 old.unlink()
+
+
+def key_of(extents: Extents[Any], span: range) -> bytes | None:
+    """None unless each of the files that hold this chunk has an `identity`."""
+    places = [(start, size, file.identity, offset) for start, size, file, offset in extents.within(span)]
+    known = all(place[2] for place in places)
+    return digest(pack([len(span), places]))[:KEY_BYTES] if known else None
+
+
+def hashes_of(extents: Extents[Any], spans: Sequence[range], cache: HashCache, stop: Stop) -> list[bytes]:
+    """Only the chunks that the cache does not know are read. One that cannot be read has an empty hash."""
+    keys = [key_of(extents, span) for span in spans]
+    hashes = [(key and cache.get(key)) or b"" for key in keys]
+
+    def look(number: int) -> None:
+        with contextlib.suppress(Gone):
+            if extents.read_into(spans[number], data := memoryview(bytearray(len(spans[number])))):
+                hashes[number] = digest(data)
+                if key := keys[number]:
+                    cache.note(key, hashes[number])
+
+    for_chunks([number for number, known in enumerate(hashes) if not known], spans, look, stop)
+    return hashes
+
+
+def for_chunks(numbers: Sequence[int], spans: Sequence[range], work: Callable[[int], None], stop: Stop) -> None:
+    """Threads share the large chunks. Over many small files they would only queue for the GIL."""
+    for_each([number for number in numbers if len(spans[number]) >= LARGE_TENSOR_BYTES], work, stop)
+    for number in numbers:
+        if len(spans[number]) < LARGE_TENSOR_BYTES:
+            stop.check()
+            work(number)

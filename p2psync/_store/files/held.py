@@ -1,4 +1,4 @@
-"""A file that is served: held open, so that it survives being renamed or deleted, or else copied to memory."""
+"""A file as it was when it was listed. A read gives those bytes, or says that they are gone."""
 
 from __future__ import annotations
 
@@ -8,72 +8,132 @@ import errno
 import io
 import mmap
 import os
+import resource
 import stat
 import time
 import weakref
+from pathlib import Path
 from typing import Any, BinaryIO
 
+from p2psync._errors import Gone, shortage
 from p2psync._store.disk_store import MAP_NORESERVE
 from p2psync._store.files.extents import pread_into
-from p2psync._store.served import Gone
+from p2psync._store.files.root import Root
 from p2psync._threads import Stop, for_each
 
+_READ = os.O_RDONLY | os.O_NONBLOCK  # a named pipe would block
 _COPY_BYTES = 8 << 20
+# A map takes a descriptor, so a smaller file that has none is copied.
+_MAPPED_BYTES = 1 << 20
 # A write within one tick of the file system's clock leaves the times as they were. Some tick in whole seconds.
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
+Identity = tuple[int, int, int, int, int]
+
+
 class Changed(Gone):
-    """The file has been written to since it was opened, or can no longer be read."""
+    """The file has been written to since it was listed, or can no longer be read."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.path = path
+
+
+def identity_of(found: os.stat_result, now_ns: int) -> Identity | None:
+    """Equal, in another process too, only while the contents are. None while a write could leave it as it is."""
+    changed, modified = found.st_ctime_ns, found.st_mtime_ns
+    tick = _FINE_TICK_NS if changed % 10**9 else _COARSE_TICK_NS
+    if now_ns - changed <= tick and abs(now_ns - modified) <= tick:
+        return None
+    return found.st_dev, found.st_ino, found.st_size, modified, changed
+
+
+def descriptors_to_spare() -> int:
+    """For one set of files. A process may hold several sets, and needs the rest for its sockets."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return (1 << 20 if limit == resource.RLIM_INFINITY else limit) // 8
 
 
 class HeldFile:
-    """Any thread may read it."""
+    """Any thread may read it. Unless it is held or copied, each read opens it by its path."""
 
-    def __init__(self, fd: int) -> None:
-        """Takes over the descriptor."""
-        self._fd = fd
-        self._close = weakref.finalize(self, os.close, fd)
-        found = os.fstat(fd)
-        if not stat.S_ISREG(found.st_mode):
-            raise OSError(errno.EINVAL, "Not a regular file")
-        self.size = found.st_size
-        self.modified = found.st_mtime_ns
-        self.mode = found.st_mode & 0o777
-        inode = found.st_dev, found.st_ino
-        settled = time.time_ns() - found.st_ctime_ns > (_FINE_TICK_NS if found.st_ctime_ns % 10**9 else _COARSE_TICK_NS)
-        self.identity = (*inode, self.size, self.modified, found.st_ctime_ns) if settled else None
-        """Equal, in another process too, only while the contents are."""
-        self.copy: memoryview | None = None
-        self._map: mmap.mmap | None = None
-        self._failed = False
+    copy: memoryview | None = None
+    grows = False
+    """Something appends to it, so a greater size is no change."""
+    failure: OSError | None = None
+    """Why it could not be read."""
+    _fd: int | None = None
+    _map: mmap.mmap | None = None
+    _spoilt = False
+
+    def __init__(self, root: Root, path: str, size: int, modified: int, identity: Identity | None) -> None:
+        self._root, self.path, self.size, self.modified, self.identity = root, path, size, modified, identity
 
     @classmethod
-    def open(cls, path: os.PathLike[str]) -> HeldFile:
-        return cls(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # a named pipe would block
+    def open(cls, path: Path) -> HeldFile:
+        """As it is now, and held."""
+        return cls.of(os.open(path, _READ), path.name)
+
+    @classmethod
+    def of(cls, fd: int, name: str) -> HeldFile:
+        """Takes over the descriptor."""
+        file = cls.__new__(cls)
+        file._take(fd)
+        now, found = time.time_ns(), os.fstat(fd)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file")
+        file.path, file.size, file.modified = name, found.st_size, found.st_mtime_ns
+        file.identity = identity_of(found, now)
+        return file
+
+    @classmethod
+    def in_memory(cls, data: memoryview) -> HeldFile:
+        file = cls.__new__(cls)
+        file.path, file.size, file.modified, file.identity, file.copy = "", len(data), 0, None, data
+        return file
+
+    @property
+    def is_open(self) -> bool:
+        return self._fd is not None
+
+    def hold(self) -> None:
+        """From then on it may be renamed or deleted. If it cannot be opened, the first read fails."""
+        if self._fd is None and self.copy is None:
+            with contextlib.suppress(OSError):
+                self._take(self._root.open(self.path, _READ))
+
+    def _take(self, fd: int) -> None:
+        self._fd, self._close = fd, weakref.finalize(self, os.close, fd)
 
     @property
     def has_changed(self) -> bool:
-        """Renaming and deleting alter only the ctime, so that is left out."""
-        if self.copy is not None:
-            return False
+        """Of one that is not held, as far as its reads have shown."""
+        if self._spoilt or self._fd is None:
+            return self._spoilt
         with contextlib.suppress(OSError):
-            found = os.fstat(self._fd)
-            return self._failed or (found.st_size, found.st_mtime_ns) != (self.size, self.modified)
+            return self._differs(os.fstat(self._fd))
         return True
+
+    def _differs(self, found: os.stat_result) -> bool:
+        """Renaming and deleting alter only the ctime, so that is left out."""
+        is_same = found.st_size == self.size and found.st_mtime_ns == self.modified
+        return not (is_same or (self.grows and found.st_size > self.size))
 
     def copy_to_memory(self) -> None:
         """From then on the file may change. Call it before `view`."""
         if self.size < _COPY_BYTES:
-            copy = memoryview(bytearray(self.size))
+            self.read_into(0, copy := memoryview(bytearray(self.size)))
         else:
             memory = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError, AttributeError):  # a kernel without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
-            copy = memoryview(memory)
-        for_each(range(0, self.size, _COPY_BYTES), lambda at: self.read_into(at, copy[at : at + _COPY_BYTES]), Stop())
+            copy, starts = memoryview(memory), range(0, self.size, _COPY_BYTES)
+            for_each(starts, lambda at: self.read_into(at, copy[at : at + _COPY_BYTES]), Stop())
         self.copy = copy
-        self._close()
+        if self._fd is not None:
+            self._fd = None
+            self._close()
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """Raises `Changed`. A write sets the file's time first, so a look at that afterwards covers the read."""
@@ -81,11 +141,21 @@ class HeldFile:
             out[:] = self.copy[offset : offset + len(out)]
             return
         try:
-            pread_into(self._fd, offset, out)
-        except (OSError, EOFError):
-            self._failed = True
-        if self.has_changed:
-            raise Changed
+            fd = self._root.open(self.path, _READ) if (held := self._fd) is None else held
+            try:
+                pread_into(fd, offset, out)
+                self._spoilt |= self._differs(os.fstat(fd))
+            finally:
+                if held is None:
+                    os.close(fd)
+        except EOFError:
+            self._spoilt = True
+        except OSError as error:
+            if lack := shortage(error):
+                raise lack from None
+            self._spoilt, self.failure = True, error.with_traceback(None)
+        if self._spoilt:
+            raise Changed(self.path)
 
     def read(self, offset: int, size: int) -> bytes:
         """Fewer at its end."""
@@ -97,9 +167,14 @@ class HeldFile:
 
     def view(self) -> memoryview:
         """All of it, for tensors to be laid over. Their addresses then tell where they lie, with no byte read."""
+        if self.copy is None and self._fd is None and self.size < _MAPPED_BYTES:
+            self.copy_to_memory()
         if self.copy is not None or not self.size:
             return self.copy if self.copy is not None else memoryview(bytearray())
         if self._map is None:
+            self.hold()
+            if self._fd is None or self.has_changed:
+                raise Changed(self.path)
             self._map = mmap.mmap(self._fd, self.size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
         return memoryview(self._map)
 

@@ -3,46 +3,79 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
-from p2psync._format.manifest import Manifest, digest
+from p2psync._format.manifest import Manifest
 from p2psync._store.disk_store import allocate
 from p2psync._store.files.extents import Extent, Extents, Readable, pread_into, pwrite_all
+from p2psync._store.files.hash_cache import HashCache, hashes_of
+from p2psync._store.files.root import Root
 from p2psync._store.selection import Selection
 from p2psync._store.served import Gone
 from p2psync._store.store import Store, window_apart
 from p2psync._text import format_bytes, printable
-from p2psync._threads import Stop, for_each
+from p2psync._threads import Stop
+
+_WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+_START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
 class StagedFile:
-    """A file that is being filled. It may be there already, from a fetch that was stopped."""
+    """A file that is being filled. Unless it is held, each write opens it by its path, and the first one makes it."""
 
-    def __init__(self, path: Path, size: int, *, sparse: bool = False) -> None:
-        self.path = path
-        self.size = size
+    _fd: int | None = None
+
+    def __init__(self, root: Root, path: str, size: int, *, is_new: bool) -> None:
+        """One that is not new is left from a fetch that was stopped."""
+        self._root, self.path, self.size, self.is_new = root, path, size, is_new
+
+    def reserve(self, *, hold: bool, sparse: bool = False) -> None:
+        """Take its room now, so that a full disk shows before the transfer. One that is held may be renamed."""
+        with self.opened() as fd:
+            if self.size and not sparse:
+                allocate(fd, self.size)
+            os.ftruncate(fd, self.size)
+            if hold:
+                self._fd = os.dup(fd)
+                weakref.finalize(self, os.close, self._fd)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
         with self.explaining():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            weakref.finalize(self, os.close, self.fd)
-            found = os.fstat(self.fd)
-            self.inode = found.st_ino
-            self.is_new = not found.st_size
-            if size and not sparse:  # so that a full disk shows before the transfer, and not at its end
-                check_space(path.parent, size - found.st_blocks * 512)
-                allocate(self.fd, size)
-            os.ftruncate(self.fd, size)
+            fd = self._root.open(self.path, _WRITE)
+            try:
+                yield fd
+            finally:
+                os.close(fd)
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        pread_into(self.fd, offset, out)
+        fd = self._root.open(self.path, os.O_RDONLY | os.O_NOFOLLOW) if self._fd is None else self._fd
+        try:
+            pread_into(fd, offset, out)
+        finally:
+            if self._fd is None:
+                os.close(fd)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        with self.explaining():
-            pwrite_all(self.fd, offset, data)
+        try:
+            fd = self._root.open(self.path, _WRITE) if self._fd is None else self._fd
+            try:
+                pwrite_all(fd, offset, data)
+                if self._fd is not None and _sync_file_range:  # which leaves little for the flush at the end
+                    _sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(len(data)), _START_WRITEBACK)
+            finally:
+                if self._fd is None:
+                    os.close(fd)
+        except OSError:
+            with self.explaining():
+                raise
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -51,7 +84,8 @@ class StagedFile:
         except OSError as error:
             if error.errno is None:  # not the disk's, but such as a signal handler's TimeoutError
                 raise
-            problem = f"cannot write {printable(self.path)}: {error.strerror}. Give an output on another disk."
+            shown = printable(self._root.path / self.path)
+            problem = f"cannot write {shown}: {error.strerror}. Give an output on another disk."
             raise shortage(error) or SyncError(problem, blame=Blame.LOCAL) from None
 
 
@@ -78,7 +112,7 @@ def extents_of(manifest: Manifest, places: Mapping[int, Sequence[tuple[Readable,
 class FileStore:
     durable = True
 
-    def __init__(self, selection: Selection, extents: Extents[Readable]) -> None:
+    def __init__(self, selection: Selection, extents: Extents[Any]) -> None:
         """The extents count in the manifest's stream. Only `StagedFile`s can be written to."""
         self.bounds: Sequence[int] = selection.bounds
         self.hashes: Sequence[bytes] = selection.hashes
@@ -90,18 +124,15 @@ class FileStore:
         self.held = bytearray(map(self._may_hold, self._spans))
 
     def _may_hold(self, span: range) -> bool:
-        files = [extent.file for extent in self._extents.within(span)]
+        files = [file for _, _, file, _ in self._extents.within(span)]
         return bool(files) and not any(isinstance(file, StagedFile) and file.is_new for file in files)
 
-    def survey(self, stop: Stop) -> None:
+    def survey(self, cache: HashCache, stop: Stop) -> None:
         """Find out what other files hold in the chunks' places, so that it can be reused or be a base for deltas."""
-        hashes = list(self.hashes)
-
-        def look(chunk: int) -> None:
-            data = self.read(chunk)
-            self.held[chunk], hashes[chunk] = bool(data), digest(data)
-
-        for_each([chunk for chunk, held in enumerate(self.held) if held], look, stop)
+        hashes, chunks = list(self.hashes), [chunk for chunk, held in enumerate(self.held) if held]
+        found = hashes_of(self._extents, [self._spans[chunk] for chunk in chunks], cache, stop)
+        for chunk, known in zip(chunks, found, strict=True):
+            self.held[chunk], hashes[chunk] = bool(known), known
         self.hashes = hashes
 
     def window(self, chunks: range) -> memoryview:

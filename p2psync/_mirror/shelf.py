@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from p2psync._checkpoints.sink import moving
-from p2psync._checkpoints.sink.keeping import Copy
+from p2psync._checkpoints.keeping import Copy
+from p2psync._mirror import moving
 
 
 class Shelf:
@@ -41,7 +41,10 @@ class Shelf:
         with contextlib.suppress(OSError):
             os.chmod(unfinished, self._output.stat().st_mode)
         moving.sync_folders(unfinished)
-        unfinished.rename(self.path_of(copy))
+        try:
+            unfinished.rename(self.path_of(copy))
+        except OSError:  # a file system that cannot rename folders
+            moving.move_over(unfinished, self.path_of(copy), ())
         moving.sync_folders(self.path, below=False)
         return copy._replace(stamps=moving.stamps_of(self.path_of(copy)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from p2psync._checkpoints.layout import Origin
+from p2psync._checkpoints.contents import Origin
 
 # Beside the furthest. One would be gone as soon as a job that went wrong has saved twice.
 RECENT = 2

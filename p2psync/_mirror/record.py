@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from p2psync._checkpoints import CheckpointError, names
-from p2psync._checkpoints.layout import Origin
-from p2psync._checkpoints.sink.keeping import Copy
+from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.contents import Origin
+from p2psync._checkpoints.keeping import Copy
+from p2psync._mirror.listing import is_name
 from p2psync._text import printable
 
 _VERSION = 2
@@ -36,7 +37,7 @@ class Record:
             if fields["version"] > _VERSION:
                 raise CheckpointError(f"{printable(path)} was written by a later release of p2psync. Upgrade p2psync.")
             record = cls(list(map(_copy, fields["written"])), list(map(_copy, fields["kept"])))
-            return record if all(names.stays_inside(copy.place) for copy in record.kept) else cls()
+            return record if all(is_name(copy.place) for copy in record.kept) else cls()
         except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
             return cls()
 

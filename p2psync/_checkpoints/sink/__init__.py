@@ -1,1 +1,0 @@
-"""The receiver's side: from states to files."""

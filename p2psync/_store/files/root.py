@@ -1,0 +1,81 @@
+"""Reaching what lies under a folder, at any depth. Paths are relative, with `/` between their names."""
+
+from __future__ import annotations
+
+import errno
+import os
+import weakref
+from pathlib import Path
+from typing import Self
+
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+# This many characters are within PATH_MAX, at four bytes each.
+SHORT_PATH = 1000
+# A cursor keeps this many of the folders above it open.
+_LEVELS = 16
+
+
+class Root:
+    """It stays with the folder if that is renamed. Any thread may use it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.fd = os.open(path, _FOLDER)
+        weakref.finalize(self, os.close, self.fd)
+
+    def open(self, path: str, flags: int, mode: int = 0o666) -> int:
+        """Links on the way are followed."""
+        if len(path) <= SHORT_PATH:
+            return os.open(path or ".", flags, mode, dir_fd=self.fd)
+        with Cursor(self, follows_links=True) as cursor:
+            folder, name = cursor.at(path)
+            return os.open(name, flags, mode, dir_fd=folder)
+
+
+class Cursor:
+    """For one thread. It passes through no link, and is quick where each path is near the last."""
+
+    def __init__(self, root: Root, *, follows_links: bool = False) -> None:
+        self._root = root
+        self._flags = _FOLDER | (0 if follows_links else os.O_NOFOLLOW)
+        self._open: list[tuple[str, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """A folder that it has passed through may have been moved."""
+        while self._open:
+            os.close(self._open.pop()[1])
+
+    def at(self, path: str) -> tuple[int, str]:
+        """The folder that holds it, good until the next call, and its name there."""
+        above, _, name = path.rpartition("/")
+        return self.folder(above), name or "."
+
+    def folder(self, path: str) -> int:
+        chain = self._open
+        if chain and chain[-1][0] == path:
+            return chain[-1][1]
+        while chain and not f"{path}/".startswith(f"{chain[-1][0]}/"):
+            os.close(chain.pop()[1])
+        reached, fd = chain[-1] if chain else ("", self._root.fd)
+        for name in filter(None, path[len(reached) :].split("/")):
+            fd = os.open(name, self._flags, dir_fd=fd)
+            chain.append((reached := f"{reached}/{name}" if reached else name, fd))
+            if len(chain) > _LEVELS:
+                os.close(chain.pop(0)[1])
+        return fd
+
+    def stat(self, path: str) -> os.stat_result | None:
+        """Of a link itself. None if nothing is there."""
+        try:
+            folder, name = self.at(path)
+            return os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return None
+            raise
