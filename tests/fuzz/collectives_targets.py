@@ -3,6 +3,8 @@
 import dataclasses
 import struct
 
+import torch
+
 from p2psync._channel import Channel, Slot
 from p2psync._channel.inbox import Inbox
 from p2psync._collectives.averaging import messages as averaging
@@ -19,6 +21,8 @@ from p2psync._group.decision import Verdict, step
 from p2psync._group.member import WORKING, Member
 from p2psync._group.view import View
 from p2psync._options import Settings
+from p2psync._training.averaging.method import Method
+from p2psync._training.averaging.method_settings import Averaging
 from p2psync._wire import messages
 from p2psync._wire.ticket import format_ticket
 from p2psync.distributed._drift import sample, verdict
@@ -158,3 +162,19 @@ assert verdict.judge(_sample(0, 0.2), _OWN_SAMPLE)  # or the seeds would not get
 @target(*(sample.encode(_sample(rank, 0.2)) for rank in (0, 2)))
 def drift_samples(data):
     assert (verdict.judge(sample.decode(data), _OWN_SAMPLE) or "").isprintable()
+
+
+def _changes():
+    weights = torch.zeros(200)
+    sparse, lossless = (Method([weights], Averaging(lossless=each)) for each in (False, True))
+    weights += torch.linspace(-1, 2, 200)
+    return sparse.propose(100, 1, [1]), lossless.propose(0, 1, [1]), sparse.propose_last(1, [1], [])
+
+
+@target(*_changes())
+def weight_changes(data):
+    """Whatever is accepted can be merged, and leaves the weights finite."""
+    weights = torch.zeros(200)
+    method = Method([weights], Averaging())
+    method.correct(method.merge({1: method.read(data)}, 0))
+    assert weights.isfinite().all() and torch.equal(weights, method.shared)

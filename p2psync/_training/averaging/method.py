@@ -8,13 +8,14 @@ not sent, or did not count, is still in `own - shared`. docs/internals/local-tra
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from p2psync._training.averaging import method_messages as messages
 from p2psync._training.averaging.method_messages import Change, Floats, Kind, Positions
+from p2psync._training.averaging.method_rate import Rate
 from p2psync._training.averaging.method_settings import Averaging
 from p2psync._training.averaging.method_weights import Weights
 
@@ -38,6 +39,7 @@ class Method:
     def __init__(self, weights: Sequence[torch.Tensor], settings: Averaging) -> None:
         self._own, self._settings = Weights(weights), settings
         self.total = self._own.total
+        self._rate = Rate(self.total)
         wide = any(tensor.dtype is torch.float64 for tensor in weights)
         self.shared = torch.empty(self.total, dtype=torch.float64 if wide else torch.float32, device="cpu")
         """On the host, end to end. Every member has the same bits here."""
@@ -60,15 +62,16 @@ class Method:
         This only reads the weights, and training may go on meanwhile: a value from between two steps is as good as any.
         """
         share = self._share(speed, others)
-        if self._settings.lossless:
-            return self._dense(Kind.EXACT, share)
         count = max(messages.count_within(min(budget, self.largest_message), self.total), 1)
-        positions, values = self._largest(count)
+        with self._own.beside_training():
+            if self._settings.lossless:
+                return self._dense(Kind.EXACT, share)
+            positions, values = self._largest(count)
         return messages.head(Kind.SPARSE, share, len(values)) + messages.sparse(positions, values, self.total)
 
     def propose_last(self, speed: float, others: Sequence[float], buffers: Sequence[torch.Tensor]) -> bytes:
         """All that this member has not yet sent, and its buffers."""
-        raw = (buffer.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes() for buffer in buffers)
+        raw = map(_bytes, buffers)
         return b"".join((self._dense(self._last_kind, speed / (speed + sum(others))), *raw))
 
     def read(self, data: bytes | bytearray | memoryview) -> Change:
@@ -83,6 +86,9 @@ class Method:
         ordered = [changes[member] for member in sorted(changes)]
         step = _sum(ordered, [change.share for change in ordered], self.total)
         self._advance(step)
+        for member, change in changes.items():
+            if member != me:
+                self._rate.heard(change)
         if me not in changes:
             return step
         assert me is not None
@@ -120,18 +126,25 @@ class Method:
         return Kind.EXACT if self._settings.lossless else Kind.COARSE
 
     def _share(self, speed: float, others: Sequence[float]) -> float:
-        speeds = [speed, *others]
         if self._settings.outer_rate is not None:
-            return self._settings.outer_rate / len(speeds)
-        return math.sqrt(max(speeds) / sum(speeds))
+            return self._settings.outer_rate / (1 + len(others))
+        return self._rate.share(speed, others)
 
     def _advance(self, step: Change) -> None:
         self.shared.numpy()[slice(None) if step.positions is None else step.positions] += step.values
 
+    def _unsent(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """`own - shared` in pieces, each with its start."""
+        sample, stride = [], self._rate.stride
+        for start, piece in self._own.minus(self.shared):
+            sample.append(_sane(piece[-start % stride :: stride].to("cpu", torch.float32, copy=True).numpy()))
+            yield start, piece
+        self._rate.saw(np.concatenate(sample))
+
     def _largest(self, count: int) -> tuple[Positions, Floats]:
         width = 1 << max((self.total // (CANDIDATES * count)).bit_length() - 1, 0)
         found: list[tuple[Positions, Floats]] = []
-        for start, piece in self._own.minus(self.shared):
+        for start, piece in self._unsent():
             padded = torch.nn.functional.pad(piece, (0, -len(piece) % width)) if len(piece) % width else piece
             blocks = padded.view(-1, width)
             where = blocks.abs().max(dim=1, keepdim=True).indices
@@ -145,7 +158,7 @@ class Method:
 
     def _dense(self, kind: Kind, share: float) -> bytes:
         parts = [messages.head(kind, share, self.total)]
-        for _, piece in self._own.minus(self.shared):
+        for _, piece in self._unsent():
             values = _sane(piece.cpu().float().numpy())
             parts.append(values.astype("<f4").tobytes() if kind is Kind.EXACT else messages.coarse(values))
         return b"".join(parts)
@@ -192,3 +205,8 @@ def _sane(values: Floats) -> Floats:
 
 def _size(buffers: Sequence[torch.Tensor]) -> int:
     return sum(buffer.numel() * buffer.element_size() for buffer in buffers)
+
+
+def _bytes(buffer: torch.Tensor) -> bytes:
+    packed = torch.empty(buffer.numel(), dtype=buffer.dtype, device="cpu").copy_(buffer.detach().reshape(-1))
+    return packed.view(torch.uint8).numpy().tobytes()
