@@ -12,6 +12,15 @@ from safetensors.torch import load_file, save_file
 
 MODEL = "distilbert/distilgpt2"
 BF16_MODEL = "HuggingFaceTB/SmolLM2-135M"
+# No two share a tensor. In bf16 they come to about 1 GB.
+SEVERAL_MODELS = (
+    BF16_MODEL,
+    "openai-community/gpt2",
+    "google-bert/bert-base-cased",
+    "distilbert/distilbert-base-uncased",
+    MODEL,
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
 LEARNING_RATE = 5e-6
 STEPS = 4
 _TOKENS = 256
@@ -42,6 +51,23 @@ def released_bf16_weights() -> State:
     from huggingface_hub import hf_hub_download
 
     return load_file(hf_hub_download(BF16_MODEL, "model.safetensors"))
+
+
+def bf16_folder(size: int) -> Path:
+    """Published weights in bf16, a safetensors file for each model, as many as fit the size."""
+    from huggingface_hub import hf_hub_download
+
+    if not (folder := _CACHE.parent / f"bf16-{size}").exists():
+        _CACHE.parent.mkdir(parents=True, exist_ok=True)
+        made = Path(tempfile.mkdtemp(dir=_CACHE.parent))
+        for model in SEVERAL_MODELS:
+            state = load_file(hf_hub_download(model, "model.safetensors"))
+            matrices = {name: tensor.bfloat16() for name, tensor in state.items() if tensor.ndim == 2}  # no masks
+            if size > 1 << 20 and (chosen := leading(matrices, size)):
+                save_file(chosen, made / f"{Path(model).name}.safetensors")
+                size -= sum(tensor.nbytes for tensor in chosen.values())
+        made.rename(folder)
+    return folder
 
 
 def leading(state: State, size: int) -> State:

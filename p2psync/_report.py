@@ -44,7 +44,7 @@ class Source:
     peer: str
     wire_bytes: int
     path: str
-    """The one that carried the most: `"direct"`, `"reversed"`, `"punched"`, `"relayed"` or `"tunnel"`."""
+    """The one that carried the most: `"direct"`, `"reversed"`, `"punched"`, `"relayed"`, `"tunnel"` or `"ssh"`."""
     error: str | None = None
     """Why it dropped out, if it did."""
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from p2psync._cli.commands import bench, doctor, fetch, relay, run, serve
+from p2psync._cli.commands import bench, copy, doctor, fetch, relay, run, serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,6 +33,8 @@ def _options(
     """
 
 
+app.command()(copy.copy)
+app.command(copy.FAR_END, hidden=True)(copy.far_end)
 app.command()(serve.serve)
 app.command()(fetch.fetch)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -16,7 +16,7 @@ from p2psync._channel.lane_count import FAR_S, MAX_WITHOUT_BBR, MOST_AT_START
 from p2psync._channel.pool import LanePool
 from p2psync._errors import ProtocolError
 from p2psync._fetch.errand import Desk, Errand
-from p2psync._net.connection import DETOURS
+from p2psync._net.connection import DETOURS, SSH
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import Settings
 from p2psync._wire import messages
@@ -46,9 +46,10 @@ class Lines:
         return line
 
     def keep(self, line: Line) -> None:
-        """For the next fetch, if the peer is far. A lane on a detour would hold a place at somebody's relay."""
+        """For the next fetch, if its lanes were dear. One on another detour than SSH would hold a place at a relay."""
         lane, ticket = line.pool.newest, line.dialer.ticket
-        if lane is None or lane.distance < FAR_S or lane.path in DETOURS or ticket is None or ticket in self._warm:
+        is_dear = lane is not None and (lane.path == SSH or (lane.distance >= FAR_S and lane.path not in DETOURS))
+        if not is_dear or ticket is None or ticket in self._warm:
             return line.close(flush=True)
         self._warm[ticket], line.channel.most = line, MOST_AT_START
         line.life.deadline = trio.current_time() + _WARM_S

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from bench.torchft_env import torchft_path
+from netlab import SshServer
 from tests.docs.pages import PAGES, ROOT, blocks, commands, fragments, programs
+from tests.lab.ssh import BARE_PATH, install
 
 pytestmark = pytest.mark.lab
 
@@ -36,7 +38,7 @@ class Terminals:
     def __init__(self, lab, folder):
         self._lab, self._folder = lab, folder
         self._ticket = None
-        self._running = {}
+        self._running, self._servers = {}, {}
 
     def run(self, machine, words):
         host = self._lab.hosts.get(machine) or self._lab.host(machine)
@@ -72,6 +74,23 @@ class Terminals:
         if waiting is not None:
             assert waiting.wait(100) == 0
 
+    def run_copy(self, words):
+        """Each host that it names gets an SSH server, and the source a checkpoint."""
+        programs, folders = install(self._lab.dir), []
+        for host, _, path in (word.rpartition(":") for word in words[2:4]):
+            if host and host not in self._servers:
+                self._servers[host] = SshServer(self._lab.host(host), environment={"PATH": f"{programs}:{BARE_PATH}"})
+            folders.append((self._servers[host].home if host else self._folder) / path)
+        (saved := folders[0] / "checkpoint-1").mkdir(parents=True, exist_ok=True)
+        save_file({"w": torch.ones(1000)}, saved / "model.safetensors")
+        command = [str(programs / "p2psync"), *words[1:], "-e", f"ssh -F {self._lab.dir}/ssh_config"]
+        host = self._lab.hosts.get("local") or self._lab.host("local")
+        process = host.spawn(*command, cwd=self._folder, stdout=subprocess.PIPE, text=True)
+        assert process.stdout.readline().startswith("Wrote ") and any(folders[1].rglob("model.safetensors"))
+        if "--follow" in words:
+            process.terminate()
+        assert process.wait(100) == 0
+
     def run_program(self, machine, words):
         """Given no ticket, it prints one and serves. Given one, it fetches, and then says at which step it is."""
         host = self._lab.hosts.get(machine) or self._lab.host(machine)
@@ -99,7 +118,9 @@ def test_commands_run(lab, tmp_path, page):
     for block in blocks(page, "console"):
         forwarded = "ssh " in block  # to the same port, so both ends see one loopback. tests/lab has the real thing.
         for machine, words in commands(block):
-            if words[0] == "p2psync":
+            if words[:2] == ["p2psync", "copy"]:
+                terminals.run_copy(words)
+            elif words[0] == "p2psync":
                 terminals.run("home" if forwarded else machine, words)
             elif words[0] == "python" and words[1] in programs(page):
                 terminals.run_program(machine, words)

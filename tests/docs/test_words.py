@@ -41,6 +41,8 @@ def test_the_reference_has_every_public_name_with_its_arguments():
 
 def test_the_reference_has_every_option_of_every_command():
     for name, command in typer.main.get_command(app).commands.items():
+        if command.hidden:
+            continue
         shown = [parameter for parameter in command.params if not getattr(parameter, "hidden", False)]
         options = {option for parameter in shown for option in parameter.opts if option[0] == "-"}
         assert set(re.findall(r"`(-[-_a-z]+)`", entry(f"p2psync {name}"))) == options

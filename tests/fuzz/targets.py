@@ -22,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from p2psync import SyncError
 from p2psync._cli.arguments import read_tickets
 from p2psync._cli.console import UsageError
+from p2psync._cli.copy import words
 from p2psync._codec import Codec, Element
 from p2psync._delivery import tensors
 from p2psync._delivery.destinations import InPlace, NewState
@@ -35,6 +36,7 @@ from p2psync._identity import load_identity
 from p2psync._net.lane import LANE_FAULTS, Lane, sealed_size
 from p2psync._net.nat import pcp
 from p2psync._net.nat.mapping import MappingError
+from p2psync._net.ssh import frames
 from p2psync._packing import pack
 from p2psync._staging import Stager, Streams
 from p2psync._store import disk_cache, disk_store
@@ -392,6 +394,16 @@ def ticket_files(data):
     (path := Path(FOLDER.name, "ticket")).write_bytes(data)
     with contextlib.suppress(UsageError):
         read_tickets([str(path)])
+
+
+@target(
+    frames.Frame(frames.Kind.NOTE, 0, frames.NOTES.encode(frames.Gate(22, KEY, "pump"))).encode()
+    + frames.Frame(frames.Kind.MESSAGE, 0, words.WORDS.encode(words.Order("a", "b", base=("c",)))).encode()
+)
+def ssh_sessions(data):
+    with contextlib.suppress(SyncError):
+        for one in frames.take_frames(bytearray(data)):
+            (frames.NOTES if one.kind is frames.Kind.NOTE else words.WORDS).decode(one.payload)
 
 
 class _Router:

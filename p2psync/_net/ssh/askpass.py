@@ -8,7 +8,8 @@ if __name__ == "__main__":
     name, token = os.environ["P2PSYNC_ASKPASS"].split()
     with socket.socket(socket.AF_UNIX) as sock:
         sock.connect("\0" + name)
-        sock.sendall(os.fsencode("\0".join([token, os.environ.get("SSH_ASKPASS_PROMPT", ""), *sys.argv[1:2]])))
+        fields = token, str(os.getppid()), os.environ.get("SSH_ASKPASS_PROMPT", ""), sys.argv[1]
+        sock.sendall(os.fsencode("\0".join(fields)))
         sock.shutdown(socket.SHUT_WR)
         answer = sock.makefile("rb").read()
     sys.stdout.buffer.write(answer)

@@ -35,7 +35,8 @@ class Asker:
     give_up: Callable[[], object] = lambda: None
     """Ends it. Given no answer, ssh would try an empty password, which counts against the account."""
     token: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
-    asked: set[str] = field(default_factory=set)
+    asked: set[tuple[str, str]] = field(default_factory=set)
+    """Each question with the process that asked it. A jump host has one of its own."""
     is_answered: bool = True
     is_repeatable: bool = True
     """Whether another login can do with the answers that this one was given."""
@@ -92,17 +93,17 @@ class Prompts:
 
     def _serve(self, sock: socket.socket) -> None:
         with sock, sock.makefile("rb") as file, contextlib.suppress(OSError, KeyError, ValueError):
-            token, kind, question = os.fsdecode(file.read(_MAX_QUESTION)).split("\0")
+            token, process, kind, question = os.fsdecode(file.read(_MAX_QUESTION)).split("\0")
             asker = self._askers[token]
-            if answer := self._answer(asker, kind, question):
+            if answer := self._answer(asker, process, kind, question):
                 sock.sendall(answer)
             else:
                 asker.is_answered = False
                 asker.give_up()
 
-    def _answer(self, asker: Asker, kind: str, question: str) -> bytes | None:
-        was_wrong = question in asker.asked
-        asker.asked.add(question)
+    def _answer(self, asker: Asker, process: str, kind: str, question: str) -> bytes | None:
+        was_wrong = (process, question) in asker.asked
+        asker.asked.add((process, question))
         if question in self._answers and not was_wrong:
             return self._answers[question]
         if not asker.may_ask_user:

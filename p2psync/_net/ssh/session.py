@@ -39,6 +39,7 @@ class Session(abc.ABC):
         self._introduction: Introduction | None = None
         self._settled, self._ended, self._scope = trio.Event(), trio.Event(), trio.CancelScope()
         self._own_lanes = 0
+        self._logging_in: list[trio.CancelScope] = []
 
     async def run(self) -> None:
         """Until either end closes it or the connection is lost, which sets `error`."""
@@ -108,13 +109,22 @@ class Session(abc.ABC):
 
     async def open(self, *, bulk: bool) -> socket.socket:
         """A stream to the other end. For `bulk` it is a connection of its own, once the first has such a stream."""
-        if self.error is None and bulk and self._own_lanes and (sock := await self._log_in()):
-            return sock
+        while self.error is None and bulk and self._own_lanes:
+            self._logging_in.append(scope := trio.CancelScope())
+            try:
+                with scope:
+                    if sock := await self._log_in():
+                        return sock
+                    break
+            finally:
+                self._logging_in.remove(scope)
         if self.error is not None:
             raise self._failure()
 
         def count(change: int) -> None:
             self._own_lanes += change * bulk
+            if self._logging_in and not self._own_lanes:
+                self._logging_in[-1].cancel()  # it has the longest to wait
 
         sock = self._mux.open(bulk, functools.partial(count, -1))
         count(1)
