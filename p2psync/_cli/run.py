@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -18,8 +19,8 @@ from p2psync._options import NodeOptions
 from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed._launcher import nested
-from p2psync.distributed._launcher.companion import Companion
 from p2psync.distributed._launcher.launch import launch
+from p2psync.distributed._share.share import Share, problem_with
 
 
 def run(
@@ -32,9 +33,10 @@ def run(
     place: int | None,
     restarts: int,
     allow_drift: bool = False,
+    shared: Sequence[str] = (),
 ) -> int:
     """Returns the exit status."""
-    if refusal := nested.in_command(command):
+    if refusal := nested.in_command(command) or problem_with(shared):
         raise UsageError(refusal)
     if command[0] != "-m" and not os.path.exists(command[0]):
         raise UsageError(f"there is no file {printable(command[0])}. Give a Python file, or -m and a module.")
@@ -44,7 +46,7 @@ def run(
         raise UsageError(f"--nproc-per-node cannot be used as given. {error} Give a number of ranks.") from None
     if not 0 < ranks <= MAX_RANKS or max(machines or (0,)) > MAX_MEMBERS:
         raise UsageError(f"a job has 1 to {MAX_MEMBERS} machines and at most {MAX_RANKS} ranks, with some on each.")
-    size, note = machines and Size(*machines), Note(ranks, restarts)
+    size, note = machines and Size(*machines), Note(ranks, restarts, tuple(shared))
     if join is None and size and size.least < size.most and not note.may_restart:
         raise UsageError(
             "with --nnodes MIN:MAX, the script is started again whenever a machine comes or goes. So give --share "
@@ -54,11 +56,12 @@ def run(
     ways = None if join is None else [Way(parse_ticket(ticket)) for ticket in join]
     with checking_options():
         node = Node(**options)
-    with node:
+    with contextlib.ExitStack() as last, node:
+        last.callback((share := Share(node, shared, tell)).close)
         core = api.of(node)
         key = lasting_key(core.network) if core.settings.identity else None
         terms = Terms(ways, size, note, place, key, has_door=True)
-        return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], tell, _show, Companion())
+        return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], tell, _show, share)
 
 
 def _show(ticket: str, is_first: bool) -> None:

@@ -40,6 +40,8 @@ class JobClient(abc.ABC):
     store_port: int
     store: Store
     stager: Stager
+    shares = False
+    """Whether the job has a shared folder."""
 
     @property
     def world_size(self) -> int:
@@ -64,6 +66,9 @@ class JobClient(abc.ABC):
     @abc.abstractmethod
     def note_blocked(self, number: int) -> None:
         """The rank's main thread is waiting for the submission with this number, and has no timeout."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Blocks until every machine has what was closed in this one's shared folders, or the job has failed."""
 
     def release(self, memory: memoryview, *, is_sound: bool) -> None:  # noqa: B027
         """The call is over. After a failure its memory is not sound: the job may still write to it."""

@@ -30,6 +30,7 @@ from p2psync.distributed._arguments import (
     sources,
 )
 from p2psync.distributed._base import Base
+from p2psync.distributed._meetings import is_meeting
 from p2psync.distributed._rank import Rank, Request, Streak
 from p2psync.distributed._work import KEEPS_PYTHON_WORK, CollectiveError, StandInForCpp, Work
 
@@ -75,6 +76,8 @@ class ProcessGroup(Base):
         if self._is_aborted:
             raise CollectiveError("this process group has been aborted.")
         _check_not_capturing(kind, [tensor for part in parts for tensor in (*part.inputs[:1], *part.outputs[:1])])
+        if self._rank.seat.shares and is_meeting(kind, is_of_sizes=all(it.dtype == torch.long for it in results)):
+            self._rank.seat.flush()
         op, factor = operation(fields.pop("op")) if "op" in fields else ("", None)
         blank = Call(kind, self._id, fields.pop("ranks", self._ranks), op=op, rank=self._rank.seat.rank, **fields)
         work, streams, seconds, requests = Work(results, len(parts)), Streams.capture(), self._limit(opts), []

@@ -27,6 +27,8 @@ from p2psync._wire import messages
 from p2psync._wire.ticket import format_ticket
 from p2psync.distributed._drift import sample, verdict
 from p2psync.distributed._launcher import pipe
+from p2psync.distributed._share import index, ledger
+from p2psync.distributed._share import messages as share
 from tests.channel.support import store
 from tests.fuzz.targets import TICKET, target
 
@@ -178,3 +180,19 @@ def weight_changes(data):
     method = Method([weights], Averaging())
     method.correct(method.merge({1: method.read(data)}, 0))
     assert weights.isfinite().all() and torch.equal(weights, method.shared)
+
+
+_SHARED = [
+    index.Version("step_1/model.pt", index.FILE, digest=bytes(32), writer=bytes(8), number=1),
+    index.Version("step_1", index.LINK, text="..", writer=bytes(8), number=2),
+]
+
+
+@target(share.encode(share.Changes(share.encode_versions(_SHARED))), share.encode(share.Status((bytes(8),), (2,))))
+def shared_folder(data):
+    """No file lies outside the folder, or behind a link."""
+    if isinstance(message := share.decode(data), share.Changes):
+        view = index.Index({it.id: it for it in map(share.decode_version, message.added)}).view
+        assert not any(path.startswith("/") or ".." in path.split("/") for path in view)
+        assert all(view[it].kind == index.FOLDER for path in view for it in index.parents(path) if it in view)
+        ledger.Ledger(2, lambda _: "").begin(view)

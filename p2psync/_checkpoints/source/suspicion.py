@@ -51,7 +51,7 @@ def judge(save: Save, habit: Habit | None) -> tuple[str, Habit | None]:
     """What is wrong with a save, as the rest of a sentence, or nothing. And the habit that the next is judged by."""
     if any(map(naming.is_temporary, save.base.split("/"))):
         return "has a temporary name", habit
-    if flaw := _against_its_marks(save, habit):
+    if flaw := against_its_marks(save, habit):
         return flaw, habit
     if save.mark:
         marked = {**save.parts, save.mark: save.files[save.mark]}
@@ -107,7 +107,7 @@ def mix_in(save: Save) -> str:
     return _mixed(stale) if stale else ""
 
 
-def _against_its_marks(save: Save, habit: Habit | None) -> str:
+def against_its_marks(save: Save, habit: Habit | None) -> str:
     files = save.files
     if save.mark and save.mark not in files:
         return f"is not named in {DEEPSPEED_MARK}" if save.mark == DEEPSPEED_MARK else f"has no {save.mark} yet"

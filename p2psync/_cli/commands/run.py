@@ -49,6 +49,12 @@ def run(
             "--max-restarts", "--max_restarts", metavar="N", min=0, help="How often to start again after a failure."
         ),
     ] = 0,
+    share: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FOLDER", help="Keep this folder the same on every machine, as a cluster's disk is. Repeatable."
+        ),
+    ] = None,
     standalone: Annotated[bool, Option("--standalone", help="Run on this machine alone, as by default.")] = False,
     allow_drift: Annotated[
         bool, Option("--allow-drift", help="Do not stop the job when ranks that should be equal drift apart.")
@@ -107,5 +113,6 @@ def run(
             place=node_rank,
             restarts=max_restarts,
             allow_drift=allow_drift,
+            shared=share or (),
         )
     )

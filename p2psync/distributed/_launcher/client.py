@@ -17,7 +17,19 @@ from p2psync._requests import Requests
 from p2psync._staging import Stager
 from p2psync.distributed._client import JobClient
 from p2psync.distributed._launcher.arena import IDLE_S, Arena, Block
-from p2psync.distributed._launcher.pipe import Await, Done, Fail, Leave, Pipe, Raised, Share, Submit, Unshare, Welcome
+from p2psync.distributed._launcher.pipe import (
+    Await,
+    Done,
+    Fail,
+    Flush,
+    Leave,
+    Pipe,
+    Raised,
+    Share,
+    Submit,
+    Unshare,
+    Welcome,
+)
 
 
 class RemoteClient(JobClient):
@@ -27,7 +39,7 @@ class RemoteClient(JobClient):
         self._pipe, self._on_lost = Pipe(sock), on_lost
         welcome = self._pipe.receive()
         assert isinstance(welcome, Welcome)
-        self.rank, self.machine_of = welcome.rank, welcome.machine_of
+        self.rank, self.machine_of, self.shares = welcome.rank, welcome.machine_of, welcome.shares
         self.stager = Stager()
         self._arena = Arena(self.stager, self._share, lambda segment: self._pipe.send(Unshare(segment)))
         self._blocks: dict[int, Block] = {}  # by the id of the view
@@ -52,6 +64,9 @@ class RemoteClient(JobClient):
 
     def note_blocked(self, number: int) -> None:
         self._pipe.send(Await(number))
+
+    def flush(self) -> None:
+        self._requests.call(lambda id_: self._pipe.send(Flush(id_)))
 
     def release(self, memory: memoryview, *, is_sound: bool) -> None:
         self._arena.release(self._blocks.pop(id(memory)), is_sound=is_sound)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from p2psync._collectives.job.job import Job
+from p2psync._collectives.job.messages import Call
 from p2psync._group import Group
 
 
@@ -31,7 +32,14 @@ class Companion:
         """The generation has formed. This machine's ranks start after it."""
 
     async def barrier(self, job: Job) -> None:
-        """A rank here has called a barrier of all ranks. The call is passed on after it."""
+        """A rank here is about to call a barrier, or a collective of objects. Only if the job shares a folder."""
+
+    def passes(self, call: Call) -> bool:
+        """Whether a rank's call is passed on at once. This alone runs in another thread, one for each rank."""
+        return True
+
+    async def detain(self, job: Job, call: Call) -> None:
+        """A call that did not pass is passed on after it, as are the rank's later ones."""
 
     async def checkpoint(self, job: Job) -> None:
         """On machine 0, while a prepared machine waits and there is room. Every rank is ended after it."""

@@ -16,7 +16,7 @@ from p2psync._collectives.job.ending import cause_of
 from p2psync._collectives.job.job import Job
 from p2psync._collectives.job.matching import name_ranks
 from p2psync._collectives.job.membership import Membership
-from p2psync._collectives.job.messages import CHANGE, FINAL, LOSS, Notice
+from p2psync._collectives.job.messages import CHANGE, FINAL, LOSS, Call, Notice
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import SyncError
 from p2psync._group import Verdict, WorkEnded
@@ -26,6 +26,7 @@ from p2psync._tasks import race, until
 from p2psync.distributed._client import make_membership
 from p2psync.distributed._launcher.companion import Companion
 from p2psync.distributed._launcher.ranks import WARNINGS, Ranks
+from p2psync.distributed._launcher.server import Hooks
 
 # How often the calls are looked at, to tell where the time goes. It shares no period with the job's ticks.
 _LOOK_S = 0.037
@@ -99,7 +100,7 @@ class _Launcher:
     def attempt(self) -> int | None:
         """Returns the exit status, or None to form the job again."""
         job = self._core.run(self._form)
-        ranks = Ranks(job, self._command, lambda: self._core.run(lambda: self._heed(job, self._companion.barrier)))
+        ranks = Ranks(job, self._command, self._hooks(job))
         roster, has_started, account = job.roster, not job.failure, Account(job.roster.label)
         if has_started:
             self._say(f"Starting {name_ranks(roster.ranks_of(roster.place))} of {sum(roster.ranks)}.")
@@ -128,6 +129,13 @@ class _Launcher:
         if ranks.signal:
             return job.status
         return self._go_on(job, has_started=has_started)
+
+    def _hooks(self, job: Job) -> Hooks:
+        def before_call(call: Call) -> None:
+            if not self._companion.passes(call):
+                self._core.run(lambda: self._heed(job, lambda _: self._companion.detain(job, call)))
+
+        return Hooks(before_call, lambda: self._core.run(lambda: self._heed(job, self._companion.barrier)))
 
     def _go_on(self, job: Job, *, has_started: bool) -> int | None:
         note = job.roster.note

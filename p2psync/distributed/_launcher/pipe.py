@@ -22,6 +22,7 @@ class Welcome:
     machine_of: tuple[int, ...]
     store_host: str
     store_port: int
+    shares: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,13 @@ class Await:
 
 
 @dataclass(frozen=True)
+class Flush:
+    """Spread what has been closed in the shared folders."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Done:
     id: int
     error: str = ""
@@ -85,7 +93,7 @@ class Raised:
     traceback: str
 
 
-Message = Welcome | Share | Unshare | Submit | Await | Compare | Done | Leave | Fail | Raised | Unknown
+Message = Welcome | Share | Unshare | Submit | Await | Compare | Flush | Done | Leave | Fail | Raised | Unknown
 
 _VOCABULARY = Vocabulary[Message](Message)
 

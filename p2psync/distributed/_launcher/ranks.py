@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
@@ -24,7 +24,7 @@ from p2psync._errors import SyncError
 from p2psync._text import printable
 from p2psync.distributed._launcher import nested
 from p2psync.distributed._launcher.pipe import ADDRESS_VARIABLE
-from p2psync.distributed._launcher.server import RankServer
+from p2psync.distributed._launcher.server import Hooks, RankServer
 
 _POLL_S = 0.05
 # After a failure the other ranks get this long to report the error of their collective, and are then asked to end.
@@ -68,8 +68,8 @@ def environment(roster: Roster, store_port: int, local_rank: int) -> dict[str, s
 class Ranks:
     """Use it in the main thread."""
 
-    def __init__(self, job: Job, command: Sequence[str], before_barrier: Callable[[], object]) -> None:
-        self._job, self._roster, self._command, self._before_barrier = job, job.roster, command, before_barrier
+    def __init__(self, job: Job, command: Sequence[str], hooks: Hooks) -> None:
+        self._job, self._roster, self._command, self._hooks = job, job.roster, command, hooks
         self._groups: dict[int, contextlib.ExitStack] = {}  # each with its tether
         self._kill_at = float("inf")
         self.has_called = False
@@ -84,7 +84,7 @@ class Ranks:
         """
         numbers = self._roster.ranks_of(self._roster.place)
         with contextlib.ExitStack() as tethers, contextlib.ExitStack() as stack:
-            server = stack.enter_context(contextlib.closing(RankServer(self._job, self._before_barrier)))
+            server = stack.enter_context(contextlib.closing(RankServer(self._job, self._hooks)))
             stack.enter_context(_keeping_handlers())
             arguments = ("-u", "-P", "-m", f"{__package__}.worker", *self._command)
             own = {ADDRESS_VARIABLE: server.address}

@@ -10,6 +10,7 @@ import struct
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from p2psync._collectives.job import messages
 from p2psync._collectives.job.exchange import segments
@@ -23,6 +24,7 @@ from p2psync.distributed._launcher.pipe import (
     Await,
     Done,
     Fail,
+    Flush,
     Leave,
     Message,
     Pipe,
@@ -38,10 +40,16 @@ _CREDENTIALS = struct.Struct("3i")  # process, user, group
 _Answers = queue.SimpleQueue[Message | None]
 
 
+class Hooks(NamedTuple):
+    """Both may block."""
+
+    before_call: Callable[[Call], object] = lambda _: None
+    flush: Callable[[], object] = lambda: None
+
+
 class RankServer:
-    def __init__(self, job: Job, before_barrier: Callable[[], object] = lambda: None) -> None:
-        """`before_barrier` may block. A rank's barrier of all ranks is passed on only after it."""
-        self._job, self._before_barrier = job, before_barrier
+    def __init__(self, job: Job, hooks: Hooks | None = None) -> None:
+        self._job, self._hooks = job, hooks or Hooks()
         self.address = f"p2psync-{secrets.token_hex(16)}"
         self.callers: set[int] = set()
         """The ranks that have made a call."""
@@ -86,7 +94,8 @@ class RankServer:
         # Each answers a request, of which the rank bounds the number. A rank that is stopped then holds up no lane.
         answers, pipe, shared = _Answers(), Pipe(sock), dict[int, memoryview]()
         try:
-            answers.put(Welcome(rank, self._job.machine_of, self._job.store.host, self._job.store.port))
+            store, shares = self._job.store, bool(self._job.roster.note.shared)
+            answers.put(Welcome(rank, self._job.machine_of, store.host, store.port, shares))
             threading.Thread(target=_send_all, args=[pipe, answers], name="p2psync rank", daemon=True).start()
             while True:
                 self._handle(rank, pipe.receive(), shared, answers)
@@ -103,8 +112,7 @@ class RankServer:
         match message:
             case Submit(id_, number, data, segment, offset, timeout) if isinstance(call := messages.decode(data), Call):
                 self.callers.add(rank)
-                if call.kind == "barrier" and len(call.ranks) == len(self._job.machine_of):
-                    self._before_barrier()
+                self._hooks.before_call(call)
                 buffers = segments(call, shared[segment][offset:])
                 self._job.submit(Submission(number, call, buffers, timeout, lambda it: answers.put(Done(id_, *it))))
             case Await(number):
@@ -119,12 +127,21 @@ class RankServer:
                 del shared[segment]
             case Compare(id_, name, data):
                 self._job.compare(name, data, lambda earlier: answers.put(Done(id_, data=earlier)))
+            case Flush(id_):  # a thread that saves must not hold up the calls of the one that trains
+                threading.Thread(target=self._flush, args=[id_, answers], name="p2psync rank", daemon=True).start()
             case Leave(group):
                 self._job.operations.leave(rank, group)
             case Raised(traceback):
                 self.tracebacks[rank] = traceback
             case Fail(reason):
                 self._job.fail(SyncError(reason))
+
+    def _flush(self, id_: int, answers: _Answers) -> None:
+        try:
+            self._hooks.flush()
+        except Exception as error:
+            self._job.fail(SyncError(f"the shared folder could not be spread: {error!r}"))
+        answers.put(Done(id_))
 
 
 def _parent(process: int) -> int:
