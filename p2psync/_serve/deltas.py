@@ -55,10 +55,10 @@ class Deltas:
         history, new, size = self._catalog.history(name), snapshot.hashes[chunk], len(span := snapshot.place(chunk))
 
         def is_end(chunk_hash: bytes) -> bool:
-            is_known = history.get(Change(chunk_hash, new)) is not None
+            is_known = history.get(Change(chunk_hash, new)) is not None or bool(_from_model(snapshot, span, chunk_hash))
             return is_known or self._catalog.find_base(name, chunk_hash) is not None
 
-        if (found := history.chain(base, size, is_end)) is None and not _from_model(snapshot, span, base):
+        if (found := history.chain(base, size, is_end)) is None:
             # A version is hashed when a peer first asks for it. The receiver may have come by it in another way.
             for old in reversed(self._catalog.snapshots(name)):
                 if old.is_searchable and not is_end(base):
