@@ -154,7 +154,8 @@ class Download:
         start = random.SystemRandom().randrange(len(assembly.selection)) if listens else 0
         crowd = None if listens and not described.offer.alone else 1
         schedule = Schedule(assembly.selection.bounds, missing, start, crowd)
-        base_at = await stoppable(functools.partial(self._find_base, leader.client.key)) if self._find_base else None
+        find = self._find_base and functools.partial(self._find_base, described.manifest, leader.client.key)
+        base_at = await stoppable(find) if find else None
         self._intake = intake = Intake(schedule, assembly, base_at)
         # A peer that has not told its step was too slow to, was down, or had yet to publish. It may yet turn up.
         others = [peer for peer in self._peers.named if peer is not leader and peer.standing.step in (self.step, None)]

@@ -8,6 +8,7 @@ from typing import Literal
 
 from p2psync._delivery.host_state import HostState
 from p2psync._delivery.plan import Destination
+from p2psync._format.manifest import Manifest
 from p2psync._net.dial.dialer import Dialer
 from p2psync._options import DEFAULT_NAME, checked_flag, checked_name, checked_step, checked_timeout
 from p2psync._report import Phase, Progress
@@ -16,8 +17,8 @@ from p2psync._store.store import Cache
 from p2psync._threads import Stop
 
 CatchUp = bool | Literal["parameters"]
-FindBase = Callable[[bytes, Stop], BaseAt | None]
-"""Given the donor's public key, finds a model that the state derives from. It may block."""
+FindBase = Callable[[Manifest, bytes, Stop], BaseAt | None]
+"""Given a state and its donor's public key, finds a model that the state derives from. It may block."""
 ProgressOption = bool | Callable[[Progress], object] | None
 
 
