@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import (
     averaging,
+    bases,
     checkpoints,
     compression,
     copying,
@@ -104,6 +105,8 @@ ROWS = {
     "thousand": fleet_model.thousand_followers,
     "sizes": compression.sizes,
     "delta": compression.one_step,
+    "base": bases.bytes_on_the_wire,
+    "base-speed": bases.speed,
     "zipnn": compression.against_zipnn,
     "auto-fast": compression.auto_on_loopback,
     "auto-slow": compression.auto_on_shaped_links,

@@ -16,6 +16,7 @@ from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
 from p2psync._display import show_progress
 from p2psync._errors import RESUMABLE
+from p2psync._mirror.base import Bases
 from p2psync._mirror.choice import Wish
 from p2psync._mirror.output import Output
 from p2psync._mirror.receiving import Receiver
@@ -29,6 +30,7 @@ from p2psync._text import printable
 class Flags:
     name: str = DEFAULT_NAME
     cache_dir: Path | None = None
+    base: Sequence[str] = ()
     include: Sequence[str] = ()
     trust: bool = False
     follow: bool = False
@@ -39,6 +41,7 @@ class Flags:
 def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) -> None:
     """With no tickets, wait for a donor to connect."""
     allow_open_files()
+    (bases := Bases(flags.base, tell)).check()
     with checking_options():
         checked_name(flags.name)
         node = Node(**options)
@@ -49,7 +52,7 @@ def run(tickets: list[str], output: Output, options: NodeOptions, flags: Flags) 
             peers = [handover.wait_for_offer(node)]
         wish = Wish(output.path, flags.trust, flags.include, functools.partial(_select, flags.include))
         request = api.Request(peers=peers, name=flags.name, keep_base=flags.follow, seed=flags.seed)
-        receiver = Receiver(node, request, cache_dir=flags.cache_dir, tell=tell)
+        receiver = Receiver(node, request, cache_dir=flags.cache_dir, bases=bases, tell=tell)
         updater = Updater(node, receiver, output, wish)
         with handover.receipts(node, None if tickets else peers[0], follow=flags.follow) as confirm:
 

@@ -13,6 +13,7 @@ from p2psync._checkpoints.names import accounted, listed, matches
 from p2psync._cli import handover
 from p2psync._cli.console import allow_open_files, checking_options, tell
 from p2psync._mirror.backup import Backup
+from p2psync._mirror.base import Bases
 from p2psync._mirror.files import Files
 from p2psync._mirror.layout import LAYOUT, NAME
 from p2psync._mirror.offering import Offering
@@ -23,8 +24,18 @@ from p2psync._store.files.held import Changed
 from p2psync._text import format_bytes, printable
 
 
-def run(path: Path, options: NodeOptions, rules: Rules, *, receivers: list[str], watch: bool, as_json: bool) -> None:
+def run(
+    path: Path,
+    options: NodeOptions,
+    rules: Rules,
+    *,
+    base: Sequence[str],
+    receivers: list[str],
+    watch: bool,
+    as_json: bool,
+) -> None:
     allow_open_files()
+    (bases := Bases(base, tell)).check()
     describe = functools.partial(_describe, exclude=rules.exclude)
     if watch and not path.exists():
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path, or make the folder first.")
@@ -35,7 +46,7 @@ def run(path: Path, options: NodeOptions, rules: Rules, *, receivers: list[str],
             with checking_options():
                 opened = open_preparing(options, f"{NAME}.{LAYOUT}", "preparing its checkpoint", preparation)
                 node = stack.enter_context(opened)
-            offering = Offering(node, path)
+            offering = Offering(node, path, bases=bases)
             if files is None:
                 (backup := Backup(offering, path, rules, tell, describe)).start()
                 notes, tend = [], backup.tend

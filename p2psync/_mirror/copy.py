@@ -10,6 +10,7 @@ from pathlib import Path
 
 from p2psync._checkpoints import CheckpointError
 from p2psync._errors import SyncError
+from p2psync._mirror.base import Bases
 from p2psync._mirror.choice import Choice, Wish, as_it_is, one_file
 from p2psync._mirror.layout import Layout
 from p2psync._mirror.listing import is_name
@@ -48,7 +49,7 @@ def offer(
     """Keep a file or a folder on offer, or with `follow` its newest checkpoint. Receivers wait while it is read."""
     if not (path := Path(os.path.expanduser(source))).exists():
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path.")
-    offering, sender, stop = Offering(node, path), Sender(), Stop()
+    offering, sender, stop = Offering(node, path, bases=Bases(base or (), tell)), Sender(), Stop()
     preparation = contextlib.ExitStack()
     preparation.enter_context(offering.preparing("reading its files"))
 
@@ -101,7 +102,8 @@ def receive(
 
     `source` is the path at the sender, as the user gave it.
     """
-    receiver = Receiver(node, api.Request(peers=peers, keep_base=follow, progress=progress), tell=tell)
+    request = api.Request(peers=peers, keep_base=follow, progress=progress)
+    receiver = Receiver(node, request, bases=Bases(base or (), tell), tell=tell)
     if (layout := receiver.ask()).has_ended or not follow:
         available(layout)
     path = _place(destination, source, layout)

@@ -14,6 +14,7 @@ from p2psync._checkpoints.formats.tensors import pieces_of
 from p2psync._format import manifest
 from p2psync._format.dtypes import BY_NAME
 from p2psync._mirror import values
+from p2psync._mirror.base import Bases
 from p2psync._mirror.files import Files
 from p2psync._mirror.layout import FILES, LAYOUT, NAME, Layout, too_much
 from p2psync._mirror.stream import SMALL_BYTES, Stream, digest_of
@@ -52,11 +53,12 @@ class _Offered(NamedTuple):
 class Offering:
     """The sets of files that a node offers under one name. The states of a set come and go together."""
 
-    def __init__(self, node: Node, served: Path | None = None, *, name: str = NAME) -> None:
+    def __init__(self, node: Node, served: Path | None = None, *, name: str = NAME, bases: Bases | None = None) -> None:
         """The hashes of files that are offered from disk are remembered under the path that is `served`."""
         self._core = api.of(node)
         self._served = served
         self._name = name
+        self._bases = bases or Bases()
         self._offered: list[_Offered] = []
         self._layout: Layout | None = None
         self._described: Snapshot | None = None
@@ -80,6 +82,7 @@ class Offering:
         data = FileSnapshot(step, functools.partial(_draft, stream, files.held), cache)
         data.compute_hashes(stop or Stop())
         assert data.version is not None
+        base = self._bases.offer(files.held, stream, self._core.ticket(None).public_key or b"")
         layout = Layout(
             listing=files.listing,
             name=files.name,
@@ -93,12 +96,13 @@ class Offering:
             exclude=files.exclude,
             contents=files.checkpoint and files.checkpoint.contents,
             origin=files.origin,
-            extras=dict(extras or {}),
+            extras={**base.extras, **(extras or {})},
         )
         encoded, snapshots = layout.encode(), {f"{self._name}.{FILES}": data}
         if files.checkpoint is not None:
             drafts = values.drafts(files.checkpoint, self._name, data.version)
             snapshots |= {name: FileSnapshot(step, draft, cache) for name, draft in drafts.items()}
+        base.attach(*snapshots.values())
         for name, snapshot in snapshots.items():
             self._core.catalog.adopt(name, snapshot)
         self._offered.append(_Offered(step, snapshots, {path: it for path, it in files.held.items() if it.is_open}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.formats import sniff
 from p2psync._delivery.plan import WritePlan
 from p2psync._errors import LimitExceededError
+from p2psync._mirror.base import Bases
 from p2psync._mirror.choice import Choice, as_it_is
 from p2psync._mirror.comparing import Comparison
 from p2psync._mirror.converting import ValuesIntake
@@ -56,10 +58,12 @@ class Receiver:
         *,
         name: str = NAME,
         cache_dir: Path | None = None,
+        bases: Bases | None = None,
         tell: Callable[[str], object] = lambda _: None,
     ) -> None:
         """`request` has the peers, and what else holds for each fetch. Its `progress` sees all of them as one."""
         self._core, self.request, self._name, self._cache_dir, self.tell = api.of(node), request, name, cache_dir, tell
+        self._bases = bases or Bases()
         self.show: Callable[[Progress], object] = request.progress if callable(request.progress) else lambda _: None
         self.progress = Progress(phase="connecting", done_bytes=0, total_bytes=0, rate=0, eta=None, peers=())
         self.asked: Report | None = None
@@ -112,7 +116,7 @@ class Receiver:
         done, made = total - sum(map(sizes.__getitem__, building)), sum(map(sizes.__getitem__, choice.made))
         if choice.made:
             values = self.values_intake(received, output, layout.version, lent)
-            report = self._fetch(f"{self._name}.{choice.state}", values, layout.step, None, (done, made, total))
+            report = self._fetch(f"{self._name}.{choice.state}", values, layout, None, (done, made, total))
             received.reports.append(report)
             received.total_bytes += report.total_bytes - made
             values.finish()
@@ -121,7 +125,7 @@ class Receiver:
         intake = BytesIntake(layout, files, lent, output.work, comparison.cache, self._cache(output, ""))
         if intake.units:
             share = done + made, total - done - made, total
-            received.reports.append(self._fetch(f"{self._name}.{FILES}", intake, layout.step, layout.version, share))
+            received.reports.append(self._fetch(f"{self._name}.{FILES}", intake, layout, layout.version, share))
             received.hashes = list(intake.hashes)
         self.finish(received, output, frozenset() if layout.contents is None else layout.contents.needed)
         return received
@@ -207,9 +211,10 @@ class Receiver:
         return None if folder is None else DiskCache((folder / state).expanduser().absolute(), None)
 
     def _fetch(
-        self, name: str, intake: Intake, step: int, version: bytes | None, share: tuple[int, int, int]
+        self, name: str, intake: Intake, layout: Layout, version: bytes | None, share: tuple[int, int, int]
     ) -> Report:
-        request = dataclasses.replace(self.request_for(name, intake, share), step=step, version=version)
+        request, base = self.request_for(name, intake, share), functools.partial(self._bases.find, layout.extras)
+        request = dataclasses.replace(request, step=layout.step, version=version, base=base)
         return self._core.fetch(request).report
 
     def request_for(self, name: str, intake: Intake, share: tuple[int, int, int] = (0, 0, 0)) -> api.Request:

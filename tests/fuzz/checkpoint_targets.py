@@ -26,6 +26,7 @@ from p2psync._checkpoints.source.saves import Stamp, find_saves
 from p2psync._checkpoints.source.suspicion import judge
 from p2psync._format import manifest
 from p2psync._format.dtypes import BY_NAME
+from p2psync._mirror import base_names, base_table
 from p2psync._mirror.choice import Wish, choose
 from p2psync._mirror.layout import Layout
 from p2psync._mirror.listing import FILE, LINK, Entry, parent
@@ -33,6 +34,7 @@ from p2psync._mirror.listing import FOLDER as DIRECTORY
 from p2psync._mirror.output import Output
 from p2psync._mirror.source import read_source
 from p2psync._mirror.work import read_journal
+from p2psync._packing import pack, unpack_map
 from p2psync._store.files import hash_cache
 from p2psync._store.files.held import HeldFile
 from tests.fuzz.targets import FOLDER, KEY, TARGETS, _manifest_of, target
@@ -197,3 +199,20 @@ def memories_of_a_watch(data):
 )
 def names_in_a_watched_folder(data):
     _look(Lookout(Memory()), [path for path in os.fsdecode(data).split() if all(path.split("/"))])
+
+
+@target(pack({"base": base_table.encode(["a/b"], [base_table.Row(0, 4, bytes(8), "float32", bytes(12))])}))
+def tables_of_bases(data):
+    try:
+        told = unpack_map(data).get("base")
+    except ValueError:
+        return
+    names, _ = base_table.decode(told)
+    for name in filter(None, map(base_names.name_in, names)):
+        assert name.count("/") <= 1 and os.path.normpath(f"/hub/{name}") == f"/hub/{name}"
+
+
+@target(b'{"_name_or_path": "/hub/models--a--b/snapshots/c"}', b"---\nbase_model:\n- a/b\n---\n")
+def names_of_bases(data):
+    files = dict.fromkeys(["config.json", "README.md"], HeldFile.in_memory(memoryview(data)))
+    assert all(base_names.name_in(name) == name for name in base_names.named_by(files, ["model.safetensors"]))

@@ -6,7 +6,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from p2psync._cli.arguments import TICKET_VARIABLE, parse_rate, read_if_given, read_tickets
-from p2psync._cli.commands.flags import Announce, Compression, Identity, Json, NoReseed, PortMapping, Relays, reached_by
+from p2psync._cli.commands.flags import (
+    Announce,
+    Base,
+    Compression,
+    Identity,
+    Json,
+    NoReseed,
+    PortMapping,
+    Relays,
+    reached_by,
+)
 from p2psync._cli.console import UsageError
 from p2psync._wire.ticket import parse_ticket
 
@@ -45,6 +55,7 @@ def fetch(
             help="Only the keys that match, such as model, or for a folder as the output the files. May be repeated.",
         ),
     ] = None,
+    base: Base = None,
     follow: Annotated[
         bool, Option("--follow", help="Keep the output on the peer's newest version until stopped.")
     ] = False,
@@ -95,6 +106,7 @@ def fetch(
         flags = Flags(
             name=name,
             cache_dir=cache_dir,
+            base=base or (),
             include=include or (),
             trust=trust,
             follow=follow,

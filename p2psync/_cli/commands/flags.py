@@ -38,6 +38,14 @@ Relays = Annotated[
     Option("--relay", metavar="TICKET", help="From `p2psync relay`. May be repeated."),
 ]
 PortMapping = Annotated[bool, Option("--port-mapping", help="Ask the router to forward the port while this runs.")]
+Base = Annotated[
+    list[str] | None,
+    Option(
+        metavar="MODEL",
+        help="Move only the differences from a model that both sides have: a path, or a name in the Hugging Face "
+        "cache. May be repeated.",
+    ),
+]
 Compression = Annotated[
     Literal["auto", "on", "off"], Option(help="With auto, only while the link is slower than the codec.")
 ]

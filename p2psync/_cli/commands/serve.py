@@ -8,6 +8,7 @@ from typer import Argument, Option
 from p2psync._cli.arguments import parse_rate, read_each
 from p2psync._cli.commands.flags import (
     Announce,
+    Base,
     Compression,
     Identity,
     Json,
@@ -51,6 +52,7 @@ def serve(
             help="Dial the `p2psync fetch --listen` that printed this, and exit once it has the copy. May be repeated.",
         ),
     ] = None,
+    base: Base = None,
     listen: Listen = None,
     announce: Announce = None,
     relay: Relays = None,
@@ -81,4 +83,4 @@ def serve(
         unfinished=unfinished,
         memory_share=0 if from_disk else EASY_SHARE,
     )
-    run(path, options, rules, receivers=receivers, watch=watch, as_json=as_json)
+    run(path, options, rules, base=base or (), receivers=receivers, watch=watch, as_json=as_json)
