@@ -80,7 +80,9 @@ def decode(told: object) -> tuple[list[str], list[Row]]:
             rows = list(_ROW.iter_unpack(table))
             is_typed = all(type(text) is str for text in (*names, *dtypes)) and set(dtypes) <= BY_NAME.keys()
             if is_typed and all(row[3] < len(dtypes) for row in rows):
-                return names, [Row(start, size, label, dtypes[dtype], tag) for start, size, label, dtype, tag in rows]
+                return list(map(str, names)), [
+                    Row(start, size, label, dtypes[dtype], tag) for start, size, label, dtype, tag in rows
+                ]
     raise invalid("what it tells of its base is malformed")
 
 

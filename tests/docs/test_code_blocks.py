@@ -50,6 +50,9 @@ class Terminals:
         if words[1] == "serve":
             (self._folder / words[2]).mkdir(exist_ok=True)
             save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
+        if "--base" in words:
+            (base := self._folder / words[words.index("--base") + 1]).mkdir(parents=True, exist_ok=True)
+            save_file({"w": torch.ones(1000)}, base / "model.safetensors")
         if "-o" in words:  # on another machine it would not be there yet
             words[words.index("-o") + 1] += f"-{len(list(self._folder.iterdir()))}"
         waiting = self._running.get("fetch") if "--to" in words else None

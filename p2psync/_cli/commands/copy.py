@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from p2psync._cli.arguments import parse_rate
-from p2psync._cli.commands.flags import DownloadLimit, Json, RemoteCommand, Ssh, UploadLimit
+from p2psync._cli.commands.flags import Base, DownloadLimit, Json, RemoteCommand, Ssh, UploadLimit
 from p2psync._cli.console import checking_options
 from p2psync._net.ssh.client import Client, Process
 from p2psync._net.ssh.place import parse_place
@@ -23,10 +23,7 @@ def copy(
         bool, Option("--follow", help="Go on copying each new checkpoint until stopped, and reconnect.")
     ] = False,
     delete: Annotated[bool, Option("--delete", help="Delete from the copy what the source does not have.")] = False,
-    base: Annotated[
-        list[str] | None,
-        Option(metavar="MODEL", help="A model that both sides have: a path, or a name in the Hugging Face cache."),
-    ] = None,
+    base: Base = None,
     include: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Only the files that match. May be repeated.")
     ] = None,
