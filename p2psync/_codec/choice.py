@@ -16,6 +16,8 @@ _BASE_MUST_SAVE_BITS = 0.25
 _SPARSE_UP_TO = 0.25
 # Bytes with an entropy between these may be text or a program. Masks have less, and quantized weights more.
 _TEXT_BITS = 3.0, 6.5
+# Small files of text between images have more entropy. This share of spaces and quotes gives them away.
+_SEPARATORS, _SEPARATOR_SHARE, _SAMPLE = b' "', 0.035, 1024
 
 
 class _DType(Protocol):
@@ -79,5 +81,12 @@ def choose(chunk: memoryview, element: Element, base: memoryview | None, vectori
         worth_packing = [True] * width  # a counter's low byte looks like noise to a histogram, yet it repeats
     mask = sum(worth << plane for plane, worth in enumerate(worth_packing))
     halves = width == 4 and not any(entropies[:2])
-    text = element == (1, False) and not delta and _TEXT_BITS[0] < entropies[0] < _TEXT_BITS[1]
+    text = element == (1, False) and not delta and bool(mask) and _may_hold_text(chunk, entropies[0])
     return Choice(width, transform, mask, delta, sparse, sum(entropies) / (8 * width), halves, text)
+
+
+def _may_hold_text(chunk: memoryview, bits: float) -> bool:
+    if bits < _TEXT_BITS[1]:
+        return bits > _TEXT_BITS[0]
+    sample = bytes(chunk[:: len(chunk) // _SAMPLE | 1])
+    return sum(map(sample.count, _SEPARATORS)) > _SEPARATOR_SHARE * len(sample)

@@ -81,8 +81,9 @@ def random_case(rng):
     return data, element, base if rng.random() < 0.7 else None
 
 
-def test_text_shrinks_as_far_as_by_zstd(codec):
-    text = np.frombuffer(Path(argparse.__file__).read_bytes(), np.uint8)
+@pytest.mark.parametrize("noise", [0, 150_000], ids=["alone", "beside an image"])
+def test_text_shrinks_as_far_as_by_zstd(codec, noise):
+    text = np.frombuffer(Path(argparse.__file__).read_bytes() + np.random.default_rng(0).bytes(noise), np.uint8)
     assert len(round_trip(codec, text, Element(1, False))) < 1.01 * len(zstandard.compress(text.tobytes()))
 
 
