@@ -63,7 +63,7 @@ if "-G" not in sys.argv:
 @pytest.mark.parametrize(
     ("key", "question", "repeats"),
     [
-        ("ED25519", "me@gpu1's password: ", True),
+        ("ED25519", "me@code-server's password: ", True),
         ("ED25519-SK", "Enter passphrase for key 'id': ", False),
         ("ED25519", "Verification code: ", False),
         ("ED25519", "One-time password (OATH) for `me': ", False),
@@ -77,3 +77,16 @@ def test_a_login_that_took_a_touch_or_a_code_is_not_repeated(tmp_path, monkeypat
     with Client("gpu1", ssh=str(ssh)) as client:
         trio.run((first := Login(client.start("end"))).listen)
         assert FurtherLogins(client, Gate(1, b"", ""), first, None).is_possible == repeats
+
+
+def test_a_passphrase_serves_every_host_and_a_password_only_its_own(tmp_path, monkeypatch):
+    (ssh := tmp_path / "ssh").write_text(FAKE_SSH)
+    (askpass := tmp_path / "askpass").write_text('#!/bin/sh\necho "$1" >>"$0.log"; echo secret\n')
+    ssh.chmod(0o755), askpass.chmod(0o755)
+    passphrase = f"Enter passphrase for key '{tmp_path.name}':"
+    for question in (passphrase, passphrase, "Password:", "Password:"):
+        variables = {"KEY": "RSA", "QUESTION": question, "SSH_ASKPASS": str(askpass), "SSH_ASKPASS_REQUIRE": "force"}
+        monkeypatch.setattr(os, "environ", os.environ | variables)
+        with Client("gpu1", ssh=str(ssh)) as client:
+            assert client.start("end").popen.wait() == 0
+    assert (tmp_path / "askpass.log").read_text().splitlines() == [passphrase, "Password:", "Password:"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import signal
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -61,6 +62,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         for process in self._running.copy():
             self.end(process)
+            process.sock.close()
         self._prompts.close()
 
     @property
@@ -89,12 +91,13 @@ class Client:
         return self._spawn([*options, *target], Asker(may_ask_user=False), takes_prompts=takes_prompts)
 
     def end(self, process: Process) -> None:
-        """Its far end then sees the end of its input."""
+        """Its far end then sees the end of its input. The socket is left to its reader."""
         if process in self._running:
             self._running.remove(process)
             self._prompts.forget(process.asker)
-            process.sock.close()
-            process.popen.kill()
+            if process.popen.poll() is None:
+                # A further login leads a group, which has ssh in it even if the command is a wrapper.
+                (os.kill if process.asker.may_ask_user else os.killpg)(process.popen.pid, signal.SIGKILL)
             with process.popen:  # closes its pipe, and reaps it
                 pass
 

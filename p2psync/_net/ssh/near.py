@@ -13,7 +13,7 @@ import trio
 from p2psync._errors import NotAuthorizedError, ProtocolError, SyncError, UnreachableError
 from p2psync._net.sockets import resolve
 from p2psync._net.ssh.client import Client, Process
-from p2psync._net.ssh.frames import Gate, Note, Refuse, Want, Withdraw
+from p2psync._net.ssh.frames import Gate, Introduction, Note, Refuse, Want, Withdraw
 from p2psync._net.ssh.further_logins import FurtherLogins
 from p2psync._net.ssh.login import Login
 from p2psync._net.ssh.remote_shell import MARK, NOT_FOUND
@@ -47,6 +47,7 @@ class NearEnd(Session):
                 self._further.is_possible = False
             self._has_gate.set()
             self._pipe.close()
+            self._first.process.sock.close()
             self._client.end(self._first.process)
 
     async def _greeting(self) -> None:
@@ -91,6 +92,11 @@ class NearEnd(Session):
         """A wrapper's arguments may hold a password."""
         words = self._client.command if os.path.basename(self._client.command[0]) == "ssh" else ["ssh"]
         return shlex.join([*words, self.name, command])
+
+    async def introduction(self) -> Introduction:
+        """Behind a jump host, the far end has seen that host's address."""
+        theirs = await super().introduction()
+        return theirs if self._client.hostname else Introduction(theirs.ticket)
 
     def _take_note(self, note: Note) -> None:
         if isinstance(note, Gate) and self._further is None:

@@ -20,11 +20,12 @@ from p2psync._text import printable
 _MAX_QUESTION = 1 << 14
 # The question about a host's key quotes that key, so its answer is never given for another.
 _SHOWN = re.compile(r"\(yes/no|'yes'")
-_LASTING = re.compile(r"pass(word|phrase)|\(yes/no|'yes'", re.IGNORECASE)
 # Giving such an answer twice would fail, and may lock the account.
 _ONE_TIME = re.compile(r"one.time|\botp\b|\boath\b|\b(pass)?code\b|\btoken\b|\bnew password", re.IGNORECASE)
 
 _one_at_a_time = threading.Lock()
+# A key opens alike for every host.
+_passphrases: dict[str, bytes] = {}
 
 
 @dataclass(eq=False)
@@ -35,8 +36,8 @@ class Asker:
     give_up: Callable[[], object] = lambda: None
     """Ends it. Given no answer, ssh would try an empty password, which counts against the account."""
     token: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
-    asked: set[tuple[str, str]] = field(default_factory=set)
-    """Each question with the process that asked it. A jump host has one of its own."""
+    asked: dict[tuple[str, str], bytes | None] = field(default_factory=dict, repr=False)
+    """The last answer to each process and question. A jump host has a process of its own."""
     is_answered: bool = True
     is_repeatable: bool = True
     """Whether another login can do with the answers that this one was given."""
@@ -102,20 +103,20 @@ class Prompts:
                 asker.give_up()
 
     def _answer(self, asker: Asker, process: str, kind: str, question: str) -> bytes | None:
-        was_wrong = (process, question) in asker.asked
-        asker.asked.add((process, question))
-        if question in self._answers and not was_wrong:
-            return self._answers[question]
-        if not asker.may_ask_user:
-            return None
-        self._answers.pop(question, None)
-        with _one_at_a_time:
-            program = _users_program()
-            answer = _ask_program(program, kind, question) if program else self._ask_terminal(kind, question)
-        if answer and not kind and _LASTING.search(question) and not _ONE_TIME.search(question):
-            self._answers[question] = answer
-        else:
-            asker.is_repeatable = False
+        known = _passphrases if question.startswith("Enter passphrase for ") else self._answers
+        wrong = asker.asked.get((process, question))
+        with _one_at_a_time if asker.may_ask_user else contextlib.nullcontext():
+            if (answer := known.get(question)) in (None, wrong):
+                if not asker.may_ask_user:
+                    return None
+                known.pop(question, None)
+                program = _users_program()
+                answer = _ask_program(program, kind, question) if program else self._ask_terminal(kind, question)
+                if answer and not kind and (known is _passphrases or _is_lasting(question)):
+                    known[question] = answer
+                else:
+                    asker.is_repeatable = False
+        asker.asked[process, question] = answer
         return answer
 
     def _ask_terminal(self, kind: str, question: str) -> bytes | None:
@@ -133,6 +134,12 @@ class Prompts:
             finally:
                 self._restore()
                 self._restore = lambda: None
+
+
+def _is_lasting(question: str) -> bool:
+    """Names of users and hosts do not count."""
+    words = re.sub(r"\S+@\S+", "", question)
+    return bool(_SHOWN.search(question) or ("password" in words.lower() and not _ONE_TIME.search(words)))
 
 
 def _has_terminal() -> bool:
