@@ -72,6 +72,7 @@ bench-targets: setup
 
 soak: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m tests.soak
+	OMP_NUM_THREADS=1 $(PYTHON) -m tests.soak.job
 
 fuzz: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m tests.fuzz -max_total_time=300

@@ -45,7 +45,7 @@ class Membership:
                 brings=f"{note.ranks} rank{'s' * (note.ranks > 1)}",
                 is_lasting=note.may_restart,
                 key=terms.key,
-                has_door=terms.has_door,
+                has_door=terms.has_door and (terms.ways is not None or note.may_restart),
                 noun="job",
             )
         except ValueError:

@@ -58,6 +58,7 @@ class Terms:
     key: bytes | None = dataclasses.field(default=None, repr=False)
     """The one in this machine's tickets, if not a random one."""
     has_door: bool = False
+    """Whether a job that can restart may give its machines the tickets of its relays."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,106 @@
+"""The machines of a job that runs `train.py` with `--share`. Each is a launcher with a disk of its own."""
+
+import contextlib
+import re
+import shutil
+import signal
+import time
+
+import psutil
+import torch
+
+from tests.distributed.launching import Launcher
+from tests.soak import train
+
+# With no new checkpoint for this long, the job has stopped.
+PATIENCE_S = 170
+
+
+class Machine(Launcher):
+    def __init__(self, disk, *arguments, site=None):
+        self.disk = disk
+        disk.mkdir()
+        super().__init__(disk, *arguments, train.__file__, site=site)
+        self._frozen = []
+
+    def steps(self, word):
+        return [int(step) for step in re.findall(rf"(?m)^{word} (\d+)\b.*\n", self.out)]
+
+    @property
+    def saved(self):
+        return max(self.steps("saved"), default=0)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        self._frozen = [launcher := psutil.Process(self.process.pid), *launcher.children(recursive=True)]
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number):
+        for process in self._frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+class Fleet:
+    """Every machine that is in it must go on running, and must never go back behind a checkpoint that has spread."""
+
+    def __init__(self, folder, stall_timeout):
+        self._folder, self._options = folder, ("--stall-timeout", stall_timeout)
+        self.machines, self.count, self.saved, self.ticket = [], 0, 0, None
+        self._starts = {}
+
+    def add(self, *arguments, site=None):
+        """Each but the first gets one command, with the first one's ticket."""
+        place = ("--join", self.ticket) if self.ticket else ("--share", train.OUTPUT)
+        machine = Machine(self._folder / str(self.count), *self._options, *place, *arguments, site=site)
+        self.machines.append(machine)
+        self.count, self.ticket = self.count + 1, self.ticket or machine.ticket
+        return machine
+
+    def kill(self, machine):
+        """With its disk."""
+        machine.close()
+        self.check(machine)
+        self.machines.remove(machine)
+        for path in machine.disk.glob(f"*{train.OUTPUT}*"):  # its logs stay
+            shutil.rmtree(path, ignore_errors=True)
+
+    def check(self, ended=None):
+        # What was saved before a start is seen no later than the start is, and a rank reports a start before any save.
+        for machine in self.machines:
+            assert machine is ended or machine.process.poll() is None, f"{machine.disk} has exited:\n{machine.err}"
+            starts = machine.steps("resumed")
+            for step in starts[self._starts.get(machine, 0) :]:
+                assert step >= self.saved, f"{machine.disk} went back from {self.saved} to {step}:\n{machine.err}"
+            self._starts[machine] = len(starts)
+        self.saved = max([self.saved, *(machine.saved for machine in self.machines)])
+
+    def wait(self, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while self.check() or not condition():
+            logs = (f"--- {machine.disk}\n{machine.err[-3000:]}" for machine in self.machines)
+            assert time.monotonic() < deadline, "the job has stopped:\n" + "\n".join(logs)
+            time.sleep(0.05)
+
+    def wait_for_progress(self, *machines):
+        """On these machines, or else on any."""
+        self.check()
+        before = self.saved
+        self.wait(lambda: self.saved > before and all(machine.saved > before for machine in machines))
+
+    def finish(self, members):
+        """Returns the last step, once these have exited with 0 and an undisturbed run's bits."""
+        for machine in members:
+            (machine.disk / "stop").touch()
+        for machine in members:
+            assert machine.process.wait(PATIENCE_S) == 0, machine.err
+            final = torch.load(machine.disk / train.OUTPUT / "final.pt")
+            assert final["step"] >= self.saved and torch.equal(final["weights"], train.undisturbed(final["step"]))
+        return final["step"]
+
+    def close(self):
+        for machine in self.machines:
+            machine.close()
