@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from p2psync._cli import hosts
 from p2psync._cli.commands import bench, copy, doctor, fetch, relay, run, serve
 
 app = typer.Typer(
@@ -38,6 +39,7 @@ app.command(copy.FAR_END, hidden=True)(copy.far_end)
 app.command()(serve.serve)
 app.command()(fetch.fetch)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(hosts.FAR_END, hidden=True)(run.far_end)
 app.command()(relay.relay)
 app.command()(doctor.doctor)
 app.command()(bench.bench)

@@ -74,7 +74,7 @@ def check_cuda() -> list[Finding]:
     try:
         from p2psync._cli import doctor_cuda
     except ImportError as error:
-        return [Finding("cuda", "not checked", f"It cannot be loaded: {error}.", "Only a relay runs without it.")]
+        return [Finding("cuda", "not checked", f"It cannot be loaded: {error}.", "Files move without it.")]
     return doctor_cuda.check_cuda()
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch.distributed.run import determine_local_world_size
 
 from p2psync import Node
 from p2psync._cli.console import UsageError, checking_options, tell
+from p2psync._cli.hosts.choice import Far
+from p2psync._cli.hosts.home import Hosts
 from p2psync._collectives.job.invitations import lasting_key
 from p2psync._collectives.job.messages import MAX_RANKS
 from p2psync._collectives.job.roster import Note, Terms
-from p2psync._group import MAX_MEMBERS, Size, Way
+from p2psync._group import MAX_MEMBERS, Group, Size, Way
 from p2psync._node import api
 from p2psync._options import NodeOptions
 from p2psync._text import printable
@@ -34,8 +37,37 @@ def run(
     restarts: int,
     allow_drift: bool = False,
     shared: Sequence[str] = (),
+    hosts: Sequence[Far] = (),
 ) -> int:
     """Returns the exit status."""
+    terms = terms_for(command, machines, processes, place, restarts, shared)
+    if join is None and terms.size and terms.size.least < terms.size.most and not terms.note.may_restart:
+        raise UsageError(
+            "with --nnodes MIN:MAX, the script is started again whenever a machine comes or goes. So give --share "
+            "FOLDER, with the folder of its checkpoints. If it resumes from storage that all machines have, give "
+            "--max-restarts N instead."
+        )
+    if join is not None:
+        terms = dataclasses.replace(terms, ways=[Way(parse_ticket(ticket)) for ticket in join])
+    with checking_options():
+        node = Node(**options)
+    with contextlib.ExitStack() as last, node:
+        if not hosts:
+            return take_part(node, last, terms, command, allow_drift, tell, _show)
+        with Hosts(node, hosts, terms, command, allow_drift, _show) as others:
+            others.start()
+            return take_part(node, last, terms, command, allow_drift, others.say, others.show)
+
+
+def terms_for(
+    command: Sequence[str],
+    machines: tuple[int, int] | None,
+    processes: str,
+    place: int | None,
+    restarts: int,
+    shared: Sequence[str],
+) -> Terms:
+    """Those of a first machine. Raises `UsageError` if this one cannot run the job."""
     if refusal := nested.in_command(command) or problem_with(shared):
         raise UsageError(refusal)
     if command[0] != "-m" and not os.path.exists(command[0]):
@@ -46,22 +78,24 @@ def run(
         raise UsageError(f"--nproc-per-node cannot be used as given. {error} Give a number of ranks.") from None
     if not 0 < ranks <= MAX_RANKS or max(machines or (0,)) > MAX_MEMBERS:
         raise UsageError(f"a job has 1 to {MAX_MEMBERS} machines and at most {MAX_RANKS} ranks, with some on each.")
-    size, note = machines and Size(*machines), Note(ranks, restarts, tuple(shared))
-    if join is None and size and size.least < size.most and not note.may_restart:
-        raise UsageError(
-            "with --nnodes MIN:MAX, the script is started again whenever a machine comes or goes. So give --share "
-            "FOLDER, with the folder of its checkpoints. If it resumes from storage that all machines have, give "
-            "--max-restarts N instead."
-        )
-    ways = None if join is None else [Way(parse_ticket(ticket)) for ticket in join]
-    with checking_options():
-        node = Node(**options)
-    with contextlib.ExitStack() as last, node:
-        last.callback((share := Share(node, shared, tell)).close)
-        core = api.of(node)
-        key = lasting_key(core.network) if core.settings.identity else None
-        terms = Terms(ways, size, note, place, key, has_door=True)
-        return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], tell, _show, share)
+    return Terms(None, machines and Size(*machines), Note(ranks, restarts, tuple(shared)), place, has_door=True)
+
+
+def take_part(
+    node: Node,
+    last: contextlib.ExitStack,
+    terms: Terms,
+    command: Sequence[str],
+    allow_drift: bool,
+    say: Callable[[str], object],
+    show: Callable[[str, bool], object],
+    on_group: Callable[[Group], object] = lambda _: None,
+) -> int:
+    """`last` is unwound once the node has closed."""
+    core, share = api.of(node), Share(node, terms.note.shared, say)
+    last.callback(share.close)
+    terms = dataclasses.replace(terms, key=lasting_key(core.network) if core.settings.identity else None)
+    return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], say, show, share, on_group)
 
 
 def _show(ticket: str, is_first: bool) -> None:

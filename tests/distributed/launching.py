@@ -13,14 +13,14 @@ ROOT = Path(__file__).parents[2]
 class Launcher:
     """What it and its ranks print goes to two files."""
 
-    def __init__(self, folder, *arguments, site=None, environment=None):
+    def __init__(self, folder, *arguments, site=None, environment=None, cwd=None):
         number = len(list(folder.glob("*.out")))
         self._out, self._err = folder / f"{number}.out", folder / f"{number}.err"
         listen = () if site else ("--listen", "127.0.0.1:0")
         command = [sys.executable, "-m", "p2psync", "run", *listen, *map(str, arguments)]
         variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(environment or {})}
         with self._out.open("w") as out, self._err.open("w") as err:
-            options = {"stdout": out, "stderr": err, "env": variables, "cwd": folder}
+            options = {"stdout": out, "stderr": err, "env": variables, "cwd": cwd or folder}
             self.process = site.spawn(*command, **options) if site else subprocess.Popen(command, **options)
 
     @property

@@ -1,5 +1,6 @@
 """The manual's code blocks run as they are written, in hosts of the lab."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -94,6 +95,18 @@ class Terminals:
             process.terminate()
         assert process.wait(100) == 0
 
+    def run_on_hosts(self, words):
+        programs, hosts = (
+            install(self._lab.dir),
+            [after for word, after in itertools.pairwise(words) if word == "--host"],
+        )
+        for host in hosts:
+            variables = {"PATH": f"{programs}:{BARE_PATH}", "PYTHONPATH": str(ROOT)}
+            SshServer(self._lab.host(host.partition(":")[0]), environment=variables)
+        (self._folder / words[-1]).write_text("import torch.distributed as d; d.init_process_group(); d.barrier()")
+        command = [str(programs / "p2psync"), "run", "-e", f"ssh -F {self._lab.dir}/ssh_config", *words[2:]]
+        assert self._lab.host("local").spawn(*command, cwd=self._folder).wait(100) == 0
+
     def run_program(self, machine, words):
         """Given no ticket, it prints one and serves. Given one, it fetches, and then says at which step it is."""
         host = self._lab.hosts.get(machine) or self._lab.host(machine)
@@ -123,6 +136,8 @@ def test_commands_run(lab, tmp_path, page):
         for machine, words in commands(block):
             if words[:2] == ["p2psync", "copy"]:
                 terminals.run_copy(words)
+            elif "--host" in words:
+                terminals.run_on_hosts(words)
             elif words[0] == "p2psync":
                 terminals.run("home" if forwarded else machine, words)
             elif words[0] == "python" and words[1] in programs(page):

@@ -1,12 +1,17 @@
 """What channels and their users read from peers. Importing this adds to the targets."""
 
+import contextlib
 import dataclasses
+import io
 import struct
 
 import torch
 
 from p2psync._channel import Channel, Slot
 from p2psync._channel.inbox import Inbox
+from p2psync._cli.hosts import hostfile
+from p2psync._cli.hosts.screen import Screen
+from p2psync._cli.hosts.words import WORDS, News
 from p2psync._collectives.averaging import messages as averaging
 from p2psync._collectives.job import blocks, matching
 from p2psync._collectives.job import messages as job
@@ -196,3 +201,16 @@ def shared_folder(data):
         assert not any(path.startswith("/") or ".." in path.split("/") for path in view)
         assert all(view[it].kind == index.FOLDER for path in view for it in index.parents(path) if it in view)
         ledger.Ledger(2, lambda _: "").begin(view)
+
+
+@target(b"# all\ngpu1 slots=2\nme@[::1]", errors=(ValueError,))
+def hostfiles(data):
+    assert all(host.name[0] != "-" for host in hostfile.parse(data.decode(errors="replace")))
+
+
+@target(WORDS.encode(News(b"id", 3, (b"oline", b"serror: \x1b"), True, 1)))
+def news_of_a_host(data):
+    if isinstance(news := WORDS.decode(data), News):
+        with contextlib.redirect_stdout(shown := io.StringIO()), contextlib.redirect_stderr(shown):
+            Screen().show("host", news.lines)
+        assert shown.getvalue().replace("\n", "").replace("\t", "").isprintable()

@@ -19,7 +19,7 @@ from p2psync._collectives.job.membership import Membership
 from p2psync._collectives.job.messages import CHANGE, FINAL, LOSS, Call, Notice
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import SyncError
-from p2psync._group import Verdict, WorkEnded
+from p2psync._group import Group, Verdict, WorkEnded
 from p2psync._group.member import names
 from p2psync._node import api
 from p2psync._tasks import race, until
@@ -39,6 +39,7 @@ def launch(
     say: Callable[[str], object],
     show: Callable[[str, bool], object],
     companion: Companion,
+    on_group: Callable[[Group], object] = lambda _: None,
 ) -> int:
     """Returns the exit status: 0, or that of the rank that failed first, on whichever machine.
 
@@ -50,6 +51,7 @@ def launch(
     launcher = _Launcher(core, command, say, show, companion)
     try:
         core.run(functools.partial(launcher.open, terms))
+        on_group(launcher.group)
         while (status := launcher.attempt()) is None:
             pass
         return status
@@ -81,6 +83,10 @@ class _Launcher:
         self._closed: trio.Event | None = None
         self._outcome: bytes | None = None  # the job's exit status, once it is over for every machine
         self._shown: set[bytes] = set()
+
+    @property
+    def group(self) -> Group:
+        return self._membership.group
 
     async def open(self, terms: Terms) -> None:
         self._membership = make_membership(self._core, terms, self._say)
