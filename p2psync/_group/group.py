@@ -170,6 +170,14 @@ class Group:
         ticket = self._network.ticket(self._key)
         return format_ticket(dataclasses.replace(ticket, addresses=self._network.local.guesses))
 
+    async def attend(self) -> None:
+        """For a user that needs no generations: returns once this member is present."""
+        self._view.wait(b"")
+        self._review()
+        while self.me.arrival == UNARRIVED:
+            self._check_first_ways()
+            await self.changed()
+
     # Generations
 
     async def enter(self, note: bytes, catch_up: Callable[[], Awaitable[object]]) -> Generation:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import Tensor
 
 from p2psync import _errors
 from p2psync._errors import NoStateError, SyncError
@@ -29,6 +30,26 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, self._group)
         return values
+
+    def first(self, value: T) -> T:
+        """That of the first rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, self._first, self._group)
+        return values[0]
+
+    def broadcast_into(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite them with the first rank's."""
+        for tensor in tensors if self.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, self._first, self._group)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(dense)
+
+    @property
+    def _first(self) -> int:
+        assert self._group is not None
+        return dist.get_global_rank(self._group, 0)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

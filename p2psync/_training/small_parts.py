@@ -79,6 +79,13 @@ class Generators:
             state[device.type] = torch.get_device_module(device).get_rng_state(device)
         return state
 
+    def diverge(self, member: int) -> None:
+        """Go on with other numbers than any other member that began with the same."""
+        seed = random.Random(f"{member} {torch.randint(1 << 62, (), device='cpu')}").getrandbits(32)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])

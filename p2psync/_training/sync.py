@@ -16,6 +16,9 @@ from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME, checked_name, checked_step, checked_timeout, strings
 from p2psync._report import Fetched
 from p2psync._signals import uninterrupted
+from p2psync._training.averaging.method_settings import Averaging
+from p2psync._training.averaging.report import RoundReport
+from p2psync._training.averaging.run import AveragedRun
 from p2psync._training.ddp import Meeting, widest_ddp
 from p2psync._training.live_run import Activity, Block, LiveRun
 from p2psync._training.loading import Loading
@@ -30,6 +33,11 @@ def gather_ticket(node: Node, group: dist.ProcessGroup | None) -> str:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     return join_tickets(Ranks(group).gather(node.ticket))
+
+
+def checked_average(average: object) -> None:
+    if not isinstance(average, bool | Averaging):
+        raise TypeError(f"average must be True, False or a p2psync.Averaging, not {average!r}")
 
 
 def _since(started: float, request: api.Request) -> api.Request:
@@ -58,6 +66,8 @@ class TrainingSync:
         name: The name under which the state is served and loaded.
         group: The ranks that call `load` together and end on one step. Default: all of them if the state
             is sharded, those of a DDP model if they all call it, and else this process alone.
+        average: `True`, or an `Averaging`: train together with the runs that load from this one, and with those that
+            it loads from. Their changes are merged in the background, and applied as an `updating` block ends.
     """
 
     def __init__(
@@ -74,7 +84,9 @@ class TrainingSync:
         step: int = 0,
         name: str = DEFAULT_NAME,
         group: dist.ProcessGroup | None = None,
+        average: bool | Averaging = False,
     ) -> None:
+        checked_average(average)
         if not isinstance(node, Node):
             raise TypeError(f"node must be a p2psync.Node, not a {type(node).__name__}")
         if not isinstance(model, torch.nn.Module):
@@ -89,7 +101,16 @@ class TrainingSync:
         self._group = group
         self._subjects = list(subjects.values())
         self._parts = parts_for(subjects, trainable_only=trainable_only)
-        self._run = LiveRun(self._parts, checked_step(step))
+        self._generators = subjects.get(("rng",))
+        if average:
+            ddp = widest_ddp(self._subjects) if group is None else None
+            self._group = group if ddp is None else ddp.process_group
+            settings = None if average is True else average
+            self._run: LiveRun = AveragedRun(
+                self._parts, checked_step(step), self._core, self._name, settings, Ranks(self._group)
+            )
+        else:
+            self._run = LiveRun(self._parts, checked_step(step))
         self._core.serve_live(name, self._run)
 
     @property
@@ -102,6 +123,33 @@ class TrainingSync:
         step = checked_step(step)
         with self._run.block(Activity.PAUSED, mends=False):
             self._run.jump(step)
+
+    @property
+    def member(self) -> int:
+        """A small number that no other member of the group has had, to seed the data with. `load` sets it."""
+        return self._averaged("member").member
+
+    @property
+    def run_step(self) -> int:
+        """How far the group is, on the scale of one member's steps. It follows the fastest, and never goes back."""
+        return self._run.run_step if isinstance(self._run, AveragedRun) else self._run.step
+
+    @property
+    def last_round(self) -> RoundReport | None:
+        """The last round that has been applied here. None before the first."""
+        return self._averaged("last_round").accounts.last
+
+    def finish(self, *, timeout: float | None = None) -> None:
+        """Wait for the other members to finish too, and merge once more. All then have the same model, bit for bit.
+
+        After a timeout or Ctrl-C, call it again to go on waiting. Steps after it are this run's alone.
+        """
+        self._averaged("finish").finish(checked_timeout(timeout))
+
+    def _averaged(self, name: str) -> AveragedRun:
+        if not isinstance(self._run, AveragedRun):
+            raise AttributeError(f"{name} belongs to a run that averages. Give TrainingSync average=True")
+        return self._run
 
     def updating(self) -> Block:
         """The block in which weights and optimizer state change. It counts one step, unless it raises.
@@ -129,6 +177,8 @@ class TrainingSync:
     ) -> Fetched:
         """Take over a peer's state and its step. An error or Ctrl-C during the transfer changes nothing.
 
+        With `average`, it then enters the peer's group, and returns once it has caught up with the rounds.
+
         Args:
             ticket: As for `Node.fetch`. For a run of several ranks: that of its `gather_ticket`, or all its ranks'.
                 If both runs are sharded alike, this rank's counterpart's will do too.
@@ -137,22 +187,29 @@ class TrainingSync:
             progress: As for `Node.fetch`.
             catch_up: As for `Node.fetch`. Not with several ranks.
         """
-        loading = Loading(self._parts, self._group)
-        ddp = widest_ddp(self._subjects) if self._group is None and loading.ranks.size == 1 else None
+        peers, run, started = strings("the ticket", ticket), self._run, time.monotonic()
         request = api.Request(
-            peers=strings("the ticket", ticket),
-            destination=loading,
-            name=self._name,
-            step=step,
-            timeout=timeout,
-            progress=progress,
-            catch_up=catch_up,
+            peers=peers, name=self._name, step=step, timeout=timeout, progress=progress, catch_up=catch_up
         )
+        if not isinstance(run, AveragedRun):
+            return self._take_over(request)
+        settings = run.ask_to_join(peers, request.timeout)
+        fetched = self._take_over(_since(started, request))
+        run.join(peers, settings, _since(started, request).timeout, progress)
+        if self._generators is not None:
+            with self.paused():
+                self._generators.diverge(run.member)
+        return fetched
+
+    def _take_over(self, request: api.Request) -> Fetched:
+        loading, timeout, catch_up = Loading(self._parts, self._group), request.timeout, request.catch_up
+        ddp = widest_ddp(self._subjects) if self._group is None and loading.ranks.size == 1 else None
+        request = dataclasses.replace(request, destination=loading)
         with contextlib.ExitStack() as stack:
             meeting = None if ddp is None else Meeting(ddp.process_group, self._name)
             if ddp is not None and meeting is not None:
                 started = time.monotonic()
-                if meeting.all_come(checked_timeout(timeout)):
+                if meeting.all_come(timeout):
                     loading.ranks, meeting = Ranks(ddp.process_group), None
                     if ddp.device.type == "cuda":  # NCCL gathers on the current one, which DDP does not need set
                         stack.enter_context(torch.cuda.device(ddp.device))
