@@ -262,3 +262,17 @@ def test_a_backup_follows_the_run_across_a_lost_connection(machines):
     process.send_signal(signal.SIGINT)
     assert "Trying again" in process.communicate()[1] and process.returncode == 0
     wait_until(machines.are_idle)
+
+
+@pytest.mark.parametrize("pushes", [False, True], ids=["pull", "push"])
+def test_over_ssh_alone_a_base_spares_half_of_a_fine_tune(machines, pushes):
+    gpu, folder, rng = machines.rent("symmetric"), machines.folder, np.random.default_rng(0)
+    machines.home.shape(Link(100, 100, delay_ms=10))
+    base = rng.normal(0, 0.02, (24_000, 1000)).astype(np.float32)
+    save_file({"w": base}, folder / "base.safetensors")
+    (source := folder / "source").mkdir()
+    save_file({"model.w": (base + rng.normal(0, 1e-4, base.shape)).astype(np.float16)}, source / "model.safetensors")
+    places = (source, f"{gpu.name}:{folder}/copy") if pushes else (f"{gpu.name}:{source}", folder / "copy")
+    report = result(machines.start(*places, "--base", folder / "base.safetensors"))
+    assert report["path"] == "ssh" and report["wire_bytes"] < 0.45 * report["total_bytes"]
+    assert_equal(source, folder / "copy")
