@@ -50,7 +50,7 @@ def main(folder, flags):
     compile_to(folder, HERE / "codec.cpp", "-fsanitize=address")
     for kernels in ("portable.cpp", "vectorised.cpp"):  # they take the same way whatever the data
         compile_to(folder, CODEC / kernels, "-fsanitize=address")
-    for parser in ("by_exponent.cpp", "sparse.cpp"):
+    for parser in ("by_exponent.cpp", "dense.cpp", "sparse.cpp"):
         compile_to(folder, CODEC / parser, *SANITIZERS, COVERAGE)
     command = [*link(folder), f"-artifact_prefix={tempfile.gettempdir()}/p2psync-native-", *flags]
     if any(not flag.startswith("-") for flag in flags):
