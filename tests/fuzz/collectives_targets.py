@@ -175,7 +175,7 @@ def _changes():
     weights = torch.zeros(200)
     sparse, lossless = (Method([weights], Averaging(lossless=each)) for each in (False, True))
     weights += torch.linspace(-1, 2, 200)
-    return sparse.propose(100, 1, [1]), lossless.propose(0, 1, [1]), sparse.propose_last(1, [1], [])
+    return sparse.propose(100, 1, [1]), lossless.propose(0, 1, [1]), sparse.propose_last(1, [1])
 
 
 @target(*_changes())

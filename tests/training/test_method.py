@@ -39,9 +39,9 @@ class Member:
         self.weights = [nn.Parameter(tensor.to(device, dtype)) for tensor in tensors]
         self.method = Method(self.weights, settings)
 
-    def train(self, seed):
+    def train(self, seed, size=1 / 16):
         for weight in self.weights:
-            weight.data += (noise(seed, *weight.shape) / 8).to(weight)
+            weight.data += (noise(seed, *weight.shape) * size).to(weight)
         return self
 
     def unsent(self):
@@ -57,12 +57,12 @@ def play_round(members, budget=5000, counted=None):
         member.method.correct(member.method.merge({n: member.method.read(sent[n]) for n in arrived}, me))
 
 
-def finish(members, speeds, buffers=None):
-    both = list(zip(members, buffers or [[]] * len(members), strict=True))
-    sent = [m.method.propose_last(speeds[n], speeds[:n] + speeds[n + 1 :], own) for n, (m, own) in enumerate(both)]
-    for member, own in both:
-        assert {len(data) for data in sent} == {member.method.last_message_size(own)}
-        member.method.finish({n: member.method.read_last(data, own) for n, data in enumerate(sent)}, own)
+def finish(members, speeds):
+    sent = [member.method.propose_last(speeds[n], speeds[:n] + speeds[n + 1 :]) for n, member in enumerate(members)]
+    for member in members:
+        assert {len(data) for data in sent} == {member.method.last_message_size}
+        member.method.merge(dict(enumerate(map(member.method.read, sent))), None)
+        member.method.reset()
 
 
 @BOTH
@@ -105,7 +105,7 @@ def test_a_message_fills_its_budget_with_the_largest_changes(budget):
     change, unsent = member.method.read(data), member.unsent()
     assert unsent.argmin().item() in change.positions
     assert np.array_equal(np.sign(change.values), unsent[change.positions].sign())
-    assert unsent[change.positions].abs().min() > 0.11
+    assert unsent[change.positions].abs().min() > 0.055
 
 
 def test_what_is_not_sent_or_does_not_count_is_carried_over():
@@ -125,22 +125,33 @@ def test_a_member_that_has_learned_nothing_changes_nothing():
     assert torch.equal(flat(members[0].weights), flat(Member().weights))
 
 
-def test_the_last_merge_counts_members_by_their_speed_and_includes_the_buffers():
-    members = [Member(LOSSLESS).train(number) for number in range(2)]
-    expected = 0.25 * flat(members[0].weights) + 0.75 * flat(members[1].weights)
-    buffers = [
-        [
-            torch.tensor([mean, 0.1, -math.inf, broken]),
-            torch.tensor(count),
-            torch.tensor([mean]).bfloat16(),
-            noise(0, 0),
-        ]
-        for mean, broken, count in ((4.0, 2.0, 10), (8.0, math.nan, 30))
-    ]
-    finish(members, [1, 3], buffers)
+@pytest.mark.parametrize(
+    ("speeds", "size", "shares"),
+    [([1, 3], 0.01, [0.25, 0.75]), ([1, 3], 0.1, [0, 1]), ([1, 1], 0.1, [0.5, 0.5]), ([1, 1], 1, [1, 0])],
+)
+def test_the_last_merge_counts_members_by_their_work_unless_they_have_drifted_apart(speeds, size, shares):
+    members = [Member(LOSSLESS).train(number, size) for number in range(2)]
+    expected = sum(share * flat(member.weights) for share, member in zip(shares, members, strict=True))
+    finish(members, speeds)
     assert torch.allclose(flat(members[0].weights), expected, atol=1e-6)
-    for own in buffers:
-        assert torch.equal(flat(own), torch.tensor([7, 0.1, -math.inf, 2, 30, 7]))
+
+
+def test_a_newcomer_does_not_displace_a_member_that_has_trained_far_from_the_shared_weights():
+    old, new = members = [Member(LOSSLESS).train(1, 1), Member(LOSSLESS)]
+    for member in members * 5:
+        member.method.merge({}, None)
+    new.method.reset()
+    expected = flat(old.weights)
+    finish(members, [1, 1.1])
+    assert torch.allclose(flat(new.weights), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("seeds", "share"), [([1, 1, 1, 1], 0.25), ([1, 2, 3, 4], 1)], ids=["same", "unrelated"])
+def test_what_all_have_learned_is_averaged_and_what_one_has_learned_is_added(seeds, share):
+    members = [Member().train(seed) for seed in seeds]
+    play_round(members)
+    method = members[0].method
+    assert method.read(method.propose(100, 1, [1, 1, 1])).share == pytest.approx(share, rel=0.1)
 
 
 @BOTH
@@ -151,7 +162,7 @@ def test_a_member_whose_weights_have_blown_up_gives_nothing_and_can_start_again(
     with pytest.raises(Diverged):
         member.method.propose(100, 1, [1])
     with pytest.raises(Diverged):
-        member.method.propose_last(1, [1], [])
+        member.method.propose_last(1, [1])
     member.method.reset()
     assert not member.unsent().any()
 
@@ -159,18 +170,18 @@ def test_a_member_whose_weights_have_blown_up_gives_nothing_and_can_start_again(
 @pytest.mark.parametrize("kind", ["sparse", "lossless", "last"])
 def test_a_damaged_message_is_refused(kind):
     method = Member(LOSSLESS if kind == "lossless" else DEFAULT).train(1).method
-    good = method.propose_last(1, [1], []) if kind == "last" else method.propose(2000, 1, [1])
+    good = method.propose_last(1, [1]) if kind == "last" else method.propose(2000, 1, [1])
 
     def patched(offset, layout, value):
         return good[:offset] + struct.pack(layout, value) + good[offset + struct.calcsize(layout) :]
 
     damaged = [b"", good[:-1], good + b"\0", patched(0, "B", 9), patched(5, "<Q", 2**62)]
-    damaged += [patched(offset, "<f", value) for offset in (1, 13) for value in (math.nan, math.inf, 1e30)]
+    damaged += [patched(offset, "<f", value) for offset in (1, 13, 17) for value in (math.nan, math.inf, 1e30)]
     if kind == "sparse":
-        damaged += [good[:-20] + bytes(20), good[:21] + bytes(1400) + good[1421:]]
+        damaged += [good[:-20] + bytes(20), good[:25] + bytes(1400) + good[1425:]]
     for data in damaged:
         with pytest.raises(ProtocolError):
-            method.read_last(data, []) if kind == "last" else method.read(data)
+            method.read(data)
 
 
 @pytest.mark.parametrize("bad", [{"outer_rate": 0}, {"outer_rate": math.nan}, {"outer_rate": "2"}, {"lossless": "no"}])
@@ -243,7 +254,7 @@ def test_rounds_take_little_of_a_gpu(real_gpu):
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     method.correct(one_round())
-    method.propose_last(1, [1], [])
+    method.propose_last(1, [1])
     extra = torch.cuda.max_memory_allocated() - held
     alone = train(60)
     thread = threading.Thread(target=rounds)

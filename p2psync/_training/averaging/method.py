@@ -23,6 +23,8 @@ from p2psync._training.averaging.method_weights import Weights
 DENSEST = 16
 # The device offers the largest change in each block, with at least so many blocks for each value that is sent.
 CANDIDATES = 4
+# The mean of two equally trained models is worse than either once their weights differ by this part of their size.
+FAR_APART = 0.35
 
 
 class Diverged(Exception):
@@ -32,14 +34,15 @@ class Diverged(Exception):
 class Method:
     """One member's side. The shared weights start as its own.
 
-    Only `correct`, `reset` and `finish` write to the model, so training waits for those alone. Make one call at a time,
-    except that `read` may run beside any, and `correct` beside `merge`.
+    Only `correct` and `reset` write to the model, so training waits for those alone. Make one call at a time,
+    except that `read` may run beside any, and `correct` beside `merge`. Apply every correction before proposing.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor], settings: Averaging) -> None:
         self._own, self._settings = Weights(weights), settings
         self.total = self._own.total
         self._rate = Rate(self.total)
+        self._rounds = 0  # since its own weights were the shared ones
         wide = any(tensor.dtype is torch.float64 for tensor in weights)
         self.shared = torch.empty(self.total, dtype=torch.float64 if wide else torch.float32, device="cpu")
         """On the host, end to end. Every member has the same bits here."""
@@ -51,8 +54,9 @@ class Method:
             return messages.size_of(Kind.EXACT, self.total, self.total)
         return messages.size_of(Kind.SPARSE, -(-self.total // DENSEST), self.total)
 
-    def last_message_size(self, buffers: Sequence[torch.Tensor]) -> int:
-        return messages.size_of(self._last_kind, self.total, self.total) + _size(buffers)
+    @property
+    def last_message_size(self) -> int:
+        return messages.size_of(self._last_kind, self.total, self.total)
 
     def propose(self, budget: int, speed: float, others: Sequence[float]) -> bytes:
         """The largest changes that fit in `budget` bytes, and at least one.
@@ -69,23 +73,20 @@ class Method:
             positions, values = self._largest(count)
         return messages.head(Kind.SPARSE, share, len(values)) + messages.sparse(positions, values, self.total)
 
-    def propose_last(self, speed: float, others: Sequence[float], buffers: Sequence[torch.Tensor]) -> bytes:
-        """All that this member has not yet sent, and its buffers."""
-        raw = map(_bytes, buffers)
-        return b"".join((self._dense(self._last_kind, speed / (speed + sum(others))), *raw))
+    def propose_last(self, speed: float, others: Sequence[float]) -> bytes:
+        """All that this member has not yet sent. After the round with all such messages, `reset`."""
+        return self._dense(self._last_kind, speed / (speed + sum(others)), speed * (1 + self._rounds))
 
     def read(self, data: bytes | bytearray | memoryview) -> Change:
         """Check and decode a message, this member's own included. Raises ProtocolError."""
         return messages.read(data, self.total)
 
-    def read_last(self, data: bytes | bytearray | memoryview, buffers: Sequence[torch.Tensor]) -> Change:
-        return messages.read(data, self.total, _size(buffers))
-
     def merge(self, changes: Mapping[int, Change], me: int | None) -> Change:
         """Add a round's changes, by member, to the shared weights. Returns what `correct` must add to this member's."""
         ordered = [changes[member] for member in sorted(changes)]
-        step = _sum(ordered, [change.share for change in ordered], self.total)
-        self._advance(step)
+        step = _sum(ordered, self._shares(ordered), self.total)
+        self.shared.numpy()[slice(None) if step.positions is None else step.positions] += step.values
+        self._rounds += 1
         for member, change in changes.items():
             if member != me:
                 self._rate.heard(change)
@@ -97,29 +98,15 @@ class Method:
     def correct(self, correction: Change) -> None:
         self._own.add(correction)
 
-    def finish(self, changes: Mapping[int, Change], buffers: Sequence[torch.Tensor]) -> None:
-        """Merge the last messages, and set the model's weights and buffers to the result."""
-        ordered = [changes[member] for member in sorted(changes)]
-        whole = math.fsum(change.share for change in ordered)
-        shares = [change.share / whole for change in ordered]
-        self._advance(_sum(ordered, shares, self.total))
-        self.reset()
-        start = 0
-        for buffer in buffers:
-            stop = start + _size([buffer])
-            if ordered and stop > start:
-                raw = [bytearray(change.buffers[start:stop]) for change in ordered]
-                copies = [torch.frombuffer(each, dtype=buffer.dtype) for each in raw]
-                buffer.detach().copy_(_merged_buffer(copies, shares).view(buffer.shape))
-            start = stop
-
     def reset(self) -> None:
         """Set this member's weights to the shared ones."""
         self._own.assign(self.shared)
+        self._rounds = 0
 
     def rebase(self) -> None:
         """Set the shared weights to this member's. Only a member that is alone may."""
         self._own.copy_to(self.shared)
+        self._rounds = 0
 
     @property
     def _last_kind(self) -> Kind:
@@ -130,8 +117,23 @@ class Method:
             return self._settings.outer_rate / (1 + len(others))
         return self._rate.share(speed, others)
 
-    def _advance(self, step: Change) -> None:
-        self.shared.numpy()[slice(None) if step.positions is None else step.positions] += step.values
+    def _shares(self, changes: Sequence[Change]) -> list[float]:
+        """Last messages pool their shares, and split them by work among those that are close to the one with the most.
+
+        On a starved link members drift apart. A member that has done less must be closer, since its model is worse.
+        """
+        last = [change for change in changes if change.work]
+        if len(last) < 2:
+            return [change.share for change in changes]
+        best, sample = max(last, key=lambda change: change.work), slice(None, None, self._rate.stride)
+        limit = FAR_APART * _middle(self.shared.numpy()[sample] + best.values[sample])
+
+        def counted(change: Change) -> float:
+            work = change.work / best.work
+            return work if _middle(change.values[sample] - best.values[sample]) <= limit * work * work else 0.0
+
+        scale = math.fsum(change.share for change in last) / math.fsum(map(counted, last))
+        return [scale * counted(change) if change.work else change.share for change in changes]
 
     def _unsent(self) -> Iterator[tuple[int, torch.Tensor]]:
         """`own - shared` in pieces, each with its start."""
@@ -156,8 +158,8 @@ class Method:
         keep = keep[sizes[keep] >= messages.SMALLEST]
         return positions[keep], values[keep]
 
-    def _dense(self, kind: Kind, share: float) -> bytes:
-        parts = [messages.head(kind, share, self.total)]
+    def _dense(self, kind: Kind, share: float, work: float = 0.0) -> bytes:
+        parts = [messages.head(kind, share, self.total, work)]
         for _, piece in self._unsent():
             values = _sane(piece.cpu().float().numpy())
             parts.append(values.astype("<f4").tobytes() if kind is Kind.EXACT else messages.coarse(values))
@@ -181,32 +183,14 @@ def _sum(changes: Sequence[Change], shares: Sequence[float], total: int) -> Chan
     return Change(values, positions)
 
 
-def _merged_buffer(copies: Sequence[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
-    """The mean of the finite values. Counters, and values that are finite nowhere, come from the fastest member."""
-    fastest = copies[shares.index(max(shares))]
-    if not fastest.is_floating_point():
-        return fastest
-    wide = [copy.double().numpy() for copy in copies]
-    total, weight = np.zeros(len(fastest)), np.zeros(len(fastest))
-    for values, share in zip(wide, shares, strict=True):
-        finite = np.isfinite(values)
-        total += np.where(finite, values, 0) * share
-        weight += finite * share
-    keep = (weight == 0) | np.logical_and.reduce([values == wide[0] for values in wide])
-    mean = torch.from_numpy(total / np.where(keep, 1, weight)).to(fastest.dtype)
-    return torch.where(torch.from_numpy(keep), fastest, mean)
+def _middle(values: Floats) -> float:
+    """The median size of those that are not zero. Unlike a norm, it has no sum whose order could differ."""
+    sizes = np.abs(values)
+    sizes = sizes[sizes >= messages.SMALLEST]
+    return float(np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]) if len(sizes) else 0.0
 
 
 def _sane(values: Floats) -> Floats:
     if not messages.in_range(values):
         raise Diverged
     return values
-
-
-def _size(buffers: Sequence[torch.Tensor]) -> int:
-    return sum(buffer.numel() * buffer.element_size() for buffer in buffers)
-
-
-def _bytes(buffer: torch.Tensor) -> bytes:
-    packed = torch.empty(buffer.numel(), dtype=buffer.dtype, device="cpu").copy_(buffer.detach().reshape(-1))
-    return packed.view(torch.uint8).numpy().tobytes()

@@ -28,7 +28,7 @@ LEVEL_BITS = 1
 # So many values of a coarse message share a scale.
 BLOCK = 64
 
-_HEAD = struct.Struct("<BfQ")  # kind, share, count
+_HEAD = struct.Struct("<BfQf")  # kind, share, count, work
 
 
 class Kind(enum.IntEnum):
@@ -46,12 +46,12 @@ class Change:
     """In rising order. None means that every weight has a value."""
     share: float = 1.0
     """The shared weights move by this many times the values."""
-    buffers: bytes = b""
-    """Only a member's last message has them."""
+    work: float = 0.0
+    """The training behind a member's last message. Other messages have 0."""
 
 
 def size_of(kind: Kind, count: int, total: int) -> int:
-    """The length of a message with `count` values for `total` weights, without buffers."""
+    """The length of a message with `count` values for `total` weights."""
     if kind is Kind.EXACT:
         return _HEAD.size + 4 * count
     if kind is Kind.COARSE:
@@ -70,8 +70,8 @@ def count_within(budget: int, total: int) -> int:
     return fits
 
 
-def head(kind: Kind, share: float, count: int) -> bytes:
-    return _HEAD.pack(kind, min(max(share, LEAST_SHARE), MOST_SHARE), count)
+def head(kind: Kind, share: float, count: int, work: float = 0.0) -> bytes:
+    return _HEAD.pack(kind, min(max(share, LEAST_SHARE), MOST_SHARE), count, min(work, LARGEST))
 
 
 def sparse(positions: Positions, values: Floats, total: int) -> bytes:
@@ -97,20 +97,22 @@ def coarse(values: Floats) -> bytes:
 _BLOCK = np.dtype([("scale", "<f4"), ("codes", "i1", BLOCK)])
 
 
-def read(data: bytes | bytearray | memoryview, total: int, buffer_bytes: int = 0) -> Change:
-    """Check and decode a message for `total` weights that ends in `buffer_bytes` of buffers."""
+def read(data: bytes | bytearray | memoryview, total: int) -> Change:
+    """Check and decode a message for `total` weights."""
     view = memoryview(data)
     if len(view) < _HEAD.size or view[0] not in set(Kind):
         raise _invalid("is of no known kind")
-    code, share, count = _HEAD.unpack_from(view)
+    code, share, count, work = _HEAD.unpack_from(view)
     kind = Kind(code)
     if count > total or (kind is not Kind.SPARSE and count != total):
         raise _invalid(f"has {count} values for {total} weights")
     end = size_of(kind, count, total)
-    if len(view) != end + buffer_bytes:
-        raise _invalid(f"has {len(view)} bytes in place of {end + buffer_bytes}")
+    if len(view) != end:
+        raise _invalid(f"has {len(view)} bytes in place of {end}")
     if not LEAST_SHARE <= share <= MOST_SHARE:
         raise _invalid(f"claims a share of {share}")
+    if work != 0 and (kind is Kind.SPARSE or not SMALLEST <= work <= LARGEST):
+        raise _invalid(f"claims {work} as its work")
     body, positions = view[_HEAD.size : end], None
     if kind is Kind.EXACT:
         values = _checked(np.frombuffer(body, "<f4"))
@@ -119,7 +121,7 @@ def read(data: bytes | bytearray | memoryview, total: int, buffer_bytes: int = 0
         values = (blocks["codes"] * _checked(blocks["scale"])[:, None]).reshape(-1)[:count]
     else:
         positions, values = _read_sparse(np.frombuffer(body, np.uint8), count, total)
-    return Change(values, positions, share, bytes(view[end:]))
+    return Change(values, positions, share, work)
 
 
 def in_range(values: NDArray[Any]) -> bool:

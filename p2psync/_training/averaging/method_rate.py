@@ -7,6 +7,7 @@ member measures how much of what the others send it has already learned itself.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,10 +18,8 @@ from p2psync._training.averaging.method_messages import Change, Floats
 SAMPLE = 1 << 19
 # It forgets this part of the past with each message of its own.
 FORGET = 0.1
-# The members' overlap counts so many times, and is taken as at least so much.
-CAUTION = 2.0
-LEAST_OVERLAP = 0.0
-SKEW = 0.5
+# The overlap counts so many times. 1.2 and 2 are about as good, and 4 loses a tenth of the gain.
+CAUTION = 1.4
 
 
 class Rate:
@@ -53,9 +52,10 @@ class Rate:
         return self._common / self._heard if self._heard else 1.0
 
     def share(self, speed: float, others: Sequence[float]) -> float:
-        """From this member's part of all the work, at full overlap, up to 1 at none."""
+        """1 without overlap. With full overlap, the members' shares add up to 1."""
         if not others:
             return 1.0
         # A faster member has more unsent, so the same agreement looks larger to it.
-        overlap = self.overlap * (sum(others) / len(others) / speed) ** SKEW
-        return speed / (speed + sum(others) * min(CAUTION * max(overlap, 0) + LEAST_OVERLAP, 1))
+        overlap = min(CAUTION * max(self.overlap, 0) * math.sqrt(sum(others) / len(others) / speed), 1)
+        # What a slower member repeats, a faster one has learned better.
+        return 1 / (1 + overlap * sum((other / speed) ** (1 + 2 * overlap) for other in others))
