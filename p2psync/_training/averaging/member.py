@@ -122,7 +122,7 @@ class Member:
         self._token, self._key = trio.lowlevel.current_trio_token(), core.grant(self._name)
         self.rounds = Rounds(group.me.id, self._key, self._limit, is_founder=ways is None)
         method = self.shared.method
-        largest = max(method.largest_message, method.last_message_size([]))
+        largest = max(method.largest_message, method.last_message_size)
         self._mesh = Mesh(core, group, largest, self._receive, self._forget)
         self._services = contextlib.ExitStack()
         self._services.enter_context(group.serving(SERVICE, self._mesh.serve))
@@ -335,7 +335,7 @@ class Member:
             try:
                 with self._streams.activate(self._device):
                     if is_last:
-                        payload = method.propose_last(speed, others, [])
+                        payload = method.propose_last(speed, others)
                     else:
                         size = pace.budget(self._deliveries, self._step_time, self._work_time + self._proposing_time)
                         payload = method.propose(size, speed, others)
