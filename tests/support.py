@@ -188,7 +188,11 @@ class Proxy:
 
 
 def without_torch(folder):
-    """Variables for a process in which `import torch` fails as it does where torch is not installed."""
+    """Variables for a process in which `import torch` fails as it does where torch is not installed.
+
+    An attempt leaves the file `attempted` in the folder.
+    """
     folder.mkdir(exist_ok=True)
-    (folder / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\", name='torch')")
+    failure = "raise ModuleNotFoundError(\"No module named 'torch'\", name='torch')"
+    (folder / "torch.py").write_text(f"open({str(folder / 'attempted')!r}, 'w').close()\n{failure}")
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(p2psync.__file__).parent.parent)])}
