@@ -13,7 +13,7 @@ from p2psync._mirror.output import Output, without_step
 from p2psync._mirror.stream import SMALL_BYTES, digest_of
 from p2psync._store.files.hash_cache import HashCache, hashes_of, key_of
 from p2psync._store.files.held import HeldFile
-from p2psync._store.files.root import Root
+from p2psync._store.files.root import Cursor, Root
 from p2psync._threads import Stop
 
 _BLOCK_BYTES = 1 << 20
@@ -49,6 +49,17 @@ class Comparison:
             elif not entry.size and path not in choice.made:
                 self.same.add(path)
         self._compare_bytes()
+        if choice.is_faithful and self.same:
+            self._spare_second_names()
+
+    def _spare_second_names(self) -> None:
+        """To change the mode or the time of a file that has another name would change them there too."""
+        with Cursor(Root(self._output.top)) as cursor:
+            for path, entry in self._choice.listing.items():
+                if path in self.same and entry[:4] != self.present[path][:4] and entry.kind is not FOLDER:
+                    if (found := cursor.stat(path)) is None or found.st_nlink > 1:
+                        self.same.remove(path)
+                        self.differing.add(path)
 
     def _compare_bytes(self) -> None:
         """The files of a pack that differs are left in doubt, until they are here."""

@@ -45,9 +45,11 @@ class ValuesIntake(Intake):
         self._skeleton: object = None
         self._loose: Callable[[Slot], Any]
 
-    def begin(self, staging: Staging, earlier: Mapping[str, HeldFile], on_difference: Callable[[], object]) -> None:
+    def begin(
+        self, staging: Staging, earlier: Mapping[str, HeldFile], hashes: HashCache, on_difference: Callable[[], object]
+    ) -> None:
         """`on_difference` is called before data moves, if the `earlier` files clearly hold other values."""
-        self._staging, self._earlier, self._on_difference = staging, earlier, on_difference
+        self._staging, self._earlier, self._hashes, self._on_difference = staging, earlier, hashes, on_difference
 
     def plan(self, skeleton: Any) -> WritePlan:
         if self._of is not None and not (isinstance(skeleton, dict) and skeleton.get("of") == self._of):

@@ -133,7 +133,7 @@ class Output:
         return scan(self.path, enter=enter).listing
 
     def begin(self, building: Listing, listing: Listing) -> Staging:
-        """Get ready to build these entries of the listing."""
+        """Get ready to build these entries, beside those of the listing."""
         probe(self.work.path, building, listing)
         moving.remove_tree(self.work.staging(not self.is_folder))
         return Staging(self.staging, building)
@@ -194,7 +194,7 @@ class Output:
             self.check(listing, present := now, staged.differing | (changed & staging.listing.keys()), remove)
         spent = self._ours() - listing.keys()
         remove = {*remove, *spent, *(parents(spent) - listing.keys() - {""})}
-        remove.update(within(present, _in_the_way(listing, present)))
+        remove = remove.union(within(present, _in_the_way(listing, present))) - listing.keys()
         too_open = staging.finish(present, is_faithful=staged.is_faithful) if staging else []
         record = self._note(new) if self.follows and new is not None else Record()
         if staging is not None or remove:
@@ -266,7 +266,8 @@ class Output:
                 if (found := cursor.stat(path)) is None or (there := entry_of(found, now)).kind is not entry.kind:
                     continue
                 # A file that was written to since it was compared must keep the time that shows it.
-                if entry.kind is FOLDER or (path not in built and old is not None and there[2:4] == old[2:4]):
+                is_as_compared = path not in built and old is not None and there[2:4] == old[2:4]
+                if entry.kind is FOLDER or (is_as_compared and found.st_nlink == 1):
                     too_open += [] if dress(cursor, path, entry) else [path]
                     there = entry_of(cursor.stat(path) or found, now)
                 if (there.size, there.modified) == (entry.size, entry.modified):

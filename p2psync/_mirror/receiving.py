@@ -139,7 +139,7 @@ class Receiver:
         output.check(listing, present, comparison.differing, present.keys() - listing.keys() if deleting else ())
         # A follower's files may be kept under a second name, and a seed passes on only what it has staged.
         wanted = listing.keys() - (() if output.follows or self.request.seed else comparison.same)
-        staging = output.begin(building := part(listing, wanted), listing) if wanted else None
+        staging = output.begin(building := part(listing, wanted), listing | present) if wanted else None
         if staging is not None:
             self._make_room(output, staging, building)
         return Received(
@@ -174,7 +174,12 @@ class Receiver:
         assert received.staging is not None
         made, cache = received.choice.made, self._cache(output, received.choice.state)
         intake = intake or ValuesIntake(made, of, output.work, received.comparison.cache, cache)
-        intake.begin(received.staging, earlier, lambda: output.check(received.listing, received.present, made, ()))
+        intake.begin(
+            received.staging,
+            earlier,
+            received.comparison.cache,
+            lambda: output.check(received.listing, received.present, made, ()),
+        )
         return intake
 
     def finish(self, received: Received, output: Output, needed: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from p2psync._errors import NoStateError
 from p2psync._format.manifest import digest
 from p2psync._mirror.choice import Choice, Wish, choose, of_a_program
 from p2psync._mirror.layout import Layout
-from p2psync._mirror.listing import FILE, FOLDER, parent, parents
+from p2psync._mirror.listing import FILE, parent, parents
 from p2psync._mirror.output import Output
 from p2psync._mirror.receiving import Received, Receiver
 from p2psync._node import api
@@ -183,7 +184,7 @@ class Updater:
             copy = keeping.Copy(origin._replace(run=origin.run and origin.run + options), contents)
         received.comparison.remember(self._output.commit(received, remove, copy), received.hashes)
         self._receiver.progress = dataclasses.replace(self._receiver.progress, done_bytes=0, total_bytes=0)
-        if not (self._delete or self._output.follows):
+        if choice.is_folder:
             self._warn_of_stale_weights(received)
         return Written(
             output=self._output.path,
@@ -215,7 +216,7 @@ class Updater:
     def _warn_of_stale_weights(self, received: Received) -> None:
         """A loader may prefer them to the new ones."""
         others = received.present.keys() - received.listing.keys()
-        stale = [path for path in others if names.is_preferred(path) and received.present[path].kind is not FOLDER]
+        stale = [path for path in others if names.is_preferred(path) and os.path.isfile(self._output.top / path)]
         homes = {parent(path) for path in received.listing if turn_of(path) is Turn.WEIGHTS} if stale else ()
         if stale := [path for path in stale if parent(path) in homes]:
             self._receiver.tell(

@@ -70,6 +70,9 @@ def _draft(state: Callable[[], object], checkpoint: Checkpoint) -> Draft:
             from p2psync._checkpoints.formats import torch_places
 
             extents += torch_places.locate(placed.tensors, list(checkpoint.files.values()))
+            for file in checkpoint.files.values():  # some tensors were copied through its view
+                if file.address is not None and file.has_changed:
+                    raise Changed(file.path)
     except Changed:
         raise
     except Exception as error:  # what a damaged file raises depends on where the damage is

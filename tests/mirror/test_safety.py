@@ -5,12 +5,14 @@ import dataclasses
 import errno
 import itertools
 import os
+import pathlib
 import sys
 
 import pytest
 
 from p2psync import ProtocolError
 from p2psync._checkpoints import CheckpointError
+from p2psync._checkpoints.formats import torch_outline
 from p2psync._mirror import listing as listings
 from p2psync._mirror import moving
 from p2psync._mirror.copy import receive
@@ -176,3 +178,43 @@ def test_a_mount_that_cannot_take_the_files_is_refused_before_data_moves(copy, t
     with pytest.raises(CheckpointError, match=says):
         copy(source, tmp_path / "out")
     assert os.listdir(tmp_path) == ["in"]
+
+
+def test_completing_a_swap_spares_a_file_that_has_taken_a_folders_place(copy, tmp_path, monkeypatch):
+    source, out = make(tmp_path / "in", {"a": b"new", "b": b"new"}), make(tmp_path / "out", {"a/x": b"old"})
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr("pathlib.Path.unlink", lambda path, **_: path.name == "merging.json" and refuse())
+        copy(source, out, delete=True)
+    with Output(out, merge=True).claimed():
+        pass
+    assert contents(out) == contents(source)
+
+
+def test_a_file_with_a_second_name_outside_keeps_its_mode_and_time_there(copy, tmp_path):
+    source, outside = make(tmp_path / "in", {"a": b"same"}), make(tmp_path / "outside", {"a": b"same"})
+    (outside / "a").chmod(0o600)
+    os.link(outside / "a", make(tmp_path / "out", {}) / "a")
+    before = view(outside)
+    copy(source, tmp_path / "out")
+    assert view(outside) == before and view(tmp_path / "out") == view(source)
+
+
+@pytest.mark.parametrize("there", [{}, {"readme": b"old"}])
+def test_names_that_the_disk_cannot_tell_apart_are_refused(copy, tmp_path, monkeypatch, there):
+    source = make(tmp_path / "in", {"README": b"1", **({} if there else {"readme": b"2"})})
+    real = pathlib.Path.exists
+
+    def exists(path):
+        return real(path) or (
+            path.parent.name == "probe" and path.name.lower() in map(str.lower, os.listdir(path.parent))
+        )
+
+    monkeypatch.setattr(pathlib.Path, "exists", exists)
+    with pytest.raises(CheckpointError, match="cannot tell the names README and readme apart"):
+        copy(source, make(tmp_path / "out", there), delete=True)
+
+
+def test_a_pickle_that_is_built_to_hang_its_reader_does_not():
+    doubling = b"\x80\x02}K\x00" + b"2\x86" * 200 + b"K\x00s."  # a key of 2**200 numbers
+    data = torch_outline.LEGACY + b"." + b"N." * 2 + doubling + b"N."
+    assert len(torch_outline.read(HeldFile.in_memory(memoryview(data))).state) == 1

@@ -26,7 +26,7 @@ def tensors_in(path: str, file: HeldFile) -> list[Stored]:
 
 
 def pieces_of(path: str, file: HeldFile) -> list[pieces.Piece]:
-    """None unless its name is that of weights. Of any other file, nothing is read."""
+    """It has none unless its name is that of weights. Of any other file, nothing is read."""
     if not (names.is_torch_weights(path) or names.is_pickle(path) or path.endswith((".torch", ".chkpt"))):
         return []
     # Where their places are not known, the codec does best if it takes all for floats.

@@ -11,10 +11,12 @@ import math
 import pickle
 import struct
 import zipfile
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from p2psync._checkpoints.formats.stored import Stored
 from p2psync._format.dtypes import BY_NAME
+from p2psync._format.slots import MAX_DIMENSIONS
 from p2psync._store.files.held import Changed, HeldFile
 
 LEGACY = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # the magic number of torch before 1.6, pickled
@@ -53,6 +55,7 @@ _PLAIN = {
     "builtins": {"set", "frozenset", "complex", "bytes"},
     "__builtin__": {"set", "frozenset", "complex", "bytes"},
 }
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 _FIRST_ARGUMENT = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 
 
@@ -135,8 +138,30 @@ class _Storage(NamedTuple):
     span: range
 
 
+class _Large(tuple[Any, ...]):
+    """A few bytes can nest a tuple so that to hash it takes for ever."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def _bounded(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_tuple(reader: Any) -> None:
+        load(reader)
+        if len(made := reader.stack[-1]) > MAX_DIMENSIONS or any(isinstance(item, tuple) for item in made):
+            reader.stack[-1] = _Large(made)
+
+    return load_tuple
+
+
 class _Reader(pickle._Unpickler):
     """The one in Python, since the one in C allocates whatever a pickle claims for its memo."""
+
+    _usual: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch
+    dispatch: ClassVar[dict[int, Any]] = {
+        **_usual,
+        **dict(zip(_TUPLES, map(_bounded, map(_usual.__getitem__, _TUPLES)), strict=True)),
+        pickle.BYTEARRAY8[0]: _usual[pickle.BINBYTES8[0]],  # which would allocate what it claims, too
+    }
 
     def __init__(self, source: io.BytesIO, members: dict[str, range]) -> None:
         super().__init__(source, encoding="utf-8")
@@ -182,7 +207,9 @@ class _Reader(pickle._Unpickler):
 
 def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *, dtype: str | None) -> Stored:
     width, shape = BY_NAME[dtype := dtype or storage.dtype].itemsize, tuple(shape)
-    if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
+    if len(shape) > MAX_DIMENSIONS or not all(
+        type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)
+    ):
         raise ValueError
     steps = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
     count = 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0

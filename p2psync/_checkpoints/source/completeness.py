@@ -36,6 +36,8 @@ class Completeness:
         self._good = good
         self._bad = bad
         self._with_model = {posixpath.dirname(path) for path in good if self._is_model(path)}
+        natives = (path for path, found in good.items() if found.kind not in (Kind.CODE, Kind.DATA))
+        self._with_native_model = tuple({posixpath.dirname(path) for path in natives if self._is_model(path)})
         self.shards: dict[str, list[str]] = {}
         """For each index that is not a stray."""
         self._code: set[str] = set()
@@ -80,8 +82,7 @@ class Completeness:
         return self._good[path].has_tensors and not names.is_training_state(path)
 
     def _has_native_model(self, path: str) -> bool:
-        natives = (other for other, found in self._good.items() if found.kind not in (Kind.CODE, Kind.DATA))
-        return any(self._is_model(other) and path.startswith(posixpath.dirname(other)) for other in natives)
+        return path.startswith(self._with_native_model)
 
     def _is_missed(self, path: str) -> bool:
         """Whether the checkpoint needs this file, which is a pointer, cannot be read or is not what its name says."""
