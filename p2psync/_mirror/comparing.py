@@ -56,10 +56,10 @@ class Comparison:
         """To change the mode or the time of a file that has another name would change them there too."""
         with Cursor(Root(self._output.top)) as cursor:
             for path, entry in self._choice.listing.items():
-                if path in self.same and entry[:4] != self.present[path][:4] and entry.kind is not FOLDER:
-                    if (found := cursor.stat(path)) is None or found.st_nlink > 1:
-                        self.same.remove(path)
-                        self.differing.add(path)
+                will_change = path in self.same and entry[:4] != self.present[path][:4] and entry.kind is not FOLDER
+                if will_change and ((found := cursor.stat(path)) is None or found.st_nlink > 1):
+                    self.same.remove(path)
+                    self.differing.add(path)
 
     def _compare_bytes(self) -> None:
         """The files of a pack that differs are left in doubt, until they are here."""

@@ -99,8 +99,8 @@ class Layout:
 
     @classmethod
     def _parse(cls, fields: dict[str, Any]) -> Layout:
-        kinds = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_LISTS, tuple) | {"is_folder": bool, "has_ended": bool}
-        kinds |= {"step": int, "extras": dict, "version": bytes}
+        kinds: dict[str, type] = {"is_folder": bool, "has_ended": bool, "step": int, "extras": dict, "version": bytes}
+        kinds |= {**dict.fromkeys(_TEXTS, str), **dict.fromkeys(_LISTS, tuple)}
         plain = {name: fields[name] for name in kinds}
         if any(type(plain[name]) is not kind for name, kind in kinds.items()) or type(fields["digests"]) is not bytes:
             raise TypeError

@@ -94,7 +94,7 @@ class Offering:
             skipped=files.skipped,
             include=files.include,
             exclude=files.exclude,
-            contents=files.checkpoint and files.checkpoint.contents,
+            contents=files.checkpoint.contents if files.checkpoint else None,
             origin=files.origin,
             extras={**base.extras, **(extras or {})},
         )

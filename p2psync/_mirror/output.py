@@ -132,11 +132,11 @@ class Output:
 
         return scan(self.path, enter=enter).listing
 
-    def begin(self, building: Listing, listing: Listing) -> Staging:
+    def begin(self, building: Listing, listing: Listing, *, is_faithful: bool) -> Staging:
         """Get ready to build these entries, beside those of the listing."""
         probe(self.work.path, building, listing)
         moving.remove_tree(self.work.staging(not self.is_folder))
-        return Staging(self.staging, building)
+        return Staging(self.staging, building, is_faithful=is_faithful)
 
     def check(self, listing: Listing, present: Listing, differing: Collection[str], remove: Collection[str]) -> None:
         """Refuse if to write the `differing` files would lose anything."""
@@ -195,7 +195,7 @@ class Output:
         spent = self._ours() - listing.keys()
         remove = {*remove, *spent, *(parents(spent) - listing.keys() - {""})}
         remove = remove.union(within(present, _in_the_way(listing, present))) - listing.keys()
-        too_open = staging.finish(present, is_faithful=staged.is_faithful) if staging else []
+        too_open = staging.finish(present) if staging else []
         record = self._note(new) if self.follows and new is not None else Record()
         if staging is not None or remove:
             self._swap(listing, present, staging.listing if staging else {}, remove)

@@ -125,7 +125,8 @@ class Receiver:
         intake = BytesIntake(layout, files, lent, output.work, comparison.cache, self._cache(output, ""))
         if intake.units:
             share = done + made, total - done - made, total
-            received.reports.append(self._fetch(f"{self._name}.{FILES}", intake, layout, layout.version, share))
+            with staging.flushing():
+                received.reports.append(self._fetch(f"{self._name}.{FILES}", intake, layout, layout.version, share))
             received.hashes = list(intake.hashes)
         self.finish(received, output, frozenset() if layout.contents is None else layout.contents.needed)
         return received
@@ -139,7 +140,8 @@ class Receiver:
         output.check(listing, present, comparison.differing, present.keys() - listing.keys() if deleting else ())
         # A follower's files may be kept under a second name, and a seed passes on only what it has staged.
         wanted = listing.keys() - (() if output.follows or self.request.seed else comparison.same)
-        staging = output.begin(building := part(listing, wanted), listing | present) if wanted else None
+        building = part(listing, wanted)
+        staging = output.begin(building, listing | present, is_faithful=choice.is_faithful) if wanted else None
         if staging is not None:
             self._make_room(output, staging, building)
         return Received(

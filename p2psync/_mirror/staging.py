@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import threading
 import time
 import unicodedata
 from collections.abc import Iterator
@@ -21,14 +22,16 @@ from p2psync._text import printable
 
 # A larger file takes its room before the transfer, and stays open if there are descriptors to spare.
 _RESERVED_BYTES = 1 << 18
+_MANY, _FLUSH_S = 1000, 0.25
 
 
 class Staging:
-    def __init__(self, path: Path, listing: Listing) -> None:
+    def __init__(self, path: Path, listing: Listing, *, is_faithful: bool) -> None:
         """Get ready to build these entries. What a stopped transfer has left of their files stays."""
         path.mkdir(parents=True, exist_ok=True)
         self.root, self.listing = Root(path), listing
         self.left: Listing = {}
+        self._is_faithful, self._dressed = is_faithful, set[str]()
         self._descriptors = descriptors_to_spare()
         with Cursor(self.root) as cursor:
             for inner, entry in reversed(scan(self.root).listing.items()):
@@ -53,23 +56,62 @@ class Staging:
             file.reserve(hold=self._descriptors >= 0)
         elif not size or (left is not None and left.size != size):
             file.reserve(hold=False)
+        if self._is_faithful and self.listing[path].mode & 0o644 == 0o644:
+            file.on_whole = self._dress_early
         return file
+
+    def _dress_early(self, path: str, fd: int) -> None:
+        """While the link is busy, and not after. Whatever fails here is left to `finish`."""
+        entry = self.listing[path]
+        try:
+            os.chmod(fd, entry.mode)
+            os.utime(fd, ns=(entry.modified, entry.modified))
+        except OSError:
+            self._dressed.discard(path)
+        else:
+            self._dressed.add(path)
+
+    @contextlib.contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Have many small files written out as they come, which leaves `finish` little to wait for."""
+
+        def flush() -> None:
+            while not stop.wait(_FLUSH_S):
+                try:
+                    moving.flush(self.root, paths)
+                except OSError as error:  # which the system reports only once
+                    return failures.append(error)
+
+        paths, stop, failures = list(self.listing), threading.Event(), list[OSError]()
+        if len(paths) < _MANY:
+            yield
+            return
+        (thread := threading.Thread(target=flush, name="p2psync flusher", daemon=True)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+        thread.join()
+        if failures:
+            raise failures[0]
 
     def drop(self, path: str) -> None:
         del self.listing[path]
         with Cursor(self.root) as cursor:
             moving.remove(cursor, path, FILE)
 
-    def finish(self, present: Listing, *, is_faithful: bool) -> list[str]:
+    def finish(self, present: Listing) -> list[str]:
         """Make the links, give each entry its mode and time, and flush. Returns those that are too open."""
         too_open, now = [], time.time_ns()
         with Cursor(self.root) as cursor:
             for path, entry in self.listing.items():
+                if path in self._dressed:
+                    continue
                 folder, name = cursor.at(path)
                 if entry.kind is LINK:
                     with _naming(self.root.path, path):
                         os.symlink(entry.target, name, dir_fd=folder)
-                elif not is_faithful:  # with one time for all, so that `serve` takes them for one save
+                elif not self._is_faithful:  # with one time for all, so that `serve` takes them for one save
                     mode = guarded_mode(os.stat(name, dir_fd=folder).st_mode, entry, present.get(path))
                     self.listing[path] = entry = entry._replace(mode=mode, modified=now)
                 if not dress(cursor, path, entry._replace(mode=entry.mode | 0o700) if entry.kind is FOLDER else entry):

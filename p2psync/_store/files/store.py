@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class StagedFile:
     """A file that is being filled. Unless it is held, each write opens it by its path, and the first one makes it."""
 
     _fd: int | None = None
+    on_whole: Callable[[str, int], object] | None = None
+    """Is given its path and descriptor, if one write fills it."""
 
     def __init__(self, root: Root, path: str, size: int, *, is_new: bool) -> None:
         """One that is not new is left from a fetch that was stopped."""
@@ -68,6 +70,8 @@ class StagedFile:
             fd = self._root.open(self.path, _WRITE) if self._fd is None else self._fd
             try:
                 pwrite_all(fd, offset, data)
+                if self.on_whole is not None and len(data) == self.size:
+                    self.on_whole(self.path, fd)
                 if self._fd is not None and _sync_file_range:  # which leaves little for the flush at the end
                     _sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(len(data)), _START_WRITEBACK)
             finally:
