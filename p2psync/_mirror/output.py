@@ -152,7 +152,7 @@ class Output:
         if self._merge or not foreign:
             return
         if not self._replace and not ours:
-            raise CheckpointError(f"{shown} exists, and differs. Give another output, or --force to replace it.")
+            raise CheckpointError(f"{shown} exists. Give another output, or --force to replace it.")
         if not ours and (lost := foreign - listing.keys()):
             raise CheckpointError(
                 f"replacing {shown} would lose files that this fetch does not write: {names.listed(lost)}. "

@@ -297,7 +297,7 @@ def test_a_repeated_fetch_succeeds_while_its_output_is_right(tmp_path, trust, ou
         again = carry(source, tmp_path / output, trust=trust)
         assert again["changed"] == 0 and again["wire_bytes"] < 5000
         save(size, 2.0)
-        with pytest.raises(CheckpointError, match="exists, and differs.*--force"):
+        with pytest.raises(CheckpointError, match="exists.*--force"):
             carry(source, tmp_path / output, trust=trust)
         assert moving.stamps_of(tmp_path / output) == before
 
