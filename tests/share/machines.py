@@ -13,10 +13,10 @@ HERE = Path(__file__).parent
 
 
 class Machine(Launcher):
-    def __init__(self, disk, *arguments, pauses="", **options):
+    def __init__(self, disk, *arguments, pauses="", stall=10, **options):
         self.disk, self.output = disk, disk / "output"
         super().__init__(
-            disk, "--stall-timeout", 10, *arguments, environment={**ENVIRONMENT, "PAUSES": pauses}, **options
+            disk, "--stall-timeout", stall, *arguments, environment={**ENVIRONMENT, "PAUSES": pauses}, **options
         )
 
     def vanish(self):

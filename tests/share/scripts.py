@@ -96,6 +96,25 @@ def in_place():
             pause(step)
 
 
+def endless():
+    """Each checkpoint says who made it. A log changes faster than a far machine can ask for it."""
+    dist.init_process_group()
+    OUTPUT.mkdir(exist_ok=True)
+    if step := max((int(path.name[5:]) for path in OUTPUT.glob("step_*")), default=0):
+        assert torch.load(OUTPUT / f"step_{step}/model.pt")["step"] == step
+    while True:
+        dist.all_reduce(stop := torch.tensor([float(Path("../stop").exists())]))
+        if stop.item():
+            return
+        time.sleep(0.1)
+        with (OUTPUT / f"{Path.cwd().name}.log").open("a") as log:
+            log.write(f"{(step := step + 1)}\n")
+        if step % 5 == 0 and RANK == 0:
+            (OUTPUT / f"step_{step}").mkdir()
+            torch.save({"step": step, "by": Path.cwd().name, "ranks": RANKS}, OUTPUT / f"step_{step}/model.pt")
+            say("saved", step, RANKS)
+
+
 def forgetful():
     """It fails once, and never resumes."""
     dist.init_process_group()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from netlab import Link
 from tests.share.machines import HERE, tree
 from tests.support import wait_until
 
@@ -37,6 +38,32 @@ def test_a_machine_that_vanishes_in_mid_save_costs_only_the_steps_since_the_last
     assert tree(one.output) == tree(new.output)
     [remains] = (one.disk / "output.aside").glob("*/*")
     assert (remains.name, torch.load(remains)["step"]) == ("optim_rank1.pt", 8)
+
+
+@pytest.mark.lab
+def test_the_sides_of_a_partition_never_overwrite_each_others_work(fleet, internet):
+    sites, script = [internet.site(), internet.site("cone", link=Link(delay_ms=50))], (SCRIPTS, "endless")
+    first = fleet.start("--nnodes", "1:2", "--share", "output", *script, site=sites[0], stall=6)
+    machines = [first, fleet.start("--join", first.ticket, *script, site=sites[1], stall=6)]
+    machines[1].wait_to_say("is whole on this machine")
+    wait_until(lambda: any(ranks == 2 for it in machines for _, ranks in it.lines("saved")), 170)
+
+    def alone(machine):
+        return [step for step, ranks in machine.lines("saved") if ranks == 1]
+
+    before = [len(alone(machine)) for machine in machines]
+    with sites[1].blackhole():
+        wait_until(lambda: all(len(alone(it)) > count + 1 for it, count in zip(machines, before, strict=True)), 170)
+    starts = first.err.count(" of 2.")
+    first.wait_to_say(" of 2.", starts + 1)
+    (first.disk.parent / "stop").touch()
+    assert tree(machines[0].finish().output) == tree(machines[1].finish().output)
+    kept = [torch.load(path) for path in first.disk.parent.rglob("model.pt")]
+    for machine in machines:
+        assert set(alone(machine)[:-1]) <= {
+            it["step"] for it in kept if it["by"] == machine.disk.name and it["ranks"] == 1
+        }
+    assert len({it["by"] for it in map(torch.load, first.output.rglob("model.pt")) if it["ranks"] == 1}) == 1
 
 
 def test_a_restart_that_does_not_resume_leaves_the_checkpoints_as_they_are(fleet):

@@ -41,6 +41,7 @@ STYLES = {
     "lightning": lambda step: [(0, f"epoch=0-step={step}.ckpt"), BARRIER],
     "ranks in place": lambda step: [(0, "model.pt"), (0, "optim_rank0.pt"), (1, "optim_rank1.pt")],
     "two files in place": lambda step: [(0, "model.pt"), BARRIER, (0, "optimizer.pt")],
+    "no weights": lambda step: [(0, f"checkpoint-{step}/state.json"), (1, f"checkpoint-{step}/values.npy")],
     "numbered": lambda step: [(0, f"model_{step}.pt"), (0, f"optim_{step}_rank0.pt"), (1, f"optim_{step}_rank1.pt")],
 }
 
@@ -87,7 +88,7 @@ def whole_saves(style, view, saves):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@hypothesis.settings(max_examples=40)
+@hypothesis.settings(max_examples=60)
 @hypothesis.given(st.data(), st.sampled_from([0, -3 * SECOND, 3 * SECOND]), st.booleans())
 def test_a_survivor_goes_back_to_a_whole_checkpoint_and_loses_none_that_had_spread(name, data, skew, deletes_first):
     style, saves, machines = STYLES[name], [10, 20, 30], [Machine(0, 0), Machine(1, skew)]
@@ -120,7 +121,7 @@ def test_a_survivor_goes_back_to_a_whole_checkpoint_and_loses_none_that_had_spre
         view, remains = survivor.go_back()
         found = whole_saves(style, view, saves)
         assert max(found, default=0) >= max(spread, default=0)
-        if found or name != "two files in place":  # nothing can show that its first save lacks a file
+        if found or name not in ("two files in place", "no weights"):  # nothing shows what their first saves lack
             later = {path for path, it in view.items() if it.kind == FILE and int(it.digest) > max(found, default=0)}
             assert not later or (not found and name in ("ranks in place", "numbered") and len(later) == 1)
         assert not any(it.kind == FOLDER and not any(path in parents(o) for o in view) for path, it in view.items())

@@ -80,6 +80,8 @@ class Job:
         self._samples, self._comparisons = FirstSamples(), Requests(lambda _: b"", limit=MAX_RANKS)
         self._ending = Ending(roster, places, self.operations, self._end_services, settings.stall_timeout, say)
         self._closed = trio.Event()
+        self.other_traffic: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        """The bytes that have been sent and received for it outside its channels."""
         self.is_held_up: Callable[[], bool] = lambda: False
         """While it says so, bytes that the calls wait for are moving elsewhere, and no timeout runs."""
 
@@ -113,7 +115,8 @@ class Job:
         """What the calls are waiting for, and the bytes that have been sent and received."""
         traffic = [peer.channel.traffic for peer in self._members.places.values()]
         activity = Activity(is_moving=True) if self.is_held_up() else self.operations.activity()
-        return activity, sum(each.sent for each in traffic), sum(each.received for each in traffic)
+        sent, received = self.other_traffic()
+        return activity, sent + sum(each.sent for each in traffic), received + sum(each.received for each in traffic)
 
     async def run(self) -> None:
         """Until `close`, or until the node closes."""

@@ -19,6 +19,11 @@ class Companion:
         """While it is, the script's timeouts do not run."""
         return False
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that it has sent and received since `start` returned."""
+        return 0, 0
+
     async def run(self, group: Group) -> None:
         """Begins before the first contact with another machine, and is cancelled when the launcher exits."""
 

@@ -169,6 +169,7 @@ class _Launcher:
         assert job is not None
         job.is_held_up = lambda: self._companion.is_moving
         await self._heed(job, self._companion.start)
+        job.other_traffic = lambda: self._companion.traffic
         if not job.failure:
             group.begin(is_lasting=job.roster.note.may_restart or group.me.least < group.me.most)
             if group.me.is_lasting and group.me.most > 1:

@@ -67,7 +67,7 @@ class Guard:
 
 def _checked(result: int) -> int:
     if result < 0:
-        raise OSError(code := ctypes.get_errno(), f"{os.strerror(code)} (inotify)")
+        raise OSError(code := ctypes.get_errno(), f"inotify says '{os.strerror(code)}'. Raise the limits in fs.inotify")
     return result
 
 

@@ -10,7 +10,7 @@ import functools
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from p2psync.distributed._share.index import FILE, FOLDER, LINK, Version, View, 
 QUIET_S = 5.0
 # A file that each rank writes for itself. Megatron's and DeepSpeed's `mp_rank` counts something else.
 _OF_A_RANK = re.compile(r"(?:rng_state|random_states|(?<!mp_)rank)[=_-]?(\d+)")
+_NAMED_FOLDER = re.compile(r"(.*/)?(checkpoint|ckpt)[^/]*\d[^/]*/|((.*/)?(checkpoint|ckpt)s?/)?(step|epoch)[=_-]?\d+/")
+_BEGUN_BY_TRAINER = re.compile(r"(.*/)?checkpoint-\d+/((adapter_)?config\.json|model\.safetensors)")
 _GENERATOR = re.compile(r"(.*/)?checkpoint-\d+/rng_state_\d+\.pth")
 
 
@@ -33,6 +35,7 @@ class Checkpoint:
     """With the logs and whatever else lies beside it."""
     core: View
     """The files without which it is another checkpoint, or none."""
+    has_weights: bool = True
 
     @property
     def name(self) -> str:
@@ -78,7 +81,24 @@ def checkpoints_in(view: View) -> dict[str, Checkpoint]:
         has_own_folder = save.name == save.base.rstrip("/") and naming.numbers(save.name)
         core = own if has_own_folder else [save.base + path for path in (*save.weights, save.mark)]
         found[save.name] = Checkpoint(save, own, {path: own[path] for path in core if path in own})
-    return found
+    return found | dict(_known_by_name(files, {path for it in found.values() for path in it.core}))
+
+
+def _known_by_name(files: View, taken: Collection[str]) -> Iterator[tuple[str, Checkpoint]]:
+    """Such as `checkpoint-10`, with its state in files that are not known as weights."""
+    in_use, folders = {above for path in taken for above in parents(path)}, defaultdict[str, dict[str, Version]](dict)
+    for path, version in files.items():
+        if (found := _NAMED_FOLDER.match(path)) and found[0][:-1] not in in_use:
+            folders[found[0]][path] = version
+    for base, own in folders.items():
+        if not all(map(_comes_before_weights, own)):
+            stamps = {path.removeprefix(base): Stamp(it.size, it.order) for path, it in own.items()}
+            save = Save(base[:-1], base, naming.role(base), stamps, stamps)
+            yield save.name, Checkpoint(save, own, own, has_weights=False)
+
+
+def _comes_before_weights(path: str) -> bool:
+    return path.endswith(("config.json", "README.md", "training_args.bin")) or naming.is_temporary(path)
 
 
 def may_be_overwritten(path: str) -> bool:
@@ -140,6 +160,9 @@ class Ledger:
 
     def _accept(self, checkpoint: Checkpoint) -> None:
         self.whole[checkpoint.name] = checkpoint
+        self._learn_from(checkpoint)
+
+    def _learn_from(self, checkpoint: Checkpoint) -> None:
         if habit := judge(checkpoint.save, None)[1]:
             self._habits[checkpoint.save.series] = habit
 
@@ -151,7 +174,21 @@ class Ledger:
 
     def _doubt(self, checkpoint: Checkpoint) -> str:
         habit = self._habits.get(checkpoint.save.series)
-        return _flaw_by_marks(checkpoint) or judge(checkpoint.save, habit)[0] or self._lacking_ranks(checkpoint)
+        if habit and not checkpoint.has_weights:
+            sizes = {naming.role(path): stamp.size for path, stamp in checkpoint.save.parts.items()}
+            if any(sizes.get(naming.role(path), -1) < stamp.size // 2 for path, stamp in habit.parts.items()):
+                return "has less than the one before"
+        if habit is None and not checkpoint.save.mark and any(map(_BEGUN_BY_TRAINER.fullmatch, checkpoint.core)):
+            return "may be the beginning of Trainer's first"
+        flaw = _flaw_by_marks(checkpoint) or judge(checkpoint.save, habit)[0]
+        return flaw or self._lacking_ranks(checkpoint) or self._mixed_steps(checkpoint)
+
+    def _mixed_steps(self, checkpoint: Checkpoint) -> str:
+        """Saves in place may have gone unseen, so that every part is new and yet they are not of one save."""
+        earlier = self.whole[checkpoint.name].core if checkpoint.name in self.whole else {}
+        parts = {path: checkpoint.core[path] for path in (checkpoint.save.base + it for it in checkpoint.save.parts)}
+        steps = {it.step for path, it in parts.items() if may_be_overwritten(path) and earlier.get(path) != it}
+        return "has parts from before and after a step" if len(steps) > 1 else ""
 
     def _is_damaged(self, checkpoint: Checkpoint) -> bool:
         """A rank that is killed closes its file too."""
@@ -191,7 +228,7 @@ class Ledger:
             if (version.order >= since if since else version.step >= self.first_step)
         }
         sound, remains = list[Checkpoint](), dict[str, Version]()
-        for checkpoint in self.present.values():
+        for checkpoint in _oldest_first(self.present.values()):
             earlier = {} if since or checkpoint.name not in self.whole else self.whole[checkpoint.name].core
             unproven = {path: it for path, it in checkpoint.core.items() if path in news and earlier.get(path) != it}
             doubt = _flaw_by_marks if since else self._doubt
@@ -199,6 +236,8 @@ class Ledger:
                 remains |= unproven
             else:
                 sound.append(checkpoint)
+                if unproven:
+                    self._learn_from(checkpoint)
         needed = {path for checkpoint in sound for path in checkpoint.core}
         remains = {path: version for path, version in remains.items() if path not in needed}
         last = max((checkpoint.save.finished for checkpoint in sound), default=-1)

@@ -27,6 +27,7 @@ from p2psync._threads import Stop
 from p2psync.distributed._share import leases
 from p2psync.distributed._share.index import FILE, FOLDER, LINK, WRITER_BYTES, Index, Version, parents
 from p2psync.distributed._share.ledger import may_be_overwritten
+from p2psync.distributed._share.messages import MAX_VERSIONS
 from p2psync.distributed._share.places import Places
 from p2psync.distributed._share.vault import Stamp, Vault, digest_of, link_or_copy
 
@@ -102,6 +103,8 @@ class Replica:
         looks, unreadable = dict[str, Look](), set[str]()
         with contextlib.suppress(FileNotFoundError):
             found = scan(self.root)
+            if len(found.listing) > MAX_VERSIONS:
+                raise OSError(errno.E2BIG, f"it has more than {MAX_VERSIONS:,} entries. Keep data sets outside it")
             unreadable = set(found.unreadable)
             for path, entry in found.listing.items():
                 if entry.kind is listing.FOLDER:
@@ -189,9 +192,11 @@ class Replica:
             if twin := self.vault.twin(version):
                 is_renamed = twin[0] not in staying and twin[1].stat().st_mtime_ns == version.modified
                 link_or_copy(twin[1], file := self.vault.new_name(), copy=not is_renamed)
-                self._keep(version, file)
-            else:
-                wanted.setdefault(version.digest, version)
+                if self.vault.get(version._replace(path=twin[0])):  # or else a rank has just written to it
+                    self._keep(version, file)
+                    continue
+                file.unlink()
+            wanted.setdefault(version.digest, version)
         return list(wanted.values())
 
     def keep_all(self, files: Mapping[Version, Path], stop: Stop) -> None:
@@ -294,6 +299,8 @@ class Replica:
             elif kept := self.vault.get(version):
                 link_or_copy(kept, new, copy=self._needs_a_copy(path, version.size))
                 _chmod(new, version.mode | 0o400)
+                if not self.vault.get(version):
+                    return False
             else:
                 return False
             if (look := Look.of(new)) is None or Look.of(target) not in (None, old and old[1]):

@@ -102,6 +102,10 @@ class Share(Companion):
         states = [folder.state for folder in self._folders]
         return self._entry.held_ranks > 0 or any(state.is_moving or state.disk.locked() for state in states)
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        return sum(it.transfers.sent for it in self._folders), sum(it.transfers.received for it in self._folders)
+
     async def run(self, group: Group) -> None:
         self._group = group
         with group.serving(SERVICE, self._serve):
@@ -145,6 +149,8 @@ class Share(Companion):
         for folder in self._folders:
             folder.on_refusal = functools.partial(job.fail, cause=FINAL)
         await self._each(lambda folder: folder.start(roster.generation, sum(roster.ranks)))
+        for folder in self._folders:
+            folder.transfers.sent = folder.transfers.received = 0
 
     async def barrier(self, job: Job) -> None:
         await self._each(SharedFolder.flush)

@@ -7,7 +7,7 @@ import secrets
 
 import trio
 
-from p2psync._errors import Blame, NoStateError, SyncError
+from p2psync._errors import Blame, NoStateError, SyncError, UnreachableError
 from p2psync._group import Member
 from p2psync._tasks import race
 from p2psync._threads import Stop
@@ -18,7 +18,7 @@ from p2psync.distributed._share.messages import BATCH, Status, Watch
 from p2psync.distributed._share.state import Other, State
 from p2psync.distributed._share.transfer import Transfers
 
-_RETRY_S = 0.3
+_RETRY_S, _TRIES = 0.3, 10
 
 
 class Spreading:
@@ -26,6 +26,7 @@ class Spreading:
 
     def __init__(self, state: State, transfers: Transfers, watch: Watch) -> None:
         self._state, self._transfers, self._watch = state, transfers, watch
+        self._patience = 2 * transfers.stall_timeout
         self.formation: Formation | None = None
         """While a generation begins."""
         self.is_following = False
@@ -48,6 +49,7 @@ class Spreading:
                     scopes.pop(id_).cancel()
                     del state.others[id_]
                     self._transfers.forget(id_)
+                    state.note_problems()
                 state.note_change()
                 await group.changed()
 
@@ -57,14 +59,33 @@ class Spreading:
                 async with talk.asking(self._state.group, member.id, self._watch) as answers:
                     while True:
                         other.status, other.index = await answers.hear()
-                        if all(map(other.index.has_seen, other.going)):
+                        if other.going and all(map(other.index.has_seen, other.going)):
                             other.going = ()
+                            self._transfers.note_served(member.id)
+                        if covers(self._state.index.seen, other.index.seen):
+                            self._note_success(other)
                         self._state.note_change()
             except NoStateError as error:
                 other.mismatch = "" if other.status else str(error)
-            except SyncError:
-                pass
+            except SyncError as error:
+                self._note_failure(member, other, error)
             await trio.sleep(_RETRY_S)
+
+    def _note_failure(self, member: Member, other: Other, error: SyncError) -> None:
+        """A machine that has died is the group's to notice. This is for one that is there and gives nothing."""
+        now = trio.current_time()
+        other.failures, other.failing_since = other.failures + 1, other.failing_since if other.failures else now
+        if member.id not in {it.id for it in self._state.group.present}:
+            other.failures = 0
+        elif error.blame is Blame.LOCAL and not (error.transient or isinstance(error, UnreachableError)):
+            other.problem = str(error)
+        elif other.failures >= _TRIES and now - other.failing_since > self._patience:
+            other.problem = f"the files of {member.label} do not come: {error}"
+        self._state.note_problems()
+
+    def _note_success(self, other: Other) -> None:
+        other.failures, other.problem = 0, ""
+        self._state.note_problems()
 
     @property
     def line_at_work(self) -> bytes | None:
@@ -98,12 +119,10 @@ class Spreading:
             try:
                 await self._take(member, other, status, other.index)
             except SyncError as error:
-                other.problem = str(error) if error.blame is Blame.LOCAL and not error.transient else ""
-                state.note_problems()
+                self._note_failure(member, other, error)
                 await trio.sleep(_RETRY_S)
             else:
-                other.problem = ""
-                state.note_problems()
+                self._note_success(other)
 
     async def _take(self, member: Member, other: Other, status: Status, index: Index) -> None:
         """Fetch what that index has, and then put all of it in place at once."""
@@ -137,6 +156,7 @@ class Spreading:
                 files = await self._transfers.fetch(state.group, member.id, wanted[start:][:BATCH], state.index.view)
                 async with state.disk:
                     await state.on_disk(functools.partial(state.replica.keep_all, files))
+                self._note_success(other)
         finally:
             other.fetching = set()
             state.note_change()

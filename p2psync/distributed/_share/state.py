@@ -23,6 +23,9 @@ from p2psync.distributed._share.replica import Replica
 
 T = TypeVar("T")
 
+# A version that has been replaced can still be fetched for this long.
+_ASKING_S = 15.0
+
 
 @dataclasses.dataclass
 class Other:
@@ -34,7 +37,9 @@ class Other:
     """The last whose index is part of this machine's."""
     mismatch: str = ""
     problem: str = ""
-    """Why this machine cannot store what that one has."""
+    """Why this machine cannot get what that one has."""
+    failures: int = 0
+    failing_since: float = 0.0
     coming: Collection[Version] = ()
     going: Collection[Version] = ()
     """The vault keeps both. Otherwise a link that is slower than the saves would never finish one."""
@@ -61,6 +66,7 @@ class State:
         """Why it cannot take in what its own ranks have written."""
         self._news = trio.lowlevel.ParkingLot()
         self._pinned: list[Version] = []
+        self._replaced: dict[Version, float] = {}
         self._reviewed: Index | None = None
 
     async def changed(self) -> None:
@@ -78,7 +84,10 @@ class State:
             self.note_change()
 
     def note_problems(self) -> None:
-        problem = next(filter(None, [self.problem, *(it.problem for it in self.others.values())]), "")
+        """What goes wrong with a machine that only waits for a place is no problem of the job's."""
+        fellows = {member.id for member in self.fellows} if self.generation else self.others.keys()
+        problems = [self.problem, *(it.problem for id_, it in self.others.items() if id_ in fellows)]
+        problem = next(filter(None, problems), "")
         if problem and not self.status.problem:
             self.replica.say(f"warning: cannot keep {printable(self.replica.root)} in step: {problem}")
         if problem != self.status.problem:
@@ -154,7 +163,7 @@ class State:
         if self.generation is not None and self.generation.id == status.line:
             passed = max(passed, min([status.step, *(taken.get(it.id, Status()).step for it in self.fellows)]))
         is_saving = any(it.is_saving for it in (status, *self.in_line))
-        earlier, self._pinned = self._pinned, [it for one in self.others.values() for it in (*one.coming, *one.going)]
+        earlier, self._pinned = self._pinned, self._in_demand()
 
         def review(_: Stop) -> None:
             has_changed = ledger.review(self.index.view, passed, time.monotonic(), is_writing=is_saving)
@@ -172,6 +181,19 @@ class State:
                     self.replica.say(f"The checkpoint {self.show(whole)} is whole on this machine.")
             self.note_change()
         self.tell(passed=passed)
+
+    def _in_demand(self) -> list[Version]:
+        """A machine asks for files some round trips after it has heard of them, and a log has changed again by then."""
+        now, others = trio.current_time(), [it for it in self.others.values() if it.status]
+        if self._reviewed is not None and self._reviewed is not self.index:
+            left = (it for id_, it in self._reviewed.versions.items() if id_ not in self.index.versions)
+            self._replaced |= dict.fromkeys(left, now + _ASKING_S)
+        self._replaced = {
+            version: until
+            for version, until in self._replaced.items()
+            if until > now and not all(other.index.has_seen(version) for other in others)
+        }
+        return [*self._replaced, *(version for other in others for version in (*other.coming, *other.going))]
 
     def _flaw_in_files(self, checkpoint: Checkpoint) -> str:
         return flaw_of(self.replica.root / checkpoint.save.base, checkpoint.save.files)

@@ -43,6 +43,7 @@ class _Customer:
 
     key: bytes
     offerings: dict[str, Offering]
+    sent: dict[str, int] = dataclasses.field(default_factory=dict)
     turn: trio.Lock = dataclasses.field(default_factory=trio.Lock)
 
 
@@ -53,6 +54,9 @@ class Transfers:
         self._node, self._core, self._folder, self._vault = node, api.of(node), folder, vault
         self._customers: dict[bytes, _Customer] = {}
         self._dialers: dict[bytes, tuple[bytes, Dialer]] = {}  # by member, with its key
+        self.stall_timeout = self._core.settings.stall_timeout
+        self.sent = self.received = 0
+        """The bytes of the fetches that have ended."""
 
     # Giving
 
@@ -84,6 +88,14 @@ class Transfers:
 
         await race(offer, answers.pulse)
         await answers.send(answer)
+
+    def note_served(self, member: bytes) -> None:
+        if customer := self._customers.get(member):
+            for name in customer.offerings:
+                sent = sum(it.wire_bytes for it in self._core.server.receivers(f"{name}.{FILES}"))
+                known = customer.sent.get(name, 0)
+                self.sent += sent - known if sent >= known else sent  # the server forgets a peer that is silent
+                customer.sent[name] = sent
 
     def forget(self, member: bytes) -> None:
         if customer := self._customers.pop(member, None):
@@ -126,11 +138,14 @@ class Transfers:
                 raise NoStateError("the peer offers other files than were asked for.")
             root.mkdir(exist_ok=True)
             with Output(root, merge=True, is_folder=True).claimed() as output:
-                receiver.stage(layout, output, earlier=self._earlier(versions, view))
+                staged = receiver.stage(layout, output, earlier=self._earlier(versions, view))
+                self.received += sum(report.wire_bytes for report in staged.reports)
                 files = {version: root / f"{number}" for number, version in enumerate(versions)}
                 for version, file in files.items():
                     (output.staging / version.path).rename(file)
             return files
+        except (Gone, FileNotFoundError):
+            raise NoStateError("an earlier file that it was to be compared with has gone.") from None
         except (OSError, CheckpointError) as error:
             raise SyncError(str(error), blame=Blame.LOCAL) from None
 
