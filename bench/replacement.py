@@ -25,7 +25,10 @@ SCRIPT = (
     + """
 dist.init_process_group()
 dist.all_reduce(torch.ones(1))
-if not os.path.exists("output/model.pt") and not dist.get_rank():
+if os.path.exists("output/model.pt"):
+    torch.load("output/model.pt")
+elif not dist.get_rank():
+    os.makedirs("output", exist_ok=True)
     torch.save(torch.ones(1000), "output/model.pt")
 dist.barrier()
 print("training", flush=True)
@@ -51,7 +54,7 @@ def _line(process: subprocess.Popen[str], start: str) -> str:
     for line in process.stdout or ():
         if line.startswith(start):
             return line.strip()
-    raise AssertionError(f"{process.args!r} has ended")
+    raise AssertionError(f"p2psync has ended with status {process.wait()}, and without the line {start!r}")
 
 
 def replacement(settings: Settings) -> Iterator[Result]:

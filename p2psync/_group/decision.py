@@ -120,9 +120,11 @@ def _is_outbid(member: Member, others: Sequence[Member]) -> bool:
 
 
 def _left_out(view: View) -> Decision | None:
-    if not (others := _generations_without_me(view)):
+    """One that has nothing to lose catches up even with a generation that lacks a member, which it may replace."""
+    me = view.me
+    busy = tuple(member for member in view.present if member.has_begun and me.id not in member.members)
+    if not (members := next(iter(_generations_without_me(view)), () if me.standing else busy)):
         return None
-    me, members = view.me, others[0]
     if len(members) >= me.most:
         reason = f"The {view.noun} has its {me.most} machines. This one stands by until one of them goes."
     elif _is_outbid(me, members):

@@ -307,8 +307,8 @@ class Group:
         for link in links.all:
             if not link.is_greeted and (link.dialer or link.member):
                 link.is_greeted = True
-                relays = tuple(map(format_ticket, self._door.relays)) if self._door else ()
-                link.tell(Hello(view.me.id, link.channel.seen_at, self._door.secret if self._door else b"", relays))
+                door = (self._door.secret, tuple(map(format_ticket, self._door.relays))) if self._door else (b"", ())
+                link.tell(Hello(view.me.id, 0 if link.dialer else view.offer_arrival(), link.channel.seen_at, *door))
             if link.member:
                 link.share(news)
         self._reviewed.unpark_all()
@@ -339,6 +339,7 @@ class Group:
         match message:
             case Hello() if not link.member and message.member != self.me.id:
                 link.member = message.member
+                self._view.last_arrival = max(self._view.last_arrival, message.arrival)
                 self._note_way(link)
                 if (seen_at := Address(message.seen_at, 0).ip) and seen_at.is_global:
                     self._network.note_outside_host(message.seen_at)

@@ -22,6 +22,9 @@ from p2psync._wire.messages import Open
 logger = logging.getLogger("p2psync")
 
 _HEARTBEAT_S = 0.5
+# A heartbeat, and time for TCP to send it again twice. It does not go by the channel's latency, which a peer's
+# suspension leaves at many seconds.
+_SILENT_S = 2.5
 
 
 class Link:
@@ -43,7 +46,7 @@ class Link:
     @property
     def is_live(self) -> bool:
         channel = self.channel
-        return bool(self.member and channel.lanes) and channel.quiet < _HEARTBEAT_S + 2 * channel.silent_after
+        return bool(self.member and channel.lanes) and channel.quiet < _SILENT_S + 4 * channel.outbox.round_trip
 
     async def run(self) -> None:
         """Until `close`. The end that dials raises a `SyncError` once the other cannot be reached."""

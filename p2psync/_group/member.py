@@ -14,7 +14,7 @@ MAX_MEMBERS = 64
 MAX_KNOWN = 256
 """With those that wait for a place, and those that have gone."""
 ID_BYTES = 8
-_MAX_COUNT = 1 << 48
+MAX_COUNT = 1 << 48
 
 # A member goes back and forth between the first two stages. With `ENDED`, it says that the group's work is over too.
 WAITING, WORKING, LEFT, ENDED = range(4)
@@ -99,7 +99,7 @@ class Member:
         counts = self.version, self.arrival, self.turn, self.standing, self.number, self.asks or 0, *self.turns
         if not (
             all(len(each) == ID_BYTES for each in (self.id, *self.links, *self.members))
-            and all(0 <= count < _MAX_COUNT for count in counts)
+            and all(0 <= count < MAX_COUNT for count in counts)
             and 0 < self.least <= self.most <= MAX_MEMBERS
             and WAITING <= self.stage <= ENDED
             and len(self.links) <= MAX_KNOWN

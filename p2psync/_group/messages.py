@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from p2psync._errors import BadTicketError, ProtocolError
-from p2psync._group.member import ID_BYTES, Member
+from p2psync._group.member import ID_BYTES, MAX_COUNT, Member
 from p2psync._wire.keys import KEY_BYTES
 from p2psync._wire.messages import Unknown
 from p2psync._wire.ticket import MAX_RELAYS, parse_ticket
@@ -21,6 +21,8 @@ class Hello:
     """Each end's first."""
 
     member: bytes
+    arrival: int = 0
+    """The receiver's, if it has none yet. So those that dial one member are numbered in the order in which they did."""
     seen_at: str = ""
     """The IP address that the receiver's connection came from, which it needs in order to punch."""
     door: bytes = field(default=b"", repr=False)
@@ -51,7 +53,8 @@ def decode(data: bytes | memoryview) -> Message:
             if parse_ticket(message.ticket).public_key != message.public_key:
                 raise BadTicketError
         elif isinstance(message, Hello):
-            if len(message.member) != ID_BYTES or len(message.door) not in (0, KEY_BYTES):
+            is_sound = len(message.member) == ID_BYTES and 0 <= message.arrival < MAX_COUNT
+            if not is_sound or len(message.door) not in (0, KEY_BYTES):
                 raise ProtocolError("the peer sent a greeting that cannot be.")
             if len(message.relays) > MAX_RELAYS or not all(
                 (ticket := parse_ticket(relay)).is_relay and ticket.key for relay in message.relays

@@ -18,6 +18,8 @@ class View:
         self.others: dict[bytes, Member] = {}
         self.routes: dict[bytes, bytes] = {}
         """The other members that are present, each with the neighbour through which it is reached."""
+        self.last_arrival = FOUNDER
+        """The highest that a neighbour has offered this member, or that this one has offered."""
         self.met: dict[bytes, float] = {}
         self.absent_since: dict[bytes, float] = {}
 
@@ -62,6 +64,13 @@ class View:
             self.others[member.id] = member
             self.met.setdefault(member.id, now)
 
+    def offer_arrival(self) -> int:
+        self.last_arrival = max(self.last_arrival + 1, self._next_arrival())
+        return self.last_arrival
+
+    def _next_arrival(self) -> int:
+        return 1 + max(member.arrival for member in self.everyone)
+
     def change(self, **fields: Any) -> None:
         if (me := dataclasses.replace(self.me, **fields)) != self.me:
             self.me = dataclasses.replace(me, version=me.version + 1)
@@ -78,7 +87,7 @@ class View:
         self.absent_since = {id_: self.absent_since.get(id_, now) for id_ in self.others if id_ not in routes}
         if self.me.arrival == UNARRIVED and (others := self.present[1:]):
             size = self.me.size if self.me.most else min(others, key=seniority).size
-            self.change(arrival=1 + max(each.arrival for each in self.others.values()), **size._asdict())
+            self.change(arrival=max(self.last_arrival, self._next_arrival()), **size._asdict())
         lost = [each for each in self.absent if self.is_lost(each.id, now) and each.id not in self.me.members]
         lost.sort(key=lambda each: (each.arrival == FOUNDER, self.absent_since[each.id]))
         for member in lost[:-_REMEMBERED]:

@@ -121,7 +121,7 @@ _WORKER = dataclasses.replace(
 
 @target(
     SEPARATOR.join(map(group.encode, [_MEMBER, dataclasses.replace(_WORKER, note=Note(1).encode())])),
-    SEPARATOR.join(map(group.encode, [group.Hello(bytes(8), "", bytes(32)), group.Ring(b"t", bytes(8), 1)])),
+    SEPARATOR.join(map(group.encode, [group.Hello(bytes(8), 1, "", bytes(32)), group.Ring(b"t", bytes(8), 1)])),
 )
 def group_messages(data):
     view = View(Member(b"receiver", "b", b"key"), 30)

@@ -110,6 +110,13 @@ def test_a_replacement_does_not_wait_for_the_dead_machine_to_be_given_up():
     assert newcomer.generation and first.now < LAST_CALL_S + SETTLING_S + PATIENCE_S
 
 
+def test_a_replacement_catches_up_while_the_others_still_wait_for_the_dead_machine():
+    world, first, second = working(1, 2, 2)
+    world.kill(second)
+    newcomer = world.run(NOTICE_S + 1).join()
+    assert world.run(PATIENCE_S + SETTLING_S).at_work == [[first, newcomer]] and len(world.generations) == 2
+
+
 def test_a_sleeper_is_taken_in_again_and_does_not_go_on_alone():
     world, first, second, third = working(1, 3, 3)
     first.is_frozen = True

@@ -112,6 +112,17 @@ def test_any_member_reaches_any_other_along_the_links_whichever_end_has_dialled_
             assert caller.core.run(functools.partial(call, caller, callee)) == b"hello"
 
 
+def test_machines_of_one_name_are_numbered_in_the_order_in_which_they_came(make_node):
+    machines = [Machine(make_node(), size=(6, 6))]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        entries = [pool.submit(machines[0].enter)]
+        for _ in range(5):
+            machines.append(Machine(make_node(), machines[0].group.me.ticket))
+            entries.append(pool.submit(machines[-1].enter))
+            wait_until(lambda: machines[-1].group.me.arrival > 0)
+    assert [entry.result().place for entry in entries] == list(range(6))
+
+
 def test_a_members_key_ends_when_it_leaves(make_node):
     first = Machine(make_node(), size=(1, 1))
     ticket = first.ticket

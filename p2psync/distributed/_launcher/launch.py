@@ -116,6 +116,12 @@ class _Launcher:
         is_done = self._core.run(functools.partial(self._end, job))
         if has_started and len(roster.ranks) > 1:
             self._say(self._core.run(functools.partial(_sum_up, job, account)))
+        if job.failure and job.cause != CHANGE:
+            self._say(f"error: {job.failure}")
+            if job.traceback:
+                self._say(f"That rank's last words were:\n{tracebacks.quoted(job.traceback)}")
+        if not is_done:
+            self._core.run(self._companion.recover)
         # Scripts end early, and with 0, when a launcher passes them a signal.
         is_cut_short = job.notice is not None and (job.notice.at_once or bool(roster.note.shared))
         if is_done and (ranks.signal or not is_cut_short):
@@ -128,10 +134,6 @@ class _Launcher:
         if job.failure is None and ranks.signal:
             self._say("error: this launcher was stopped before the other machines' ranks had finished.")
             return 128 + ranks.signal
-        if job.failure and job.cause != CHANGE:
-            self._say(f"error: {job.failure}")
-            if job.traceback:
-                self._say(f"That rank's last words were:\n{tracebacks.quoted(job.traceback)}")
         if ranks.signal:
             return job.status
         return self._go_on(job, has_started=has_started)
@@ -222,9 +224,7 @@ class _Launcher:
                 await self._heed(job, self._companion.finish)
         finally:
             await job.close()
-        if not (is_done := have_all_left and not job.failure):
-            await self._companion.recover()
-        return is_done
+        return have_all_left and not job.failure
 
     async def _heed(self, job: Job, work: Callable[[Job], Awaitable[object]]) -> None:
         try:
