@@ -17,7 +17,7 @@ from p2psync._group.view import View, seniority
 LAST_CALL_S = 5.0
 # Whoever starts a machine just after another has fallen silent knows more than we do. So the newcomer waits only this
 # long for that place, and not for all of our patience.
-REPLACE_AFTER_S = 5.0
+REPLACE_AFTER_S = 2.0
 # A silence is noticed about this long after it began.
 _NOTICE_S = 3.0
 

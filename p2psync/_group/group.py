@@ -215,9 +215,13 @@ class Group:
         self._review()
         return generation
 
-    def begin(self, *, is_lasting: bool) -> None:
-        """This member has the generation's state now, and works on it."""
+    def begin(self, *, is_lasting: bool, note: bytes | None = None) -> None:
+        """This member has the generation's state now, and works on it.
+
+        A new `note` is for newcomers. Give one only if every member is known to have entered.
+        """
         self._view.begin(is_lasting=is_lasting)
+        self._view.change(note=note or self.me.note)
         self._review()
 
     async def leave(self, outcome: bytes | None = None, *, is_needed: bool = False) -> None:

@@ -57,7 +57,7 @@ class Member:
     turn: int = 0
     """How often it has begun to wait. It enters one generation at most in each turn."""
     note: bytes = b""
-    """For the group's user. It stays the same throughout a turn."""
+    """For the group's user. It stays the same until every member of its generation has entered."""
     is_caught_up: bool = False
     """It waits, and has what it needs in order to enter without holding the others up."""
     standing: int = 0

@@ -106,7 +106,7 @@ def test_a_replacement_does_not_wait_for_the_dead_machine_to_be_given_up():
     world, first, second = working(2, 2, 2)
     world.kill(second)
     newcomer = world.join()
-    world.run(NOTICE_S + REPLACE_AFTER_S + 2)
+    world.run(NOTICE_S + REPLACE_AFTER_S + 5)
     assert newcomer.generation and first.now < LAST_CALL_S + SETTLING_S + PATIENCE_S
 
 

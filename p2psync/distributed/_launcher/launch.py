@@ -173,7 +173,8 @@ class _Launcher:
         await self._heed(job, self._companion.start)
         job.other_traffic = lambda: self._companion.traffic
         if not job.failure:
-            group.begin(is_lasting=job.roster.note.may_restart or group.me.least < group.me.most)
+            note = job.roster.note
+            group.begin(is_lasting=note.may_restart or group.me.least < group.me.most, note=note.encode())
             if group.me.is_lasting and group.me.most > 1:
                 self._show_ticket()
             if job.roster.place == 0:
