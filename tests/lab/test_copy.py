@@ -184,6 +184,7 @@ def test_p2psync_is_found_where_only_an_interactive_shell_has_it_and_paths_stay_
         f"printf 'Welcome!\\0'\ncase $- in *i*) ;; *) return;; esac\nPATH={machines.programs}:$PATH\necho Hello\n"
     )
     source, name = data(machines.folder, 1000), "-a $(touch x) `touch x`; 'b' \"c\" *\n\udcff"
+    (machines.programs / "torch.py").write_text("raise SystemExit('a copy imported torch')")  # at both ends
     result(machines.start(source, f"root@{gpu.name}:~/{name}"))
     assert_equal(source, gpu.home / name)
     assert not (gpu.home / "x").exists()
@@ -213,6 +214,18 @@ def test_a_command_that_is_not_openssh_is_given_only_a_host_and_a_command(machin
     source, copy = data(machines.folder, 1000), machines.folder / "copy"
     result(machines.start(f"[::1]:{source}", copy, "-e", wrapper, "--remote-command", machines.programs / "p2psync"))
     assert_equal(source, copy)
+
+
+def test_given_the_base_only_the_difference_travels(machines):
+    gpu = machines.rent("symmetric")
+    weights = np.random.default_rng(0).standard_normal(MB, np.float32)
+    base, tuned, copy = (machines.folder / name for name in ("base", "tuned", "copy"))
+    for folder in (base, tuned):
+        folder.mkdir()
+        save_file({"w": weights}, folder / "model.safetensors")
+        weights[::1000] += 1
+    assert result(machines.start(f"{gpu.name}:{tuned}", copy, "--base", base))["wire_bytes"] < weights.nbytes / 10
+    assert_equal(tuned, copy)
 
 
 def kill_far_end(machines, server):

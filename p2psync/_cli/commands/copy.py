@@ -52,7 +52,7 @@ def copy(
             ]
 
         def log_in() -> list[tuple[Client, Process] | None]:
-            return [client and (client, client.start(FAR_END, str(rate or 0))) for client in clients]
+            return [(client, client.start(FAR_END, str(rate or 0))) if client else None for client in clients]
 
         logins = log_in()  # they run beside the imports
         from p2psync._cli.copy.command import run

@@ -67,8 +67,8 @@ def _keep_trying(
                 lost_at = time.monotonic()
                 if lost_at - began > _LONGEST_PAUSE_S:
                     backoff.reset()
-            tell(f"{error} Trying again in {(pause := backoff.next()):.0f} s.")
-        time.sleep(pause)
+            tell(f"{error} Trying again.")
+        time.sleep(backoff.next())
         logins = log_in()
 
 

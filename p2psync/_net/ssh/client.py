@@ -124,8 +124,8 @@ class Client:
             on_error.enter_context(ours)
             popen = subprocess.Popen(
                 [*_DEAF, *self.command, *arguments],
-                stdin=theirs,
-                stdout=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=subprocess.PIPE,
                 env=os.environ | (self._prompts.environment(asker) if takes_prompts else {}),
                 start_new_session=not asker.may_ask_user,  # away from the terminal
