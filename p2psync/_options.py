@@ -6,33 +6,34 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
-from p2psync._wire.address import Address, parse_address
+from p2psync._units import parse_rate, parse_size
+from p2psync._wire.address import Address, parse_typed_address
 from p2psync._wire.keys import parse_key
-from p2psync._wire.ticket import MAX_RELAYS, Ticket, parse_ticket
+from p2psync._wire.ticket import MAX_ADDRESSES, MAX_RELAYS, Ticket, parse_ticket
 
 DEFAULT_NAME = "default"
 _MAX_NAME = 256
 
 
 class NodeOptions(TypedDict, total=False):
-    listen: str | None
+    listen: str | int | None
     announce: str | Sequence[str] | None
     relay: str | Sequence[str] | None
     port_mapping: bool
     key: str | bytes | None
     identity: str | os.PathLike[str] | None
     keep_versions: int
-    pinned_limit: int | None
-    max_state_size: int | None
-    cache_limit: int | None
+    pinned_limit: int | str | None
+    max_state_size: int | str | None
+    cache_limit: int | str | None
     cache_dir: str | os.PathLike[str] | None
     stall_timeout: float
-    upload_limit: float | None
-    download_limit: float | None
+    upload_limit: float | str | None
+    download_limit: float | str | None
     compression: Literal["auto", "on", "off"]
     reseed: bool
 
@@ -41,11 +42,12 @@ class Settings:
     def __init__(self, **options: Unpack[NodeOptions]) -> None:
         if unknown := sorted(options.keys() - NodeOptions.__annotations__.keys()):
             raise TypeError(f"{unknown[0]!r} is not an option. There are: {', '.join(NodeOptions.__annotations__)}")
-        listen = options.get("listen", ":0")
-        self.listen = None if listen is None else _address("listen", listen, listening=True)
-        self.announce = [_address("announce", text) for text in strings("announce", options.get("announce") or ())]
-        self.relays = _relays(options.get("relay"))
         self.port_mapping = checked_flag("port_mapping", options.get("port_mapping", False))
+        # A ticket also holds the loopback address, and the one that the router maps.
+        self.announce = _announced(options.get("announce"), MAX_ADDRESSES - 1 - self.port_mapping)
+        """Port 0 stands for the port that the node listens on."""
+        self.listen = _listening(options.get("listen", ""), self.announce)
+        self.relays = _relays(options.get("relay"))
         if self.port_mapping and (self.listen is None or self.listen.is_loopback):
             raise ValueError("port_mapping needs a port that the router can reach. Listen on 0.0.0.0")
         self.key = _key(options.get("key"))
@@ -56,8 +58,8 @@ class Settings:
         self.max_state_size = _size("max_state_size", options.get("max_state_size"))
         self.cache_limit = _size("cache_limit", options.get("cache_limit"))
         self.stall_timeout = _number("stall_timeout", options.get("stall_timeout", 30), at_least=0.1)
-        self.upload_limit = _size("upload_limit", options.get("upload_limit"), at_least=1)
-        self.download_limit = _size("download_limit", options.get("download_limit"), at_least=1)
+        self.upload_limit = _size("upload_limit", options.get("upload_limit"), parse_rate, at_least=1)
+        self.download_limit = _size("download_limit", options.get("download_limit"), parse_rate, at_least=1)
         self.compression = options.get("compression", "auto")
         if self.compression not in ("auto", "on", "off"):
             raise ValueError(f'compression must be "auto", "on" or "off", not {self.compression!r}')
@@ -90,11 +92,44 @@ def _path(path: str | os.PathLike[str] | None) -> Path | None:
     return None if path is None else Path(path).expanduser().absolute()
 
 
-def _address(option: str, text: object, *, listening: bool = False) -> Address:
+def _address(option: str, text: str) -> tuple[str, int | None]:
     try:
-        return parse_address(str(text), listening=listening)
+        return parse_typed_address(text)
     except ValueError as error:
         raise ValueError(f"{option}={text!r} is not an address: {error}") from None
+
+
+def _announced(value: str | Sequence[str] | None, most: int) -> list[Address]:
+    found: dict[Address, None] = {}
+    for text in (text for entry in strings("announce", value or ()) for text in entry.split(",")):
+        host, port = _address("announce", text)
+        address = Address(host, port or 0)
+        if not host or port == 0 or (address.ip and address.ip.is_unspecified):
+            raise ValueError(
+                f"announce={text!r} leads nowhere. Give the address at which peers reach this machine, such as "
+                "203.0.113.7 or 203.0.113.7:7000"
+            )
+        found[address] = None
+        if len(found) > most:
+            raise ValueError(f"announce has too many addresses: a ticket has room for {most}. Leave out the rest")
+    return list(found)
+
+
+def _listening(value: object, announce: Sequence[Address]) -> Address | None:
+    """With no port of its own, it takes the announced one."""
+    if value is None:
+        if announce:
+            raise ValueError("announce names a port, but with listen=None nothing listens there. Leave out either")
+        return None
+    if isinstance(value, bool):
+        raise TypeError(f"listen must be a port, an address or None, not {value!r}")
+    host, port = _address("listen", str(value)) if value != "" else ("", None)
+    if port is None:
+        ports = {address.port for address in announce} - {0}
+        if len(ports) > 1:
+            raise ValueError("announce names several ports. Give the one on this machine that they lead to as listen")
+        port = max(ports, default=0)
+    return Address(host, port)
 
 
 def _number(option: str, value: object, *, at_least: float) -> float:
@@ -105,7 +140,11 @@ def _number(option: str, value: object, *, at_least: float) -> float:
     return float(value)
 
 
-def _size(option: str, value: object, *, at_least: int = 0) -> int | None:
+def _size(
+    option: str, value: object, parse: Callable[[str, str], int] = parse_size, *, at_least: int = 0
+) -> int | None:
+    if isinstance(value, str):
+        return parse(value, option)
     return None if value is None else int(_number(option, value, at_least=at_least))
 
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from io import BufferedReader
 from typing import cast
 
-from p2psync._cli.console import UsageError
+from p2psync import _units
+from p2psync._cli.console import UsageError, checking_options
 from p2psync._errors import BadTicketError
 from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
@@ -23,24 +24,18 @@ MAX_TICKET_FILE_BYTES = 1 << 16
 # The lines of one paste, or the tickets of one `cat`, come closer together than this.
 _PAUSE_S = 0.5
 
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
 _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 _TICKET_START = re.compile(r"(?<![\w.-])(?=p2ps1)", re.IGNORECASE)
 
 
 def parse_size(text: str, option: str) -> int:
-    """Bytes in `2GB`, `1.5 GiB`, `500M` or `4096`."""
-    if match := _SIZE.fullmatch(text.strip()):
-        number, prefix, binary, unit = match.groups()
-        scale = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
-        in_bits = unit == "b" and prefix is not None and prefix.isupper()  # Mb, as line speeds are written
-        if not in_bits and (size := round(float(number) * scale)) > 0:
-            return size
-    raise UsageError(f"{option} takes a number of bytes, such as 500MB or 2GB, not '{printable(text)}'.")
+    with checking_options():
+        return _units.parse_size(text, option)
 
 
 def parse_rate(text: str | None, option: str = "--upload-limit") -> int | None:
-    return None if text is None else parse_size(text.strip().removesuffix("/s"), option)
+    with checking_options():
+        return None if text is None else _units.parse_rate(text, option)
 
 
 def read_if_given(words: Sequence[str] | None) -> list[str]:

@@ -22,6 +22,7 @@ class LocalAddresses:
         self._own = own = reachable_at(listener) if listener else []
         self.port = own[0].port if own else 0
         self._exposed = not all(address.is_loopback for address in own)
+        announce = [address._replace(port=address.port or self.port) for address in announce]
         self.announced = [*announce, *(forwarded_addresses(os.environ, self.port) if self._exposed else ())]
         self.mapped: Address | None = None
         """What the router forwards to us."""

@@ -22,8 +22,9 @@ class Node(Front):
     """Serves states and fetches them. It runs on threads of its own, and any thread may call it.
 
     Args:
-        listen: `"host:port"`. Default: a free port on every interface. `None`: dial out only.
-        announce: Further addresses to put in the ticket, such as a forwarded public port.
+        listen: A port or `"host:port"`. Default: every interface, on the announced port or a free one.
+            `None`: dial out only.
+        announce: Further addresses to put in the ticket, as `"host:port"`, or `"host"` for the port of `listen`.
         relay: The ticket of a `p2psync relay`, or a list of them, through which peers reach this node.
         port_mapping: Ask the router to forward the port (PCP, NAT-PMP or UPnP) until the node closes. Default: off.
         key: The swarm key, as 64 hex digits or 32 bytes. Default: `P2PSYNC_KEY`, or else a new one.
@@ -31,10 +32,10 @@ class Node(Front):
         keep_versions: How many versions of each state stay available. Default: 2.
         pinned_limit: The most host memory to pin for CUDA copies, in bytes.
         max_state_size: The largest state to fetch, in bytes. Default: what the memory or the cache holds.
-        cache_limit: The most bytes to keep for resuming fetches.
+        cache_limit: The most bytes to keep for resuming fetches. Any size may be text, such as `"2GB"`.
         cache_dir: A folder in which fetches assemble, so that they survive the process and need not fit in RAM.
         stall_timeout: The seconds without a byte after which a peer is given up. Default: 30.
-        upload_limit: The most bytes a second to send, to all peers together.
+        upload_limit: The most bytes a second to send, to all peers together, or text such as `"80Mbit"`.
         download_limit: The most bytes a second to fetch, from all peers together.
         compression: `"auto"` (the default) compresses and sends deltas while the link is slower than the codec.
             `"on"` always does, and `"off"` on either side never.

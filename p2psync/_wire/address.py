@@ -42,3 +42,20 @@ def parse_address(text: str, *, listening: bool = False) -> Address:
         if address.port <= 65535 and (listening or (address.host and address.port)):
             return address
     raise ValueError("write it as host:port, such as 203.0.113.7:7000, [2001:db8::7]:7000 or example.org:7000")
+
+
+def parse_typed_address(text: str) -> tuple[str, int | None]:
+    """A host and a port, of which a person may leave out either. Raises `ValueError`."""
+    text = text.strip().removeprefix("tcp://")
+    if text.isdecimal() or text.startswith("*:"):
+        text = ":" + text.removeprefix("*:")
+    elif ":" in text and Address(text, 0).ip:
+        host, _, last = text.rpartition(":")
+        if Address(host, 0).ip and last.isdecimal() and len(last) > 3:
+            raise ValueError(f"its end may be a port. Write [{host}]:{last} or [{text}]")
+        text = f"[{text}]"
+    is_bare = bool(text) and (":" not in text or text.endswith("]"))
+    address = parse_address(text + ":0" * is_bare, listening=True)
+    if address.ip is None and re.fullmatch(r"[0-9.]+|.*:.*", address.host):
+        raise ValueError("an IP address is written like 203.0.113.7 or [2001:db8::7], and a port follows a colon")
+    return address.host, None if is_bare else address.port

@@ -30,7 +30,7 @@ def test_sizes_are_read_as_people_write_them(text, size):
     assert parse_size(text, "--size") == size
 
 
-@pytest.mark.parametrize("text", ["500kB/s", " .5 MB/s ", "500\u00a0kB"])
+@pytest.mark.parametrize("text", ["500kB/s", "4Mbit", " .5 MB/s ", "500\u00a0kB"])
 def test_rates_are_read_as_people_paste_them(text):
     assert parse_rate(text) == 500_000
 

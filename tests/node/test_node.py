@@ -159,11 +159,11 @@ def test_another_file_is_not_taken_for_an_identity_nor_overwritten(make_node, tm
     ("options", "says"),
     [
         ({"key": "hunter2"}, "64 hex digits"),
-        ({"listen": "7000"}, "host:port"),
+        ({"listen": "port 7000"}, "host:port"),
         ({"listen": "127.0.0.1:70000"}, "host:port"),
         ({"keep_versions": 0}, "at least 1"),
         ({"stall_timeout": float("nan")}, "finite"),
-        ({"cache_limit": "2GB"}, "must be a number"),
+        ({"cache_limit": "plenty"}, "takes a number of bytes"),
         ({"keep_version": 2}, "There are: .*keep_versions"),
     ],
 )

@@ -63,7 +63,7 @@ def fetch(
         bool, Option("--seed", help="Go on serving it to the donor's other receivers until stopped, as a mirror.")
     ] = False,
     download_limit: Annotated[
-        str | None, Option(metavar="SIZE", help="Receive at most this many bytes a second, such as 10MB.")
+        str | None, Option(metavar="RATE", help="Receive at most this fast, such as 10MB or 80Mbit.")
     ] = None,
     listen: Annotated[
         str | None,

@@ -12,20 +12,19 @@ Json = Annotated[bool, Option("--json", help="Print the result as one line of JS
 Announce = Annotated[
     list[str] | None,
     Option(
-        metavar="HOST:PORT",
-        help="An address at which peers reach this machine, such as a forwarded port. May be repeated.",
+        metavar="HOST[:PORT]",
+        help="An address at which peers reach this machine. The port is that of --listen by default. May be repeated.",
     ),
 ]
 Listen = Annotated[
-    str | None, Option(metavar="HOST:PORT", help="Where to listen. Default: a free port on every interface.")
+    str | None,
+    Option(metavar="[HOST:]PORT", help="Where to listen. Default: every interface, on the announced or a free port."),
 ]
 Identity = Annotated[
     Path | None, Option(metavar="FILE", help="Keep the keys in this file, so that the ticket survives a restart.")
 ]
-UploadLimit = Annotated[str | None, Option(metavar="SIZE", help="Send at most this many bytes a second, such as 10MB.")]
-DownloadLimit = Annotated[
-    str | None, Option(metavar="SIZE", help="Receive at most this many bytes a second, such as 10MB.")
-]
+UploadLimit = Annotated[str | None, Option(metavar="RATE", help="Send at most this fast, such as 10MB or 80Mbit.")]
+DownloadLimit = Annotated[str | None, Option(metavar="RATE", help="Receive at most this fast, such as 10MB or 80Mbit.")]
 Ssh = Annotated[
     str | None, Option("--ssh", "-e", metavar="COMMAND", help="What to run in place of ssh, such as 'ssh -p 2222'.")
 ]
@@ -55,4 +54,4 @@ ANY_PORT = ":0"
 
 
 def reached_by(listen: str | None, announce: list[str] | None, relay: list[str] | None, mapping: bool) -> NodeOptions:
-    return {"listen": listen or ANY_PORT, "announce": announce, "relay": read_each(relay), "port_mapping": mapping}
+    return {"listen": listen or "", "announce": announce, "relay": read_each(relay), "port_mapping": mapping}

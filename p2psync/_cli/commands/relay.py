@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from p2psync._cli.arguments import parse_rate
-from p2psync._cli.commands.flags import ANY_PORT, Announce, Identity, Json, Listen, UploadLimit
+from p2psync._cli.commands.flags import Announce, Identity, Json, Listen, UploadLimit
 from p2psync._net.relay.limits import Limits
 
 
@@ -31,7 +31,7 @@ def relay(
     from p2psync._cli.relay import run
 
     run(
-        listen=listen or ANY_PORT,
+        listen=listen or "",
         announce=announce,
         identity=identity,
         limits=limits,

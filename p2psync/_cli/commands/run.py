@@ -130,7 +130,7 @@ def run(
     options.update({"identity": identity, "upload_limit": parse_rate(upload_limit), "compression": compression})
     if stall_timeout is not None:
         options["stall_timeout"] = stall_timeout
-    if machines == (1, 1) and not (listen or port_mapping):
+    if machines == (1, 1) and not (listen or announce or port_mapping):
         options["listen"] = None
     from p2psync._cli.run import run
 

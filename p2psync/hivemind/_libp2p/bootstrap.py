@@ -46,7 +46,9 @@ def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], li
     """Run on the port after the relay's."""
     with _next_port(listen, relay.port) as sock:
         bound, own = Address(*sock.getsockname()[:2]), reachable_at(sock)
-    outside = [a._replace(port=a.port + 1) for a in announce] + forwarded_addresses(os.environ, bound.port)
+    outside = [a._replace(port=(a.port or relay.port) + 1) for a in announce] + forwarded_addresses(
+        os.environ, bound.port
+    )
     shown = [address for address in own if not address.is_loopback]
     shown = outside or [address for address in shown if address.ip and address.ip.is_global] or shown or own
     hosts = [bound._replace(host="0.0.0.0"), bound] if bound.host == "::" else [bound]

@@ -46,7 +46,8 @@ class Endpoint:
         except ValueError:  # the daemon does not listen
             visible = []
         first_hops = [introduction.ip_in(multiaddr.partition("/p2p-circuit")[0]) for multiaddr in visible]
-        if visible and all(hop and hop.is_loopback for hop in first_hops):  # be no more exposed than the DHT is
+        is_local = visible and all(hop and hop.is_loopback for hop in first_hops)
+        if is_local and not (options.get("announce") or options.get("port_mapping")):  # as little exposed as the DHT
             options = {"listen": "127.0.0.1:0", **options}
         # Whoever is trusted to start the DHT may name a relay, unless the user has a word on that.
         bootstrap = set() if "relay" in options else set(map(peer_in, dht.initial_peers or ()))
