@@ -16,13 +16,13 @@ from p2psync._cli.hosts.home import Hosts
 from p2psync._collectives.job.invitations import lasting_key
 from p2psync._collectives.job.messages import MAX_RANKS
 from p2psync._collectives.job.roster import Note, Terms
-from p2psync._group import MAX_MEMBERS, Group, Size, Way
+from p2psync._group import MAX_MEMBERS, Size, Way
 from p2psync._node import api
 from p2psync._options import NodeOptions
 from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed._launcher import nested
-from p2psync.distributed._launcher.launch import launch
+from p2psync.distributed._launcher.launch import Watch, launch
 from p2psync.distributed._share.share import Share, problem_with
 
 
@@ -56,7 +56,7 @@ def run(
             return take_part(node, last, terms, command, allow_drift, tell, _show)
         with Hosts(node, hosts, terms, command, allow_drift, _show) as others:
             others.start()
-            return take_part(node, last, terms, command, allow_drift, others.say, others.show)
+            return take_part(node, last, terms, command, allow_drift, others.say, others.show, others.watch)
 
 
 def terms_for(
@@ -89,13 +89,13 @@ def take_part(
     allow_drift: bool,
     say: Callable[[str], object],
     show: Callable[[str, bool], object],
-    on_group: Callable[[Group], object] = lambda _: None,
+    watch: Watch | None = None,
 ) -> int:
     """`last` is unwound once the node has closed."""
     core, share = api.of(node), Share(node, terms.note.shared, say)
     last.callback(share.close)
     terms = dataclasses.replace(terms, key=lasting_key(core.network) if core.settings.identity else None)
-    return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], say, show, share, on_group)
+    return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], say, show, share, watch)
 
 
 def _show(ticket: str, is_first: bool) -> None:

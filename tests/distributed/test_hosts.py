@@ -127,7 +127,12 @@ def test_a_folder_that_the_user_names_loses_nothing_and_a_failure_there_is_told_
     theirs = [kept / "train.py", there / "results.csv", there / "elsewhere/a.py", there / "edited.py"]
     assert [path.read_text() for path in theirs] == ["theirs"] * 4 and (kept / "lib").is_symlink()
     assert (there / "b.py").read_text() == "22" and not (there / "old.py").exists()
+
+    (there / ".output.share.p2psync").touch()  # which its launcher meets only as it joins
+    said = rented.run("--host", host, "--share", "output", "train.py").finish(1).err
+    assert "has ended before the job began" in said, said
     wait_until(lambda: not rented.processes())
+    assert not (there / "p2psync-output.log").exists()
 
 
 RESUMING = """

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from typing import NoReturn
 
 import trio
 
@@ -113,8 +114,9 @@ class _FarLauncher:
     def _say(self, text: str) -> None:
         self._output.add(SAID, text.encode(errors="backslashreplace"))
 
-    def _note_group(self, group: Group) -> None:
+    async def _note_group(self, group: Group) -> NoReturn:
         self._group = group
+        await trio.sleep_forever()
 
     async def _take_logins(self, listener: socket.socket, streams: tuple[int, int]) -> None:
         """A new login replaces the last, whose loss may not show here for a while."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import trio
 
@@ -19,6 +19,7 @@ from p2psync._cli.hosts.screen import Screen
 from p2psync._cli.hosts.words import Go, Order, Stop, Word
 from p2psync._collectives.job.roster import Terms
 from p2psync._errors import SyncError
+from p2psync._group import Group
 from p2psync._node import api
 from p2psync._node.blocking import Node
 
@@ -28,7 +29,7 @@ _LAST_LOGIN_S = 5.0
 
 
 class Hosts:
-    """Use it in the main thread, but for `say` and `show`."""
+    """Its async methods and `show` are for the trio thread. Any thread may `say`."""
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Hosts:
         self._order = Order("", _portable(command), "", None, terms.note.restarts, allow_drift, terms.note.shared)
         key = network.keyring.grant(folder.STATES)
         arguments = [f"--stall-timeout={settings.stall_timeout}", f"--compression={settings.compression}"]
+        self._needed = min(len(hosts), terms.size.least - 1)
         self._remotes = []
         for place, host in enumerate(hosts, 1):
             order = dataclasses.replace(self._order, folder=host.folder, processes=host.processes, place=place)
@@ -60,10 +62,9 @@ class Hosts:
         folder.offer(self._node, self._order, self.say)
         for remote in self._remotes:
             self._core.spawn(remote.run)
-        spare = max(0, len(self._remotes) + 1 - self._size.least)
-        self._core.run(functools.partial(self._await_ready, len(self._remotes) - spare))
+        self._core.run(self._await_ready)
 
-    async def _await_ready(self, needed: int) -> None:
+    async def _await_ready(self) -> None:
         def has_failed(remote: Remote) -> bool:
             return not remote.is_ready and (remote.has_ended or not (remote.error is None or remote.has_answered))
 
@@ -71,15 +72,24 @@ class Hosts:
             return str(remote.error or f"the launcher on {remote.name} could not start.")
 
         while not all(remote.is_ready or has_failed(remote) for remote in self._remotes):
-            if len(self._remotes) - sum(map(has_failed, self._remotes)) < needed:
+            if len(self._remotes) - sum(map(has_failed, self._remotes)) < self._needed:
                 break
             await trio.sleep(_POLL_S)
         failed = list(filter(has_failed, self._remotes))
-        if len(self._remotes) - len(failed) < needed:
+        if len(self._remotes) - len(failed) < self._needed:
             raise SyncError("\n".join(map(why, failed)))
         for remote in failed:
             later = "" if remote.has_ended else " It joins if it comes up."
             self.say(f"warning: starting without {remote.name}.{later} For now, {why(remote)}")
+
+    async def watch(self, group: Group) -> NoReturn:
+        """Once the job has begun, a machine can be replaced. Before that, nothing is gained by waiting for one."""
+        while not group.me.standing:
+            ended = [remote.name for remote in self._remotes if remote.has_ended]
+            if len(self._remotes) - len(ended) < self._needed:
+                raise SyncError(f"the launcher on {', '.join(ended)} has ended before the job began.")
+            await trio.sleep(_POLL_S)
+        await trio.sleep_forever()
 
     def show(self, ticket: str, is_first: bool) -> None:
         """In the trio thread. The first ticket goes to the hosts, and may be needed by no other."""

@@ -94,7 +94,6 @@ class Remote:
             nonlocal failure
             try:
                 await self._talk(session)
-                await session.aclose()
             except SyncError as error:
                 failure = error
             finally:
@@ -102,18 +101,17 @@ class Remote:
             over.set()
 
         await until(over, talk, session.run)
-        self.error = failure
+        self.error = failure if self.status is None else None
         return session.has_answered
 
     async def _talk(self, session: NearEnd) -> None:
+        """Until the session ends. A launcher ends it once its exit status has been taken."""
         await session.join(self._network, self._key)
         self._session, self.has_answered = session, True
         for word in self._words:
             session.send(WORDS.encode(word))
         while True:
             session.send(WORDS.encode(Ask(self._launcher, self._shown)))
-            if self.status is not None:
-                return
             if isinstance(news := WORDS.decode(await session.receive()), News):
                 await self._take(news)
 

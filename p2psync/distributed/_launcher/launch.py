@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import signal
 from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn
 
 import torch
 import trio
@@ -31,6 +32,9 @@ from p2psync.distributed._launcher.server import Hooks
 # How often the calls are looked at, to tell where the time goes. It shares no period with the job's ticks.
 _LOOK_S = 0.037
 
+Watch = Callable[[Group], Awaitable[NoReturn]]
+"""Runs whenever the launcher waits for a generation. What it raises ends the launcher."""
+
 
 def launch(
     core: api.Core,
@@ -39,7 +43,7 @@ def launch(
     say: Callable[[str], object],
     show: Callable[[str, bool], object],
     companion: Companion,
-    on_group: Callable[[Group], object] = lambda _: None,
+    watch: Watch | None = None,
 ) -> int:
     """Returns the exit status: 0, or that of the rank that failed first, on whichever machine.
 
@@ -51,8 +55,7 @@ def launch(
     launcher = _Launcher(core, command, say, show, companion)
     try:
         core.run(functools.partial(launcher.open, terms))
-        on_group(launcher.group)
-        while (status := launcher.attempt()) is None:
+        while (status := launcher.attempt(watch)) is None:
             pass
         return status
     except WorkEnded as ended:
@@ -84,10 +87,6 @@ class _Launcher:
         self._outcome: bytes | None = None  # the job's exit status, once it is over for every machine
         self._shown: set[bytes] = set()
 
-    @property
-    def group(self) -> Group:
-        return self._membership.group
-
     async def open(self, terms: Terms) -> None:
         self._membership = make_membership(self._core, terms, self._say)
         self._closed, group = trio.Event(), self._membership.group
@@ -103,9 +102,9 @@ class _Launcher:
             finally:
                 self._closed.set()
 
-    def attempt(self) -> int | None:
+    def attempt(self, watch: Watch | None) -> int | None:
         """Returns the exit status, or None to form the job again."""
-        job = self._core.run(self._form)
+        job = self._core.run(functools.partial(self._form, watch))
         ranks = Ranks(job, self._command, self._hooks(job))
         roster, has_started, account = job.roster, not job.failure, Account(job.roster.label)
         if has_started:
@@ -157,7 +156,7 @@ class _Launcher:
         self._say(f"Restarting every rank{which}.")
         return None
 
-    async def _form(self) -> Job:
+    async def _form(self, watch: Watch | None) -> Job:
         membership, group = self._membership, self._membership.group
 
         async def show_while_short() -> None:
@@ -166,7 +165,8 @@ class _Launcher:
                 if group.me.standing and len(group.present) < group.me.least:
                     self._show_ticket()
 
-        await race(functools.partial(membership.form, self._companion.prepare), show_while_short)
+        watching = [functools.partial(watch, group)] if watch else []
+        await race(functools.partial(membership.form, self._companion.prepare), show_while_short, *watching)
         job = membership.job
         assert job is not None
         job.is_held_up = lambda: self._companion.is_moving
