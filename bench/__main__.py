@@ -32,6 +32,7 @@ from bench import (
     short_fetches,
     simulated_gpu,
     swarm,
+    together,
     training,
     two_homes,
 )
@@ -69,6 +70,7 @@ ROWS = {
     "step": training.step_overhead,
     "pause": training.joiner_pause,
     "lora": training.lora_join,
+    "held": together.held_on_a_home_link,
     "trainer": frameworks.attached_trainer,
     "reshard": frameworks.resharding,
     "hm-load": dropin.loopback,

@@ -19,6 +19,7 @@ from p2psync._training.adapters.attachment import Attachment, check_release, log
 from p2psync._training.adapters.lightning_checkpoint import HookState
 from p2psync._training.adapters.lightning_feed import Feed, samplers_of
 from p2psync._training.adapters.wrappers import derives_from
+from p2psync._training.averaging.method_settings import Averaging
 from p2psync._training.part import Stateful, is_stateful
 from p2psync._training.small_parts import Generators
 
@@ -48,6 +49,7 @@ def attach(
     name: str = DEFAULT_NAME,
     timeout: float | None = None,
     progress: ProgressOption = False,
+    average: bool | Averaging = False,
 ) -> Attachment:
     """Serve the trainer's state while it fits. With several ranks, call it on each.
 
@@ -55,7 +57,7 @@ def attach(
         trainer: A `Trainer` of `lightning` or of `pytorch_lightning`.
         node: Serves and fetches the state.
         join: The ticket of a run to take over as training begins. `None`: only serve.
-        extra, trainable_only, name: As for `TrainingSync`.
+        extra, trainable_only, name, average: As for `TrainingSync`.
         timeout, progress: As for `TrainingSync.load`.
     """
     packages = (sys.modules[package] for package in _PACKAGES if package in sys.modules)
@@ -67,8 +69,12 @@ def attach(
         check_release(_PACKAGES[package.__name__], package.__version__, _LOWEST_TO_JOIN)
         if missing := [name for name in _LOOP_MEMBERS if not hasattr(trainer.fit_loop, name)]:
             raise TypeError(f"this Lightning lacks the fit_loop.{missing[0]} that a join needs. Install lightning 2.6")
+    if average and (trainer.min_epochs or trainer.min_steps):
+        raise ValueError(
+            "average cannot be used with min_epochs or min_steps, as the group ends the run. Leave them out"
+        )
     kind = type("P2PSync", (_Hooks, package.Callback), {})
-    callback: _Hooks = kind(node, join, extra, trainable_only, name, timeout, progress)
+    callback: _Hooks = kind(node, join, extra, trainable_only, name, timeout, progress, average)
     callback._check_ahead(trainer.callbacks, _further_objects(trainer))  # the module comes only with `fit`
     callback._feed, callback._version = Feed(trainer), package.__version__
     trainer.callbacks.insert(0, callback)  # first, so that the block opens before the others change anything
@@ -161,6 +167,11 @@ class _Hooks(Attachment):
     _replays = _has_warned = False
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        if self._average and not module.automatic_optimization:
+            raise TypeError(
+                "average cannot be used with automatic_optimization=False, where the module keeps its own schedule. "
+                "Use p2psync.TrainingSync in its training_step"
+            )
         self._where, self._served_step = _Progress(trainer, self._feed), None
         self._hook_state = _hook_state(trainer, self._version)
         extra = {"lightning": self._where, **_further_objects(trainer)}
@@ -172,19 +183,25 @@ class _Hooks(Attachment):
             "scheduler": next((config.scheduler for config in trainer.lr_scheduler_configs), None),
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
         }
-        if not self._start(trainer.global_step, extra, **subjects):
+        has_joined = self._start(trainer.global_step, extra, **subjects)
+        if self._averaged is not None:
+            self._averaged.show_batches()
+        if not has_joined:
             return
         drawn = Generators(module).state_dict()
         with self._joining():
             self._resume_loop(trainer)
             if self._hook_state is not None:
                 self._hook_state.restore()
-            self._resume_data(trainer, drawn)
+            if self._average:
+                self._begin_own_data(trainer)
+            else:
+                self._resume_data(trainer, drawn)
         if 0 <= trainer.max_epochs <= trainer.current_epoch or 0 <= trainer.max_steps <= trainer.global_step:
             logger.warning("joined at step %d, where max_epochs or max_steps ends this run.", trainer.global_step)
         self._generators = drawn if self._where.state["in_epoch"] else None
 
-    def on_train_batch_start(self, trainer: Any, module: Any, *_: object) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: object, *_: object) -> None:
         if self._generators is not None:  # this is the moment at which the peer's state was taken
             with self._joining():
                 self._check_batch()
@@ -196,6 +213,12 @@ class _Hooks(Attachment):
             self._generators = None
         if trainer.global_step != self._served_step:  # and so no gradients have accumulated
             self._offer(trainer, in_epoch=True)
+        if self._averaged is not None:
+            self._averaged.witness.see(batch)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        if self._averaged is not None and self._averaged.member:
+            self._shuffle_apart(trainer)
 
     def on_before_optimizer_step(self, *_: object) -> None:
         self._open()
@@ -207,12 +230,30 @@ class _Hooks(Attachment):
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
         if trainer.global_step != self._served_step:
             self._where.note_loaders()
+            if self._averaged is not None:
+                self._follow_the_group(trainer, self._averaged.run_step - self._averaged.step)
+
+    def _follow_the_group(self, trainer: Any, ahead: int) -> None:
+        """The last merge comes before the hooks that save a checkpoint."""
+        last_step = trainer.estimated_stepping_batches if trainer.estimated_stepping_batches >= 0 else math.inf
+        steps_in = {"step": 1, "epoch": -(-trainer.num_training_batches // trainer.accumulate_grad_batches)}
+        for skipped in self._skip_ahead(trainer.global_step, last_step):
+            for config in trainer.lr_scheduler_configs:
+                if not config.reduce_on_plateau and (skipped + 1) % (steps_in[config.interval] * config.frequency) == 0:
+                    trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+        if trainer.global_step + ahead >= last_step:
+            trainer.should_stop = True
+            self._close(trainer.global_step, serve=False)
+            self._finish()
 
     def on_train_epoch_end(self, *_: object) -> None:
         self._open()
         self._where.state["loaders_are_spent"] = True
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        if self._averaged is not None:  # a callback may have stopped it
+            self._close(trainer.global_step, serve=False)
+            self._finish()
         self._offer(trainer, in_epoch=False)
 
     def _offer(self, trainer: Any, *, in_epoch: bool) -> None:
@@ -259,6 +300,22 @@ class _Hooks(Attachment):
         if reason:
             self._warn_of_difference(reason)
         self._has_warned = bool(reason)
+
+    def _begin_own_data(self, trainer: Any) -> None:
+        """The rest of the peer's epoch is filled from the start of this member's own order."""
+        theirs, ours = self._where.state["counts"], _counts(trainer)
+        steps = [one["num_training_batches"] / one["accumulate_grad_batches"] for one in (theirs, ours)]
+        if steps[0] != steps[1] and trainer.max_steps < 0:
+            self._warn_of_other_schedule("an epoch has {:.0f} steps there and {:.0f} here".format(*steps))
+        self._shuffle_apart(trainer)
+        iter(trainer.fit_loop._data_fetcher)
+        _spare_the_resume_warning(trainer.fit_loop.epoch_loop)
+        trainer.fit_loop._resuming_from_checkpoint = self._has_warned = True
+
+    def _shuffle_apart(self, trainer: Any) -> None:
+        self._set_epoch(epoch := self._apart(trainer.current_epoch))
+        for generator in self._feed.own_generators():
+            generator.manual_seed(generator.initial_seed() % (1 << 32) + epoch)
 
     def _why_loaders_miss(self, trainer: Any) -> str:
         if math.isinf(trainer.num_training_batches):

@@ -15,6 +15,7 @@ from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
 from p2psync._text import printable
 from p2psync._training.adapters.attachment import Attachment, check_release, logger
+from p2psync._training.averaging.method_settings import Averaging
 from p2psync._training.part import Stateful
 from p2psync._training.small_parts import Generators
 
@@ -26,6 +27,7 @@ _ARGUMENTS = ("seed", "data_seed", "train_batch_size", "gradient_accumulation_st
 _UPDATES = ("warmup_steps", "lr_scheduler_type", "max_grad_norm", "label_smoothing_factor", "fp16", "bf16")
 # These are in the optimizer's state, so the peer's replace the joiner's.
 _TAKEN_OVER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE = ("max_steps", "warmup_steps", "lr_scheduler_type")
 _POSITION = ("epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch")
 _LOWEST_TO_JOIN = "5.3"  # the first with Trainer._run_epoch
 _BY_HAND = "Install transformers 5.27, or join with p2psync.TrainingSync from a callback of your own"
@@ -41,6 +43,7 @@ def attach(
     name: str = DEFAULT_NAME,
     timeout: float | None = None,
     progress: ProgressOption = False,
+    average: bool | Averaging = False,
 ) -> Attachment:
     """Serve the trainer's state while it trains. With several ranks, call it on each.
 
@@ -48,7 +51,7 @@ def attach(
         trainer: A `Trainer`, or a subclass of it.
         node: Serves and fetches the state.
         join: The ticket of a run to take over as training begins. `None`: only serve.
-        extra, trainable_only, name: As for `TrainingSync`.
+        extra, trainable_only, name, average: As for `TrainingSync`.
         timeout, progress: As for `TrainingSync.load`.
     """
     if not isinstance(trainer, Trainer):
@@ -56,7 +59,9 @@ def attach(
     if join is not None:
         check_release("transformers", transformers.__version__, _LOWEST_TO_JOIN)
         _check_hooks(trainer)
-    callback = _Callback(node, join, extra, trainable_only, name, timeout, progress)
+    if average:
+        _check_averaging(trainer)
+    callback = _Callback(node, join, extra, trainable_only, name, timeout, progress, average)
     subjects = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
     callback._check_ahead(trainer.callback_handler.callbacks, {}, **subjects)
     callback.trainer = trainer
@@ -69,6 +74,17 @@ def _check_hooks(trainer: Any) -> None:
     missing = [name for name in ("_run_epoch", "_load_rng_state", "_evaluate") if not hasattr(trainer, name)]
     if missing or not inspect.signature(Trainer._run_epoch).parameters.keys() >= set(_POSITION):
         raise TypeError(f"this Trainer lacks the {(missing or ['_run_epoch'])[0]} that a join needs. {_BY_HAND}")
+
+
+def _check_averaging(trainer: Any) -> None:
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        sharder = "DeepSpeed" if trainer.is_deepspeed_enabled else "FSDP"
+        raise TypeError(f"average cannot be used with {sharder}. Each member needs the whole model: use DDP")
+    if trainer.args.load_best_model_at_end:
+        raise ValueError(
+            "average cannot be used with load_best_model_at_end, which would put this member's own best weights in "
+            "place of the merged model. Turn it off"
+        )
 
 
 class _Progress:
@@ -138,9 +154,22 @@ class _Callback(Attachment, TrainerCallback):
         self._open()  # a subclass may have skipped the hook before
         ends_epoch = args.eval_strategy == "epoch" and state.epoch % 1 == 0 and args.eval_delay <= state.epoch
         self._where.evaluates = bool(control.should_evaluate or ends_epoch)
+        scheduler = self.trainer.lr_scheduler
+        for _skipped in self._skip_ahead(state.global_step, state.max_steps):
+            if "metrics" not in inspect.signature(scheduler.step).parameters:  # or else evaluations step it
+                scheduler.step()
         self._close(state.global_step)
+        if self._averaged is not None and self._averaged.run_step >= state.max_steps:  # as at its own last step
+            control.should_training_stop = True
+            control.should_save |= args.save_strategy == "steps"
+            control.should_evaluate |= args.eval_strategy == "steps"
+        if control.should_training_stop:
+            self._finish()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._averaged is not None:  # a callback may have stopped it between two steps
+            self._close(state.global_step)
+            self._finish()
         self._open()  # Trainer may have loaded its best weights
         self._where.evaluates = False
         self._close(state.global_step, last=True)
@@ -154,7 +183,10 @@ class _Callback(Attachment, TrainerCallback):
         }
         if replaced := [differences.pop(name) for name in _TAKEN_OVER if name in differences]:
             logger.warning("joined, and goes on with the peer's optimizer settings: %s.", ", ".join(replaced))
-        if differences or args.ignore_data_skip:
+        if self._average:
+            if other := [differences[name] for name in _SCHEDULE if name in differences]:
+                self._warn_of_other_schedule(", ".join(other))
+        elif differences or args.ignore_data_skip:
             self._warn_of_difference(", ".join(differences.values()) or "ignore_data_skip is set")
         # Its logs average over the steps since these.
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
@@ -180,7 +212,9 @@ class _Callback(Attachment, TrainerCallback):
             generators.load_state_dict(drawn)
             trainer._evaluate(options["trial"], options["ignore_keys_for_eval"], skip_scheduler=not state.global_step)
             drawn = generators.state_dict()
-        batches = 0 if args.ignore_data_skip else updates * args.gradient_accumulation_steps
+        if self._average and (set_epoch := getattr(loader := options["train_dataloader"], "set_epoch", None)):
+            loader.set_epoch = lambda epoch: set_epoch(self._apart(epoch))
+        batches = 0 if args.ignore_data_skip or self._average else updates * args.gradient_accumulation_steps
         options |= {"epochs_trained": epoch, "steps_trained_in_current_epoch": batches, "resume_from_checkpoint": ""}
         trainer._load_rng_state = lambda _: generators.load_state_dict(drawn)
         try:

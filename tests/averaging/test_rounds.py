@@ -1,9 +1,11 @@
 """Who leads, and what counts, whatever befalls the members."""
 
+import math
 import os
 
 import pytest
 
+from p2psync._training.averaging.messages import ENDING, Offer
 from p2psync._training.averaging.pace import Delivery, budget
 from tests.averaging.simulation import PATIENCE, TICK, World
 
@@ -99,6 +101,18 @@ def test_any_run_of_mishaps_ends_in_one_history(seed):
     for each in world.all:
         each.is_frozen, each.side = False, 0
     world.run(PATIENCE + 8).check()
+
+
+def test_the_last_offers_make_one_round_however_late_some_are():
+    world = calm(0, 3)
+    for each in world.all:
+        each.next_step = math.inf
+        each.rounds.change(stage=ENDING)
+    before = world.run(2).leader.mark
+    for each in world.all:
+        each.rounds.offer(Offer(each.id, each.rounds.status.member, 10**6, each.mark.id, 1, 0, is_last=True))
+        world.run(3)
+    assert [len(entry.offers) for entry in world.leader.rounds.history.after(before.id)] == [3]
 
 
 @pytest.mark.parametrize("rate", [250e3, 2.5e6, 100e6])

@@ -18,6 +18,7 @@ import psutil
 import torch  # noqa: F401  # first, so that the cap comes on top of it
 
 with atheris.instrument_imports(include=["p2psync"]):
+    import tests.fuzz.averaging_targets
     import tests.fuzz.checkpoint_targets
     import tests.fuzz.collectives_targets
     import tests.fuzz.fetch_targets

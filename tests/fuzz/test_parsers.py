@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import tests.fuzz.averaging_targets
 import tests.fuzz.checkpoint_targets
 import tests.fuzz.collectives_targets
 import tests.fuzz.fetch_targets

@@ -17,11 +17,13 @@ from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._options import checked_name, checked_timeout, strings
 from p2psync._report import Report
+from p2psync._training.averaging.method_settings import Averaging
+from p2psync._training.averaging.run import AveragedRun
 from p2psync._training.live_run import Block
 from p2psync._training.part import Stateful, is_stateful
 from p2psync._training.ranks import Ranks
 from p2psync._training.state import check_ahead, subjects_by_path
-from p2psync._training.sync import TrainingSync, gather_ticket
+from p2psync._training.sync import TrainingSync, checked_average, gather_ticket
 from p2psync._wire.ticket import parse_ticket, split_tickets
 
 logger = logging.getLogger("p2psync")
@@ -29,6 +31,8 @@ logger = logging.getLogger("p2psync")
 # Loading a model and preparing its data can take minutes.
 _BEGINNING_S = 600.0
 _ASK_AGAIN_S = 0.5
+# More than a run has. A sampler adds the epoch to its seed.
+_EPOCHS_APART = 1 << 20
 
 
 def _all_ranks() -> dist.ProcessGroup | None:
@@ -46,6 +50,18 @@ def check_release(package: str, release: str, lowest: str) -> None:
             f"a join needs {package} {lowest} or later, and this is {release}. Upgrade it: "
             f"pip install '{package}>={lowest}'"
         )
+
+
+class _Skipped:
+    """By how many steps the schedule is ahead of the member's own count. It travels with the schedule."""
+
+    steps = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.steps = int(state["steps"])
 
 
 class Attachment:
@@ -68,7 +84,9 @@ class Attachment:
         name: str,
         timeout: float | None,
         progress: api.ProgressOption,
+        average: bool | Averaging,
     ) -> None:
+        checked_average(average)
         if not isinstance(node, Node):
             raise TypeError(f"node must be a p2psync.Node, not a {type(node).__name__}")
         self._node = node
@@ -83,6 +101,8 @@ class Attachment:
         self._name = checked_name(name)
         self._timeout = checked_timeout(timeout)
         self._progress = progress
+        self._average = average
+        self._averaged: AveragedRun | None = None
         self._block: Block | None = None
 
     def gather_ticket(self) -> str:
@@ -101,17 +121,21 @@ class Attachment:
 
     def _start(self, step: int, extra: Mapping[str, Stateful], **subjects: Any) -> bool:
         """Serve the run, from inside an open block. Returns whether it has joined another, which it does once."""
-        self.sync, self._block = None, None
+        self.sync, self._block, self._skipped = None, None, _Skipped()
+        if self._averaged is not None:  # its training was cut short
+            self._averaged.leave()
         self.sync = TrainingSync(
             self._node,
             **subjects,
-            extra={**extra, **self._extra},
+            extra={**extra, **self._extra, **({"averaging": self._skipped} if self._average else {})},
             rng=True,
             trainable_only=self._trainable_only,
             step=step,
             name=self._name,
             group=_all_ranks(),
+            average=self._average,
         )
+        self._averaged = self.sync._averaged("average") if self._average else None
         self._open()
         if self._join is None:
             return False
@@ -169,6 +193,24 @@ class Attachment:
         block, self._block = self._block, None
         if block is not None:
             block.finish_at(step, jump=last, serve=serve)
+
+    def _skip_ahead(self, step: int, last_step: float) -> range:
+        """The steps that faster members have taken since the last call. The schedule is to take them too."""
+        run, before = self._averaged, self._skipped.steps
+        if run is not None:
+            self._skipped.steps = int(max(before, min(run.run_step - run.step, last_step - step)))
+        return range(before, self._skipped.steps)
+
+    def _apart(self, epoch: int) -> int:
+        """For `set_epoch`, so that each member shuffles in its own way."""
+        return epoch % _EPOCHS_APART + _EPOCHS_APART * (self._averaged.member if self._averaged else 0)
+
+    def _finish(self) -> None:
+        if self._averaged is not None:
+            self._averaged.finish(None)
+
+    def _warn_of_other_schedule(self, reason: str) -> None:
+        logger.warning("joined, but with another schedule or end than the peer's: %s.", reason)
 
     @staticmethod
     def _warn_of_difference(reason: str) -> None:

@@ -119,7 +119,7 @@ class Feed:
     def _before(self, number: int) -> None:
         if (theirs := self._theirs.pop(number, None)) is not None:
             Generators(self._trainer.lightning_module).load_state_dict(theirs["global"])
-            for generator, state in zip(self._own_generators(), theirs["own"], strict=False):
+            for generator, state in zip(self.own_generators(), theirs["own"], strict=False):
                 generator.set_state(state)
         self._draws[number] = self._drawn()
 
@@ -130,7 +130,7 @@ class Feed:
             self._draws.pop(self._count - 2, None)
         self._count += 1
 
-    def _own_generators(self) -> list[torch.Generator]:
+    def own_generators(self) -> list[torch.Generator]:
         owners = (owner for loader in self.loaders for owner in (loader, *samplers_of(loader)))
         found = (getattr(owner, "generator", None) for owner in owners)
         return list({id(one): one for one in found if isinstance(one, torch.Generator)}.values())
@@ -138,7 +138,7 @@ class Feed:
     def _drawn(self) -> dict[str, Any]:
         return {
             "global": Generators(self._trainer.lightning_module).state_dict(),
-            "own": [generator.get_state() for generator in self._own_generators()],
+            "own": [generator.get_state() for generator in self.own_generators()],
             "has_workers": [getattr(loader, "_iterator", None) is not None for loader in self.loaders],
         }
 

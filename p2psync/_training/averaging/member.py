@@ -58,7 +58,7 @@ _TICK_S = 0.1
 _LEAST_KEPT_BYTES = 64 << 20
 # Offers are spaced so that applying rounds holds training for about this share of the time.
 _HELD_SHARE = 0.02
-# That is reckoned over a few seconds, so that one long stop is not followed by a long silence.
+# No offer is put off for longer than this, or else the others' rounds could keep a member from ever making one.
 _SPACING_S = 2.0
 
 
@@ -92,7 +92,7 @@ class Member:
         self._steps = 0  # since its last offer
         self._step_time = self._work_time = self._proposing_time = 0.0
         self._deliveries: Sequence[pace.Delivery] = ()
-        self._offer_at = 0.0
+        self._offer_at = self._offer_by = 0.0
         self._is_fresh = False  # a step has ended since the last offer, with every correction applied
         self._offered: dict[int, tuple[float, int]] = {}  # when, and to how many, by serial
         self._serial = 0
@@ -342,7 +342,7 @@ class Member:
             except Diverged:
                 return self._note_divergence(is_last=is_last)
         self._serial, self._proposing_time = self._serial + 1, time.monotonic() - began
-        offer = Offer(rounds.me, rounds.status.member, self._serial, mark.id, steps, run_step, payload)
+        offer = Offer(rounds.me, rounds.status.member, self._serial, mark.id, steps, run_step, is_last, payload)
         offer.id  # noqa: B018
         with self._lock:
             # A paused block may have swapped other weights in.
@@ -414,7 +414,9 @@ class Member:
                 del self._corrections[: len(corrections)]
             self.run_step = max(self.run_step, corrections[-1].mark.run_step)
             now = time.monotonic()
-            self._offer_at = min(max(self._offer_at, now - _SPACING_S) + held / _HELD_SHARE, now + _SPACING_S)
+            if any(each.offered_at is not None for each in corrections):
+                self._offer_by = now + _SPACING_S
+            self._offer_at = min(max(self._offer_at, now - _SPACING_S) + held / _HELD_SHARE, self._offer_by)
 
     def note_steps(self, steps: int, step_time: float) -> None:
         """An `updating` block is ending."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,11 +47,12 @@ class Offer:
     """The id of the author's shared state when it made this."""
     steps: int
     run_step: int
+    is_last: bool = False
     payload: bytes = field(default=b"", repr=False)
 
     @property
     def head(self) -> bytes:
-        return encode(Offer(self.author, self.member, self.serial, self.base, self.steps, self.run_step))
+        return encode(dataclasses.replace(self, payload=b""))
 
     @functools.cached_property
     def id(self) -> bytes:

@@ -33,11 +33,11 @@ def budget(deliveries: Iterable[Delivery], step_time: float, work_time: float) -
     """The bytes for the next offer, from how the last one reached each member.
 
     A merge that comes soon is worth more than a large one. So an offer takes no longer to send than the delays that
-    a smaller one would have too: a step, the round trips, and the `work_time` of making and merging it.
+    a smaller one would have too: a few steps, the round trips, and the `work_time` of making and merging it.
     """
 
     def fitting(last: Delivery) -> float:
-        allowed = max(_LEAST_SENDING_S, step_time, 2 * last.round_trip, 2 * work_time)
+        allowed = max(_LEAST_SENDING_S, 3 * step_time, 2 * last.round_trip, 2 * work_time)
         change = allowed / max(last.seconds - last.round_trip, allowed / _MOST_CHANGE)
         return last.size * max(change, 1 / _MOST_CHANGE)
 

@@ -298,6 +298,9 @@ class Rounds:
         if self._proposal is None and (followers or is_undisputed):
             eligible = sorted(filter(history.may_merge, self._pool.values()), key=lambda offer: offer.serial)
             latest = {offer.author: offer for offer in eligible}
+            ending = (id_ for id_, each in (*self.peers.items(), (self.me, self.status)) if each.stage == ENDING)
+            if not all(id_ in latest and latest[id_].is_last for id_ in ending):  # those are weighed against each other
+                latest = {author: offer for author, offer in latest.items() if not offer.is_last}
             awaited = {id_ for id_, each in (*followers.items(), (self.me, self.status)) if each.stage == TRAINING}
             behind = {
                 id_: peer.round

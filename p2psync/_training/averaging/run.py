@@ -47,8 +47,7 @@ class AveragedRun(LiveRun):
         self._core, self._name, self._ranks, self._asked = core, name, ranks, settings
         self._weights = Weights(self._subjects.weights)
         self.accounts, self.witness = Accounts(), Witness()
-        self.watched: torch.nn.Module | None = self._subjects.model
-        """The model whose inputs are the batches, unless a framework shows those to the witness."""
+        self._watched: torch.nn.Module | None = self._subjects.model
         self.member = 0
         self._ahead = 0
         self._member: Member | None = None
@@ -86,10 +85,15 @@ class AveragedRun(LiveRun):
             self._was_served = True
             yield still
 
+    def show_batches(self) -> None:
+        """They will be given to `witness.see`, as the model's own inputs may not be the batches."""
+        self._watched = None
+        self._watch_batches()
+
     def _watch_batches(self) -> None:
         self._was_served = False
         if self._member is not None:
-            self.witness.watch(self.watched)
+            self.witness.watch(self._watched)
 
     def _after_steps(self, steps: int) -> None:
         now, member = time.monotonic(), self._member
@@ -149,7 +153,7 @@ class AveragedRun(LiveRun):
     # Coming and going
 
     def _enter(self, ways: Sequence[Way] | None, settings: Averaging, progress: api.ProgressOption = False) -> None:
-        self._leave()
+        self.leave()
         with self._ranks.together() if ways else contextlib.nullcontext():
             if self._ranks.rank == 0:
                 member = Member(self._core, self._name, self, self._subjects.weights, settings, self.witness)
@@ -161,7 +165,7 @@ class AveragedRun(LiveRun):
         self._is_averaging, self._settings = True, settings
         self._watch_batches()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         member, self._member, self._is_averaging = self._member, None, False
         self.witness.stop()
         if member is not None:
@@ -254,4 +258,4 @@ class AveragedRun(LiveRun):
                 logger.warning("averaging: this member has finished alone, so its model is its own.")
             self._ranks.broadcast_into(buffers)
             self.jump(self.step)
-        self._leave()
+        self.leave()
