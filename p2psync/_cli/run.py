@@ -103,4 +103,4 @@ def _show(ticket: str, is_first: bool) -> None:
     if is_first:
         tell("The ticket is a secret. On each other machine, run: p2psync run --join TICKET SCRIPT")
     else:
-        tell("That ticket names the job's current machines. To add one, run: p2psync run --join TICKET SCRIPT")
+        tell("That secret ticket names the job's current machines. To add one, run: p2psync run --join TICKET SCRIPT")

@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from p2psync import SyncError
 from p2psync._cli.console import UsageError
-from p2psync._cli.hosts import backlog, hostfile
+from p2psync._cli.hosts import backlog, hostfile, tenancy
 from p2psync._cli.hosts.backlog import ERRORS, OUTPUT, SAID, Backlog
-from p2psync._cli.hosts.choice import choose
+from p2psync._cli.hosts.choice import Far, choose
+from p2psync._cli.hosts.home import problem_with_paths
 from p2psync._cli.hosts.hostfile import Host
 from p2psync._cli.hosts.ignored import Ignored
 from p2psync._cli.hosts.screen import Screen
@@ -66,6 +68,32 @@ def test_this_machine_takes_its_own_line_of_a_hostfile_and_each_other_launcher_a
         own, others = choose(["203.0.113.2"], path, "gpu", "true", None, stack)
     assert own == "3" and [far.processes for far in others] == ["2", "gpu", "gpu"]
     assert len({far.folder for far in others}) == 3
+
+
+@pytest.mark.parametrize(
+    ("shared", "argument", "is_refused"),
+    [
+        ("output", "--out=output", False),
+        ("output", "HERE/data", False),
+        ("HERE/output", "--out=HERE/output/run", False),
+        ("/scratch/output", "config.yaml", False),
+        ("HERE/output", "output", True),
+        ("./output/", "--out=HERE/output", True),
+    ],
+)
+def test_a_shared_folder_that_would_be_two_on_a_host_is_refused(tmp_path, monkeypatch, shared, argument, is_refused):
+    monkeypatch.chdir(tmp_path)
+    shared, argument = (it.replace("HERE", str(tmp_path)) for it in (shared, argument))
+    assert bool(problem_with_paths([Far(None, "1", "job")], [shared], ["train.py", argument])) == is_refused
+    assert not problem_with_paths([Far(None, "1", str(tmp_path))], [shared], ["train.py", argument])
+
+
+def test_a_shared_folder_stays_with_a_launcher_that_does_not_give_way(tmp_path):
+    said = []
+    with tenancy.take(tmp_path, 0, said.append), pytest.raises(SyncError, match=f"kill {os.getpid()}$"):
+        tenancy.take(tmp_path, 0, said.append)
+    tenancy.take(tmp_path, 0, said.append).close()
+    assert len(said) == 1
 
 
 @pytest.mark.parametrize("place", ["repository", "no repository", "ignored by its repository"])

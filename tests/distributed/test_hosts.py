@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 
@@ -140,6 +141,9 @@ import os, sys, time, pathlib, torch.distributed as dist
 dist.init_process_group()
 os.makedirs("output", exist_ok=True)
 pathlib.Path(f"output/rank{dist.get_rank()}.txt").write_text("here")
+if dist.get_rank() == 0:
+    with open("output/starts.txt", "a") as starts:
+        starts.write(".")
 dist.barrier()
 print("ranks:", dist.get_world_size(), *sorted(name for name in os.listdir("output") if name[0] != "."))
 while True:
@@ -148,7 +152,7 @@ while True:
 """
 
 
-def test_hosts_may_be_down_or_vanish_in_a_job_with_a_shared_folder_and_ctrl_c_ends_them_all(rent):
+def test_with_a_shared_folder_hosts_may_be_down_or_vanish_and_so_may_home_and_ctrl_c_ends_them_all(rent):
     rented = rent(2)
     write(rented.project, {"train.py": RESUMING})
     rented.servers[1].process.terminate()
@@ -160,6 +164,14 @@ def test_hosts_may_be_down_or_vanish_in_a_job_with_a_shared_folder_and_ctrl_c_en
     os.kill(launcher, signal.SIGKILL)
     job.wait_for("ranks: 2 rank0.txt rank1.txt", 4)
     assert "had vanished" in job.err
+
+    job.close()  # home dies with its disk, while the host's launcher waits for it
+    shutil.rmtree(rented.project / "output")
+    (there,) = rented.servers[0].home.glob("p2psync-jobs/project-*")
+    job = rented.run(*hosts[:2], "--share", "output", "train.py")
+    job.wait_for("ranks: 2 rank0.txt rank1.txt", 2)
+    assert (rented.project / "output/starts.txt").read_text() == "..."
+    assert "a later run needs its folder" in (there / "p2psync-output.log").read_text()
     job.process.send_signal(signal.SIGINT)
     assert "cannot tell" not in job.finish(130).err
     wait_until(lambda: not rented.processes())

@@ -21,7 +21,7 @@ import trio
 from p2psync import _torch
 from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import Interrupted, UsageError, allow_open_files, describe_failure
-from p2psync._cli.hosts import folder, handover
+from p2psync._cli.hosts import folder, handover, tenancy
 from p2psync._cli.hosts.backlog import SAID
 from p2psync._cli.hosts.capture import Capture
 from p2psync._cli.hosts.words import WORDS, Ask, Go, News, Order, Stop
@@ -70,6 +70,7 @@ class _FarLauncher:
         self._is_connected = True
         self._stopped_at = math.inf
         self._stopped_in: object = None
+        self._knocked_at = -math.inf
         self._collected = threading.Event()
         self._core.spawn(functools.partial(self._take_logins, listener, streams))
         self._core.spawn(self._end_when_needless)
@@ -87,7 +88,8 @@ class _FarLauncher:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._output.end()
         self._status = status
-        if not self._collected.wait(self._core.settings.stall_timeout) and self._has_folder:
+        patience = 0 if self._is_in_the_way else self._core.settings.stall_timeout
+        if not self._collected.wait(patience) and self._has_folder:
             with contextlib.suppress(OSError), open(_UNSHOWN, "ab") as log:
                 log.writelines(line[1:] + b"\n" for line in self._output.drain())
         return status
@@ -96,6 +98,10 @@ class _FarLauncher:
         while (order := self._order) is None or (home := self._home) is None:
             time.sleep(_POLL_S)
         _torch.require("running a job")
+        for path in order.shared:
+            patience = self._core.settings.stall_timeout + WINDING_UP_S
+            door = last.enter_context(tenancy.take((folder.place_of(order) / path).resolve(), patience, self._say))
+            self._core.spawn(functools.partial(tenancy.listen, door, self._note_knock))
         os.chdir(folder.receive(self._node, home, order, self._say))
         self._has_folder, os.environ["PWD"] = True, os.getcwd()
         from p2psync._cli.run import take_part, terms_for
@@ -113,6 +119,14 @@ class _FarLauncher:
 
     def _say(self, text: str) -> None:
         self._output.add(SAID, text.encode(errors="backslashreplace"))
+
+    def _note_knock(self) -> None:
+        self._knocked_at = time.monotonic()
+
+    @property
+    def _is_in_the_way(self) -> bool:
+        """Whether home has gone, and the launcher of a later run waits for a folder that this one shares."""
+        return not self._is_connected and time.monotonic() < self._knocked_at + 10 * tenancy.KNOCK_S
 
     async def _note_group(self, group: Group) -> NoReturn:
         self._group = group
@@ -191,6 +205,9 @@ class _FarLauncher:
             alone = alone + _POLL_S if is_idle and not has_home else 0.0
             if alone > stall_timeout * (_WAITS_FOR_HOME if group else 1):
                 self._say(f"error: the machine that started this launcher has been gone for {alone:.0f} s.")
+                break
+            if alone and self._is_in_the_way:
+                self._say("error: the machine that started this launcher has gone, and a later run needs its folder.")
                 break
             is_late = trio.current_time() > self._stopped_at + WINDING_UP_S
             if self._stopped_at < math.inf and (is_idle or is_late or self._generation() != self._stopped_in):

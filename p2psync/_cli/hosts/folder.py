@@ -83,9 +83,13 @@ def _is_made_here(top: Path, path: str) -> bool:
     return os.path.basename(path) == "__pycache__" or any(os.path.exists(f"{top}/{path}/{mark}") for mark in marks)
 
 
+def place_of(order: Order) -> Path:
+    return Path(order.folder).expanduser().resolve()
+
+
 def receive(node: Node, home: Ticket, order: Order, say: Say) -> Path:
     """Only a file that an earlier run has put there, and that is still as it was left, is replaced or deleted."""
-    top = Path(order.folder).expanduser().resolve()
+    top = place_of(order)
     top.mkdir(parents=True, exist_ok=True)
     receiver = Receiver(node, api.Request(peers=[format_ticket(home)]), name=_NAME)
     layout = receiver.ask()

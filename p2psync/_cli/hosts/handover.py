@@ -25,7 +25,7 @@ def claim(name: str, streams: tuple[int, int]) -> socket.socket | None:
             raise
         with sock, contextlib.suppress(ConnectionError):  # it has just ended, and home will log in again
             sock.connect(address)
-            if not _is_own_user(sock):
+            if other_end(sock) is None:
                 raise SyncError("another user of this machine has taken this launcher's name.") from None
             socket.send_fds(sock, [b"."], streams)
             for descriptor in streams:
@@ -43,7 +43,7 @@ async def next_login(listener: socket.socket) -> tuple[socket.socket, list[int]]
         await trio.lowlevel.wait_readable(listener)
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_taken:
             sock = unless_taken.enter_context(listener.accept()[0])
-            if _is_own_user(sock):
+            if other_end(sock) is not None:
                 await trio.lowlevel.wait_readable(sock)
                 streams = socket.recv_fds(sock, 1, 2)[1]
                 for descriptor in streams:
@@ -53,6 +53,7 @@ async def next_login(listener: socket.socket) -> tuple[socket.socket, list[int]]
                     return sock, streams
 
 
-def _is_own_user(sock: socket.socket) -> bool:
-    _, user, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(user == os.geteuid())
+def other_end(sock: socket.socket) -> int | None:
+    """Its process, unless that is another user's."""
+    process, user, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return int(process) if user == os.geteuid() else None

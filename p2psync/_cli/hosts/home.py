@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import trio
 
+from p2psync._cli.console import UsageError
 from p2psync._cli.hosts import folder
 from p2psync._cli.hosts.choice import Far
 from p2psync._cli.hosts.far import WINDING_UP_S
@@ -22,6 +23,7 @@ from p2psync._errors import SyncError
 from p2psync._group import Group
 from p2psync._node import api
 from p2psync._node.blocking import Node
+from p2psync._text import printable
 
 _POLL_S = 0.05
 # At the end, a connection that is down gets this long to come back.
@@ -42,6 +44,8 @@ class Hosts:
     ) -> None:
         """`show` is given the tickets that a user may need."""
         assert terms.size is not None
+        if problem := problem_with_paths(hosts, terms.note.shared, command):
+            raise UsageError(problem)
         self._node, self._core, self._size, self._show = node, api.of(node), terms.size, show
         screen, network, settings = Screen(), self._core.network, self._core.settings
         self.say = screen.say
@@ -120,6 +124,25 @@ class Hosts:
         for remote in self._remotes:
             if remote.is_ready and remote.status is None:
                 self.say(f"warning: cannot tell whether the launcher on {remote.name} has ended.")
+
+
+def problem_with_paths(hosts: Sequence[Far], shared: Sequence[str], command: Sequence[str]) -> str | None:
+    """A relative and an absolute path that name one folder here name two on a host, of which only one is shared."""
+    here, values = Path.cwd(), (word.rpartition("=")[2] for word in command[1:])
+    if all(Path(host.folder) == here for host in hosts):
+        return None
+    named = [Path(os.path.realpath(value)) for value in values if os.path.isabs(value)]
+    for path in shared:
+        root = Path(os.path.realpath(path))
+        if os.path.isabs(path) and not root.is_relative_to(here):
+            continue
+        if os.path.isabs(path) != any(it.is_relative_to(root) for it in named):
+            return (
+                "the working folder has another path on each host, so the script there might not write to the "
+                f"--share folder {printable(path, 4096)}. Name it by a relative path, both to --share and to the "
+                "script. Or give the hosts this machine's path, as in --host HOST:$PWD."
+            )
+    return None
 
 
 def _portable(command: Sequence[str]) -> tuple[str, ...]:
