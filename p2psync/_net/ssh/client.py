@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import socket
@@ -27,6 +28,8 @@ _IF_UNSET = {"connecttimeout": ("none", "30"), "serveraliveinterval": ("0", "15"
 # Of those that the config allows, further logins prefer these. The default key exchange takes ten times the CPU time.
 _CHEAP = {"kexalgorithms": ("curve25519-sha256",), "ciphers": ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")}
 _CONFIG_S = 20
+# Before OpenSSH 8.5 a server's question looks like any other, so it could ask for a key's passphrase and be given it.
+_SERVER_CAN_POSE = re.compile(r"^OpenSSH_([0-7]\.|8\.[0-4])", re.MULTILINE)
 # Ctrl-C is for us, and we may need the connection to wind up.
 _DEAF = ["/bin/sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh"]
 
@@ -51,9 +54,9 @@ class Client:
         except ValueError:
             raise ValueError("--ssh takes a command, such as 'ssh -p 2222', with its quotes in pairs") from None
         self.command = [os.path.expanduser(program), *words]
-        self.config = self._read_config()
+        self.config, release = self._read_config()
         """As OpenSSH has it for this host. Empty if the command is something else, which is then given no options."""
-        self._prompts = Prompts()
+        self._prompts = Prompts(remembers=not _SERVER_CAN_POSE.search(release))
         self._running: list[Process] = []
 
     def __enter__(self) -> Client:
@@ -69,6 +72,13 @@ class Client:
     def hostname(self) -> str | None:
         """What ssh connects to, unless it goes through another machine."""
         return None if {"proxyjump", "proxycommand"} & self.config.keys() else self.config.get("hostname")
+
+    @property
+    def account(self) -> tuple[str | None, ...]:
+        """Equal for two names of one user at one server, as far as the config tells."""
+        route = "user", "hostname", "port", "proxyjump", "proxycommand"
+        is_by_name = not self.config or "proxycommand" in self.config  # such a command may be given the name itself
+        return self.host if is_by_name else None, *map(self.config.get, route)
 
     def start(self, *arguments: str) -> Process:
         """Begin to log in and run `p2psync ARGUMENTS`, and return at once. The user may be asked for a password."""
@@ -108,15 +118,15 @@ class Client:
         missing = [f"-o{name}={value}" for name, (unset, value) in _IF_UNSET.items() if self.config.get(name) == unset]
         return [*_FOR_A_STREAM, *unwanted, *missing]
 
-    def _read_config(self) -> dict[str, str]:
-        """git tells OpenSSH from other programs in the same way."""
+    def _read_config(self) -> tuple[dict[str, str], str]:
+        """Also what it says of its release. git tells OpenSSH from other programs in the same way."""
         with self._naming_failure(), contextlib.suppress(subprocess.TimeoutExpired):
-            asked = [*self.command, "-G", self.host]
+            asked = [*self.command, "-v", "-G", self.host]
             done = subprocess.run(asked, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CONFIG_S, check=False)
             config = dict(line.partition(" ")[::2] for line in os.fsdecode(done.stdout).splitlines())
             if done.returncode == 0 and "hostname" in config:
-                return config
-        return {}
+                return config, os.fsdecode(done.stderr)
+        return {}, ""
 
     def _spawn(self, arguments: Sequence[str], asker: Asker, *, takes_prompts: bool) -> Process:
         ours, theirs = socket.socketpair()

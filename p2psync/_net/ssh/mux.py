@@ -18,6 +18,8 @@ _READ = 128 << 10
 # So many frames of a stream may be unread. ssh itself has no more than 2 MB under way.
 _WINDOW = 128
 _MAX_STREAMS = 256
+# Each stream has a frame of data waiting at most, a credit for each that has come, its opening and its end.
+_MAX_UNSENT = 2 * _MAX_STREAMS * (_WINDOW + 3)
 _HEARTBEAT_S = 2.0
 # As long as the default stall timeout. The beats are counted, so that our own suspension is not the other's silence.
 _SILENT_BEATS = 15
@@ -37,7 +39,7 @@ class Mux:
         self._pipe, self._on_stream = pipe, on_stream
         self._numbers = itertools.count(1 + is_near, 2)
         self._streams: dict[int, _Stream] = {}
-        # Each stream has one frame of data in it at most, and a credit for each that has come.
+        # What we send in answer is bounded by the reader, and the rest by its senders.
         self._queue, self._unsent = trio.open_memory_channel[tuple[Frame, trio.Event]](math.inf)
         self._silent_beats = 0
         self._nursery: trio.Nursery | None = None
@@ -81,6 +83,8 @@ class Mux:
         while data := await self._pipe.receive_some(2 * _READ):
             buffer += data
             self._silent_beats = 0
+            if self._queue.statistics().current_buffer_used > _MAX_UNSENT:
+                raise ProtocolError("the peer keeps asking over SSH, and reads no answer.")
             for frame in take_frames(buffer):
                 if frame.kind in (Kind.NOTE, Kind.MESSAGE):
                     await on_frame(frame)
@@ -96,9 +100,12 @@ class Mux:
         elif stream is None:
             return
         elif frame.kind is Kind.CREDIT:
-            stream.credit.release()
+            if stream.credit.value < _WINDOW:
+                stream.credit.release()
         elif frame.kind is Kind.CLOSE:
             stream.arrivals.close()
+        elif len(frame.payload) > _READ:
+            raise ProtocolError("the peer sent too long a frame over SSH.")
         else:
             try:
                 stream.arrivals.send_nowait(frame.payload)

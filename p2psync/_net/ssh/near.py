@@ -86,7 +86,11 @@ class NearEnd(Session):
 
     def _install_line(self) -> str:
         install = 'cd "$(mktemp -d)" && tar x && python3 -m pip install .'
-        return f"git archive HEAD | {self._over_ssh(install)}"
+        return (
+            f"git archive HEAD | {self._over_ssh(install)}\n"
+            "For a venv or conda there, put the path of its python in place of python3. If pip refuses to change the "
+            "system's Python, put `pipx install --force` in place of `python3 -m pip install`."
+        )
 
     def _over_ssh(self, command: str) -> str:
         """A wrapper's arguments may hold a password."""

@@ -46,7 +46,8 @@ class Asker:
 class Prompts:
     """Any thread may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, remembers: bool) -> None:
+        self._remembers = remembers
         self._answers: dict[str, bytes] = {}
         self._askers: dict[str, Asker] = {}
         self._restore: Callable[[], object] = lambda: None
@@ -104,6 +105,7 @@ class Prompts:
 
     def _answer(self, asker: Asker, process: str, kind: str, question: str) -> bytes | None:
         known = _passphrases if question.startswith("Enter passphrase for ") else self._answers
+        known = known if self._remembers else {}
         wrong = asker.asked.get((process, question))
         with _one_at_a_time if asker.may_ask_user else contextlib.nullcontext():
             if (answer := known.get(question)) in (None, wrong):
@@ -112,7 +114,7 @@ class Prompts:
                 known.pop(question, None)
                 program = _users_program()
                 answer = _ask_program(program, kind, question) if program else self._ask_terminal(kind, question)
-                if answer and not kind and (known is _passphrases or _is_lasting(question)):
+                if answer and not kind and self._remembers and (known is _passphrases or _is_lasting(question)):
                     known[question] = answer
                 else:
                     asker.is_repeatable = False
