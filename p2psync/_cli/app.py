@@ -34,7 +34,7 @@ def _options(
     """
 
 
-app.command()(copy.copy)
+app.command(context_settings={"allow_extra_args": True})(copy.copy)
 app.command(copy.FAR_END, hidden=True)(copy.far_end)
 app.command()(serve.serve)
 app.command()(fetch.fetch)

@@ -36,7 +36,11 @@ def test_a_local_copy_takes_patterns_and_deletes_only_when_told(copy, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        (["data/logs", "data", "--delete"], 2, "overlaps the source"),
+        (["data/logs", "data", "--delete"], 1, "overlaps the source"),
+        (["data/*.jsonl", "out"], 1, "the pattern with --include"),
+        (["data/logs", "data/train.jsonl", "out/"], 2, "takes one source"),
+        (["-avz", "data", "out"], 2, "the destination names the copy"),
+        (["-P", "10700", "data", "gpu1:"], 2, "-e 'ssh -p"),
         (["absent", "out"], 1, "absent is not a file or a folder"),
         (["--", "-oProxyCommand=true:x", "out"], 2, "not the name of a host"),
         (["data", "gpu1:x", "-e", "./absent"], 1, "cannot run ./absent"),

@@ -125,6 +125,13 @@ def test_two_remote_machines_pass_through_this_one_only_if_they_must(machines, n
     wait_until(machines.are_idle)
 
 
+def test_a_copy_within_one_remote_account_cannot_delete_its_source(machines):
+    gpu = machines.rent("symmetric")
+    source = data(data(gpu.home, 10, "run"), 20, "best")
+    errors = failure(machines.start(f"{gpu.name}:run/best", f"root@{gpu.name}:{source.parent}", "--delete"))
+    assert "overlaps the source" in errors and (source / "noise").exists()
+
+
 def test_a_password_is_asked_for_once_on_the_terminal(machines):
     gpu = machines.rent("symmetric", password="open sesame")
     source, copy = data(machines.folder, LONG), machines.folder / "copy"
@@ -194,7 +201,7 @@ def test_each_way_of_not_starting_has_its_remedy(machines):
     gpu = machines.rent("symmetric", installed=False)
     places, p2psync = (f"{gpu.name}:absent", machines.folder / "copy"), machines.programs / "p2psync"
     missing = failure(machines.start(*places))
-    assert f"not installed on {gpu.name}" in missing and "pip install" in missing
+    assert f"not installed on {gpu.name}" in missing and "pip install" in missing and "pipx" in missing
     old = "echo \"Error: No such command 'copy-end'.\" >&2; exit 2; :"
     for command in (old, "printf '\\n\\1p2psync 99\\n'; cat; :"):
         other = failure(machines.start(*places, "--remote-command", command))

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from p2psync._cli.arguments import parse_rate
 from p2psync._cli.commands.flags import Base, DownloadLimit, Json, RemoteCommand, Ssh, UploadLimit
-from p2psync._cli.console import checking_options
+from p2psync._cli.console import UsageError, checking_options
 from p2psync._net.ssh.client import Client, Process
 from p2psync._net.ssh.place import parse_place
 
@@ -15,6 +15,7 @@ FAR_END = "copy-end"
 
 
 def copy(
+    context: Context,
     source: Annotated[str, Argument(metavar="SOURCE", help="A file or a folder: PATH, or [USER@]HOST:PATH.")],
     destination: Annotated[
         str, Argument(metavar="DESTINATION", help="Names the copy. With a final slash, the copy goes inside it.")
@@ -36,11 +37,22 @@ def copy(
     upload_limit: UploadLimit = None,
     download_limit: DownloadLimit = None,
     as_json: Json = False,
+    habit: Annotated[bool, Option("-r", "-a", "-v", "-z", hidden=True)] = False,
+    port: Annotated[bool, Option("-P", "-p", "-i", hidden=True)] = False,
 ) -> None:
     """Copy any file or folder to or from another machine, over SSH.
 
     It moves only what differs, by the best path that there is. After a failure, the same command resumes.
     """
+    if port:
+        raise UsageError("give a port or a key to ssh, as in -e 'ssh -p 10700 -i ~/.ssh/rented'.")
+    if habit:  # with --delete, a command of rsync's could delete what it does not mean to
+        raise UsageError(
+            "copy always takes whole folders, with modes and times, and compresses. Leave out -r, -a, -v and -z. "
+            "Unlike in scp and rsync, the destination names the copy, unless it ends in a slash."
+        )
+    if context.args:
+        raise UsageError("copy takes one source. For several, give their folder, and each name with --include.")
     limits = parse_rate(upload_limit), parse_rate(download_limit, "--download-limit")
     rate = min(filter(None, limits), default=None)  # the sender keeps to it
     with contextlib.ExitStack() as stack:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
-import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from p2psync._backoff import Backoff
-from p2psync._cli.console import Interrupted, UsageError, tell
+from p2psync._cli.console import Interrupted, tell
 from p2psync._cli.copy.attempt import Attempt, Logins
 from p2psync._cli.copy.words import Going, Notice, Order, Wrote
 from p2psync._display import show_progress
 from p2psync._errors import NotAuthorizedError, ProtocolError, SyncError
-from p2psync._mirror.copy import target
 from p2psync._report import Progress
 from p2psync._text import printable
 
@@ -30,22 +28,14 @@ _MAX_TEXT = 4000
 
 def run(order: Order, logins: Logins, log_in: Callable[[], Logins], rate: int | None, *, as_json: bool) -> None:
     """`logins` are under way already, and `log_in` starts more."""
-    if not any(logins):
-        _refuse_overlap(order)
+    source, destination = (login and login[0].account for login in logins)
+    order = dataclasses.replace(order, is_one_account=source == destination)
     display = _Display(as_json)
     try:
         _keep_trying(order, logins, log_in, rate, display)
     except Interrupted:
         if not (order.follow and display.has_written):
             raise
-
-
-def _refuse_overlap(order: Order) -> None:
-    source, copy = Path(os.path.expanduser(order.source)).resolve(), target(order.source, order.destination).resolve()
-    if source.is_relative_to(copy) or copy.is_relative_to(source):
-        raise UsageError(
-            f"the copy would be {printable(copy)}, which overlaps the source {printable(source)}. Put it elsewhere."
-        )
 
 
 def _keep_trying(

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from p2psync._checkpoints import CheckpointError
 from p2psync._cli.console import allow_open_files, describe_failure
 from p2psync._cli.copy.words import Done, Failed, Going, Notice, Order, Word, Wrote
 from p2psync._errors import StalledError, SyncError, UnreachableError
-from p2psync._mirror.copy import offer, receive
+from p2psync._mirror.copy import offer, receive, target
 from p2psync._net.ssh.session import Session
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._report import Progress
+from p2psync._text import printable
 from p2psync._wire.keys import KEY_BYTES
 from p2psync._wire.ticket import Ticket, format_ticket
 
@@ -75,6 +78,7 @@ class Party:
         return other if isinstance(other, Ticket) else self.core.run(lambda: other.join(self.core.network, key))
 
     def _send(self, order: Order, other: Session | Ticket, say: Callable[[Word], None]) -> None:
+        _refuse_wildcard(order.source)
         with offer(
             self._node,
             order.source,
@@ -88,6 +92,8 @@ class Party:
             self._over.wait()
 
     def _receive(self, order: Order, other: Session | Ticket, say: Callable[[Word], None]) -> None:
+        if order.is_one_account:
+            _refuse_overlap(order)
         due = 0.0
 
         def show(now: Progress) -> None:
@@ -109,3 +115,19 @@ class Party:
         ):
             say(Wrote(written.sentence(), json.dumps(written.summary())))
         say(Done())
+
+
+def _refuse_wildcard(source: str) -> None:
+    if set(source) & set("*?") and not os.path.lexists(os.path.expanduser(source)):
+        raise CheckpointError(
+            f"nothing is named {printable(source)}, and a path takes no wildcards. "
+            "Give the folder as the source, and the pattern with --include."
+        )
+
+
+def _refuse_overlap(order: Order) -> None:
+    source, copy = Path(os.path.expanduser(order.source)).resolve(), target(order.source, order.destination).resolve()
+    if source.is_relative_to(copy) or copy.is_relative_to(source):
+        raise CheckpointError(
+            f"the copy would be {printable(copy)}, which overlaps the source {printable(source)}. Put it elsewhere."
+        )

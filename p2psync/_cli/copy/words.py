@@ -18,6 +18,8 @@ class Order:
     exclude: tuple[str, ...] = ()
     sends: bool = False
     """Whether the reader has the source."""
+    is_one_account: bool = False
+    """Whether the reader sees both paths as the other half does."""
 
 
 @dataclass(frozen=True)
