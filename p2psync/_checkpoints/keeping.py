@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from p2psync._checkpoints.contents import Origin
+from p2psync._checkpoints.contents import SAVES, Origin
 
 # Beside the furthest. One would be gone as soon as a job that went wrong has saved twice.
 RECENT = 2
@@ -51,4 +52,10 @@ def furthest(kept: Sequence[Copy]) -> list[Copy]:
 def worth_keeping(kept: Sequence[Copy]) -> list[Copy]:
     """They are in the order in which they were replaced."""
     wanted = [*furthest(kept), *kept[-RECENT:]]
-    return [copy for copy in kept if copy in wanted]
+    return [copy for copy in kept if copy in wanted or (copy.origin.unit == SAVES and _is_milestone(copy, kept[-1]))]
+
+
+def _is_milestone(copy: Copy, newest: Copy) -> bool:
+    """A job that tells no step may have started over unseen. So copies stay, the older the further apart."""
+    number, last = (int(re.findall(r"^[0-9]+|$", one.place)[0] or 0) for one in (copy, newest))
+    return last - number < 2 * (number & -number)

@@ -38,14 +38,9 @@ _OTHER_WEIGHTS = (".gguf", ".onnx", ".h5", ".keras", ".msgpack", ".npz", ".tflit
 # The indexes of torch.distributed.checkpoint and torchsnapshot, and the descriptions of zarr arrays.
 _HIDDEN_AND_NEEDED = (".metadata", ".snapshot_metadata", ".zarray", ".zattrs", ".zgroup")
 # Where a folder holds several sets of weights, the one that `from_pretrained` would pick.
-PREFERRED = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
+MODELS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+PREFERRED = MODELS + ADAPTERS
 _TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|random|_states?\b|^meta\.")
 
 MAX_LISTED = 20  # enough for what a real folder skips, without flooding a terminal
@@ -83,10 +78,6 @@ def is_index(path: str) -> bool:
     """Such as `model.safetensors.index.json`, or a variant's `model.safetensors.index.fp16.json`."""
     match = re.fullmatch(r"(.+)\.index(\.[^./]+)?\.json", path)
     return bool(match and format_of(match[1]))
-
-
-def is_preferred(path: str) -> bool:
-    return _name(path) in PREFERRED
 
 
 def is_code(path: str) -> bool:

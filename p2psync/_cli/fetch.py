@@ -11,7 +11,6 @@ from pathlib import Path
 
 from p2psync import Node, _torch
 from p2psync._checkpoints import names
-from p2psync._checkpoints.keeping import furthest
 from p2psync._cli import handover
 from p2psync._cli.console import Interrupted, allow_open_files, checking_options, tell
 from p2psync._display import show_progress
@@ -80,32 +79,24 @@ def _select(include: Sequence[str], skeleton: object) -> object:
 
 def _follow(receiver: Receiver, updater: Updater, output: Output, report: Callable[[Written], None]) -> None:
     """Once there is an output, being stopped is no failure."""
-    origin, told = None, ""
+    origin = None
     versions = updater.follow()
     try:
         while True:
             written = _shown(receiver, versions.__next__)
             origin = written.origin
-            if output.kept and told != (told := _where_kept(output)):
-                tell(told)
             report(written)
     except BaseException as error:
         if origin is None:
             raise
         holds = f"{printable(output.path)} holds {origin}, whole."
-        more = [_where_kept(output)] if output.kept else []
+        more = [output.where_kept] if output.kept else []
         more += [f"Newer at the peer, and not offered: {sentence}" for sentence in updater.newer]
         if not isinstance(error, Interrupted):
             error.add_note(" ".join([holds, "The same command goes on from there.", *more]))
             raise
         if more:
             tell(" ".join([holds, *more]))
-
-
-def _where_kept(output: Output) -> str:
-    kept = output.kept
-    places = (printable(output.shelf.path_of(copy), 1000) + " (furthest)" * (copy in furthest(kept)) for copy in kept)
-    return f"Kept, since what replaced them may not be a later save of the same run: {', '.join(places)}."
 
 
 def _shown(receiver: Receiver, work: Callable[[], Written]) -> Written:

@@ -35,6 +35,7 @@ class Backup:
         # The next one is read while the last is still held.
         self._watcher = Watcher(path, dataclasses.replace(rules, memory_share=rules.memory_share / 2))
         self._offering, self._path, self._tell, self._describe, self._include = offering, path, tell, describe, include
+        self._exclude = rules.exclude
         self._told: list[str] = []
         self._shared: set[str] = set()
         self._due = 0.0
@@ -76,5 +77,5 @@ class Backup:
         return files is not None
 
     def _publish(self, files: Files) -> None:
-        origin, files.include = files.origin, self._include
+        origin, files.include, files.exclude = files.origin, self._include, self._exclude
         self._offering.publish(files, origin.reached if origin and origin.unit != SAVES else None)

@@ -92,7 +92,9 @@ class Bases:
                     parts[part.tag] = part
                     rows[start] = Row(start, len(span), label_of(name, len(span)), dtype, part.tag)
         if not rows:
-            if self._given:
+            if self._given and not any(map(_places, self._given)):
+                self._tell(f"The sender has no such path or cached model as {_listed(self._given)}. Check --base.")
+            elif self._given:
                 self._tell(f"The sender finds no base for its tensors in {_listed(self._given)}, and sends them whole.")
             return Offered({})
         self._tell(f"The sender's base is {_listed(found)}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -14,7 +15,7 @@ from p2psync._checkpoints.formats.targets import Wanted
 from p2psync._checkpoints.names import Format
 from p2psync._mirror.files import included, resolved
 from p2psync._mirror.layout import VALUES, WEIGHTS, Layout
-from p2psync._mirror.listing import FILE, FOLDER, LINK, Entry, Listing, part
+from p2psync._mirror.listing import FILE, FOLDER, LINK, Entry, Listing, parent, parents, part
 from p2psync._text import printable
 
 _FORMATS = {Format.SAFETENSORS: Kind.SAFETENSORS, Format.TORCH: Kind.TORCH}
@@ -110,7 +111,10 @@ def _folder(layout: Layout, contents: Contents, wish: Wish) -> Choice:
 
 def _guardedly(layout: Layout, contents: Contents, listing: Listing) -> Choice:
     """The receiver decides, whatever the donor says. The contents of data are looked at once they are here."""
-    untrusted = {path for path, entry in listing.items() if path and _needs_trust(path, entry, contents.kind_of(path))}
+    links = _links_to_weights(listing, contents)
+    listing, as_folders = listing | links, {path: Entry(FOLDER, 0) for path in links}
+    entries = (listing | as_folders).items()
+    untrusted = {path for path, entry in entries if path and _needs_trust(path, entry, contents.kind_of(path))}
     files = [path for path, entry in listing.items() if entry.kind is FILE]
     _refuse_without_trust(untrusted & set(files) if untrusted.issuperset(files) else untrusted & contents.needed)
     listing = {path: entry for path, entry in listing.items() if path not in untrusted}
@@ -120,6 +124,15 @@ def _guardedly(layout: Layout, contents: Contents, listing: Listing) -> Choice:
             _take(choice, contents, path, path)
     choice.skipped = sorted(untrusted | set(layout.skipped))
     return choice
+
+
+def _links_to_weights(listing: Listing, contents: Contents) -> Listing:
+    """Those to another folder of the copy, such as a pipeline's second encoder. Their new text leads nowhere else."""
+    homes, links = parents(contents.needed & listing.keys()), {}
+    for path, entry in listing.items():
+        if entry.kind is LINK and (home := resolved(path, entry.target)) in homes and home not in parents([path]):
+            links[path] = entry._replace(target=posixpath.relpath(f"/{home}", f"/{parent(path)}"))
+    return links
 
 
 def _take(choice: Choice, contents: Contents, source: str, path: str) -> None:
@@ -197,8 +210,8 @@ def _mode_of_one(layout: Layout, paths: Iterable[str]) -> int:
     mode = 0o777
     for path in paths:
         mode &= layout.listing[path].mode
-        for parent in PurePath(path).parents:
-            entered = layout.listing[parent.as_posix() if parent.parts else ""].mode
+        for above in PurePath(path).parents:
+            entered = layout.listing[above.as_posix() if above.parts else ""].mode
             mode &= 0o700 | (0o070 if entered & 0o010 else 0) | (0o007 if entered & 0o001 else 0)
     return mode
 

@@ -55,7 +55,7 @@ def offer(
 
     def start() -> Callable[[], object]:
         if not follow:
-            (copy := Copy(offering, path, include, exclude, stop)).start()
+            (copy := Copy(offering, path, include, exclude, stop, tell)).start()
             return copy.tend
         from p2psync._mirror.backup import Backup
         from p2psync._mirror.source import Rules

@@ -88,12 +88,15 @@ def find(path: Path, skip: Test | None = None, *, links_as_files: bool = False) 
         return path.parent, Scan(only, [], {})
     if not path.is_dir():
         raise CheckpointError(f"{printable(path)} is not a file or a folder. Check the path.")
-    found, real = scan(path, skip), os.path.realpath(path)
-    links = [inner for inner, entry in found.listing.items() if entry.kind is LINK]
+    follow_links(path, found := scan(path, skip), skip, as_files=links_as_files)
+    return path, found
+
+
+def follow_links(top: Path, found: Scan, skip: Test | None, *, as_files: bool) -> None:
+    links, real = [path for path, entry in found.listing.items() if entry.kind is LINK], os.path.realpath(top)
     while links:
         with contextlib.suppress(OSError):  # it leads nowhere here either, and stays as it is
-            links += _follow(real, links.pop(), found, skip, links_as_files)
-    return path, found
+            links += _follow(real, links.pop(), found, skip, as_files)
 
 
 def _follow(top: str, path: str, found: Scan, skip: Test | None, as_file: bool) -> list[str]:
@@ -101,7 +104,7 @@ def _follow(top: str, path: str, found: Scan, skip: Test | None, as_file: bool) 
     link, real = found.listing[path], os.path.realpath(f"{top}/{path}", strict=True)
     there = entry_of(os.stat(real), time.time_ns())
     if _is_within(real, top):
-        if link.target.startswith("/") or resolved(path, link.target).split("/")[0] == "..":
+        if leaves(path, link.target):
             link = link._replace(target=os.path.relpath(real, f"{top}/{parent(path)}"))
         found.listing[path] = there._replace(target=link.target) if as_file and there.kind is FILE else link
     elif there.kind is FILE:
@@ -130,12 +133,15 @@ def resolved(path: str, target: str) -> str:
     return posixpath.normpath(posixpath.join(parent(path), target))
 
 
+def leaves(path: str, target: str) -> bool:
+    """Whether a link's text leads out of the top folder."""
+    return resolved(path, target).split("/")[0] in ("", "..")
+
+
 def included(listing: Listing, patterns: Collection[str]) -> Listing:
     return part(listing, (path for path in listing if names.matches(path, patterns))) if patterns else listing
 
 
 def without_specials(listing: Listing) -> tuple[Listing, list[str]]:
     specials = [path for path, entry in listing.items() if entry.kind is OTHER]
-    return {
-        path: entry for path, entry in listing.items() if entry.kind is not OTHER
-    } if specials else listing, specials
+    return {path: entry for path, entry in listing.items() if entry.kind is not OTHER}, specials

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import stat
@@ -12,7 +14,7 @@ from pathlib import Path
 
 from p2psync._checkpoints.order import Turn, turn_of
 from p2psync._mirror import moving
-from p2psync._mirror.listing import FOLDER, LINK, WORK, Entry, parent, parents
+from p2psync._mirror.listing import FOLDER, LINK, WORK, Entry, parent, parents, within
 from p2psync._mirror.scan import scan
 from p2psync._mirror.staging import dress, set_mode
 from p2psync._store.files.root import Cursor, Root
@@ -31,7 +33,7 @@ class _Merge:
     def __init__(self, staging: Root, source: Cursor, target: Cursor, remove: Collection[str]) -> None:
         self._source, self._target = source, target
         self._staged = scan(staging).listing
-        self._remove = set(remove)
+        self._remove, self._in_order = set(remove), sorted(remove)
 
     def run(self, aside: Path) -> None:
         for folder in sorted(parents([*self._staged, *self._remove])):
@@ -40,8 +42,12 @@ class _Merge:
         new_folders, files = self._divide()
         turns = {path: turn_of(path) for path in files}
         self._withdraw(turns, len(files) + len(new_folders), aside)
-        for folder in new_folders:
-            turns |= {path: turn_of(path) for path in self._move_folder(folder)}
+        for path in within(self._staged, set(itertools.filterfalse(self._move_folder, new_folders))):
+            if (entry := self._staged[path]).kind is FOLDER:
+                above, name = self._target.at(path)
+                os.mkdir(name, entry.mode, dir_fd=above)
+            else:
+                turns[path] = turn_of(path)
         for path in sorted(turns, key=turns.__getitem__):
             self._move(path)
         self._delete(self._remove)
@@ -79,26 +85,22 @@ class _Merge:
                 except OSError:
                     os.unlink(name, dir_fd=folder)
 
-    def _move_folder(self, path: str) -> list[str]:
-        """Where it cannot be moved whole, its folders are made. Returns the files that are then left to move."""
+    def _move_folder(self, path: str) -> bool:
+        """False where it cannot be moved whole."""
         if self._target.stat(path) is not None:
             moving.remove(self._target, path, LINK)
         with contextlib.suppress(OSError):
             self._rename(path)
-            return []
-        below = [inner for inner in self._staged if f"{inner}/".startswith(f"{path}/")]
-        for inner in below:
-            if (entry := self._staged[inner]).kind is FOLDER:
-                folder, name = self._target.at(inner)
-                os.mkdir(name, entry.mode, dir_fd=folder)
-        return [inner for inner in below if self._staged[inner].kind is not FOLDER]
+            return True
+        return False
 
     def _move(self, path: str) -> None:
         try:
             try:
                 self._rename(path)
             except IsADirectoryError:
-                self._delete({path} | {inner for inner in self._remove if inner.startswith(f"{path}/")})
+                first, end = (bisect.bisect_left(self._in_order, path + edge) for edge in "/0")  # 0 follows the slash
+                self._delete([path, *self._in_order[first:end]])
                 self._rename(path)
         except OSError as error:
             if error.errno != errno.EXDEV:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from p2psync._checkpoints import CheckpointError, keeping, names
+from p2psync._checkpoints.contents import Origin
 from p2psync._checkpoints.keeping import Copy
 from p2psync._checkpoints.order import turn_of
 from p2psync._format.manifest import digest
@@ -26,6 +27,8 @@ from p2psync._store.files.root import SHORT_PATH, Cursor, Root
 from p2psync._text import printable
 
 _log = logging.getLogger("p2psync")
+# In place of a step. It compares with none, so the checkpoint stays.
+_FOUND = "found"
 
 
 @dataclass(kw_only=True)
@@ -57,6 +60,8 @@ class Output:
 
         With `follow`, what was written here before is replaced in any case, by this process or by a later one.
         """
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise CheckpointError(f"{printable(path)} is neither a file nor a folder. Give another output.")
         named_as_file = names.format_of(path) is not None and not is_folder
         # Other suffixes may be a file's, as in model.gguf, or a folder's, as in Llama-3.1. The peer's layout tells.
         guess = False if named_as_file else None if path.suffix or path.is_file() else True
@@ -65,7 +70,10 @@ class Output:
         as_named = self.is_folder is False or path.is_file()
         self.path = path.parent.resolve() / path.name if as_named else path.resolve()
         self._replace, self._merge, self.follows = replace, merge, follow
-        self.work = Work(self._work_folder(self.path.stem if named_as_file else self.path.name), self.path)
+        # Earlier releases named a file's hidden folder for its stem, which may be a folder's name too.
+        earlier = Work(self._work_folder(self.path.stem), self.path)
+        is_begun = named_as_file and earlier.is_of_a_file
+        self.work = earlier if is_begun else Work(self._work_folder(self.path.name), self.path)
         self.shelf = Shelf(self.path)
         self._top_entry: Entry | None = None
 
@@ -138,14 +146,16 @@ class Output:
         moving.remove_tree(self.work.staging(not self.is_folder))
         return Staging(self.staging, building, is_faithful=is_faithful)
 
-    def check(self, listing: Listing, present: Listing, differing: Collection[str], remove: Collection[str]) -> None:
-        """Refuse if to write the `differing` files would lose anything."""
+    def check(
+        self, listing: Listing, present: Listing, differing: Collection[str], remove: Collection[str] | None = None
+    ) -> None:
+        """Refuse if to write the `differing` files would lose anything but what the user has asked to `remove`."""
         if not differing:
             return
-        shown, ours = printable(self.path), self._ours()
-        foreign = {path for path, entry in present.items() if entry.kind is not FOLDER} - ours - set(remove)
+        shown, ours = printable(self.path), self.ours
+        foreign = {path for path, entry in present.items() if entry.kind is not FOLDER} - ours - set(remove or ())
         if blocked := foreign.intersection(within(present, _in_the_way(listing, present))):
-            remedy = "Move them away, or give --delete" if self._merge else "Move them away"
+            remedy = "Move them away, or give --delete" if self._merge and remove is None else "Move them away"
             raise CheckpointError(
                 f"in {shown}, a file would take the place of the folder that holds {names.listed(blocked)}. {remedy}."
             )
@@ -172,6 +182,14 @@ class Output:
     def kept(self) -> list[Copy]:
         return self.shelf.present(self._recorded().kept)
 
+    @property
+    def where_kept(self) -> str:
+        """A sentence, or nothing if none is."""
+        kept = self.kept
+        furthest = keeping.furthest(kept)
+        places = ", ".join(printable(self.shelf.path_of(it), 1000) + " (furthest)" * (it in furthest) for it in kept)
+        return places and f"Kept, since what replaced them may not be a later save of the same run: {places}."
+
     def make_room(self) -> Copy | None:
         """Give up the oldest copy that is kept, unless it is the furthest. A backup that stops would be worse."""
         kept = self.kept
@@ -192,11 +210,11 @@ class Output:
                 path for path, entry in now.items() if entry.kind is FILE and entry[:4] != present.get(path, ())[:4]
             }
             self.check(listing, present := now, staged.differing | (changed & staging.listing.keys()), remove)
-        spent = self._ours() - listing.keys()
+        spent = self.ours - listing.keys()
         remove = {*remove, *spent, *(parents(spent) - listing.keys() - {""})}
         remove = remove.union(within(present, _in_the_way(listing, present))) - listing.keys()
         too_open = staging.finish(present) if staging else []
-        record = self._note(new) if self.follows and new is not None else Record()
+        record = self._note(new, self._found(staged, remove)) if self.follows and new is not None else Record()
         if staging is not None or remove:
             self._swap(listing, present, staging.listing if staging else {}, remove)
         if record.written:
@@ -229,6 +247,8 @@ class Output:
             carried = [
                 it for it, entry in present.items() if entry.kind is not FOLDER and it not in built and it not in remove
             ]
+            if not self.follows:  # after a kill, an earlier follower's record would misname the files
+                self.work.record.unlink(missing_ok=True)
             if self.work.exchange(carried, listing, remove):
                 return None
         return self.work.merge(remove, len(moves))
@@ -274,9 +294,17 @@ class Output:
                     written[path] = there
         return written
 
-    def _note(self, new: Copy) -> Record:
+    def _found(self, staged: Staged, remove: set[str]) -> Copy | None:
+        """The checkpoint that a merge is about to spoil, if no follower has written it."""
+        if not (self._merge and any(map(turn_of, (staged.differing | remove) & staged.present.keys() - self.ours))):
+            return None
+        touched = staged.listing.keys() | remove
+        stamps = (stamp for stamp in moving.stamps_of(self.path) if (stamp[0] or self.path.name) in touched)
+        return Copy(Origin(unit=_FOUND), "", frozenset(stamps))
+
+    def _note(self, new: Copy, found: Copy | None) -> Record:
         """Record what is about to be replaced, and keep it if need be."""
-        held, kept = self.held, self.kept
+        held, kept = found or self.held, self.kept
         stamps = moving.stamps_of(self.staging if self.is_folder else self.staging / self.path.name)
         new = keeping.as_far_as_known(held, new._replace(stamps=stamps))
         record = Record([new] if held is None else [held, new], kept)
@@ -288,7 +316,9 @@ class Output:
             kept[-1] = self.shelf.add(kept[-1])
         return record
 
-    def _ours(self) -> set[str]:
+    @property
+    def ours(self) -> set[str]:
+        """The files that a follower may replace and delete, since it wrote them."""
         return {path or self.path.name for path, _, _ in held.stamps} if (held := self.held) else set()
 
     def _recorded(self) -> Record:

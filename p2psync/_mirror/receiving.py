@@ -23,6 +23,7 @@ from p2psync._mirror.layout import FILES, LAYOUT, NAME, Layout
 from p2psync._mirror.listing import FILE, Listing, part
 from p2psync._mirror.output import Output, Staged
 from p2psync._mirror.staging import Staging
+from p2psync._mirror.surplus import surplus
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._report import Fetched, Progress, Report
@@ -41,6 +42,8 @@ class Received(Staged):
     """The files that were not the data that they claimed to be."""
     total_bytes: int = 0
     hashes: list[bytes] = field(default_factory=list)
+    remove: set[str] = field(default_factory=set)
+    """What the user has asked to delete."""
 
 
 class _AsItIs:
@@ -91,21 +94,16 @@ class Receiver:
         return Layout.decode(fetched.state)
 
     def stage(
-        self,
-        layout: Layout,
-        output: Output,
-        paths: Collection[str] | None = None,
-        *,
-        earlier: Mapping[str, Path] = {},
-        choice: Choice | None = None,
-        deleting: bool = False,
+        self, layout: Layout, output: Output, paths: Collection[str] | None = None, *, earlier: Mapping[str, Path] = {}
     ) -> Received:
         """Fetch what the output lacks of the listing, or of these `paths`. Raises `NoStateError` if that is withdrawn.
 
-        `earlier` names files that may hold some of it, beside the output's own. With `deleting`, the caller will
-        remove whatever else the output holds.
+        `earlier` names files that may hold some of it, beside the output's own.
         """
-        received = self.begin(layout, choice or as_it_is(layout, paths), output, deleting=deleting)
+        return self.fill(self.begin(layout, as_it_is(layout, paths), output), layout, output, earlier)
+
+    def fill(self, received: Received, layout: Layout, output: Output, earlier: Mapping[str, Path] = {}) -> Received:
+        """Fetch what `begin` has made room for."""
         choice, comparison, staging = received.choice, received.comparison, received.staging
         sizes = {path: choice.listing[path].size for path in (*choice.verbatim, *choice.made)}
         total = received.total_bytes = sum(sizes.values())
@@ -137,7 +135,8 @@ class Receiver:
             self.show(dataclasses.replace(self.progress, phase=api.Phase.CHECKING.value))
         comparison = Comparison(layout, choice, output, everywhere=deleting)
         listing, present = choice.listing, comparison.present
-        output.check(listing, present, comparison.differing, present.keys() - listing.keys() if deleting else ())
+        remove = surplus(layout, listing, present) if deleting else None
+        output.check(listing, present, comparison.differing, remove)
         # A follower's files may be kept under a second name, and a seed passes on only what it has staged.
         wanted = listing.keys() - (() if output.follows or self.request.seed else comparison.same)
         building = part(listing, wanted)
@@ -152,6 +151,7 @@ class Receiver:
             is_faithful=choice.is_faithful,
             comparison=comparison,
             choice=choice,
+            remove=remove or set(),
         )
 
     def _make_room(self, output: Output, staging: Staging, building: Listing) -> None:
@@ -180,7 +180,7 @@ class Receiver:
             received.staging,
             earlier,
             received.comparison.cache,
-            lambda: output.check(received.listing, received.present, made, ()),
+            lambda: output.check(received.listing, received.present, made),
         )
         return intake
 

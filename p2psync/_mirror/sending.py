@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ from pathlib import Path
 
 from p2psync._checkpoints import CheckpointError, names
 from p2psync._checkpoints.order import Turn, turn_of
-from p2psync._mirror.files import Files, find, included, without_specials
+from p2psync._mirror.files import Files, find, included, leaves, without_specials
+from p2psync._mirror.listing import LINK
 from p2psync._mirror.offering import Offering
 from p2psync._store.files.held import Changed, HeldFile
 from p2psync._store.files.root import Root
@@ -27,8 +29,15 @@ _ATTEMPTS, _PAUSE_S = 8, 0.25
 
 class Copy:
     def __init__(
-        self, offering: Offering, path: Path, include: Sequence[str], exclude: Sequence[str], stop: Stop
+        self,
+        offering: Offering,
+        path: Path,
+        include: Sequence[str],
+        exclude: Sequence[str],
+        stop: Stop,
+        tell: Callable[[str], object],
     ) -> None:
+        self._tell = functools.cache(tell)
         self._offering, self._path, self._include, self._exclude, self._stop = offering, path, include, exclude, stop
         self._spoilers = collections.Counter[str]()
         self._sizes: dict[str, int] = {}
@@ -80,6 +89,11 @@ class Copy:
         files = Files.open(top, listing)
         files.name, files.is_folder = self._path.resolve().name if is_folder else self._path.name, is_folder
         files.skipped, files.include, files.exclude = specials, self._include, self._exclude
+        if specials:
+            self._tell(f"Left out, as pipes, sockets or devices: {names.listed(specials)}")
+        links = (path for path, entry in listing.items() if entry.kind is LINK and leaves(path, entry.target))
+        if outward := [path for path in links if os.path.isdir(top / path)]:
+            self._tell(f"Copied as links, without the folders outside that they lead to: {names.listed(outward)}")
         if self._spoilers:
             self._calm(files, Root(top))
         return files
@@ -103,6 +117,7 @@ class Copy:
                 _capture(files, root, path)
             elif has_grown and turn_of(path) is Turn.OTHER:
                 file.grows, file.identity = True, None
+                self._tell(f"Still being written, and taken as far as it has come: {printable(path)}")
 
 
 def _capture(files: Files, root: Root, path: str) -> None:

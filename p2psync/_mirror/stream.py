@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -84,7 +85,9 @@ class Stream:
 
     def locate(self, path: str, offset: int) -> int:
         """Where this byte of a file lies in the stream."""
-        return next(start + offset - at for start, size, at in self.places[path] if at <= offset < at + size)
+        places = self.places[path]
+        start, _, at = places[bisect.bisect_right(places, offset, key=lambda place: place[2]) - 1]
+        return start + offset - at
 
     def extents(self, files: Mapping[str, F]) -> Extents[F]:
         places = self.places

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -13,14 +12,14 @@ from typing import Any
 
 from p2psync._checkpoints import CheckpointError, keeping, names
 from p2psync._checkpoints.contents import SAVES, Origin
-from p2psync._checkpoints.order import Turn, turn_of
 from p2psync._errors import NoStateError
 from p2psync._format.manifest import digest
 from p2psync._mirror.choice import Choice, Wish, choose, of_a_program
 from p2psync._mirror.layout import Layout
-from p2psync._mirror.listing import FILE, parent, parents
+from p2psync._mirror.listing import FILE
 from p2psync._mirror.output import Output
 from p2psync._mirror.receiving import Received, Receiver
+from p2psync._mirror.surplus import hiding, surplus
 from p2psync._node import api
 from p2psync._node.blocking import Node
 from p2psync._options import DEFAULT_NAME
@@ -42,6 +41,7 @@ class Written:
     seconds: float
     files: int
     changed: int
+    """Files and links, or if there are none, new folders."""
     deleted: int
     skipped: list[str]
     untrusted: set[str]
@@ -91,6 +91,7 @@ class Updater:
         """If the receiver's request names a state, the peer is a program that publishes it."""
         self._core, self._receiver, self._output, self._wish = api.of(node), receiver, output, wish
         self._choose, self._delete = choose, delete
+        self._told = ""
         self.newer: list[str] = []
         """What the peer last named as newer than its offer."""
 
@@ -161,8 +162,10 @@ class Updater:
         began = time.monotonic()
         while True:
             choice, asked = self._choose(layout, self._wish), self._receiver.asked
+            received = self._receiver.begin(layout, choice, self._output, deleting=self._delete)
+            self._mind_stale_weights(received, layout)
             try:
-                received = self._receiver.stage(layout, self._output, choice=choice, deleting=self._delete)
+                self._receiver.fill(received, layout, self._output)
             except NoStateError:  # the sender may have moved on, or have been restarted with other files
                 if (newer := self._ask()) is None or newer == layout:
                     raise
@@ -175,17 +178,17 @@ class Updater:
     def _commit(self, received: Received, layout: Layout, began: float) -> Written:
         choice, origin, listing = received.choice, layout.origin or Origin(), received.listing
         sizes = [entry.size for entry in listing.values() if entry.kind is FILE]
-        remove = self._surplus(received, layout) if self._delete else []
         copy = None
         if self._output.follows:
             # With other options, the same checkpoint makes other files, and the next one may lack what this one has.
             options = digest(repr((self._wish.trust, [*self._wish.include, *layout.include])).encode())[:8].hex()
             contents = digest(repr((options, list(listing), sum(sizes), layout.version)).encode()).hex()
             copy = keeping.Copy(origin._replace(run=origin.run and origin.run + options), contents)
-        received.comparison.remember(self._output.commit(received, remove, copy), received.hashes)
+        received.comparison.remember(self._output.commit(received, received.remove, copy), received.hashes)
         self._receiver.progress = dataclasses.replace(self._receiver.progress, done_bytes=0, total_bytes=0)
-        if choice.is_folder:
-            self._warn_of_stale_weights(received)
+        if self._told != (kept := self._output.where_kept) and kept:
+            self._receiver.tell(kept)
+        self._told = kept
         return Written(
             output=self._output.path,
             step=layout.step if origin.unit == SAVES else origin.reached,
@@ -196,33 +199,23 @@ class Updater:
             reports=received.reports,
             seconds=time.monotonic() - began,
             files=len(sizes),
-            changed=len(received.differing | (listing.keys() - received.present.keys())),
-            deleted=len(remove),
+            changed=len(received.differing or listing.keys() - received.present.keys()),
+            deleted=len(received.remove),
             skipped=sorted({*received.refused, *choice.skipped}),
             untrusted={*received.refused, *choice.untrusted},
             omitted=choice.omitted,
         )
 
-    def _surplus(self, received: Received, layout: Layout) -> list[str]:
-        """What the sender's patterns leave out stays, and so does what it has and cannot send."""
-        surplus = received.present.keys() - received.listing.keys() - set(layout.skipped)
-        kept = {
-            path
-            for path in surplus
-            if names.matches(path, layout.exclude) or (layout.include and not names.matches(path, layout.include))
-        }
-        return sorted(surplus - kept - parents(kept))
-
-    def _warn_of_stale_weights(self, received: Received) -> None:
-        """A loader may prefer them to the new ones."""
-        others = received.present.keys() - received.listing.keys()
-        stale = [path for path in others if names.is_preferred(path) and os.path.isfile(self._output.top / path)]
-        homes = {parent(path) for path in received.listing if turn_of(path) is Turn.WEIGHTS} if stale else ()
-        if stale := [path for path in stale if parent(path) in homes]:
-            self._receiver.tell(
-                f"warning: the output also holds {names.listed(stale)}, which the source lacks, and which may be "
-                "loaded in place of the new weights."
-            )
+    def _mind_stale_weights(self, received: Received, layout: Layout) -> None:
+        """A backup that is under way goes on, since to stop it would be worse."""
+        listing, ours = received.listing, self._output.ours
+        others = surplus(layout, listing, received.present) - received.remove - ours
+        if stale := hiding(others, listing, received.differing):
+            shown = printable(self._output.path)
+            problem = f"in {shown}, {names.listed(stale)} would be loaded in place of the new weights"
+            if not ours:
+                raise CheckpointError(f"{problem}. Move that away, or give --delete. To keep it, --exclude it.")
+            self._receiver.tell(f"warning: {problem}. Move that away.")
 
 
 def available(layout: Layout) -> Layout:

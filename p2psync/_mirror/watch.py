@@ -15,7 +15,7 @@ from p2psync._checkpoints.source.lookout import Lookout
 from p2psync._checkpoints.source.progress import progress_of
 from p2psync._checkpoints.source.saves import DEEPSPEED_MARK, Save, Stamp, find_saves
 from p2psync._errors import SyncError
-from p2psync._mirror.files import Files, find
+from p2psync._mirror.files import Files, find, follow_links
 from p2psync._mirror.listing import FILE, MAX_NAME_BYTES, parent, parents, part
 from p2psync._mirror.scan import Scan
 from p2psync._mirror.source import Rules, examine, open_folder
@@ -99,9 +99,9 @@ class Watcher:
         listing = part(below, paths)
         for above in parents([base.rstrip("/")]):  # a private run has private checkpoints
             listing[""] = listing[""]._replace(mode=listing[""].mode & (found.listing[above].mode | 0o7700))
-        files, folder = open_folder(
-            top / base, Scan(listing, left_out if is_whole_folder else excluded, {}), self._rules
-        )
+        own = Scan(listing, left_out if is_whole_folder else excluded, {})
+        follow_links(top / base, own, lambda path: self._skips(base + path), as_files=True)  # to the rest of the run
+        files, folder = open_folder(top / base, own, self._rules)
         folder.is_live, folder.excluded = True, excluded
         if self._is_file:
             folder.root, folder.is_file, folder.asked_for = self._root, True, {self._root.name}

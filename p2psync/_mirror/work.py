@@ -33,9 +33,17 @@ class Work:
     def staging(self, is_folder: bool) -> Path:
         return self.path / "staging" / ("folder" if is_folder else "file")
 
+    @property
+    def is_of_a_file(self) -> bool:
+        """Whether a fetch of a single file has left data or a record here."""
+        if not os.access(self.path, os.X_OK) or self.staging(True).exists() or self._outgoing.exists():
+            return False
+        paths = {path for copy in Record.read(self.record).written for path, _, _ in copy.stamps}
+        return paths == {""} if paths else self.staging(False).exists() or self.cache.exists()
+
     @contextlib.contextmanager
     def claimed(self, *, keep: bool) -> Iterator[None]:
-        """Without `keep`, it outlives the block only with data in it that a later transfer can use."""
+        """Without `keep`, it outlives the block only with a follower's record, or data for a later transfer."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -59,7 +67,7 @@ class Work:
                     keep = any(entry.size for entry in scan(self.path).listing.values())
                 raise
             finally:
-                if not keep:
+                if not (keep or self.record.exists()):
                     moving.remove_tree(self.path)
 
     def clear(self) -> None:

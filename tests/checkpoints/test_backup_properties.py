@@ -6,6 +6,7 @@ import random
 import pytest
 
 from p2psync._checkpoints import keeping
+from p2psync._checkpoints.contents import Origin
 from p2psync._checkpoints.source import memory, naming
 from p2psync._checkpoints.source.lookout import SETTLE_S, Lookout, Memory, Progress
 from p2psync._checkpoints.source.saves import Stamp, find_saves
@@ -159,3 +160,23 @@ def test_an_undisturbed_run_that_tells_its_steps_needs_no_disk_for_kept_copies(s
         world.save()
         world.settle()
     assert (world.holds[world.held.contents], world.kept) == (world.version, [])
+
+
+def test_a_job_that_may_have_started_over_unseen_leaves_a_late_checkpoint_of_the_old_run():
+    """Its saves tell no step, and cannot be compared. So any of them may have been the old run's last."""
+    kept = []
+    for newest in range(1, 300):
+        kept = keeping.worth_keeping([*kept, keeping.Copy(Origin(reached=newest), "", place=f"{newest}-save-{newest}")])
+        saves = [copy.origin.reached for copy in kept]
+        assert len(kept) <= newest.bit_length() + 1
+        for last in range(1, newest):
+            assert last - max((one for one in saves if one <= last), default=0) < 2 * (newest - last)
+
+
+def test_a_data_set_of_numbered_tensors_and_descriptions_is_not_listed_once_for_each_tensor():
+    def listed(count):
+        words = ["".join(chr(97 + int(digit)) for digit in str(number)) for number in range(count)]
+        paths = [*(f"clip_{number + 1}.pt" for number in range(count)), *(f"{word}.json" for word in words)]
+        return sum(len(save.files) for save in find_saves(dict.fromkeys(paths, Stamp(1, 1)), {}))
+
+    assert listed(800) < 5 * listed(200)

@@ -15,6 +15,7 @@ import torch
 
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.formats import safetensors_file
+from p2psync._checkpoints.source.completeness import Completeness
 from p2psync._mirror import moving
 from p2psync._mirror.offering import Offering
 from p2psync._mirror.output import Output
@@ -321,3 +322,18 @@ def test_the_current_folder_can_be_the_output(tmp_path, monkeypatch):
 def test_two_fetches_cannot_share_an_output(tmp_path):
     with Output(tmp_path / "x.pt").claimed(), pytest.raises(CheckpointError, match="another p2psync command"):
         carry(fill(tmp_path / "in", a=1) / "a.pt", tmp_path / "x.pt")
+
+
+def test_a_numbered_set_is_checked_once_and_not_for_each_of_its_files(tmp_path, monkeypatch):
+    for number in range(50):
+        safetensors.torch.save_file(WEIGHTS, tmp_path / f"part-{number:05}-of-00050.safetensors")
+    checked = []
+    monkeypatch.setattr(Completeness, "_require", lambda _, by, paths, verb: checked.extend(paths))
+    read(tmp_path)
+    assert sorted(checked) == sorted(files(tmp_path))
+
+
+def test_an_index_that_is_not_json_is_called_that(sharded):
+    (sharded / "model.safetensors.index.json").write_text('{"weight_map": {},}')
+    with pytest.raises(CheckpointError, match="not JSON"):
+        read(sharded)

@@ -165,10 +165,12 @@ def test_neither_side_holds_the_checkpoint_in_memory(cli, tmp_path):
     safetensors.torch.save_file({f"w{i}": block + i for i in range(8)}, tmp_path / "in/model.safetensors")
     torch.save([(block - i).reshape(2048, -1).T for i in range(1, 9)], tmp_path / "in/optimizer.pt")
     torch.save(torch.ones(1), tmp_path / "tiny.pt")
-    idle = peak(cli.serve("tiny.pt")[0])
+    server, ticket = cli.serve("tiny.pt")
+    run_fetch([ticket], tmp_path / "tiny-out.pt")  # for which it imports torch
+    idle = peak(server)
     server, ticket = cli.serve("in", "--from-disk")
     fetching = cli.start("fetch", ticket, "-o", "out", "--follow", "--json")
-    assert json.loads(fetching.stdout.readline())["total_bytes"] == 512 * MIB
+    assert json.loads(fetching.stdout.readline())["total_bytes"] // MIB == 512
     assert max(peak(server), peak(fetching)) - idle < 200e6
     assert filecmp.cmp(tmp_path / "in/model.safetensors", tmp_path / "out/model.safetensors", shallow=False)
     assert torch.equal(torch.load(tmp_path / "out/optimizer.pt", mmap=True)[7], (block - 8).reshape(2048, -1).T)

@@ -16,6 +16,7 @@ import p2psync
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.source.lookout import SETTLE_S
 from p2psync._mirror.offering import Offering
+from p2psync._mirror.source import Rules
 from p2psync._mirror.watch import Watcher
 from tests.checkpoints import producers
 from tests.checkpoints.support import assert_equal, carry, files, read, run_fetch
@@ -41,7 +42,7 @@ def wait_for_line(process, start):
 
 
 def carry_newest(root, target, **flags):
-    watcher = Watcher(root, [], 0)
+    watcher = Watcher(root, Rules(memory_share=0))
     with p2psync.Node(listen="127.0.0.1:0") as donor:
         publish = Offering(donor).publish
         assert watcher.poll(time.time, publish) or watcher.poll(lambda: time.time() + SETTLE_S, publish)

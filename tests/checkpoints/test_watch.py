@@ -335,7 +335,7 @@ def test_checkpoints_that_tell_no_step_are_counted_anew_when_serve_starts_again(
         for value in values_of_a_session:
             save(run, model=value)
             backup.look()
-    assert [values(run.parent / "backup.kept" / name)["model"] for name in backup.kept] == [5, 20, 30]
+    assert [values(run.parent / "backup.kept" / name)["model"] for name in backup.kept] == [4, 5, 10, 20, 30]
 
 
 def train(seed, saves):
@@ -520,3 +520,20 @@ def test_both_commands_name_what_is_not_offered_and_a_restart_needs_no_force(cli
     assert "out.kept/1-step-9" in follower.stderr.read() and follower.wait() == 0
     assert values(tmp_path / "out") == {"model_1": 1, "optimizer_1": 1}
     assert values(tmp_path / "out.kept/1-step-9") == {"model_9": 9, "optimizer_9": 9}
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_files_numbered_from_zero_that_are_written_at_once_are_those_of_ranks(run, backup, ranks):
+    for value in (1, 2):
+        save(run, **(saved := {f"model_{rank}": value for rank in range(ranks)}))
+        make_older(run.iterdir(), 3600 / value)
+        assert backup.look() == "" and values(backup.path) == saved
+    save(run, model_0=3)
+    assert backup.look() is None and values(backup.path) == saved
+
+
+def test_files_numbered_from_zero_that_are_written_one_by_one_are_saves(run, backup):
+    for epoch in range(4):
+        save(run, **{f"model_{epoch}": epoch})
+        make_older([run / f"model_{epoch}.pt"], 100 - 10 * epoch)
+        assert backup.look() and values(backup.path) == {f"model_{epoch}": epoch}

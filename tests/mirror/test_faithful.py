@@ -16,6 +16,7 @@ from p2psync._mirror.receiving import Receiver
 from p2psync._node import api
 from p2psync._store.files.held import HeldFile
 from tests.checkpoints.support import carry
+from tests.checkpoints.test_watch import save_as_trainer
 from tests.mirror.support import contents, grow, make, view
 from tests.support import MIB, noise, wait_until
 
@@ -65,6 +66,16 @@ def test_links_arrive_so_that_they_work(copy, tmp_path):
     }
 
 
+def test_what_does_not_arrive_is_named(donor, joiner, tmp_path):
+    source, told = make(tmp_path / "in", {"sub/a": b"", "data": "../data", "near": "sub"}), []
+    os.mkfifo(source / "pipe")
+    make(tmp_path, {"data/x": b""})
+    with offer(donor, str(source), base=["typo"], tell=told.append):
+        [written] = receive(joiner, [donor.ticket], str(tmp_path / "out"))
+    assert [text.rpartition(": ")[2] for text in told[:2]] == ["pipe", "data"] and "no such path" in told[2]
+    assert written.changed == 3
+
+
 def test_a_tree_may_be_deeper_than_a_path_can_be_long(copy, tmp_path):
     def descend(top, create):
         fd = os.open(top, os.O_RDONLY)
@@ -106,10 +117,24 @@ def test_nothing_is_deleted_unasked_nor_what_the_patterns_leave_out(copy, tmp_pa
         copy(make(source, {"old": b""}), out)
 
 
-def test_weights_that_would_be_loaded_in_place_of_the_new_ones_are_named(copy, tmp_path):
-    source, told = make(tmp_path / "in", {"model-00001-of-00001.safetensors": b"new"}), []
-    copy(source, make(tmp_path / "out", {"model.safetensors": b"old"}), tell=told.append)
-    assert "also holds model.safetensors" in told[0]
+def test_what_the_patterns_leave_out_stays_even_where_a_file_would_take_its_folders_place(copy, tmp_path):
+    out = make(tmp_path / "out", {"old/x.log": b"mine"})
+    with pytest.raises(CheckpointError, match="holds old/x.log. Move them away.$"):
+        copy(make(tmp_path / "in", {"old": b""}), out, exclude=["*.log"], delete=True)
+    assert contents(out) == {"old/x.log": b"mine"}
+
+
+@pytest.mark.parametrize("new", ["model.safetensors.index.json", "pytorch_model.bin"])
+def test_a_merge_is_refused_if_old_weights_would_be_loaded_in_place_of_the_new(copy, tmp_path, new):
+    source, out = make(tmp_path / "in", {new: b"new"}), make(tmp_path / "out", {"model.safetensors": b"old"})
+    with pytest.raises(CheckpointError, match="model.safetensors would be loaded in place of.*--delete"):
+        copy(source, out)
+    assert contents(out) == {"model.safetensors": b"old"}
+    copy(source, out, exclude=["model.safetensors"])
+    copy(source, out)  # which writes nothing
+    copy(make(source, {new: b"newer"}), out, delete=True)
+    assert contents(out) == {new: b"newer"}
+    copy(make(tmp_path / "better", {"model.safetensors": b"", "adapter_model.bin": b""}), out)
 
 
 def test_only_what_differs_travels_and_unchanged_files_are_not_read(copy, tmp_path, monkeypatch):
@@ -150,7 +175,7 @@ def test_a_tensor_keeps_its_dtype_and_is_found_again_where_it_has_moved(copy, do
 def test_files_that_are_written_during_a_copy_arrive_as_they_were_at_one_moment(donor, joiner, tmp_path, monkeypatch):
     monkeypatch.setattr("p2psync._mirror.sending._RESTLESS_FILE_BYTES", 1000)
     source = make(tmp_path / "in", {"log": b"line\n" * 50_000, "status": b"0" * 10, "gone": b"x"})
-    stop = threading.Event()
+    stop, told = threading.Event(), []
 
     def write():
         with (source / "log").open("ab", 0) as log:
@@ -159,7 +184,7 @@ def test_files_that_are_written_during_a_copy_arrive_as_they_were_at_one_moment(
                 (tmp_path / "next").write_bytes(str(log.tell() // 5 % 10).encode() * 10)
                 (tmp_path / "next").replace(source / "status")
 
-    with offer(donor, str(source)):
+    with offer(donor, str(source), tell=told.append):
         Receiver(joiner, api.Request(peers=[donor.ticket])).ask()
         (source / "gone").unlink()
         (writer := threading.Thread(target=write)).start()
@@ -171,6 +196,7 @@ def test_files_that_are_written_during_a_copy_arrive_as_they_were_at_one_moment(
     got = contents(tmp_path / "out")
     assert got.keys() == {"log", "status"} and len(set(got["status"])) == 1
     assert len(got["log"]) >= 250_000 and (source / "log").read_bytes().startswith(got["log"])
+    assert "Still being written, and taken as far as it has come: log" in told
 
 
 def test_a_senders_failure_reaches_the_receiver(copy, tmp_path):
@@ -203,6 +229,52 @@ def test_following_replaces_one_checkpoint_by_the_next_and_keeps_secrets_in_it(d
         second = save(2)
         assert next(backups).step == 2 and view(tmp_path / "backup") == view(second)
         backups.close()
+
+
+def follow_once(donor, joiner, run, out, *, exclude=(), **options):
+    backups = receive(joiner, [donor.ticket], str(out), follow=True, **options)
+    with offer(donor, str(run), follow=True, exclude=exclude), contextlib.closing(backups):
+        return next(backups)
+
+
+def test_following_with_delete_spares_what_the_patterns_leave_out(donor, joiner, tmp_path):
+    source, out = save_as_trainer(tmp_path / "run", 1), make(tmp_path / "out", {"eval.log": b"mine", "junk": b""})
+    follow_once(donor, joiner, tmp_path / "run", out, exclude=["*.log"], delete=True)
+    assert contents(out) == contents(source) | {"eval.log": b"mine"}
+
+
+def test_following_keeps_a_checkpoint_that_it_finds_in_the_destination(donor, joiner, tmp_path):
+    out, told = save_as_trainer(tmp_path, 9000), []
+    before, source = contents(out), save_as_trainer(tmp_path / "run", 10)
+    follow_once(donor, joiner, tmp_path / "run", make(out, {"notes": b"mine"}), tell=told.append)
+    assert contents(out) == contents(source) | {"notes": b"mine"}
+    [kept] = tmp_path.glob("checkpoint-9000.kept/*")
+    assert contents(kept) == before and str(kept) in told[-1]
+
+
+def test_a_plain_copy_leaves_a_followers_record(copy, donor, joiner, make_node, tmp_path):
+    source = make(save_as_trainer(tmp_path / "run", 1), {"only-1": b""})
+    follow_once(make_node(), joiner, tmp_path / "run", out := tmp_path / "out")
+    assert copy(source, out)["changed"] == 0
+    source = save_as_trainer(tmp_path / "other", 2)
+    follow_once(make_node(), joiner, tmp_path / "other", out)
+    assert contents(out) == contents(source) and os.listdir(tmp_path / "out.kept") == ["1-step-1"]
+
+
+def test_a_link_to_a_folder_of_weights_still_leads_there_without_trust(tmp_path):
+    source = make(tmp_path / "in", {"encoder": None, "sub/encoder_2": "../sub/../encoder", "sub/top": ".."})
+    safetensors.torch.save_file({"w": torch.ones(1)}, source / "encoder/model.safetensors")
+    assert carry(source, tmp_path / "out")["skipped"] == ["sub/top"]
+    assert os.readlink(tmp_path / "out/sub/encoder_2") == "../encoder"
+
+
+def test_a_backup_has_the_weights_behind_a_link_to_another_folder_of_the_run(donor, joiner, tmp_path):
+    make(run := tmp_path / "run", {"vae": None, "checkpoint-1/vae": "../vae"})
+    safetensors.torch.save_file({"w": torch.ones(1)}, run / "vae/model.safetensors")
+    os.utime(run / "vae/model.safetensors", (1, 1))
+    save_as_trainer(run, 1)
+    follow_once(donor, joiner, run, tmp_path / "out")
+    assert contents(tmp_path / "out")["vae/model.safetensors"] == (run / "vae/model.safetensors").read_bytes()
 
 
 @pytest.mark.heavy

@@ -218,3 +218,43 @@ def test_a_pickle_that_is_built_to_hang_its_reader_does_not():
     doubling = b"\x80\x02}K\x00" + b"2\x86" * 200 + b"K\x00s."  # a key of 2**200 numbers
     data = torch_outline.LEGACY + b"." + b"N." * 2 + doubling + b"N."
     assert len(torch_outline.read(HeldFile.in_memory(memoryview(data))).state) == 1
+
+
+@pytest.mark.parametrize("name", ["null", "stdout"])
+def test_a_device_or_a_pipe_is_never_replaced(copy, tmp_path, name):
+    source, dev = make(tmp_path / "in", {"a": b"a"}), make(tmp_path / "dev", {"stdout": "null"})
+    os.mkfifo(dev / "null")
+    for write in (copy, lambda *paths: carry(*paths, force=True)):
+        with pytest.raises(CheckpointError, match="neither a file nor a folder"):
+            write(source / "a", dev / name)
+    assert (dev / name).is_fifo() and sorted(os.listdir(dev)) == ["null", "stdout"]
+
+
+def test_a_file_leaves_the_unfinished_swap_of_a_folder_with_its_stem_alone(copy, tmp_path, monkeypatch):
+    source, out = checkpoint(tmp_path / "new", 2), checkpoint(tmp_path / "model", 1)
+    (tmp_path / ".model.p2psync").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr("p2psync._mirror.merging._Merge._move", refuse)
+        copy(source, out, delete=True)
+    copy(source / "optimizer.pt", tmp_path / "model.pt")
+    with Output(out, merge=True).claimed():
+        pass
+    assert contents(out) == contents(source) and (tmp_path / "model.pt").read_bytes() == b"2" * 9
+
+
+def test_many_new_folders_on_a_bucket_cost_no_more_than_their_number(copy, tmp_path, bucket):
+    def calls(count):
+        def profile(frame, event, _):
+            nonlocal counted
+            counted += event == "c_call" and frame.f_globals["__name__"] == "p2psync._mirror.merging"
+
+        counted, source = 0, make(tmp_path / f"in-{count}", {f"{number}/a": b"" for number in range(count)})
+        sys.setprofile(profile)
+        try:
+            copy(source, tmp_path / f"out-{count}")
+        finally:
+            sys.setprofile(None)
+        assert contents(tmp_path / f"out-{count}") == contents(source)
+        return counted
+
+    assert calls(200) < 5 * calls(50)

@@ -37,7 +37,7 @@ class Completeness:
         self._bad = bad
         self._with_model = {posixpath.dirname(path) for path in good if self._is_model(path)}
         natives = (path for path, found in good.items() if found.kind not in (Kind.CODE, Kind.DATA))
-        self._with_native_model = tuple({posixpath.dirname(path) for path in natives if self._is_model(path)})
+        self._with_native_model = {posixpath.dirname(path) for path in natives if self._is_model(path)}
         self.shards: dict[str, list[str]] = {}
         """For each index that is not a stray."""
         self._code: set[str] = set()
@@ -57,12 +57,13 @@ class Completeness:
                 self._check_deepspeed(path)
             elif name.endswith(".distcp") and not self._is_excluded(index := posixpath.join(directory, ".metadata")):
                 self._require(path, [index], "needs an index", filled=True)
-        for path in self._good:
+        indexed, sets = {shard for shards in self.shards.values() for shard in shards}, {}
+        for path in sorted(self._good.keys() - indexed, reverse=True):
             if (shard := _NUMBERED_SHARD.fullmatch(path)) and self._is_model(path):
-                first = 0 if f"{shard[1]}00000{shard[3]}" in self._good else 1
-                siblings = (f"{shard[1]}{number:05}{shard[3]}" for number in range(first, int(shard[4]) + first))
-                if not any(path in shards for shards in self.shards.values()):
-                    self._require(path, siblings, "belongs with shards")
+                sets[shard[1], shard[3], int(shard[4])] = path
+        for (start, end, count), path in sets.items():
+            first = 0 if f"{start}00000{end}" in self._good else 1
+            self._require(path, (f"{start}{n:05}{end}" for n in range(first, count + first)), "belongs with shards")
         for path, problem in self._bad.items():
             if problem.begun or (path not in self._withheld and self._is_missed(path)):
                 raise self._refusal(path)
@@ -82,7 +83,7 @@ class Completeness:
         return self._good[path].has_tensors and not names.is_training_state(path)
 
     def _has_native_model(self, path: str) -> bool:
-        return path.startswith(self._with_native_model)
+        return _lies_in(path, self._with_native_model)
 
     def _is_missed(self, path: str) -> bool:
         """Whether the checkpoint needs this file, which is a pointer, cannot be read or is not what its name says."""
@@ -91,7 +92,7 @@ class Completeness:
             if names.is_training_state(path):
                 return True
             # A folder with a configuration is a model of its own. One without only holds another form of the weights.
-            above = any(directory.startswith(f"{other}/") or not other for other in self._with_model)
+            above = _lies_in(path, self._with_model)
             is_part = posixpath.join(directory, "config.json") in self._good
             return not (directory in self._with_model or (above and not is_part))
         if names.is_other_weights(path):
@@ -180,6 +181,12 @@ class Completeness:
     def _count_ranks(self, path: str) -> int:
         found = _ZERO_RANKS.search(torch_outline.pickle_of(self._folder.files[path]))
         return int.from_bytes(found[1] or found[2], "little") if found else 0
+
+
+def _lies_in(path: str, folders: Collection[str]) -> bool:
+    """At any depth. The top folder is the empty path."""
+    above = path.split("/")[:-1]
+    return any("/".join(above[:depth]) in folders for depth in range(len(above) + 1))
 
 
 def _local_modules(config: bytes) -> list[str]:

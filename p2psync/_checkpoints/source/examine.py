@@ -63,7 +63,7 @@ def examine(path: str, file: HeldFile) -> Examined:
             raise _cut_short("a pickle", "it breaks off", begun=has_tensors)
         return Examined(kind, has_tensors=has_tensors)
     if names.is_index(path) or path.endswith(("config.json", "trainer_state.json")):
-        _check_json(file)
+        _check_json(file, strictly=names.is_index(path))
     binary = b"\0" in head or bool(re.search(rb"[\xf8-\xff]", head))  # no UTF-8 has those
     return Examined(kind, has_tensors=kind is Kind.DATA and names.is_other_weights(path), is_binary=binary)
 
@@ -73,13 +73,14 @@ def _cut_short(what: str, cause: object, *, begun: bool) -> Unusable:
     return Unusable(problem, begun=begun)
 
 
-def _check_json(file: HeldFile) -> None:
+def _check_json(file: HeldFile, *, strictly: bool) -> None:
     try:
         if file.size <= _MAX_JSON_BYTES:
             json.loads(file.read(0, file.size))
     except (ValueError, RecursionError) as error:
-        # Only one that breaks off is refused: some programs allow comments, say.
-        if not file.read(max(0, file.size - 64), 64).rstrip().endswith((b"}", b"]")) or "Expecting ','" in str(error):
+        # Otherwise only one that breaks off is refused: some programs allow comments, say.
+        has_an_end = file.read(max(0, file.size - 64), 64).rstrip().endswith((b"}", b"]"))
+        if strictly or not has_an_end or "Expecting ','" in str(error):
             raise _cut_short("JSON", error, begun=True) from None
 
 

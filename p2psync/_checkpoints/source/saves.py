@@ -15,6 +15,9 @@ from p2psync._checkpoints.source import naming
 
 # Files whose names do not tie them are taken for one save only if they were written within this time.
 TOGETHER_NS = 60 * 10**9
+SECOND_NS = 10**9
+# No disk that holds checkpoints is slower, so a longer wait for a file was not spent on writing it.
+_SLOWEST_BYTES_PER_S = 10e6
 TRAINER_MARK, ACCELERATE_MARK, DEEPSPEED_MARK = "trainer_state.json", "random_states_0.pkl", "latest"
 # What Trainer and Accelerate write before their mark. A callback may add other files after it.
 _BEFORE_THE_MARK = re.compile(r"(pytorch_model|adapter_model|model|optimizer|scheduler)[^/]*$|global_step|.*_fsdp")
@@ -22,6 +25,8 @@ _BEFORE_THE_MARK = re.compile(r"(pytorch_model|adapter_model|model|optimizer|sch
 _PIPELINE_INDEXES = ("model_index.json", "modules.json")
 # No trainer saves this deep, and the search below recurses.
 _MAX_DEPTH = 32
+# So many of the last numbered saves are given the settings beside them. A data set may have very many of both.
+_WITH_SETTINGS = 64
 
 
 class Stamp(NamedTuple):
@@ -31,6 +36,11 @@ class Stamp(NamedTuple):
 
 
 Listing = Mapping[str, Stamp]
+
+
+def writing_ns(size: int) -> float:
+    """The longest that it can take."""
+    return size / _SLOWEST_BYTES_PER_S * SECOND_NS
 
 
 @dataclass(frozen=True)
@@ -227,11 +237,12 @@ def _loose(base: str, files: Listing, weights: list[str]) -> Iterator[Save]:
     end = max(stamp.modified for path, stamp in groups[-1].items() if naming.holds_weights(path))
     is_simple = bool(shared) or len(usual) <= 1
     near = {path: stamp for path, stamp in plain.items() if is_simple and abs(stamp.modified - end) <= TOGETHER_NS}
-    for group in groups[-1:] if shared else groups:
+    for number, group in enumerate(groups[-1:] if shared else groups, 1):
         own = {path: stamp for path, stamp in group.items() if naming.holds_weights(path)}
         name = min(own, key=lambda path: (naming.is_essential(path), path))
-        beside = near if group is groups[-1] else {}
-        yield Save(base + name, base, base + "#", settings | beside | group | shared, own | shared)
+        is_recent = number > len(groups) - _WITH_SETTINGS
+        beside = settings | near if group is groups[-1] else settings if is_recent else {}
+        yield Save(base + name, base, base + "#", beside | group | shared, own | shared)
     if plain.keys() - near.keys() - shared.keys():
         yield _whole_folder(base, {path: stamp for path, stamp in rest.items() if path not in shared})
 
@@ -241,9 +252,9 @@ def _by_number(files: Listing) -> list[dict[str, Stamp]]:
     weights = [path for path in files if naming.holds_weights(path) and not naming.is_shard(path)]
     counts = {(naming.role(path), naming.numbers(path, glued=True)) for path in weights}
     glued = len({role for role, _ in counts}) < len(counts)
-    by_last = collections.defaultdict(list)
+    by_last, ranks = collections.defaultdict(list), _of_ranks({path: files[path] for path in weights}, glued)
     for path in files:
-        if found := naming.numbers(path, glued=glued):
+        if path not in ranks and (found := naming.numbers(path, glued=glued)):
             by_last[found[-1]].append((path, found))
     groups: dict[tuple[str, ...], dict[str, Stamp]] = collections.defaultdict(dict)
     for members in by_last.values():
@@ -257,3 +268,23 @@ def _by_number(files: Listing) -> list[dict[str, Stamp]]:
         if (times := [stamp.modified for path, stamp in group.items() if naming.holds_weights(path)])
     }
     return [groups[key] for key in sorted(ends, key=lambda key: (ends[key], list(map(float, key))))]
+
+
+def _of_ranks(weights: Listing, glued: bool) -> set[str]:
+    """Such as `model_0.pt` and `model_1.pt`, if they were written at once. A save in place may be half way through."""
+    by_role, found = collections.defaultdict[str, list[str]](list), set[str]()
+    for path in sorted(weights, key=lambda path: weights[path].modified):
+        if not naming.stated_count(path):
+            by_role[naming.role(path)].append(path)
+    for paths in by_role.values():
+        numbers, counting = (
+            [naming.numbers(path, glued=glued) for path in paths],
+            [(str(n),) for n in range(len(paths))],
+        )
+        if len(paths) > 1 and set(numbers) == set(counting):
+            moments = [weights[paths[0]].modified]
+            for size, modified in map(weights.__getitem__, paths):
+                moments += [modified] * (modified - moments[-1] > min(SECOND_NS + writing_ns(size), TOGETHER_NS))
+            if len(moments) == 1 or (len(moments) == 2 and numbers != counting[:2]):
+                found.update(paths)
+    return found

@@ -14,17 +14,16 @@ from p2psync._checkpoints.source import naming
 from p2psync._checkpoints.source.saves import (
     ACCELERATE_MARK,
     DEEPSPEED_MARK,
+    SECOND_NS,
     TOGETHER_NS,
     TRAINER_MARK,
     Listing,
     Save,
     Stamp,
+    writing_ns,
 )
 from p2psync._text import printable
 
-_SECOND = 10**9
-# No disk that holds checkpoints is slower, so a longer wait for a file was not spent on writing it.
-_SLOWEST_BYTES_PER_S = 10e6
 # A model without its optimizer, in half the precision, is still larger than this share of its checkpoint.
 _BY_PRODUCT_SHARE = 0.1
 
@@ -122,7 +121,7 @@ def against_its_marks(save: Save, habit: Habit | None) -> str:
             covered = [path for path in save.parts if naming.is_shard(path) and naming.role(path) == whole]
         else:
             continue
-        grace = _SECOND if mark == TRAINER_MARK else 0  # a callback may save an adapter once more, straight away
+        grace = SECOND_NS if mark == TRAINER_MARK else 0  # a callback may save an adapter once more, straight away
         late = {path for path in covered if files[path].modified > stamp.modified + grace}
         if habit is not None and mark == save.mark and habit.parts.get(mark) == stamp:
             late |= {path for path in covered if habit.parts.get(path, files[path]) != files[path]}
@@ -153,7 +152,7 @@ def _before_a_pause(parts: Listing) -> set[str]:
 
 
 def _is_pause(since: int, file: Stamp) -> bool:
-    return file.modified - since > TOGETHER_NS + file.size / _SLOWEST_BYTES_PER_S * _SECOND
+    return file.modified - since > TOGETHER_NS + writing_ns(file.size)
 
 
 def _against_the_last(save: Save, habit: Habit) -> tuple[str, Habit]:
@@ -222,7 +221,7 @@ def _left_behind(save: Save, habit: Habit) -> set[str]:
     newest = max(stamp.modified for stamp in parts.values())
     if any(stamp.modified == newest and naming.role(path) in closing for path, stamp in parts.items()):
         return set()
-    since = newest - 2 * (end - first) - _SECOND
+    since = newest - 2 * (end - first) - SECOND_NS
     return {path for path, stamp in parts.items() if stamp.modified < since} if parts.keys() & usual else set()
 
 
