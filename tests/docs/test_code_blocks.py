@@ -41,8 +41,11 @@ class Terminals:
         self._ticket = None
         self._running, self._servers = {}, {}
 
+    def _host(self, name):
+        return self._lab.hosts.get(name) or self._lab.host(name)
+
     def run(self, machine, words):
-        host = self._lab.hosts.get(machine) or self._lab.host(machine)
+        host = self._host(machine)
         words, _, redirected = " ".join(words).partition(" > ")
         words = words.replace(EXAMPLE_IP, host.ip).split()
         waits = words[1] in ("serve", "relay") or (words[1] != "doctor" and "--listen" in words)
@@ -88,7 +91,7 @@ class Terminals:
         (saved := folders[0] / "checkpoint-1").mkdir(parents=True, exist_ok=True)
         save_file({"w": torch.ones(1000)}, saved / "model.safetensors")
         command = [str(programs / "p2psync"), *words[1:], "-e", f"ssh -F {self._lab.dir}/ssh_config"]
-        host = self._lab.hosts.get("local") or self._lab.host("local")
+        host = self._host("local")
         process = host.spawn(*command, cwd=self._folder, stdout=subprocess.PIPE, text=True)
         assert process.stdout.readline().startswith("Wrote ") and any(folders[1].rglob("model.safetensors"))
         if "--follow" in words:
@@ -105,11 +108,11 @@ class Terminals:
             SshServer(self._lab.host(host.partition(":")[0]), environment=variables)
         (self._folder / words[-1]).write_text("import torch.distributed as d; d.init_process_group(); d.barrier()")
         command = [str(programs / "p2psync"), "run", "-e", f"ssh -F {self._lab.dir}/ssh_config", *words[2:]]
-        assert self._lab.host("local").spawn(*command, cwd=self._folder).wait(100) == 0
+        assert self._host("local").spawn(*command, cwd=self._folder).wait(100) == 0
 
     def run_program(self, machine, words):
         """Given no ticket, it prints one and serves. Given one, it fetches, and then says at which step it is."""
-        host = self._lab.hosts.get(machine) or self._lab.host(machine)
+        host = self._host(machine)
         arguments = [self._ticket if word == "TICKET" else word for word in words[1:]]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         process = host.spawn(sys.executable, "-u", *arguments, cwd=self._folder, text=True, **pipes)
