@@ -1,8 +1,8 @@
-"""Fine-tune a diffusion model under Lightning, from two homes that are both behind NAT.
+"""Fine-tune a diffusion model under Lightning, from two homes that are both behind NAT, with one open port.
 
-    vps$   p2psync relay --hivemind --listen :7100 --identity relay.json      # prints initial_peers
-    alice$ python examples/hivemind_two_homes.py /ip4/203.0.113.7/tcp/7101/p2p/12D3Koo...
-    bob$   python examples/hivemind_two_homes.py /ip4/203.0.113.7/tcp/7101/p2p/12D3Koo...
+    alice$ p2psync relay --hivemind --port-mapping --identity relay.json     # prints two initial_peers
+    alice$ python examples/hivemind_two_homes.py /ip4/203.0.113.7/tcp/7100/p2p/12D3... /ip4/192.168.1.5/tcp/7100/p2p/...
+    bob$   python examples/hivemind_two_homes.py /ip4/203.0.113.7/tcp/7100/p2p/12D3... /ip4/192.168.1.5/tcp/7100/p2p/...
 
 Whoever comes second takes over the UNet, Adam's state and the EMA, and then both train together. The models are tiny
 and the pictures are noise, so that it runs on a CPU with nothing to download. It needs `diffusers`, `transformers`,
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import time
 from typing import Any
 
@@ -20,7 +21,6 @@ import lightning
 import torch
 from diffusers import AutoencoderKL, DDPMScheduler, UNet2DConditionModel
 from diffusers.training_utils import EMAModel
-from lightning.fabric.utilities import types
 from transformers import CLIPTextConfig, CLIPTextModel
 
 import p2psync.hivemind
@@ -92,16 +92,13 @@ def main() -> None:
     parser.add_argument("initial_peers", nargs="+", help="what `p2psync relay --hivemind` printed")
     parser.add_argument("--epochs", type=int, default=3, help="how many to train, from the first with another peer")
     args = parser.parse_args()
-
-    # lightning-hivemind imports two names that Lightning no longer has.
-    types.LRScheduler = torch.optim.lr_scheduler.LRScheduler
-    types.ReduceLROnPlateau = torch.optim.lr_scheduler.ReduceLROnPlateau
-    from lightning_hivemind.strategy import HivemindStrategy
+    initial_peers = re.findall(r"/[\w./:-]+", " ".join(args.initial_peers))  # also pasted with its brackets
 
     model = Diffusion(args.epochs)
     p2psync.hivemind.install(behind_nat=True, extra_state={"ema": model.ema})
+    from lightning_hivemind.strategy import HivemindStrategy
 
-    strategy = HivemindStrategy(target_batch_size=32 * BATCH, batch_size=BATCH, initial_peers=args.initial_peers)
+    strategy = HivemindStrategy(target_batch_size=32 * BATCH, batch_size=BATCH, initial_peers=initial_peers)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     pictures = torch.utils.data.TensorDataset(torch.randn(1000, 3, 8, 8), torch.randint(WORDS, (1000, 8)))
     trainer = lightning.Trainer(strategy=strategy, accelerator="cpu", max_epochs=-1, **quiet)

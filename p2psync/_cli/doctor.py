@@ -14,7 +14,7 @@ import trio
 from p2psync._cli.console import checking_options
 from p2psync._errors import NotAuthorizedError
 from p2psync._net.connection import DIRECT, PUNCHED, RELAYED, REVERSED
-from p2psync._net.dial.diagnosis import HIVEMIND_REMEDY
+from p2psync._net.dial.diagnosis import HIVEMIND_REMEDY, OPEN_PORT_REMEDY
 from p2psync._net.doctor import Finding, examine
 from p2psync._net.interfaces import own_addresses
 from p2psync._net.lane import Lane
@@ -35,7 +35,8 @@ def run(peer: Ticket | None, options: NodeOptions, *, as_json: bool) -> bool:
     options = {**options, "stall_timeout": _TIMEOUT_S}
     with checking_options():
         settings = Settings(**options)
-    findings = [*check_network(settings, peer), *check_hivemind(), *check_cuda()]
+    findings = check_network(settings, peer)
+    findings += [*check_hivemind(findings), *check_cuda()]
     relays = [finding.status for finding in findings if finding.check == "relay"]
     reached = any(finding.check in _PATHS and finding.status == "yes" for finding in findings)
     ok = set(relays) != {"no"} and (peer is None or reached)
@@ -60,14 +61,16 @@ def check_network(settings: Settings, peer: Ticket | None) -> list[Finding]:
         return portal.call(lambda _: examine(network, peer, has_key=settings.key is not None))
 
 
-def check_hivemind() -> list[Finding]:
+def check_hivemind(network: list[Finding]) -> list[Finding]:
     """Nothing where hivemind is not installed."""
     if importlib.util.find_spec("hivemind") is None:
         return []
     if any(address.ip and address.ip.is_global for address in own_addresses(0)):
         return [Finding("hivemind", "yes", "This host has a public address, so it can run `p2psync relay --hivemind`.")]
+    if any(finding.check in ("port mapping", "reachable") and finding.status == "yes" for finding in network):
+        return [Finding("hivemind", "yes", "A port leads here. Give `p2psync relay --hivemind` the same options.")]
     detail = "This host has no public address. By default, peers elsewhere fail to reach it with 'routing: not found'."
-    return [Finding("hivemind", "no", detail, HIVEMIND_REMEDY)]
+    return [Finding("hivemind", "no", detail, f"{HIVEMIND_REMEDY} {OPEN_PORT_REMEDY}")]
 
 
 def check_cuda() -> list[Finding]:

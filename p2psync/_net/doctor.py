@@ -173,7 +173,7 @@ async def _reachability(
         node = peer.public_key
     else:
         node = public_key(network.static)
-        addresses = [*where.announced, *([where.mapped] if where.mapped else [])] or [Address(outside, where.port)]
+        addresses = where.outside or [Address(outside, where.port)]
     return await _all([functools.partial(_probe, relays, address, outside, node) for address in addresses])
 
 

@@ -10,6 +10,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -32,6 +33,14 @@ _ACCEPT_PAUSE_S = 0.1
 
 Preface = Callable[[socket.socket], Awaitable[str | None]]
 """Reads what precedes the handshake on a tunnel. Returns whose it is, or None if no handshake follows."""
+
+
+class OtherProtocol(NamedTuple):
+    """One that shares the port. Its dialler speaks first."""
+
+    first_byte: bytes
+    serve: Callable[[socket.socket, str], Awaitable[None]]
+    """Is given a connection of which nothing has been read, and the host that it comes from."""
 
 
 def bind(address: Address) -> socket.socket:
@@ -100,7 +109,13 @@ class _Stranger:
 class Listener:
     """Authenticates connections, which costs no thread, and hands each one to `serve`."""
 
-    def __init__(self, respond: Callable[[], Script[Session]], serve: Callable[[Connection], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        respond: Callable[[], Script[Session]],
+        serve: Callable[[Connection], Awaitable[None]],
+        other: OtherProtocol | None = None,
+    ) -> None:
+        self._other = other
         self._respond = respond
         self._serve = serve
         self._strangers: list[_Stranger] = []
@@ -129,8 +144,11 @@ class Listener:
         try:
             sock.setblocking(False)
             handshake = Handshake(sock)
-            if session := await self._authenticate(handshake, host, preface):
-                await self._serve(Connection(sock, session, path, handshake.round_trip))
+            outcome = await self._authenticate(handshake, host, preface)
+            if isinstance(outcome, OtherProtocol):
+                await outcome.serve(sock, host)
+            elif outcome:
+                await self._serve(Connection(sock, outcome, path, handshake.round_trip))
         except (*LANE_FAULTS, Foreign, Refused, WrongRole, SyncError) as error:
             logger.debug("dropped a connection from %s: %s", host, type(error).__name__)
         except Exception:  # one connection must not take down the node, nor the training run around it
@@ -139,7 +157,9 @@ class Listener:
             shut_down(sock)
             sock.close()
 
-    async def _authenticate(self, handshake: Handshake, host: str, preface: Preface | None) -> Session | None:
+    async def _authenticate(
+        self, handshake: Handshake, host: str, preface: Preface | None
+    ) -> Session | OtherProtocol | None:
         if len(self._strangers) >= MAX_UNAUTHENTICATED:
             self._evict()
         stranger = _Stranger(host, handshake, trio.move_on_after(HANDSHAKE_TIMEOUT_S))
@@ -150,6 +170,10 @@ class Listener:
                     if (owner := await preface(handshake.sock)) is None:
                         return None
                     stranger.host = owner
+                if self._other is not None:
+                    await trio.lowlevel.wait_readable(handshake.sock)
+                    if handshake.sock.recv(1, socket.MSG_PEEK) == self._other.first_byte:
+                        return self._other
                 return await handshake.run(self._respond())
             return None
         finally:

@@ -35,9 +35,14 @@ class LocalAddresses:
         self.host = None if chose_loopback else host_id()
 
     @property
+    def outside(self) -> list[Address]:
+        """Those that lead here from beyond a NAT."""
+        return list(dict.fromkeys([*self.announced, *([self.mapped] if self.mapped else [])]))
+
+    @property
     def addresses(self) -> tuple[Address, ...]:
         """What goes in a ticket."""
-        outside = [*self.announced, *([self.mapped] if self.mapped else [])]
+        outside = self.outside
         ordered = [*self._own[:1], *outside, *self._own[1:]] if self.host else [*outside, *self._own]
         return tuple(dict.fromkeys(ordered))[:MAX_ADDRESSES]
 

@@ -17,12 +17,11 @@ from p2psync._net.control.standing_link import StandingLink
 from p2psync._net.dial.initiator import OpenSocket
 from p2psync._net.dial.paths import PathDialer
 from p2psync._net.dial.routes import Routes
-from p2psync._net.interfaces import BOOT_ID
 from p2psync._net.keyring import Keyring
 from p2psync._net.lane import Lane
 from p2psync._net.listener import Listener, Preface, bind_with_identity
 from p2psync._net.local_addresses import LocalAddresses
-from p2psync._net.nat.port_mapping import MappingKeeper
+from p2psync._net.nat.port_mapping import MappingKeeper, lasting_secret
 from p2psync._net.relay.client import RelayClient
 from p2psync._net.relay.registration import Registration
 from p2psync._net.sockets import shut_down
@@ -50,8 +49,7 @@ class Network:
         self.spawn, self.admit, self.carriers = context.spawn, context.admit, context.carriers
         self.inbound = InboundLinks(context)
         self.registrations = [self._registration_at(relay) for relay in context.relays]
-        # Either secret outlasts a process that is killed.
-        lasting = BOOT_ID.encode() if BOOT_ID and not settings.identity else self.static.private_bytes_raw()
+        lasting = lasting_secret(self.static, settings.identity)
         self.mapping = MappingKeeper(self.local, lasting) if settings.port_mapping else None
         self._started = trio.Event()
         self._connections: dict[bytes, StandingLink] = {}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.hivemind.homes import PAIR
 from tests.hivemind.process import PeerProcess
-from tests.lab.conftest import internet, lab, lab_is_available  # noqa: F401
+from tests.lab.conftest import internet, lab, lab_is_available, miniupnpd  # noqa: F401
 
 collect_ignore_glob = [] if importlib.util.find_spec("hivemind") else ["test_*.py"]
 

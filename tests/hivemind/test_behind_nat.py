@@ -1,13 +1,17 @@
 """`p2psync relay --hivemind` and `install(behind_nat=True)`, behind the kernel's NAT."""
 
+import asyncio
 import json
 import logging
 import subprocess
 import sys
 
+import hivemind
 import pytest
+from hivemind.p2p import P2P, P2PDaemonError
 
-from tests.hivemind.homes import average_together, path_of_load, start_public_host
+from p2psync.hivemind._libp2p import circuits
+from tests.hivemind.homes import PAIR, average_together, path_of_load, start_public_host
 from tests.hivemind.peer import Peer
 from tests.lab.sites import bytes_sent
 
@@ -38,6 +42,47 @@ def test_each_pair_of_nats_gets_its_best_path_from_the_first_byte_and_a_relay_is
         assert [donor.id() in line for line in warnings] == [True] * (load == "relayed")
         assert (bytes_sent(public) - before > 2e6) == (load == "relayed")
         donor.close(), joiner.close()
+
+
+def test_one_port_forwarded_by_hand_serves_both_homes_and_is_no_detour(internet, make_peer):
+    alice, bob = internet.site("cone", ports={41234: 7100}), internet.site("cone")
+    initial_peers = start_public_host(alice, "--announce", f"{alice.public_ip}:41234")[1]["initial_peers"]
+    pair = [make_peer(initial_peers, host=home, behind_nat=True) for home in (alice, bob)]
+    for seed, peer in enumerate(pair):
+        peer.build("plain", "run", seed=seed, shapes=[(1000, 1000)], **PAIR)
+    for donor, joiner in (pair, pair[::-1]):
+        joiner.await_donors(1)
+        assert path_of_load(donor, joiner) == "relayed"
+    assert paths_of_round(*pair) == {"relayed"}
+    assert not any(ON_RELAY in peer.log("WARNING") for peer in pair)
+
+    # More peers than the daemon lets one address reserve circuits for, as after restarts of a trainer.
+    assert pair[1].run(reserve_often, initial_peers, 9)
+    alice.routers[0].nft("flush chain inet filter prerouting")
+    assert "none of the initial_peers answered" in pair[1].run(error_of_a_new_dht, initial_peers)
+
+
+def reserve_often(peer, initial_peers, count):
+    async def reserve_all():
+        for _ in range(count):
+            p2p = await P2P.create(initial_peers[:1], dht_mode="client", nat_port_map=False)
+            await circuits.reserve(p2p, circuits.peer_in(initial_peers[0]))
+            await p2p.shutdown()
+        return True
+
+    return asyncio.run(reserve_all())
+
+
+def error_of_a_new_dht(peer, initial_peers):
+    with pytest.raises(P2PDaemonError) as caught:
+        hivemind.DHT(start=True, initial_peers=initial_peers, startup_timeout=2)
+    return str(caught.value)
+
+
+def test_peers_that_decline_the_relay_still_learn_their_address_and_punch(internet, make_pair):
+    initial_peers = start_public_host(internet.site(link=None))[1]["initial_peers"]
+    donor, joiner = make_pair(initial_peers, (["cone"], ["cone"]), node_options={"relay": None})
+    assert path_of_load(donor, joiner) == "punched"
 
 
 def test_with_a_stock_bootstrap_peers_learn_their_address_and_punch(internet, make_peer, make_pair):

@@ -22,13 +22,9 @@ pytestmark = [
 
 
 def make_strategy(peer, initial_peers):
-    from lightning.fabric.utilities import types
-
-    types.LRScheduler = torch.optim.lr_scheduler.LRScheduler
-    types.ReduceLROnPlateau = torch.optim.lr_scheduler.ReduceLROnPlateau
+    p2psync.hivemind.install()
     from lightning_hivemind.strategy import HivemindStrategy
 
-    p2psync.hivemind.install()
     peer.strategy = HivemindStrategy(
         target_batch_size=160,
         matchmaking_time=1.5,

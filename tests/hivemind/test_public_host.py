@@ -35,7 +35,7 @@ def reaches(peer, other):
 def test_a_public_host_that_was_killed_comes_back_the_same_and_peers_return_to_it(internet, make_pair, tmp_path):
     public, identity = internet.site(link=None), ("--identity", str(tmp_path / "relay.json"))
     process, printed = start_public_host(public, *identity)
-    assert [address.partition("/p2p/")[0] for address in printed["initial_peers"]] == [f"/ip4/{public.ip}/tcp/7101"]
+    assert [address.partition("/p2p/")[0] for address in printed["initial_peers"]] == [f"/ip4/{public.ip}/tcp/7100"]
     donor, joiner = make_pair(printed["initial_peers"], (["cone"], ["cone"]))
     assert joiner.is_left_to_close(printed["initial_peers"][0].rpartition("/")[2], RELAY_PROTOCOL, of_relay=True)
     process.kill()

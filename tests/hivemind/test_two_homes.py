@@ -1,8 +1,9 @@
-"""The example of a diffusion model under Lightning, with both peers behind NAT."""
+"""The example of a diffusion model under Lightning, with both peers behind NAT and no third machine."""
 
 import importlib.util
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 from netlab import Link
 from tests.hivemind.homes import start_public_host
-from tests.lab.sites import bytes_sent
+from tests.lab.test_port_mapping import forwards
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,10 +54,15 @@ main()
 """
 
 
-def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(internet):
-    public = internet.site(link=None)
-    homes = [internet.site("cone", link=Link(up_mbit=100, down_mbit=100, delay_ms=10)) for _ in range(2)]
-    arguments = ["--epochs", "2", *start_public_host(public)[1]["initial_peers"]]
+def test_one_mapped_port_lets_the_second_home_join_with_the_ema_and_both_train(internet, miniupnpd):
+    link = Link(up_mbit=100, down_mbit=100, delay_ms=10)
+    homes = [internet.site("cone", upnp=True, link=link), internet.site("symmetric", link=link)]
+    relay, printed = start_public_host(homes[0], "--port-mapping")
+    outside, inside = (address.partition("/p2p/")[0] for address in printed["initial_peers"])
+    assert (outside, inside) == (f"/ip4/{homes[0].public_ip}/tcp/7100", f"/ip4/{homes[0].ip}/tcp/7100")
+    with homes[0].entered(), pytest.raises(OSError):  # this router has no hairpin
+        socket.create_connection((homes[0].public_ip, 7100), 1)
+    arguments = ["--epochs", "2", *printed["initial_peers"]]
     options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}, "stdout": subprocess.PIPE, "text": True}
     first = homes[0].spawn(sys.executable, "-c", WAITING, *arguments, **options)
     assert first.stdout.readline() == "epoch 1, EMA step 1\n"
@@ -64,9 +70,10 @@ def test_the_second_home_joins_with_the_ema_and_both_train_on_direct_lanes(inter
     said = [process.communicate()[0] for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0)
 
-    assert re.match(r"loaded epoch [1-9]\d* and EMA step [1-9]\d* in [\d.]+ s \(punched\)", said[1]), said
-    rounds = [re.findall(r"epoch (\d+), EMA step (\d+), averaged 100% in [\d.]+ s \(punched\)", text) for text in said]
+    assert re.match(r"loaded epoch [1-9]\d* and EMA step [1-9]\d* in [\d.]+ s \(relayed\)", said[1]), said
+    rounds = [re.findall(r"epoch (\d+), EMA step (\d+), averaged 100% in [\d.]+ s \(relayed\)", text) for text in said]
     # If hivemind finds no group for the second epoch, each ends that one alone.
     assert rounds[0] and rounds[0] == rounds[1], said
     assert [text.splitlines()[-1].split(",")[0] for text in said] == [f"epoch {int(rounds[0][0][0]) + 1}"] * 2, said
-    assert bytes_sent(public) < 0.1 * sum(map(bytes_sent, homes))
+    relay.terminate()
+    assert relay.wait() == 0 and forwards(homes[0]) == 0

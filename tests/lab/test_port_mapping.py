@@ -139,3 +139,20 @@ def test_a_program_that_never_closes_its_node_leaves_no_mapping(internet):
     program = "import p2psync; print(p2psync.Node(listen=':7000', port_mapping=True).addresses)"
     assert f"{home.public_ip}:7000" in home.run(sys.executable, "-c", program)
     assert forwards(home) == 0
+
+
+@pytest.mark.parametrize(
+    ("nat", "upnp", "cause"), [(["cone"], False, "PCP: "), (["cone", "cone"], True, "")], ids=["no UPnP", "carrier"]
+)
+def test_a_relay_that_can_open_no_port_prints_no_ticket_and_names_the_remedy(internet, nat, upnp, cause):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    relay = internet.site(*nat, upnp=upnp).spawn(sys.executable, "-m", "p2psync", "relay", "--port-mapping", **pipes)
+    printed, said = relay.communicate(timeout=60)
+    assert (relay.returncode, printed) == (1, "") and "keeps trying" not in said
+    assert f"no port could be opened to the internet: {cause}" in said and "If neither can" in said
+
+
+def test_a_relay_without_a_public_address_says_so(internet):
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    relay = internet.site("cone").spawn(sys.executable, "-m", "p2psync", "relay", "--listen", "7100", **pipes)
+    assert "Relaying at" in relay.stderr.readline() and "knows no public address" in relay.stderr.readline()

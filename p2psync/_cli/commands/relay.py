@@ -5,13 +5,15 @@ from typing import Annotated
 from typer import Option
 
 from p2psync._cli.arguments import parse_rate
-from p2psync._cli.commands.flags import Announce, Identity, Json, Listen, UploadLimit
+from p2psync._cli.commands.flags import Announce, Identity, Json, Listen, PortMapping, UploadLimit
 from p2psync._net.relay.limits import Limits
+from p2psync._options import NodeOptions
 
 
 def relay(
     listen: Listen = None,
     announce: Announce = None,
+    port_mapping: PortMapping = False,
     identity: Identity = None,
     max_peers: Annotated[int, Option(metavar="N", min=1, help="How many nodes may register.")] = Limits.peers,
     max_connections: Annotated[
@@ -19,7 +21,7 @@ def relay(
     ] = Limits.connections,
     upload_limit: UploadLimit = None,
     hivemind: Annotated[
-        bool, Option("--hivemind", help="Also be a hivemind run's bootstrap peer, on the next port.")
+        bool, Option("--hivemind", help="Also be a hivemind run's bootstrap peer, on the same port.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -30,11 +32,5 @@ def relay(
     limits = Limits(max_peers, max_connections, parse_rate(upload_limit))
     from p2psync._cli.relay import run
 
-    run(
-        listen=listen or "",
-        announce=announce,
-        identity=identity,
-        limits=limits,
-        hivemind=hivemind,
-        as_json=as_json,
-    )
+    options: NodeOptions = {"listen": listen or "", "announce": announce, "port_mapping": port_mapping}
+    run({**options, "identity": identity}, limits, hivemind=hivemind, as_json=as_json)

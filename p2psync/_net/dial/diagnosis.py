@@ -14,9 +14,14 @@ from p2psync._net.sockets import Handshake
 from p2psync._text import printable
 from p2psync._wire.address import Address
 
+OPEN_PORT_REMEDY = (
+    "Forward a TCP port to this machine by hand, and pass --listen PORT --announce PUBLIC_ADDRESS. Or turn on UPnP in "
+    "the router, and pass --port-mapping. If this site can open no port, as behind carrier-grade NAT, run the relay at "
+    "the other one. If neither can, run it on a third machine that can, such as the smallest rented server."
+)
 HIVEMIND_REMEDY = (
-    "Peers behind NAT need a public host to meet at: run `p2psync relay --hivemind` there, give every peer the "
-    "initial_peers that it prints, and call p2psync.hivemind.install(behind_nat=True) before the DHT is made."
+    "Peers behind NAT need one open port, in any home or on a server: run `p2psync relay --hivemind` there, give every "
+    "peer the initial_peers that it prints, and call p2psync.hivemind.install(behind_nat=True) before the DHT is made."
 )
 _RIGHT_PORT = "Use the port that the peer listens on, or the public port that maps to it."
 # An alert or a handshake record, then the major version.

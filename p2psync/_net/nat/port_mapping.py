@@ -8,10 +8,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import trio
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync._errors import LimitExceededError, out_of_threads
+from p2psync._net.interfaces import BOOT_ID
 from p2psync._net.local_addresses import LocalAddresses
 from p2psync._net.nat.mapping import Mapper, MappingError
 from p2psync._net.nat.pcp import NatPmp, Pcp
@@ -34,6 +37,11 @@ _REMOVAL_S = 3.0
 CARRIER_SPACE = ipaddress.ip_network("100.64.0.0/10")
 
 REMEDY = "Turn on UPnP or NAT-PMP in the router, or forward the port by hand. Behind carrier-grade NAT, use a relay."
+
+
+def lasting_secret(static: X25519PrivateKey, identity: Path | None) -> bytes:
+    """Either one outlasts a process that is killed."""
+    return BOOT_ID.encode() if BOOT_ID and not identity else static.private_bytes_raw()
 
 
 class MappingKeeper:

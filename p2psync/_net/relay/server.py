@@ -19,8 +19,9 @@ from p2psync._net.control.rpc_channel import ChannelLost, Reply, RpcChannel, ref
 from p2psync._net.dial.dialer import KeyRefusedError
 from p2psync._net.dial.direct import Direct
 from p2psync._net.dial.initiator import Call, Initiator
-from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, Listener, bind_with_identity
+from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, Listener, OtherProtocol, bind_with_identity
 from p2psync._net.local_addresses import LocalAddresses
+from p2psync._net.nat.port_mapping import MappingKeeper, lasting_secret
 from p2psync._net.relay.limits import Limits
 from p2psync._net.relay.pipe import forward
 from p2psync._net.throttle import Throttle
@@ -58,8 +59,10 @@ def _counted(counter: collections.Counter[bytes], key: bytes) -> Iterator[None]:
 
 
 class Relay:
-    def __init__(self, listen: Address, announce: Sequence[Address], identity: Path | None, limits: Limits) -> None:
-        """Binds the port. Blocks, briefly."""
+    def __init__(
+        self, listen: Address, announce: Sequence[Address], identity: Path | None, limits: Limits, *, maps: bool = False
+    ) -> None:
+        """Binds the port. Blocks, briefly. The caller runs `mapping`, which `maps` asks for."""
         sock, keys = bind_with_identity(listen, identity)
         assert sock is not None
         self._socket = sock
@@ -73,17 +76,30 @@ class Relay:
         self._pipes: collections.Counter[bytes] = collections.Counter()  # by the caller
         self._undecided: collections.Counter[bytes] = collections.Counter()
         self._probes = trio.CapacityLimiter(_MAX_PROBES)
-        where = LocalAddresses(sock, announce)
-        self.port = where.port
-        self.ticket = Ticket(where.addresses, public_key(self._static), self._secret, where.host, is_relay=True)
+        self.local = LocalAddresses(sock, announce)
+        self.mapping = MappingKeeper(self.local, lasting_secret(keys.static, identity)) if maps else None
+
+    @property
+    def ticket(self) -> Ticket:
+        return Ticket(self.local.addresses, public_key(self._static), self._secret, self.local.host, is_relay=True)
 
     def derive_key(self, purpose: str) -> bytes:
         """A secret that lasts as long as the relay's identity, and that its ticket does not reveal."""
         return blake3(self._static.private_bytes_raw(), derive_key_context=purpose).digest()
 
-    async def run(self) -> None:
-        """Until cancelled."""
-        listener = Listener(lambda: handshake.respond(self._static, self._find_key, handshake.RELAY), self._serve)
+    async def run(self, other: OtherProtocol | None = None) -> None:
+        """Until cancelled. The connections of an `other` protocol count as forwarded ones."""
+
+        async def counted(sock: socket.socket, host: str) -> None:
+            assert other is not None
+            with self._slot(host.encode()):
+                await other.serve(sock, host)
+
+        listener = Listener(
+            lambda: handshake.respond(self._static, self._find_key, handshake.RELAY),
+            self._serve,
+            other and other._replace(serve=counted),
+        )
         with self._socket:
             await listener.accept_forever(self._socket)
 

@@ -1,65 +1,92 @@
-"""The hivemind half of `p2psync relay --hivemind`: a DHT's first peer, which tells the others of the relay."""
+"""The hivemind half of `p2psync relay --hivemind`: a DHT's first peer, which tells the others of the relay.
+
+Its daemon listens on loopback. The relay passes it the connections that speak libp2p, so one open port serves both.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import ipaddress
 import os
+import random
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hivemind.dht import DHTNode
 from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p.p2p_daemon import Multiaddr
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.proto import crypto_pb2
 
 from p2psync._errors import SyncError
-from p2psync._net.interfaces import reachable_at
-from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, bind
-from p2psync._net.nat.providers import forwarded_addresses
+from p2psync._net.listener import HANDSHAKE_TIMEOUT_S, OtherProtocol, bind
 from p2psync._net.relay.limits import Limits
+from p2psync._net.relay.pipe import forward
 from p2psync._net.relay.server import Relay
+from p2psync._net.sockets import connected
 from p2psync._wire.address import Address
 from p2psync.hivemind._libp2p import introduction
 from p2psync.hivemind._libp2p.circuits import reserve
+from p2psync.hivemind._libp2p.discovery import SEEN_PROTOCOL, seen_answer
 
 # The daemon's defaults end a circuit after 30 minutes or 4 GiB, and give each direction 16 MiB. It has no "unlimited".
 _CIRCUITS = {"relayTimeLimit": f"{10 * 365 * 24}h", "relayDataLimit": 1 << 62, "relayBufferSize": 128 << 10}
 # A daemon that is slow to start is still better than none.
 _STARTUP_S = 60.0
 _STARTS = 8
+# The length of "/multistream/1.0.0\n", with which libp2p opens every connection.
+_LIBP2P = b"\x13"
+_LOOPBACK = ipaddress.IPv4Network("127.0.0.0/8")
 
 
 class Bootstrap(NamedTuple):
     initial_peers: list[str]
     ended: threading.Event
     """Set once the daemon is gone, for whatever reason."""
+    libp2p: OtherProtocol
+
+
+class _Entrance:
+    """Passes connections on to the daemon."""
+
+    def __init__(self) -> None:
+        with bind(Address("127.0.0.1", 0)) as sock:
+            self.daemon = Address(*sock.getsockname())
+        self.origins: dict[str, Address] = {}
+        """Where each connection comes from, by the host that the daemon sees."""
+
+    async def serve(self, sock: socket.socket, host: str) -> None:
+        # The daemon allows an IP address eight reservations in half an hour, so each connection gets its own.
+        source = str(_LOOPBACK[random.randrange(2, _LOOPBACK.num_addresses - 1)])
+        self.origins[source] = Address(host, 0).unmapped()
+        try:
+            with socket.socket() as inward:
+                inward.setblocking(False)
+                inward.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                inward.bind((source, 0))
+                inward.connect_ex(self.daemon)
+                await forward(sock, await connected(inward), None)
+        finally:
+            self.origins.pop(source, None)
 
 
 @contextlib.contextmanager
-def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], limits: Limits) -> Iterator[Bootstrap]:
-    """Run on the port after the relay's."""
-    with _next_port(listen, relay.port) as sock:
-        bound, own = Address(*sock.getsockname()[:2]), reachable_at(sock)
-    outside = [a._replace(port=(a.port or relay.port) + 1) for a in announce] + forwarded_addresses(
-        os.environ, bound.port
-    )
-    shown = [address for address in own if not address.is_loopback]
-    shown = outside or [address for address in shown if address.ip and address.ip.is_global] or shown or own
-    hosts = [bound._replace(host="0.0.0.0"), bound] if bound.host == "::" else [bound]
-    options = {"host_maddrs": list(map(_multiaddr, hosts)), "announce_maddrs": list(map(_multiaddr, shown))}
+def bootstrapping(relay: Relay, limits: Limits) -> Iterator[Bootstrap]:
+    entrance = _Entrance()
+    options = {"host_maddrs": [_multiaddr(entrance.daemon)], "announce_maddrs": list(map(_multiaddr, _shown(relay)))}
     started: Future[str] = Future()
     stop: Future[None] = Future()
     ended = threading.Event()
 
     async def serve() -> None:
         try:
-            node = await _start(relay, limits, options, _multiaddr(own[0]))
+            node = await _start(relay, limits, options, entrance)
         except BaseException as error:
             return started.set_exception(error)
         started.set_result(str(node.peer_id))
@@ -72,27 +99,25 @@ def bootstrapping(relay: Relay, listen: Address, announce: Sequence[Address], li
     thread = threading.Thread(target=lambda: asyncio.run(serve()), name="p2psync bootstrap", daemon=True)
     thread.start()
     try:
-        yield Bootstrap([f"{multiaddr}/p2p/{started.result()}" for multiaddr in options["announce_maddrs"]], ended)
+        initial_peers = [f"{multiaddr}/p2p/{started.result()}" for multiaddr in options["announce_maddrs"]]
+        yield Bootstrap(initial_peers, ended, OtherProtocol(_LIBP2P, entrance.serve))
     finally:
         stop.set_result(None)
         thread.join()
 
 
-def _next_port(listen: Address, port: int) -> socket.socket:
-    """The daemon would share a port that another daemon holds, so it is tried here first."""
-    try:
-        return bind(listen._replace(port=port % 65535 + 1))
-    except SyncError as error:
-        if listen.port:
-            raise SyncError(f"--hivemind also needs the port after that of --listen, and {error}") from None
-        return bind(listen)
+def _shown(relay: Relay) -> list[Address]:
+    """The outside addresses, and then this machine's own: many routers let nobody inside use the outside one."""
+    outside = relay.local.outside
+    own = [address for address in relay.local.addresses if address not in outside]
+    return [*outside, *([address for address in own if not address.is_loopback] or own)]
 
 
 def _multiaddr(address: Address) -> str:
     return f"/{f'ip{address.ip.version}' if address.ip else 'dns'}/{address.host}/tcp/{address.port}"
 
 
-async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: str) -> DHTNode:
+async def _start(relay: Relay, limits: Limits, options: dict[str, Any], entrance: _Entrance) -> DHTNode:
     class Unlimited(P2P):
         @staticmethod
         def _make_process_args(*args: Any, **flags: Any) -> Any:
@@ -100,10 +125,12 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
             return P2P._make_process_args(*args, **flags, **_CIRCUITS, **counts)
 
     async def offer_relay(_: object, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            writer.write(introduction.ticket_answer(relay.ticket))
-            until_the_opener_closes = reader.readexactly(introduction.MAX_MESSAGE)
-            await asyncio.wait_for(until_the_opener_closes, HANDSHAKE_TIMEOUT_S)
+        await _answer(introduction.ticket_answer(relay.ticket), reader, writer)
+
+    async def tell_origin(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        seen = introduction.ip_in(str(info.addr))
+        origin = entrance.origins.get(seen.host) if seen else None
+        await _answer(seen_answer(Multiaddr(_multiaddr(origin)).to_bytes() if origin else b""), reader, writer)
 
     # The PeerID is in initial_peers, so it comes from the relay's own key, and lasts as long.
     key = Ed25519PrivateKey.from_private_bytes(relay.derive_key("p2psync 1 libp2p identity"))
@@ -120,7 +147,7 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
                 p2p = await Unlimited.create(
                     identity_path=f"/proc/{os.getpid()}/fd/{file.fileno()}", **fixed, **options
                 )
-                if await _circuit_limit(p2p, local) == _CIRCUITS["relayDataLimit"]:
+                if await _circuit_limit(p2p, _multiaddr(entrance.daemon)) == _CIRCUITS["relayDataLimit"]:
                     break
                 await p2p.shutdown()
             else:
@@ -130,7 +157,15 @@ async def _start(relay: Relay, limits: Limits, options: dict[str, Any], local: s
         except (P2PDaemonError, ControlFailure, OSError) as error:
             raise SyncError(f"hivemind's daemon did not start: {error}") from None
     await p2p.add_binary_stream_handler(introduction.RELAY_PROTOCOL, offer_relay)
+    await p2p.add_binary_stream_handler(SEEN_PROTOCOL, tell_origin)
     return await DHTNode.create(p2p=p2p)
+
+
+async def _answer(answer: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+        writer.write(answer)
+        until_the_opener_closes = reader.readexactly(introduction.MAX_MESSAGE)
+        await asyncio.wait_for(until_the_opener_closes, HANDSHAKE_TIMEOUT_S)
 
 
 async def _circuit_limit(p2p: P2P, multiaddr: str) -> float:

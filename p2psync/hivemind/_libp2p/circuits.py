@@ -11,12 +11,13 @@ import asyncio
 import contextlib
 import inspect
 import math
+import re
 import socket
 from collections.abc import Sequence
 from typing import Any
 
 from hivemind.dht import DHTNode
-from hivemind.p2p import P2P, PeerID
+from hivemind.p2p import P2P, P2PDaemonError, PeerID
 
 from p2psync._backoff import Backoff
 from p2psync._net.dial.diagnosis import HIVEMIND_REMEDY as REMEDY
@@ -35,6 +36,10 @@ RENEW_S = 10.0
 _ANSWER_S = 5.0
 _MAX_RELAYS = 4
 _FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_INET6}
+_NO_ANSWER = (
+    "Check that `p2psync relay --hivemind` runs, that its port is forwarded, and that this is the whole list that it "
+    "printed. If its home cannot open a port, run it in this one. If neither can, run it on a rented server."
+)
 
 _stock_create = DHTNode.create.__func__
 _DHT_OPTIONS = inspect.signature(_stock_create).parameters
@@ -61,7 +66,12 @@ async def _create(cls: type[DHTNode], *args: Any, **options: Any) -> DHTNode:
         return await _stock_create(cls, **options)
     # The reservations come before the DHT is joined. A peer that dialled sooner would not try again for seconds.
     for_daemon = {name: options.pop(name) for name in list(options) if name not in _DHT_OPTIONS}
-    p2p = await P2P.create(initial_peers=options["initial_peers"], **for_daemon)
+    try:
+        p2p = await P2P.create(initial_peers=options["initial_peers"], **for_daemon)
+    except P2PDaemonError as error:
+        if not re.search("bootstrap peers|failed to start in", str(error)):
+            raise
+        raise P2PDaemonError(f"none of the initial_peers answered ({error}). {_NO_ANSWER}") from None
     tried = [asyncio.Event() for _ in peers]
     # It holds the tasks, since the loop's references to them are weak.
     p2p.reservations = [asyncio.create_task(_keep_reserved(p2p, *pair)) for pair in zip(peers, tried, strict=True)]
@@ -88,6 +98,13 @@ def _behind(relays: Sequence[str]) -> dict[str, Any]:
 def _as_first_peer(options: dict[str, Any]) -> dict[str, Any]:
     """The others will hold their reservations here. Only a daemon that believes itself public allows much."""
     if options.get("announce_maddrs") or any(own.ip and own.ip.is_global for own in own_addresses(0)):
+        return {"force_reachability": "public"}
+    if ports := re.findall(
+        r"/ip./(?:0\.0\.0\.0|::)/tcp/([1-9]\d*)", " ".join(map(str, options.get("host_maddrs") or ()))
+    ):
+        logger.info(
+            "Other sites can reach this DHT if its router forwards port %s. Give them the public address", ports[0]
+        )
         return {"force_reachability": "public"}
     if not options.get("use_ipfs"):
         logger.warning(

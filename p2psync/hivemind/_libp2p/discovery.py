@@ -12,10 +12,12 @@ from p2psync._errors import SyncError
 from p2psync._node.api import Core
 from p2psync.hivemind._libp2p import introduction
 from p2psync.hivemind._libp2p.daemon import Daemon, multiaddr_text
-from p2psync.hivemind._libp2p.protobuf import read_fields
+from p2psync.hivemind._libp2p.protobuf import framed, read_fields
 
 # From libp2p's specification of identify, which every daemon answers: the protocol, and the field `observedAddr`.
 _IDENTIFY, _OBSERVED = "/ipfs/id/1.0.0", 4
+# The daemon of `p2psync relay --hivemind` sees every peer on loopback. The relay gives that field under this protocol.
+SEEN_PROTOCOL = "/p2psync/seen/1"
 _OBSERVERS = 3
 # An averager's start waits this long at most. It takes a dozen round trips to register at a relay.
 _ANSWER_S = 5.0
@@ -30,7 +32,8 @@ async def discover(core: Core, daemon: Daemon, bootstrap: Collection[PeerID]) ->
         outside = [peer for peer, address in direct.items() if address.ip and address.ip.is_global]
         async with trio.open_nursery() as nursery:
             for peer in outside[:_OBSERVERS]:
-                nursery.start_soon(_observe, core, daemon, peer)
+                for protocol in (_IDENTIFY, SEEN_PROTOCOL):
+                    nursery.start_soon(_observe, core, daemon, peer, protocol)
             for peer in direct.keys() & bootstrap:
                 nursery.start_soon(_adopt_relay, core, daemon, peer)
 
@@ -41,9 +44,13 @@ async def keep_discovering(core: Core, daemon: Daemon, bootstrap: Collection[Pee
         await discover(core, daemon, bootstrap)
 
 
-async def _observe(core: Core, daemon: Daemon, peer: PeerID) -> None:
+def seen_answer(multiaddr: bytes) -> bytes:
+    return framed(bytes([_OBSERVED << 3 | 2]) + framed(multiaddr))
+
+
+async def _observe(core: Core, daemon: Daemon, peer: PeerID, protocol: str) -> None:
     with contextlib.suppress(SyncError, OSError, EOFError):
-        with contextlib.closing(await daemon.open_stream(peer, _IDENTIFY)) as stream:
+        with contextlib.closing(await daemon.open_stream(peer, protocol)) as stream:
             observed = (await read_fields(stream.receive)).get(_OBSERVED)
         seen = introduction.ip_in(multiaddr_text(observed)) if isinstance(observed, bytes) else None
         if seen and seen.ip and seen.ip.is_global:

@@ -52,6 +52,7 @@ class Endpoint:
         # Whoever is trusted to start the DHT may name a relay, unless the user has a word on that.
         bootstrap = set() if "relay" in options else set(map(peer_in, dht.initial_peers or ()))
         self._on_circuits: set[str] = set()
+        self._beside_relay: set[str] = set()
         self._warned_of: set[str] = set()
         self._grants: dict[str, Callable[[PeerID], bytes | None]] = {}
         self.users = 0
@@ -107,10 +108,15 @@ class Endpoint:
                 await introduction.ask(stream, introduction.TUNNEL)
             return stream.socket
 
+        relays = {address.host for relay in ticket.relays for address in relay.addresses if not address.is_loopback}
+        if any(address.host in relays for address in (*ticket.addresses, *self.core.network.addresses)):
+            self._beside_relay.add(str(peer))
         return self.core.network.dialer(ticket, tunnel=open_tunnel, patient=True)
 
     def note_path(self, peer: str, path: str | None) -> None:
         """Most of a load or a round went this way."""
+        if path == RELAYED and peer in self._beside_relay:
+            return  # it runs on one of the two machines, and is no detour
         if (path == RELAYED or (path == TUNNEL and peer in self._on_circuits)) and peer not in self._warned_of:
             self._warned_of.add(peer)
             logger.warning(
