@@ -151,7 +151,20 @@ def test_what_all_have_learned_is_averaged_and_what_one_has_learned_is_added(see
     members = [Member().train(seed) for seed in seeds]
     play_round(members)
     method = members[0].method
-    assert method.read(method.propose(100, 1, [1, 1, 1])).share == pytest.approx(share, rel=0.1)
+    assert method.read(method.propose(5000, 1, [1, 1, 1])).share == pytest.approx(share, rel=0.1)
+
+
+@pytest.mark.parametrize("count", [2, 4, 64])
+def test_on_a_starved_link_members_count_for_more_but_their_shares_add_up_to_under_two(count):
+    method = Member().train(1).method
+    assert 1.2 < count * method.read(method.propose(60, 1, [1] * (count - 1))).share < 2
+
+
+def test_a_slow_member_that_only_repeats_a_fast_one_leaves_it_as_it_would_be_alone():
+    fast, slow = Member().train(1), Member().train(1)
+    sent = fast.method.propose(5000, 3, [1]), slow.method.propose(5000, 1, [3])
+    fast.method.correct(fast.method.merge(dict(enumerate(map(fast.method.read, sent))), 0))
+    assert 0 < (flat(fast.weights) - flat(Member().train(1).weights)).abs().max() < 0.01 / 16
 
 
 @BOTH

@@ -65,8 +65,8 @@ class Method:
 
         This only reads the weights, and training may go on meanwhile: a value from between two steps is as good as any.
         """
-        share = self._share(speed, others)
         count = max(messages.count_within(min(budget, self.largest_message), self.total), 1)
+        share = self._share(speed, others, 1 if self._settings.lossless else count / self.total)
         with self._own.beside_training():
             if self._settings.lossless:
                 return self._dense(Kind.EXACT, share)
@@ -112,10 +112,10 @@ class Method:
     def _last_kind(self) -> Kind:
         return Kind.EXACT if self._settings.lossless else Kind.COARSE
 
-    def _share(self, speed: float, others: Sequence[float]) -> float:
+    def _share(self, speed: float, others: Sequence[float], density: float) -> float:
         if self._settings.outer_rate is not None:
             return self._settings.outer_rate / (1 + len(others))
-        return self._rate.share(speed, others)
+        return self._rate.share(speed, others, density)
 
     def _shares(self, changes: Sequence[Change]) -> list[float]:
         """Last messages pool their shares, and split them by work among those that are close to the one with the most.

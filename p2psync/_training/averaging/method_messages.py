@@ -82,7 +82,7 @@ def sparse(positions: Positions, values: Floats, total: int) -> bytes:
     planes = [np.packbits((words >> bit).astype(np.uint8) & 1) for bit in range(low + 1 + LEVEL_BITS)]
     high = np.zeros(count + (total >> low), np.uint8)
     high[(positions >> low) + np.arange(count)] = 1
-    return b"".join(part.tobytes() for part in (levels, *planes, np.packbits(high)))
+    return levels.tobytes() + np.concatenate([*planes, np.packbits(high)]).tobytes()
 
 
 def coarse(values: Floats) -> bytes:

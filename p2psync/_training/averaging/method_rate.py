@@ -20,6 +20,10 @@ SAMPLE = 1 << 19
 FORGET = 0.1
 # The overlap counts so many times. 1.2 and 2 are about as good, and 4 loses a tenth of the gain.
 CAUTION = 1.4
+# With messages that carry less than this part of the weights, most of what members have in common is never sent twice.
+STARVED = 1 / 256
+# The overlap then counts for less, down to this. Above a half, the shares add up to under 2, so nothing blows up.
+LEAST_DAMPING = 0.6
 
 
 class Rate:
@@ -51,11 +55,12 @@ class Rate:
     def overlap(self) -> float:
         return self._common / self._heard if self._heard else 1.0
 
-    def share(self, speed: float, others: Sequence[float]) -> float:
-        """1 without overlap. With full overlap, the members' shares add up to 1."""
+    def share(self, speed: float, others: Sequence[float], density: float) -> float:
+        """For a message with this part of the weights. 1 without overlap, and `1 / members` with full overlap."""
         if not others:
             return 1.0
         # A faster member has more unsent, so the same agreement looks larger to it.
         overlap = min(CAUTION * max(self.overlap, 0) * math.sqrt(sum(others) / len(others) / speed), 1)
+        damping = min(max(math.sqrt(density / STARVED), LEAST_DAMPING), 1)
         # What a slower member repeats, a faster one has learned better.
-        return 1 / (1 + overlap * sum((other / speed) ** (1 + 2 * overlap) for other in others))
+        return 1 / (1 + damping * overlap * sum((other / speed) ** (1 + 5 * overlap) for other in others))

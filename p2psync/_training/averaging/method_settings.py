@@ -14,7 +14,7 @@ class Averaging:
     """Send every weight's change in every round, as 32-bit floats. This needs a fast link."""
     outer_rate: float | None = None
     """A round moves the shared weights by this many times the members' mean change. 1 is a plain average. The default
-    follows the number of members and their speeds."""
+    follows the number of members, their speeds, and how much of what they learn is the same."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.lossless, bool):
