@@ -7,10 +7,11 @@ next step, and then makes its next message.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -42,6 +43,8 @@ class Run:
 
 
 class Trainer:
+    updating: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
     def __init__(self, task: Task, model: nn.Module, seed: int, number: int) -> None:
         self.task, self.model = task, copy.deepcopy(model)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
@@ -53,7 +56,8 @@ class Trainer:
         self.optimizer.param_groups[0]["lr"] = self._rate * self.task.rate_at(run_step)
         self.model(self.task.draw(self.data) if batch is None else batch).backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
-        self.optimizer.step()
+        with self.updating():
+            self.optimizer.step()
         self.optimizer.zero_grad()
 
 
