@@ -68,5 +68,5 @@ def init_process_group(
         raise TypeError(f"timeout must be a datetime.timedelta, as in torch.distributed, not {timeout!r}")
     size = None if world_size is None else Size(operator.index(world_size), operator.index(world_size))
     ways = None if join is None else [Way(parse_ticket(join))]
-    terms = Terms(ways, size, Note(ranks=1), None if rank is None else operator.index(rank))
+    terms = Terms(ways, size, Note(ranks=1, needs_pulse=True), None if rank is None else operator.index(rank))
     _backend.initialize(StandaloneClient(api.of(node)), terms, timeout, allow_drift=allow_drift)

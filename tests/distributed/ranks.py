@@ -28,7 +28,12 @@ def succeeded(results):
 
 
 def take_seat(node, ticket=None, world_size=None, rank=None, timeout=None):
-    terms = Terms(ticket and [Way(parse_ticket(ticket))], world_size and Size(world_size, world_size), Note(1), rank)
+    terms = Terms(
+        ticket and [Way(parse_ticket(ticket))],
+        world_size and Size(world_size, world_size),
+        Note(1, needs_pulse=True),
+        rank,
+    )
     (seat := LocalClient(api.of(node))).join(terms, timeout)
     return seat
 

@@ -14,7 +14,7 @@ from p2psync._collectives.job.peer import Peer
 from p2psync._collectives.job.roster import Roster
 from p2psync._errors import StalledError, SyncError, UnreachableError
 
-# The last word to the others, be it a failure or a goodbye, is waited for this long.
+# The last word to the others, be it a failure or a goodbye, is waited for this long, and not after so long a silence.
 _LAST_WORD_S = 2.0
 
 
@@ -133,7 +133,7 @@ class Ending:
 
     async def say_last_word(self) -> None:
         with trio.move_on_after(_LAST_WORD_S):
-            reachable = [peer for peer in self._peers if peer.channel.lanes]
+            reachable = [peer for peer in self._peers if peer.channel.lanes and peer.channel.quiet < _LAST_WORD_S]
             for peer in reachable if not self.failure else ():
                 peer.tell(Bye())
             for peer in reachable:

@@ -71,12 +71,13 @@ class Members:
             await pulse.dial(peer, dialer, self._pulse, self.note_busy, brief)
 
         members, own = self._roster.generation.members, self._roster.place
-        if (members[own].arrival != FOUNDER, own) < (members[peer.place].arrival != FOUNDER, peer.place):
-            start(functools.partial(peer.run, None))
-            return brief()
-        dialer = self._group.dialer(members[peer.place].id)
+        is_later = (members[own].arrival != FOUNDER, own) > (members[peer.place].arrival != FOUNDER, peer.place)
+        dialer = self._group.dialer(members[peer.place].id) if is_later else None
         start(functools.partial(peer.run, dialer))
-        start(functools.partial(beat, dialer))
+        if dialer and self._roster.note.needs_pulse:
+            start(functools.partial(beat, dialer))
+        else:
+            brief()
 
     async def _serve(self, key: bytes, lane: Lane) -> None:
         if not isinstance(attach := await lane.run(lane.receive), Attach):

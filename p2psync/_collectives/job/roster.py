@@ -27,6 +27,8 @@ class Note:
     failures: int = 0
     """How many of the restarts are used up."""
     run: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    needs_pulse: bool = False
+    """A rank has no launcher, so that it silences its machine while it holds the GIL."""
 
     @property
     def may_restart(self) -> bool:
@@ -83,6 +85,7 @@ class Roster:
             max(note.attempt for note in notes),
             max(note.failures for note in notes),
             max(notes, key=lambda note: (note.attempt, note.run)).run,
+            any(note.needs_pulse for note in notes),
         )
         return Roster(generation, ranks, note)
 
