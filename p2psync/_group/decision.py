@@ -67,7 +67,10 @@ def decide(view: View, now: float) -> Decision:
 
 
 def step(view: View, now: float) -> Decision:
-    """Decide, and take note of having fallen behind. It is for the caller to enter a generation, or to end one."""
+    """Decide, and note what state this member has. It is for the caller to enter a generation, or to end one."""
+    me = view.me
+    if me.is_caught_up or me.standing or 0 < me.number == view.standing:  # none begins before all have the state
+        view.change(has_state=True)
     if (decision := decide(view, now)).verdict in (Verdict.STAND_BY, Verdict.YIELD):
         view.fall_behind()
     return decision
@@ -152,8 +155,9 @@ def _gather(view: View, now: float) -> Decision:
         return Decision(Verdict.WAIT, f"Waiting for {wanted}. Here: {names(chosen)}.")
     if awaited:
         return Decision(Verdict.WAIT, f"Waiting up to {view.patience:g} s for {names(awaited)} to come back.")
-    if standing and not any(member.number or member.is_caught_up for member in chosen):
-        return Decision(Verdict.WAIT, f"Waiting for a machine that has taken part in the {view.noun}.")
+    is_new = not standing and any(member.arrival == FOUNDER for member in view.everyone)  # the lost are not told of
+    if not is_new and not any(member.has_state for member in chosen):
+        return Decision(Verdict.WAIT, f"Waiting for a machine that has taken part in the {view.noun}, for its state.")
     if not standing and len(chosen) < me.most and now < LAST_CALL_S + max(view.met.get(m.id, 0.0) for m in chosen):
         return Decision(Verdict.WAIT, f"Here: {names(chosen)}. Beginning in {LAST_CALL_S:g} s, unless more come.")
     if chosen[0] is not me:

@@ -216,7 +216,7 @@ class Group:
         return generation
 
     def begin(self, *, is_lasting: bool, note: bytes | None = None) -> None:
-        """This member has the generation's state now, and works on it.
+        """Every member of the generation has its state now, and this one works on it.
 
         A new `note` is for newcomers. Give one only if every member is known to have entered.
         """

@@ -60,6 +60,8 @@ class Member:
     """For the group's user. It stays the same until every member of its generation has entered."""
     is_caught_up: bool = False
     """It waits, and has what it needs in order to enter without holding the others up."""
+    has_state: bool = False
+    """It has the group's state, as of some time. To have entered a generation is not enough: that may never begin."""
     standing: int = 0
     """The last generation in which it has begun work. 0 again once the group has gone on without it."""
     number: int = 0

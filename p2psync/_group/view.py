@@ -111,6 +111,6 @@ class View:
         self.change(standing=0, **({} if self.me.is_working else {"members": (), "turns": ()}))
 
 
-def seniority(member: Member) -> tuple[int, bool, int, bytes]:
+def seniority(member: Member) -> tuple[int, bool, bool, int, bytes]:
     """The least leads."""
-    return -member.standing, not member.is_caught_up, member.arrival, member.id
+    return -member.standing, not member.is_caught_up, not member.has_state, member.arrival, member.id

@@ -18,7 +18,7 @@ class Machine:
         me = Member(world.random.randbytes(8), name, **{"public_key": name.encode(), "is_lasting": True, **fields})
         self.view, self.id = View(me, PATIENCE_S), me.id
         self.now, self.side, self.is_frozen = 0.0, seed.side if seed else 0, False
-        self.heard, self.told, self.inbox = {}, {}, []
+        self.heard, self.told, self.inbox, self.is_downloading = {}, {}, [], False
         self.generation, self.entered, self.said, self.refusal = None, [], [], None
         self.wait()
 
@@ -81,7 +81,7 @@ class Machine:
             known = [view.get(member.id) for member in self.generation.members]
             if verdict is Verdict.GROW or any(view.is_lost(member.id, self.now) for member in known):
                 self.wait()
-            elif all(member.generation == self.generation.id for member in known):
+            elif not self.is_downloading and all(member.generation == self.generation.id for member in known):
                 view.begin(is_lasting=self.me.is_lasting)
 
 

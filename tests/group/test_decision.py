@@ -165,6 +165,32 @@ def test_a_newcomer_that_is_cut_off_before_it_has_caught_up_does_not_begin_from_
     assert world.run(2 * PATIENCE_S).at_work == [[first]] and "that has taken part" in newcomer.said[-1]
 
 
+def test_replacements_that_lose_the_last_old_member_before_they_have_its_state_wait_for_it():
+    world, first, second = working(2, 2, 2)
+    world.kill(second)
+    early = world.run(2 * PATIENCE_S).join()
+    early.is_downloading = first.is_downloading = True
+    assert world.run(SETTLING_S) and early.generation
+    first.side = 1
+    late = world.run(2 * PATIENCE_S).join(early)
+    early.is_downloading = first.is_downloading = False
+    assert not world.run(3 * PATIENCE_S).at_work and "that has taken part" in late.said[-1]
+    first.side = 0
+    [members] = world.run(2 * SETTLING_S).at_work
+    assert first in members and first.generation.leader == first.id
+
+
+def test_a_member_goes_on_from_a_generation_that_only_another_had_begun():
+    world = World(2, 2)
+    second = world.join()
+    second.is_downloading = True
+    world.run(SETTLING_S).kill(world.first)
+    second.is_downloading = False
+    second.wait()
+    newcomer = world.join(second)
+    assert world.run(2 * PATIENCE_S).at_work == [[newcomer, second]]
+
+
 def test_any_machine_may_ask_for_place_0():
     world = World(3, 3)
     second, third = world.join(), world.join(asks=0)
