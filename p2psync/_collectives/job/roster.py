@@ -78,10 +78,12 @@ class Roster:
         notes = [Note.of(member) for member in members]
         if sum(ranks := tuple(note.ranks for note in notes)) > MAX_RANKS:
             raise LimitExceededError(f"a job has at most {MAX_RANKS} ranks, and these machines have {sum(ranks)}.")
+        # A later machine may name its own place for the job's folders.
+        eldest_first = sorted(zip(notes, members, strict=True), key=lambda it: (-it[0].attempt, it[1].arrival))
         note = Note(
             ranks[generation.place],
             max(note.restarts for note in notes),
-            max(note.shared for note in notes),
+            next((note.shared for note, _ in eldest_first if note.shared), ()),
             max(note.attempt for note in notes),
             max(note.failures for note in notes),
             max(notes, key=lambda note: (note.attempt, note.run)).run,
