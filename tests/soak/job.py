@@ -50,18 +50,18 @@ class Campaign:
 
     def preempt(self, machine):
         machine.process.terminate()
-        machine.process.wait(90)
+        self._fleet.wait_for_exit(machine)
         self._fleet.kill(machine)
 
     def pause(self, machine):
         """For about the stall timeout, or less."""
-        machine.freeze()
+        self._fleet.freeze(machine)
         self._pass(self._random.uniform(0, 1.2 * STALL_TIMEOUT_S))
         machine.thaw()
 
     def sleep(self, machine):
         """Until the job has gone on without it."""
-        machine.freeze()
+        self._fleet.freeze(machine)
         if len(self._fleet.machines) <= LEAST:
             self._fleet.add()
         self._pass(STALL_TIMEOUT_S)

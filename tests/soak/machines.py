@@ -33,10 +33,15 @@ class Machine(Launcher):
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
         self._frozen = [launcher := psutil.Process(self.process.pid), *launcher.children(recursive=True)]
+        self.stay_frozen()
+
+    def stay_frozen(self):
+        """`fg` wakes the whole process group."""
         self._signal(signal.SIGSTOP)
 
     def thaw(self):
         self._signal(signal.SIGCONT)
+        self._frozen = []
 
     def _signal(self, number):
         for process in self._frozen:
@@ -50,7 +55,7 @@ class Fleet:
     def __init__(self, folder, stall_timeout):
         self._folder, self._options = folder, ("--stall-timeout", stall_timeout)
         self.machines, self.count, self.saved, self.ticket = [], 0, 0, None
-        self._starts = {}
+        self._starts, self._frozen_at = {}, {}
 
     def add(self, *arguments, site=None):
         """Each but the first gets one command, with the first one's ticket."""
@@ -68,22 +73,37 @@ class Fleet:
         for path in machine.disk.glob(f"*{train.OUTPUT}*"):  # its logs stay
             shutil.rmtree(path, ignore_errors=True)
 
-    def check(self, ended=None):
+    def freeze(self, machine):
+        self.check()
+        self._frozen_at.setdefault(machine, self.saved)
+        machine.freeze()
+
+    def check(self, *ending):
         # What was saved before a start is seen no later than the start is, and a rank reports a start before any save.
+        # Only one that was frozen as it started reports that late.
         for machine in self.machines:
-            assert machine is ended or machine.process.poll() is None, f"{machine.disk} has exited:\n{machine.err}"
+            assert machine in ending or machine.process.poll() is None, f"{machine.disk} has exited:\n{machine.err}"
             starts = machine.steps("resumed")
             for step in starts[self._starts.get(machine, 0) :]:
-                assert step >= self.saved, f"{machine.disk} went back from {self.saved} to {step}:\n{machine.err}"
+                saved = self._frozen_at.pop(machine, self.saved)
+                assert step >= saved, f"{machine.disk} went back from {saved} to {step}:\n{machine.err}"
             self._starts[machine] = len(starts)
         self.saved = max([self.saved, *(machine.saved for machine in self.machines)])
 
-    def wait(self, condition):
-        deadline = time.monotonic() + PATIENCE_S
-        while self.check() or not condition():
+    def wait(self, condition, ending=()):
+        """Time in which this process was suspended does not count."""
+        waited = 0
+        while self.check(*ending) or not condition():
             logs = (f"--- {machine.disk}\n{machine.err[-3000:]}" for machine in self.machines)
-            assert time.monotonic() < deadline, "the job has stopped:\n" + "\n".join(logs)
-            time.sleep(0.05)
+            assert waited < PATIENCE_S, "the job has stopped:\n" + "\n".join(logs)
+            before = time.monotonic()
+            time.sleep(0.1)
+            waited += min(time.monotonic() - before, 1)
+            for machine in self.machines:
+                machine.stay_frozen()
+
+    def wait_for_exit(self, *machines):
+        self.wait(lambda: all(machine.process.poll() is not None for machine in machines), machines)
 
     def wait_for_progress(self, *machines):
         """On these machines, or else on any."""
@@ -93,12 +113,13 @@ class Fleet:
 
     def finish(self, members):
         """Returns the last step, once these have exited with 0 and an undisturbed run's bits."""
+        saved = self.saved
         for machine in members:
             (machine.disk / "stop").touch()
+        self.wait_for_exit(*members)
         for machine in members:
-            assert machine.process.wait(PATIENCE_S) == 0, machine.err
-            final = torch.load(machine.disk / train.OUTPUT / "final.pt")
-            assert final["step"] >= self.saved and torch.equal(final["weights"], train.undisturbed(final["step"]))
+            final = torch.load(machine.finish().disk / train.OUTPUT / "final.pt")
+            assert final["step"] >= saved and torch.equal(final["weights"], train.undisturbed(final["step"]))
         return final["step"]
 
     def close(self):
