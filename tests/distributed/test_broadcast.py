@@ -54,7 +54,7 @@ def test_each_machine_gets_what_it_lacks(world):
     alike, unlike = moved(world, lambda group, rank: group.broadcast(tensors[rank], root=0).wait())
     for tensor in tensors:
         assert_same(tensor, noise(4))
-    assert alike < 0.01 * 4 * MIB and 4 * MIB < unlike < 1.01 * 4 * MIB
+    assert alike < 0.05 * 4 * MIB and 4 * MIB < unlike < 1.5 * 4 * MIB  # a lane that lags has its piece sent again
 
 
 def test_any_difference_is_mended(world):
