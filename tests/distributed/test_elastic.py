@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.distributed.launching import Launcher
+from tests.distributed.launching import ROOT, Launcher
 from tests.lab.sites import separated
 from tests.soak.machines import Fleet
 from tests.support import wait_until
@@ -67,6 +67,40 @@ def test_a_member_prints_a_ticket_and_a_spare_that_uses_it_learns_when_the_job_i
     wait_until(lambda: spare.process.poll() is not None or "stands by" in spare.err, 120)
     (tmp_path / "stop").touch()
     assert first.finish() and second.finish() and "ended without this machine. It has succeeded" in spare.finish(1).err
+
+
+STOPPED_EARLY = """
+import contextlib, signal, socket, sys, threading
+def stop(event, arguments):
+    if threading.current_thread() is threading.main_thread() and {when}:
+        with contextlib.suppress({swallowed}):
+            signal.raise_signal(signal.SIGTERM)
+sys.addaudithook(stop)
+"""
+
+
+@pytest.fixture
+def launch_and_stop(tmp_path, stack):
+    def launch(*words, when, swallowed=""):
+        (tmp_path / "sitecustomize.py").write_text(STOPPED_EARLY.format(when=when, swallowed=swallowed))
+        launcher = Launcher(tmp_path, *words, "train.py", environment={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+        return stack.enter_context(contextlib.closing(launcher))
+
+    return launch
+
+
+def test_a_launcher_that_is_stopped_before_its_ranks_start_has_not_finished(tmp_path, launch, launch_and_stop):
+    (tmp_path / "train.py").write_text("")
+    first = launch("--nnodes", 2)
+    binds_for_ranks = "event == 'socket.bind' and arguments[0].family == socket.AF_UNIX"
+    launch_and_stop("--join", first.ticket, when=binds_for_ranks).finish(128 + signal.SIGTERM)
+    assert "has stopped before its ranks had finished" in first.finish(1).err
+
+
+def test_a_signal_is_not_lost_in_the_import_of_torch(tmp_path, launch_and_stop):
+    (tmp_path / "train.py").write_text("")
+    imports = "event == 'import' and arguments[0] == 'torch.distributed.run'"
+    launch_and_stop(when=imports, swallowed="BaseException").finish(128 + signal.SIGTERM)
 
 
 @pytest.mark.lab

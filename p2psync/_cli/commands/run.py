@@ -24,6 +24,7 @@ from p2psync._cli.commands.flags import (
     reached_by,
 )
 from p2psync._cli.console import UsageError
+from p2psync._signals import uninterrupted
 
 _RENDEZVOUS = [
     "--" + name.replace("-", dash)
@@ -132,7 +133,8 @@ def run(
         options["stall_timeout"] = stall_timeout
     if machines == (1, 1) and not (listen or announce or port_mapping):
         options["listen"] = None
-    from p2psync._cli.run import run
+    with uninterrupted("the import of PyTorch"):  # which may swallow the interrupt
+        from p2psync._cli.run import run
 
     command = [*["-m"] * module, script, *(arguments or ())]
     raise typer.Exit(

@@ -97,6 +97,10 @@ class _Launcher:
 
     async def close(self) -> None:
         if self._closed is not None:
+            job = self._membership.job
+            if job and not job.operations.has_finished(job.roster.place):  # a goodbye would say that they have
+                label = job.roster.label(job.roster.place)
+                job.fail(SyncError(f"the launcher of {label} has stopped before its ranks had finished."), cause=LOSS)
             try:
                 await self._membership.close(self._outcome)
             finally:
