@@ -27,7 +27,9 @@ __all__ = ["attach"]
 
 _PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}  # and their names for pip
 # Their state is about this machine's files and clock.
-_LOCAL_CALLBACKS = ("Checkpoint", "Timer")
+_LOCAL_CALLBACKS = ("Checkpoint", "Timer", "P2PSync")
+# As training ends, each would put its own average of this member's weights in place of the merged model.
+_REPLACING_CALLBACKS = ("WeightAveraging", "StochasticWeightAveraging")
 _BATCHES = "epoch_loop.batch_progress"
 _LOOP_MEMBERS = (
     "_data_fetcher",
@@ -73,6 +75,9 @@ def attach(
         raise ValueError(
             "average cannot be used with min_epochs or min_steps, as the group ends the run. Leave them out"
         )
+    for replacing in _REPLACING_CALLBACKS if average else ():
+        if any(derives_from(one, replacing) for one in trainer.callbacks):
+            raise ValueError(f"average cannot be used with {replacing}, which replaces the merged model. Leave it out")
     kind = type("P2PSync", (_Hooks, package.Callback), {})
     callback: _Hooks = kind(node, join, extra, trainable_only, name, timeout, progress, average)
     callback._check_ahead(trainer.callbacks, _further_objects(trainer))  # the module comes only with `fit`
@@ -166,6 +171,13 @@ class _Hooks(Attachment):
     """A joiner's, until its first batch begins."""
     _replays = _has_warned = False
 
+    def state_dict(self) -> dict[str, int]:
+        """For Lightning's checkpoints, which leave out an empty one."""
+        return self._skipped.state_dict() if self._skipped.steps else {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._skipped.load_state_dict(state)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if self._average and not module.automatic_optimization:
             raise TypeError(
@@ -231,7 +243,7 @@ class _Hooks(Attachment):
         if trainer.global_step != self._served_step:
             self._where.note_loaders()
             if self._averaged is not None:
-                self._follow_the_group(trainer, self._averaged.run_step - self._averaged.step)
+                self._follow_the_group(trainer, self._averaged.ahead)
 
     def _follow_the_group(self, trainer: Any, ahead: int) -> None:
         """The last merge comes before the hooks that save a checkpoint."""

@@ -29,6 +29,7 @@ _UPDATES = ("warmup_steps", "lr_scheduler_type", "max_grad_norm", "label_smoothi
 _TAKEN_OVER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SCHEDULE = ("max_steps", "warmup_steps", "lr_scheduler_type")
 _POSITION = ("epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch")
+_SAVED_AS = "p2psync"  # among the callbacks' states in a checkpoint
 _LOWEST_TO_JOIN = "5.3"  # the first with Trainer._run_epoch
 _BY_HAND = "Install transformers 5.27, or join with p2psync.TrainingSync from a callback of your own"
 
@@ -134,6 +135,8 @@ class _Callback(Attachment, TrainerCallback):
         )
         subjects = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         subjects |= {"model": trainer.model_wrapped, "scaler": trainer.accelerator.scaler}
+        if self._average:
+            self._skipped.load_state_dict(state.stateful_callbacks.get(_SAVED_AS, {"steps": 0}))
         resumed = state.global_step > 0
         if self._start(state.global_step, {"trainer": self._where}, **subjects):
             self._take_position(args, state)
@@ -158,6 +161,8 @@ class _Callback(Attachment, TrainerCallback):
         for _skipped in self._skip_ahead(state.global_step, state.max_steps):
             if "metrics" not in inspect.signature(scheduler.step).parameters:  # or else evaluations step it
                 scheduler.step()
+        if self._skipped.steps:
+            state.stateful_callbacks[_SAVED_AS] = self._skipped.state_dict()
         self._close(state.global_step)
         if self._averaged is not None and self._averaged.run_step >= state.max_steps:  # as at its own last step
             control.should_training_stop = True

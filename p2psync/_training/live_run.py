@@ -177,6 +177,12 @@ class LiveRun:
         self._jumps += 1
         self.step = step
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether other weights than the trained ones may be in the model."""
+        block = self._running()
+        return block is not None and block.activity is not Activity.UPDATING
+
     def is_wanted(self, step: int) -> bool:
         with self._lock:
             return None in self._wanted or step in self._wanted

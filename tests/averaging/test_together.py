@@ -1,11 +1,13 @@
 """Members in plain loops, over real sockets."""
 
 import logging
+import time
 
 import pytest
 import torch
 
 import p2psync
+from p2psync._training.averaging.messages import JOINING
 from p2psync._training.averaging.method import Method
 from tests.averaging.members import Trainee, batch, finish, new_model
 from tests.support import assert_same, wait_until
@@ -139,6 +141,64 @@ def test_weights_that_are_not_finite_stay_out(trainee, caplog):
     sound.await_rounds(sound)
     assert said(caplog, "not finite") == 1
     finish(sound, spoilt)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_buffers_that_are_not_finite_stay_out_of_the_final_model(trainee, which):
+    members = [trainee().start()]
+    members.append(trainee(members[0]).start())
+    members[1].await_rounds(*members)
+    members[which].stop()
+    members[which].model[1].running_var.fill_(float("nan"))
+    finish(*members)
+
+
+def test_weights_that_are_swapped_in_during_a_pause_stay_out(trainee):
+    class Swapping(Trainee):
+        def step(self):
+            super().step()
+            with self.sync.paused():
+                kept = self.model[2].bias.detach().clone()
+                self.model[2].bias.data.fill_(1e6)
+                time.sleep(0.02)
+                self.model[2].bias.data.copy_(kept)
+
+    plain = trainee()
+    swapping, seen = trainee(plain, kind=Swapping, pause=0.05), []
+    plain.model.register_forward_pre_hook(lambda model, _: seen.append(model[2].bias.abs().max().item()))
+    plain.start(), swapping.start()
+    plain.await_rounds(plain, swapping, count=8)
+    assert max(seen) < 10
+
+
+def test_the_others_hear_at_which_step_a_member_has_ended(trainee):
+    early = trainee()
+    late = trainee(early)
+    early.sync.step = 1_000_000
+    with pytest.raises(p2psync.StalledError):
+        early.sync.finish(timeout=0)
+    late.start()
+    wait_until(lambda: late.sync.run_step >= 1_000_000)
+    finish(early, late)
+
+
+def test_a_founder_whose_training_hangs_does_not_hold_up_the_end(trainee, monkeypatch):
+    hung = trainee().start()
+    others = [trainee(hung).start() for _ in range(2)]
+    hung.await_rounds(hung, *others)
+    hung.stop()
+    monkeypatch.setattr("p2psync._training.averaging.member._IDLE_TIMEOUTS", 0.05)
+    finish(*others)
+
+
+def test_a_member_that_was_given_up_is_waited_for_again_once_it_steps(trainee, monkeypatch):
+    one = trainee().start()
+    other = trainee(one)
+    with monkeypatch.context() as patch:
+        patch.setattr("p2psync._training.averaging.member._IDLE_TIMEOUTS", 0.01)
+        wait_until(lambda: other.sync._run._member.rounds.status.stage == JOINING)
+    other.start().await_rounds(one, other)
+    finish(one, other)
 
 
 def test_a_member_whose_shared_state_differs_mends_itself(trainee, caplog, monkeypatch):

@@ -41,10 +41,17 @@ def test_members_share_a_schedule_and_save_one_model(side, framework, ranks, opt
         assert all(rate <= due + 1e-9 for (_, due), (rate, _) in itertools.pairwise(rates))
     assert fast[0]["saved"] and slow[0]["saved"]
     step, run_step, *_ = slow[0]["trace"][-1]
-    assert step < run_step < STEPS and step < STEPS - 5
+    assert step < run_step <= STEPS and step < STEPS - 5
     theirs = {step: batch for step, _, _, batch in fast[0]["trace"]}
     same = [theirs[step] == batch for step, _, _, batch in slow[0]["trace"]]
     assert sum(same) < len(same) / 2
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_slow_members_checkpoint_resumes_at_the_groups_step(side, framework):
+    (trace,) = side(1).resume(framework)
+    assert [(step, run_step) for step, run_step, *_ in trace] == [(7 + n, STEPS - 5 + n) for n in range(5)]
+    assert [rate for _, _, rate, _ in trace] == pytest.approx([PEAK * (5 - n) / STEPS for n in range(5)])
 
 
 def test_a_sharded_model_is_refused_by_name(side):
@@ -59,6 +66,9 @@ def test_what_would_undo_the_merge_is_refused_by_name(make_node, tmp_path):
         p2psync.transformers.attach(trainer, make_node(), average=True)
     with pytest.raises(ValueError, match="min_epochs"):
         p2psync.lightning.attach(lightning.Trainer(accelerator="cpu", min_epochs=2, **QUIET), make_node(), average=True)
+    with pytest.raises(ValueError, match="WeightAveraging"):
+        ema = lightning.Trainer(accelerator="cpu", callbacks=[lightning.pytorch.callbacks.WeightAveraging()], **QUIET)
+        p2psync.lightning.attach(ema, make_node(), average=True)
     trainer, module = lightning.Trainer(accelerator="cpu", max_epochs=1, **QUIET), module_of(lightning.pytorch, 0)
     module.automatic_optimization = False
     p2psync.lightning.attach(trainer, make_node(), average=True)

@@ -53,7 +53,7 @@ def check_release(package: str, release: str, lowest: str) -> None:
 
 
 class _Skipped:
-    """By how many steps the schedule is ahead of the member's own count. It travels with the schedule."""
+    """By how many steps the schedule is ahead of the member's own count. It goes wherever the schedule does."""
 
     steps = 0
 
@@ -103,6 +103,7 @@ class Attachment:
         self._progress = progress
         self._average = average
         self._averaged: AveragedRun | None = None
+        self._skipped = _Skipped()
         self._block: Block | None = None
 
     def gather_ticket(self) -> str:
@@ -121,7 +122,7 @@ class Attachment:
 
     def _start(self, step: int, extra: Mapping[str, Stateful], **subjects: Any) -> bool:
         """Serve the run, from inside an open block. Returns whether it has joined another, which it does once."""
-        self.sync, self._block, self._skipped = None, None, _Skipped()
+        self.sync, self._block = None, None
         if self._averaged is not None:  # its training was cut short
             self._averaged.leave()
         self.sync = TrainingSync(
@@ -136,6 +137,8 @@ class Attachment:
             average=self._average,
         )
         self._averaged = self.sync._averaged("average") if self._average else None
+        if self._averaged is not None:
+            self._averaged.ahead = self._skipped.steps
         self._open()
         if self._join is None:
             return False
@@ -198,7 +201,7 @@ class Attachment:
         """The steps that faster members have taken since the last call. The schedule is to take them too."""
         run, before = self._averaged, self._skipped.steps
         if run is not None:
-            self._skipped.steps = int(max(before, min(run.run_step - run.step, last_step - step)))
+            self._skipped.steps = int(max(before, min(run.ahead, last_step - step)))
         return range(before, self._skipped.steps)
 
     def _apart(self, epoch: int) -> int:

@@ -19,6 +19,7 @@ import torch
 import trio
 
 from p2psync._backoff import Backoff
+from p2psync._channel.health import BUSY_TIMEOUTS
 from p2psync._delivery.destinations import InPlace
 from p2psync._errors import Blame, SyncError, UnreachableError
 from p2psync._group import MAX_MEMBERS, Group, Size, Way
@@ -60,6 +61,9 @@ _LEAST_KEPT_BYTES = 64 << 20
 _HELD_SHARE = 0.02
 # No offer is put off for longer than this, or else the others' rounds could keep a member from ever making one.
 _SPACING_S = 2.0
+# A training thread that hangs cannot be told from one that evaluates. After so many stall timeouts with no step, and so
+# many of its usual steps, the others finish without it.
+_IDLE_TIMEOUTS, _IDLE_STEPS = BUSY_TIMEOUTS, 4
 
 
 class News(NamedTuple):
@@ -91,6 +95,7 @@ class Member:
         self._is_adrift = False  # its own weights are the shared state, and are copied only when somebody wants that
         self._steps = 0  # since its last offer
         self._step_time = self._work_time = self._proposing_time = 0.0
+        self._stepped_at = time.monotonic()
         self._deliveries: Sequence[pace.Delivery] = ()
         self._offer_at = self._offer_by = 0.0
         self._is_fresh = False  # a step has ended since the last offer, with every correction applied
@@ -164,7 +169,10 @@ class Member:
         mesh.review()
         heard = {id_: link for id_, link in mesh.links.items() if link.is_heard}
         is_receiving = any(link.arriving for link in heard.values())
+        patience = max(_IDLE_TIMEOUTS * self._core.settings.stall_timeout, _IDLE_STEPS * self._step_time)
         with self._lock:
+            if self.rounds.status.stage == TRAINING and time.monotonic() - self._stepped_at > patience:
+                self.rounds.change(stage=JOINING)
             sends = self.rounds.step(time.monotonic(), set(mesh.members), heard.keys(), is_receiving=is_receiving)
             self._deliveries = [link.delivery for link in heard.values() if link.delivery]
         for to, message, replaces in sends:
@@ -224,7 +232,7 @@ class Member:
             entries = history.after(mark.id)
             if any(offer.author == rounds.me for entry in entries for offer in entry.offers):
                 return self._merge
-            if stage == TRAINING and self._is_fresh and len(entries) <= pace.IN_STEP:
+            if stage == TRAINING and self._is_fresh and len(entries) <= pace.IN_STEP and not self._run.is_paused:
                 return functools.partial(self._propose, is_last=False)
             if stage == ENDING and not (self._has_given or entries or rounds.at_stage(TRAINING)):
                 return functools.partial(self._propose, is_last=True)
@@ -330,6 +338,8 @@ class Member:
             with self._lock:
                 if (mark := self.shared.mark) is None or not rounds.is_in_step or self._must_reset:
                     return
+                if self._run.is_paused and not is_last:
+                    return
                 steps, run_step, self._is_fresh = self._steps, self.run_step, False
                 speed, others = rounds.status.speed, rounds.other_speeds(at_end=is_last)
             try:
@@ -398,6 +408,7 @@ class Member:
         if (fault := self.fault) is not None:
             raise SyncError(f"averaging has stopped on this member: {fault}") from fault
         with self._lock:
+            self.run_step = max([self.run_step, *(peer.run_step for peer in self.rounds.peers.values())])
             return News(self._corrections.copy(), self._must_reset and self.shared.mark is not None)
 
     def reset(self) -> None:
@@ -422,7 +433,9 @@ class Member:
         """An `updating` block is ending."""
         self._streams = Streams.capture()
         with self._lock:
-            self._steps, self._step_time = self._steps + steps, step_time
+            self._steps, self._step_time, self._stepped_at = self._steps + steps, step_time, time.monotonic()
+            if self.rounds.status.stage == JOINING:
+                self.rounds.change(stage=TRAINING)
             if not 0.9 < self.rounds.status.speed * step_time < 1.1:
                 self.rounds.change(speed=1 / step_time)
             is_alone = self.rounds.is_on_its_own
@@ -450,6 +463,7 @@ class Member:
                 if not rounds.is_in_step or self._must_reset or self.shared.mark is None:
                     return False
         with self._lock:
+            self._stepped_at = time.monotonic()
             rounds.change(stage=TRAINING)
         self.progress = False
         self._wake()
@@ -457,10 +471,12 @@ class Member:
 
     def end(self, buffers: list[torch.Tensor]) -> None:
         """It has taken its last step. The buffers are copies on the host, and will hold the final ones."""
+        reals = (each for each in buffers if each.is_floating_point() and each.layout == torch.strided)
+        flaws = sum(each.numel() - int(each.float().isfinite().sum()) for each in reals)
         with self._lock:
             if self.rounds.status.stage < ENDING:
                 self.shared.buffers = buffers
-                self.rounds.change(stage=ENDING)
+                self.rounds.change(stage=ENDING, run_step=self.run_step, flaws=flaws)
         self._wake()
 
     def has_finished(self) -> bool:

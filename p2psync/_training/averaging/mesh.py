@@ -78,7 +78,9 @@ class Link:
             message = messages.decode(head or buffer)
             if isinstance(message, Offer) != bool(head):
                 raise ProtocolError("the peer sent a message in the wrong form.")
-            self._receive(self, dataclasses.replace(message, payload=bytes(buffer)) if head else message)  # type: ignore[call-arg]
+            if isinstance(message, Offer):
+                message = dataclasses.replace(message, payload=bytes(buffer))
+            self._receive(self, message)
         except ProtocolError as error:
             self._drop(error)
         finally:

@@ -96,6 +96,9 @@ class Status:
     admitted: tuple[bytes, ...] = ()
     numbers: tuple[int, ...] = ()
     """A leader's: the newcomers, and the number that it gives each."""
+    run_step: int = 0
+    flaws: int = 0
+    """These two are from `ENDING` on: where it has stopped, and how many values of its buffers are not finite."""
     final: bytes = b""
     """With `FINISHED`: the member whose model it has."""
     key: bytes = field(default=b"", repr=False)
@@ -155,6 +158,7 @@ def _can_be(message: Message) -> bool:
         case Status():
             return (
                 are_counts(message.member + 1, message.issued, message.round, message.work, *message.numbers)
+                and are_counts(message.run_step, message.flaws)
                 and 0 <= message.speed < _MAX_COUNT
                 and JOINING <= message.stage <= FINISHED
                 and len(message.admitted) == len(message.numbers)

@@ -18,6 +18,7 @@ from p2psync._training.averaging.history import Entry, History
 from p2psync._training.averaging.messages import (
     ENDING,
     FINISHED,
+    GIVEN,
     ID_BYTES,
     TRAINING,
     UNNUMBERED,
@@ -151,8 +152,16 @@ class Rounds:
 
     @property
     def may_conclude(self) -> bool:
-        """Whether this member's model is to be everybody's, once it has applied all rounds."""
-        return self._leads and not self._proposal and not self.at_stage(TRAINING, ENDING)
+        """Whether this member's model is to be everybody's, once it has applied all rounds.
+
+        It is the leader's, unless that has stopped stepping or another member's buffers are sounder.
+        """
+        if self.leader is None or self._proposal or self.at_stage(TRAINING, ENDING):
+            return False
+        me, others = self.status, self._in_step()
+        given = {self.me: me} | {id_: peer for id_, peer in others.items() if peer.stage == GIVEN}
+        best = min(given, key=lambda id_: (given[id_].flaws, id_ != me.leader, id_))
+        return best == self.me and all(each.round <= me.round for each in (self.leader, *others.values()))
 
     def final_source(self) -> bytes | None:
         """A member that has the final model, if this one does not. Of two final models, the same one wins for all."""

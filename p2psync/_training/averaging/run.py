@@ -49,7 +49,7 @@ class AveragedRun(LiveRun):
         self.accounts, self.witness = Accounts(), Witness()
         self._watched: torch.nn.Module | None = self._subjects.model
         self.member = 0
-        self._ahead = 0
+        self.ahead = 0
         self._member: Member | None = None
         self._is_averaging = self._was_served = False
         self._step_times: deque[float] = deque(maxlen=_STEPS_TIMED)
@@ -58,7 +58,7 @@ class AveragedRun(LiveRun):
 
     @property
     def run_step(self) -> int:
-        return self.step + self._ahead
+        return self.step + self.ahead
 
     # Blocks
 
@@ -108,8 +108,9 @@ class AveragedRun(LiveRun):
         """Bring in what has been merged, on all ranks."""
         member, news, began = self._member, News(), time.monotonic()
         if member is not None:
-            member.run_step, news = step + self._ahead, member.take_news()
-        count, resets = self._tell_ranks(len(news.corrections), news.resets)
+            member.run_step, news = step + self.ahead, member.take_news()
+        ahead = member.run_step - step if member else 0
+        count, resets, self.ahead = self._tell_ranks(len(news.corrections), news.resets, ahead)
         if not (count or resets):
             return
         with uninterrupted("a round"), block():
@@ -119,14 +120,16 @@ class AveragedRun(LiveRun):
                 self._ranks.broadcast_into(self._subjects.weights)
             else:
                 changes = self._ranks.first([correction.change for correction in news.corrections])
+                # On a GPU, the method's next read waits only for what the method itself has written.
+                add = member.shared.method.correct if member else self._weights.add
                 for change in changes:
-                    self._weights.add(change)
+                    add(change)
             if member is not None and not resets:
                 member.note_applied(news.corrections, held := time.monotonic() - began)
                 for each in news.corrections:
                     report = each.mark.round, each.members, each.sent_bytes, each.received_bytes, each.offered_at
                     self.accounts.record(*report, held / count)
-            (self._ahead,) = self._tell_ranks(member.run_step - step if member else 0)
+            (self.ahead,) = self._tell_ranks(member.run_step - step if member else 0)
 
     def _tell_ranks(self, *numbers: int) -> Sequence[int]:
         if self._ranks.size == 1:
@@ -222,7 +225,7 @@ class AveragedRun(LiveRun):
     ) -> None:
         """After the hand-over: enter the peers' group, take the shared state, and catch up."""
         ways = [Way(parse_ticket(one)) for text in peers for one in split_tickets(text)]
-        self._ahead = 0
+        self.ahead = 0
         try:
             with self._ranks.together():
                 self._subjects.check_finite()
@@ -248,6 +251,7 @@ class AveragedRun(LiveRun):
             return member.has_finished()
 
         if member is not None:
+            member.run_step = self.run_step
             member.end([buffer.detach().to("cpu", copy=True) for buffer in buffers])
         self._wait_until(has_finished, timeout, "waiting for the other members to finish. Call finish again to go on.")
         with uninterrupted("the last merge"), self.block(Activity.PAUSED, mends=False):
