@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from torch.distributed.run import determine_local_world_size
 
@@ -16,9 +18,10 @@ from p2psync._cli.hosts.home import Hosts
 from p2psync._collectives.job.invitations import lasting_key
 from p2psync._collectives.job.messages import MAX_RANKS
 from p2psync._collectives.job.roster import Note, Terms
-from p2psync._group import MAX_MEMBERS, Size, Way
+from p2psync._group import MAX_MEMBERS, Group, Size, Way
 from p2psync._node import api
 from p2psync._options import NodeOptions
+from p2psync._tasks import race
 from p2psync._text import printable
 from p2psync._wire.ticket import parse_ticket
 from p2psync.distributed._launcher import nested
@@ -95,7 +98,12 @@ def take_part(
     core, share = api.of(node), Share(node, terms.note.shared, say)
     last.callback(share.close)
     terms = dataclasses.replace(terms, key=lasting_key(core.network) if core.settings.identity else None)
-    return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], say, show, share, watch)
+
+    async def watch_all(group: Group) -> NoReturn:
+        await race(*(functools.partial(it, group) for it in (share.watch, watch) if it))
+        raise AssertionError("a watch has returned")
+
+    return launch(core, terms, [*["--allow-drift"] * allow_drift, *command], say, show, share, watch_all)
 
 
 def _show(ticket: str, is_first: bool) -> None:

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.lab
 TORCHFT = ROOT / "docs" / "torchft.md"
 FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/frameworks runs its blocks
 EXAMPLE_IP = "203.0.113.7"
+BARRIER = "import torch.distributed as d; d.init_process_group(); d.barrier()"
 
 
 @pytest.mark.parametrize("with_torchft", [False, True], ids=["most pages", "torchft"])
@@ -54,6 +55,8 @@ class Terminals:
         if words[1] == "serve":
             (self._folder / words[2]).mkdir(exist_ok=True)
             save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
+        if words[1] == "run" and not (script := self._folder / words[-1]).exists():
+            script.write_text(BARRIER)
         if "--base" in words:
             (base := self._folder / words[words.index("--base") + 1]).mkdir(parents=True, exist_ok=True)
             save_file({"w": torch.ones(1000)}, base / "model.safetensors")
@@ -106,7 +109,7 @@ class Terminals:
         for host in hosts:
             variables = {"PATH": f"{programs}:{BARE_PATH}", "PYTHONPATH": str(ROOT)}
             SshServer(self._lab.host(host.partition(":")[0]), environment=variables)
-        (self._folder / words[-1]).write_text("import torch.distributed as d; d.init_process_group(); d.barrier()")
+        (self._folder / words[-1]).write_text(BARRIER)
         command = [str(programs / "p2psync"), "run", "-e", f"ssh -F {self._lab.dir}/ssh_config", *words[2:]]
         assert self._host("local").spawn(*command, cwd=self._folder).wait(100) == 0
 

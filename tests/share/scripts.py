@@ -206,6 +206,36 @@ def zero3():
     say("best", state.best_global_step)
 
 
+def lora():
+    """As litgpt's script does it: FSDP2 under Fabric, and rank 0 alone merges what it has saved."""
+    import lightning as L
+    from lightning.fabric.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    strategy = ModelParallelStrategy(
+        lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), RANKS, tensor_parallel_size=1
+    )
+    fabric = L.Fabric(
+        accelerator="cpu", strategy=strategy, devices=1, num_nodes=RANKS, loggers=L.fabric.loggers.CSVLogger(OUTPUT)
+    )
+    fabric.launch()
+    model = fabric.setup_module(nn.Sequential(network().requires_grad_(False), nn.Linear(1, 1)))
+    optimizer = fabric.setup_optimizers(torch.optim.Adam(it for it in model.parameters() if it.requires_grad))
+    for step in range(1, 5):
+        take_step(model, optimizer, step)
+        fabric.log("step", step, step)
+        if step % 2 == 0:
+            (folder := OUTPUT / f"step-{step:06}").mkdir(parents=True, exist_ok=True)
+            adapter = {name: it.full_tensor() for name, it in model.named_parameters() if it.requires_grad}
+            if RANK == 0:
+                torch.save(adapter, folder / "lit_model.pth.lora")
+            fabric.barrier()
+    torch.testing.assert_close(torch.load(folder / "lit_model.pth.lora"), adapter, rtol=0, atol=0)
+    if RANK == 0:
+        torch.save(network().state_dict() | adapter, folder / "lit_model.pth")
+    fabric.logger.finalize("success")
+
+
 def lightning():
     import lightning as L
 

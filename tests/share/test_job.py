@@ -32,6 +32,9 @@ def test_a_machine_that_vanishes_in_mid_save_costs_only_the_steps_since_the_last
     zero.wait_for("paused at 0:8")
     wait_until(lambda: torch.load(zero.output / "optim_rank1.pt")["step"] == 8, 60)
     zero.vanish()  # the first machine. The other has overwritten its own part of step 4.
+    one.wait_to_say("Restarting every rank")
+    mistyped = fleet.start("--join", one.ticket, "--share", "output", "--share", "logs", *script)
+    assert "the job shares output. Give one --share for each" in mistyped.finish(1).err
     new = fleet.start("--join", one.ticket, *script)
     one.finish(), new.finish()
     assert [step for step, _ in new.lines("step")] == list(range(5, 13))

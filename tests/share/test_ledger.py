@@ -151,6 +151,19 @@ def test_a_file_that_a_killed_rank_has_closed_never_takes_a_checkpoints_place():
     assert (view["last.pt"].digest, remains["last.pt"].digest) == (b"10", b"0")
 
 
+def test_a_half_deleted_checkpoint_is_no_pattern_for_later_ones():
+    machine, parts, now = machine_with(), ("state.json", "values.npy"), 10**18
+    for step in (1, 2):
+        for part in parts:
+            machine.write(f"checkpoint-{step}/{part}", step, now := now + SECOND)
+        machine.step = machine.steps_heard = step
+        machine.look(now)
+    machine.deleted = {"checkpoint-1/values.npy"}
+    machine.look(now)
+    machine.write("checkpoint-3/state.json", 3, now + SECOND)
+    assert "checkpoint-3/state.json" in machine.go_back()[1]
+
+
 def test_a_generator_that_came_too_late_leaves_no_checkpoint_behind():
     view = machine_with(
         "checkpoint-4/rng_state_1.pth", "checkpoint-4/optimizer.pt", "checkpoint-6/rng_state_1.pth"

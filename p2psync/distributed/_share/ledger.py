@@ -154,13 +154,14 @@ class Ledger:
                 del self._unsettled[checkpoint.name]
                 has_changed = True
         for name in self.whole.keys() - self.present.keys():
-            if self._is_replaced(self.whole[name]):
+            if self.is_replaced(self.whole[name]):
                 del self.whole[name]
         return has_changed
 
     def _accept(self, checkpoint: Checkpoint) -> None:
         self.whole[checkpoint.name] = checkpoint
-        self._learn_from(checkpoint)
+        if not self.is_replaced(checkpoint):  # or else it may be half deleted
+            self._learn_from(checkpoint)
 
     def _learn_from(self, checkpoint: Checkpoint) -> None:
         if habit := judge(checkpoint.save, None)[1]:
@@ -169,7 +170,7 @@ class Ledger:
     def _is_known(self, checkpoint: Checkpoint) -> bool:
         return (whole := self.whole.get(checkpoint.name)) is not None and whole.identity == checkpoint.identity
 
-    def _is_replaced(self, checkpoint: Checkpoint) -> bool:
+    def is_replaced(self, checkpoint: Checkpoint) -> bool:
         return any(other.replaces(checkpoint) for other in self.whole.values())
 
     def _doubt(self, checkpoint: Checkpoint) -> str:
@@ -212,7 +213,7 @@ class Ledger:
         """Those of these deletions that must not spread yet, as no later checkpoint is whole."""
         held = set[str]()
         for checkpoint in self.present.values():
-            if not (self._is_replaced(checkpoint) or _is_temporary(checkpoint)) and checkpoint.core.keys() & deleted:
+            if not (self.is_replaced(checkpoint) or _is_temporary(checkpoint)) and checkpoint.core.keys() & deleted:
                 held |= checkpoint.files.keys() & deleted
         return held | ({parent for path in held for parent in parents(path)} & set(deleted))
 

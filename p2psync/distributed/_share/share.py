@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import trio
 
@@ -132,8 +133,24 @@ class Share(Companion):
             case _:
                 raise ProtocolError(f"the peer sent {type(question).__name__} out of turn.")
 
+    def _folders_of_the_job(self, group: Group) -> tuple[str, ...]:
+        """A machine that only waits for a place may have other paths."""
+        eldest = max(group.present, key=lambda member: member.standing)
+        return Note.of(eldest).shared if eldest.standing else ()
+
+    async def watch(self, group: Group) -> NoReturn:
+        """A newcomer with other options must go before it has a place, or the whole job would fail with it."""
+        while not group.me.standing:
+            if self._folders and (theirs := self._folders_of_the_job(group)) and len(theirs) != len(self._folders):
+                raise SyncError(
+                    f"the job shares {names.listed(theirs)}. Give one --share for each of its folders, or none.",
+                    blame=Blame.LOCAL,
+                )
+            await group.changed()
+        await trio.sleep_forever()
+
     async def prepare(self) -> None:
-        self._join_in(max(Note.of(member).shared for member in self._group.present))
+        self._join_in(self._folders_of_the_job(self._group))
         await self._each(SharedFolder.follow)
 
     async def start(self, job: Job) -> None:

@@ -177,7 +177,7 @@ class State:
             known = {it.moment for it in self.whole}
             self.whole, self.unsettled = list(ledger.whole.values()), ledger.unsettled
             for whole in self.whole if self.has_ranks else ():
-                if whole.moment not in known:
+                if whole.moment not in known and not ledger.is_replaced(whole):
                     self.replica.say(f"The checkpoint {self.show(whole)} is whole on this machine.")
             self.note_change()
         self.tell(passed=passed)
