@@ -19,6 +19,7 @@ from bench import (
     dropin,
     fleet,
     fleet_model,
+    forecast,
     frameworks,
     local_lab,
     local_training,
@@ -58,6 +59,9 @@ ROWS = {
     "copy-fast": copying.fast_link,
     "copy-short": copying.short_copies,
     "copy-files": copying.small_files,
+    "forecast": forecast.home_line,
+    "forecast-far": forecast.lossy_link,
+    "forecast-ssh": forecast.ssh_alone,
     "publish": publish.repeated_publish,
     "memory": memory.peak_memory,
     "disk": checkpoints.from_disk,
@@ -168,7 +172,8 @@ def _line(result: Result) -> str:
     line = f"{measured:<40}{baseline:<36}{result.ratio:>6.2f}x"
     if result.met is None:
         return line
-    target = f">= {result.at_least}x" if result.at_least is not None else f"<= {result.at_most}x"
+    bounds = (">=", result.at_least), ("<=", result.at_most)
+    target = ", ".join(f"{sign} {bound}x" for sign, bound in bounds if bound is not None)
     return f"{line}  {target:<9} {'met' if result.met else 'MISSED'}"
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 from bench.lab import new_lab, tcp_counters
 from bench.nat import running_relay
+from bench.peers import Donor, Joiner
 from bench.results import MB, Result, Settings, fetch_speed, plain_speed
 from netlab import GLOBAL_LOOKING_NET, Host, Link
 from netlab.router import Nat
 from p2psync import Node
 from p2psync._channel import learner
-from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import digest, random_state
 

@@ -13,19 +13,18 @@ import signal
 import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from bench.lab import new_lab
+from bench.peers import Donor, Joiner
 from bench.results import MB, Result, Settings, Unavailable, fetch_speed, medians, plain_speed
 from bench.scoreboard.attempt import Course
 from bench.scoreboard.contenders import P2psync, P2psyncWarm, Torchft
 from bench.stock_hivemind import hivemind_speed
 from bench.torchft_env import torchft_path
 from bench.weights import sample_of_trained_state
-from p2psync._cli.bench.peers import Donor, Joiner
 from p2psync._cli.bench.process import Remote
 from p2psync._cli.bench.states import LARGE_TENSOR_BYTES, random_state
 
@@ -41,9 +40,8 @@ class TrainingDonor(Donor):
         signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "_stop", True))
         super().__init__(size, "127.0.0.1:0")
 
-    def load(self, source: Path | int) -> Any:
-        assert isinstance(source, int)
-        return random_state(source, self._tensor_bytes)
+    def load(self, size: int) -> Any:
+        return random_state(size, self._tensor_bytes)
 
     def step(self) -> None:
         for tensor in self.state.values():

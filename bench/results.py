@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from p2psync._cli.bench.peers import Joiner
+from bench.peers import Joiner
 
 MB = 10**6
 
@@ -39,9 +40,9 @@ class Result:
 
     @property
     def met(self) -> bool | None:
-        if self.at_least is not None:
-            return self.ratio >= self.at_least
-        return None if self.at_most is None else self.ratio <= self.at_most
+        if self.at_least is None and self.at_most is None:
+            return None
+        return (self.at_least or 0) <= self.ratio <= (math.inf if self.at_most is None else self.at_most)
 
 
 def medians(runs: int, *measures: Callable[[], float]) -> list[float]:

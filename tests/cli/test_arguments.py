@@ -138,8 +138,9 @@ def test_a_cut_ticket_is_called_cut_before_torch_is_imported(cli, tmp_path):
         (["fetch", TICKET, "-o", "out", "--cache-dir", "out/cache"], "inside the output"),
         (["serve", "x.pt", "--upload-limit", "fast"], "--upload-limit takes"),
         (["bench", "--size", "1GB", "--checkpoint", "x.pt"], "not both"),
-        (["bench", TICKET, "--size", "1GB"], "to the sender"),
-        (["bench", "--announce", "127.0.0.1:1"], "needs --listen"),
+        (["bench", TICKET, "--listen", "7000"], "the machine that prints the ticket"),
+        (["bench", "me@gpu1:models"], "with no path"),
+        (["bench", "-e", "ssh -p 2222"], "need a host"),
         (["bench", "--device", "cuda", "--checkpoint", "x.pt"], "Only --size and --json"),
     ],
 )

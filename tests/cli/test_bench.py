@@ -12,11 +12,13 @@ import psutil
 import pytest
 import torch
 
+from bench.peers import Donor, Joiner
 from bench.results import Result, medians
-from p2psync import Node, NoStateError, ProtocolError
-from p2psync._cli.bench import command, plain_tcp
-from p2psync._cli.bench.peers import Donor, Joiner
+from p2psync import LimitExceededError, Node, NoStateError, ProtocolError
+from p2psync._cli.bench import command, end, load, plain_tcp, responder
+from p2psync._node import api
 from tests.cli.conftest import ROOT
+from tests.support import without_torch
 
 
 @pytest.fixture
@@ -25,30 +27,53 @@ def donor():
         yield donor
 
 
-def test_bench_prints_a_table_beside_plain_tcp(cli):
-    title, ours, plain = cli.run("bench", "--size", "8MB").stdout.splitlines()
-    assert title.startswith("8.0 MB, median of 3")
-    assert re.fullmatch(r"p2psync, encrypted and verified +[\d,.]+ +[\d,]+ +[\d.]+x", ours)
-    assert re.fullmatch(r"plain TCP into warm memory +[\d,.]+ +[\d,]+ +1.00x", plain)
+@pytest.fixture
+def ticket():
+    """Of an end that waits in this process."""
+    with Node(listen="127.0.0.1:0") as node:
+        responder.Responder(api.of(node))
+        yield node.ticket
 
 
-def test_bench_moves_a_checkpoint_between_two_commands(cli, tmp_path):
+def measure(ticket):
+    command.call(ticket, [], command.Order(load.of_size(1000), False, time.monotonic()))
+
+
+def test_bench_explains_one_machine_without_torch(cli, tmp_path):
+    text = cli.run("bench", "--size", "8MB", env=without_torch(tmp_path / "modules")).stdout
+    for way in ("Download", "Upload"):
+        assert re.search(rf"^{way} +[\d,.]+ +[\d,.]+ +[\d.]+% +this machine's CPU$", text, re.MULTILINE)
+    assert "direct, on this machine" in text and "For 8.0 MB" in text and "A DDP step" in text
+    assert not (tmp_path / "modules" / "attempted").exists()
+
+
+def test_the_waiting_ends_checkpoint_counts_unless_the_caller_has_a_size(cli, tmp_path):
     torch.save({"model": {"w": torch.randn(1000, 500).T}, "epoch": 3}, tmp_path / "x.pt")
     _, ticket = cli.serve("--checkpoint", "x.pt", command="bench")
-    result = json.loads(cli.run("bench", ticket, "--json").stdout)
-    assert list(result) == ["total_bytes", "runs", "p2psync_rate", "plain_tcp_rate"]
-    assert result["total_bytes"] == 2_000_000
-    assert result["p2psync_rate"] > 0 and result["plain_tcp_rate"] > 0
+    theirs, ours = (json.loads(cli.run("bench", ticket, "--json", *more).stdout) for more in ([], ["--size", "3MB"]))
+    assert (theirs["total_bytes"], ours["total_bytes"]) == (2_000_000, 3_000_000)
+    assert theirs["p2psync_rate"] == theirs["download_rate"]
+    assert min(theirs[key] for key in ("download_rate", "upload_rate", "plain_tcp_rate", "round_trip_ms")) > 0
+    assert min(theirs["seconds"].values()) > 0
 
 
-def test_a_failure_in_the_second_process_is_one_message(cli):
+def test_a_missing_checkpoint_is_one_message(cli):
     assert "absent.pt is not a file" in cli.fails("bench", "--checkpoint", "absent.pt")
+
+
+def test_an_end_that_is_killed_is_one_message(cli):
+    waiting, ticket = cli.serve(command="bench")
+    calling = cli.start("bench", ticket, "--size", "1MB")
+    assert "Measuring the download" in calling.stderr.readline()
+    waiting.kill()
+    out, err = calling.communicate()
+    assert (calling.returncode, out) == (1, "") and "bench has stopped" in err and "Traceback" not in err
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_stopping_bench_ends_its_second_process(cli, stop, code):
     process = cli.start("bench")
-    assert "Starting a sender" in process.stderr.readline()  # importing trio has a child of its own
+    assert "Starting the other end" in process.stderr.readline()  # importing trio has a child of its own
     while not psutil.Process(process.pid).children():
         time.sleep(0.01)
     process.send_signal(stop)
@@ -56,17 +81,30 @@ def test_stopping_bench_ends_its_second_process(cli, stop, code):
     assert process.returncode == code and "Traceback" not in err
 
 
-def test_bench_notices_one_wrong_bit(donor):
+def test_a_timed_fetch_notices_one_wrong_bit(donor):
     donor.state["layers.0.weight"].view(torch.uint8)[-1] ^= 1
     donor.node.publish(donor.state)
     with pytest.raises(ProtocolError, match="differs from what was sent"):
         Joiner(donor.ticket()).fetch()
 
 
-def test_a_closed_second_port_costs_only_the_baseline(donor, capsys):
-    donor._plain._listener.shutdown(2)  # it stays bound, so that no other test can take the port
-    command.receive(donor.ticket(), as_json=False)
-    assert "not measured" in capsys.readouterr().out.splitlines()[2]
+def test_bench_notices_bytes_that_differ(ticket, monkeypatch):
+    monkeypatch.setattr(end, "_message", lambda size: (bytes(32), bytes(size)))
+    with pytest.raises(ProtocolError, match="differs from what was sent"):
+        measure(ticket)
+
+
+def test_a_second_port_that_fails_costs_only_the_baseline(ticket, monkeypatch, capsys):
+    monkeypatch.setattr(plain_tcp.Sender, "_answer", lambda *_: None)
+    measure(ticket)
+    assert re.search("Plain TCP download +not measured", capsys.readouterr().out)
+
+
+def test_two_callers_do_not_spoil_each_others_figures(cli, ticket):
+    first = cli.start("bench", ticket, "--size", "1TB")
+    assert "Measuring the download" in first.stderr.readline()
+    with pytest.raises(LimitExceededError, match="somebody else is measuring"):
+        measure(ticket)
 
 
 def test_plain_tcp_sends_nothing_without_the_token(donor):
@@ -76,7 +114,7 @@ def test_plain_tcp_sends_nothing_without_the_token(donor):
 
 def test_a_ticket_that_is_not_a_benchmarks_says_so():
     with Node(listen="127.0.0.1:0") as node, pytest.raises(NoStateError, match="bench --listen"):
-        Joiner(node.ticket).fetch()
+        measure(node.ticket)
 
 
 def test_the_warm_up_is_left_out_of_the_median():
@@ -88,6 +126,7 @@ def test_a_target_can_be_missed():
         return Result("ours", 2, "theirs", 4, "ms", **target).met
 
     assert [met(at_least=0.5), met(at_least=0.6), met(at_most=0.5), met(at_most=0.4)] == [True, False] * 2
+    assert met(at_least=0.4, at_most=0.6) and not met(at_least=0.3, at_most=0.4)
 
 
 def test_the_harness_runs_and_writes_json(tmp_path):

@@ -35,6 +35,6 @@ def test_copy_serve_and_fetch_move_a_checkpoint_without_trying_to_import_torch(c
 
 def test_what_needs_torch_names_the_line_to_run_and_writes_nothing(cli, box, tmp_path):
     _, ticket = cli.serve(f"model/{NAMES[0]}")
-    for command in (["fetch", ticket, "-o", "weights.pt"], ["run", "-m", "train"], ["bench", "--size", "1MB"]):
+    for command in (["fetch", ticket, "-o", "weights.pt"], ["run", "-m", "train"], ["bench", "--device", "cuda"]):
         assert "Install it with: pip install torch" in cli.fails(*command, env=box)
     assert not (tmp_path / "weights.pt").exists()

@@ -21,6 +21,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from p2psync import SyncError
 from p2psync._cli.arguments import read_tickets
+from p2psync._cli.bench import findings, forecast, report
+from p2psync._cli.bench import words as bench_words
 from p2psync._cli.console import UsageError
 from p2psync._cli.copy import words
 from p2psync._codec import Codec, Element
@@ -404,6 +406,20 @@ def ssh_sessions(data):
     with contextlib.suppress(SyncError):
         for one in frames.take_frames(bytearray(data)):
             (frames.NOTES if one.kind is frames.Kind.NOTE else words.WORDS).decode(one.payload)
+
+
+_READING = bench_words.Reading(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, True, b"host")
+
+
+@target(*map(bench_words.WORDS.encode, [_READING, bench_words.Load(5, 4, 1, 4, 3), bench_words.Ask(1, "up")]))
+def bench_talk(data):
+    """Whatever the other end says, the report can be made."""
+    word, first = bench_words.WORDS.decode(data), bench_words.Reading(*[0] * 10, None, b"")
+    there = [first, word if isinstance(word, bench_words.Reading) else _READING]
+    load = word if isinstance(word, bench_words.Load) else bench_words.Load(1, 1, 1, 1, 1)
+    record = findings.Record(load, "direct", False, 1, 0.1, None, *[findings.Leg([first, _READING], there, [1, 1])] * 3)
+    found = findings.examine(record)
+    report.as_text(record, found, forecast.forecast(record, found))
 
 
 class _Router:

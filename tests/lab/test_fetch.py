@@ -1,9 +1,6 @@
 """Fetches between hosts of the lab, each side a process in its own namespace."""
 
 import contextlib
-import json
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -129,16 +126,6 @@ def test_a_lasting_blackout_stalls_and_the_next_fetch_resumes(lab, start, tmp_pa
     arrived, report = joiner.call("fetch", ticket)
     assert arrived == expected
     assert 0 < report.reused_bytes < SIZE
-
-
-def test_bench_runs_between_two_machines(lab):
-    bench = sys.executable, "-m", "p2psync", "bench"
-    sender = lab.host("sender").spawn(
-        *bench, "--size", "4MB", "--listen", "0.0.0.0:7000", stdout=subprocess.PIPE, text=True
-    )
-    result = json.loads(lab.host("receiver", nat=["cone"]).run(*bench, sender.stdout.readline(), "--json"))
-    assert result["total_bytes"] == 4_000_000
-    assert result["p2psync_rate"] > 0 and result["plain_tcp_rate"] > 0
 
 
 def test_lanes_to_a_far_peer_are_dialled_while_it_hashes(lab, monkeypatch):

@@ -1,67 +1,101 @@
-"""The three ways to run `p2psync bench`: on one machine, as the sender, and as the receiver."""
+"""The ways to run `p2psync bench`: on one machine, as either end of a ticket, and as either end of SSH."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import statistics
-from pathlib import Path
+import time
+from typing import NamedTuple
 
-from p2psync._cli.bench.peers import Donor, Joiner
+from p2psync._cli.bench import report
+from p2psync._cli.bench.findings import Record, examine
+from p2psync._cli.bench.forecast import forecast
+from p2psync._cli.bench.probe import Probe
 from p2psync._cli.bench.process import Remote
+from p2psync._cli.bench.responder import Responder
+from p2psync._cli.bench.words import BOTH, DOWN, UP, Load
 from p2psync._cli.console import checking_options, tell
+from p2psync._cli.copy.roles import Party
 from p2psync._cli.handover import hand_out_ticket
-from p2psync._display import show_progress
-from p2psync._text import format_bytes
+from p2psync._errors import SyncError, UnreachableError
+from p2psync._net.ssh.client import Client, Process
+from p2psync._net.ssh.far import FarEnd, take_standard_streams
+from p2psync._net.ssh.near import NearEnd
+from p2psync._node import api
+from p2psync._node.blocking import Node
+from p2psync._options import NodeOptions
+from p2psync._wire.ticket import Ticket, format_ticket, parse_ticket
 
-DEFAULT_SIZE = 10**9
-RUNS = 3  # the fewest whose median ignores one disturbed run
-# A transfer this long is its own average, and what a warm-up saves is lost in it.
-LONG_RUN_S = 10
-
-
-def run_locally(source: Path | int, *, as_json: bool) -> None:
-    tell("Starting a sender in a second process.")
-    with Remote(Donor, source, "127.0.0.1:0") as donor:
-        receive(donor.call("ticket"), as_json=as_json)
+_LEGS = {DOWN: "the download", UP: "the upload", BOTH: "both at once"}
 
 
-def send(source: Path | int, *, listen: str, announce: list[str] | None, as_json: bool) -> None:
+class Order(NamedTuple):
+    load: Load | None
+    as_json: bool
+    began: float
+    """When the command did, by `time.monotonic`."""
+
+
+class _SecondProcess:
+    def __init__(self) -> None:
+        self._party = Party(None, "127.0.0.1:0")
+        Responder(self._party.core)
+
+    def ticket(self) -> str:
+        return format_ticket(self._party.ticket)
+
+
+def run_locally(order: Order) -> None:
+    tell("Starting the other end in a second process.")
+    began = time.monotonic()
+    with Remote(_SecondProcess) as other:
+        ticket = other.call("ticket")
+        call(ticket, [], order._replace(began=order.began + time.monotonic() - began))
+
+
+def wait(options: NodeOptions, order: Order) -> None:
     with checking_options():
-        donor = Donor(source, listen, announce)
-    with contextlib.closing(donor):
-        hand_out_ticket(donor.node, ["On the other machine, run: p2psync bench TICKET"], as_json=as_json)
+        node = Node(**options)
+    with node:
+        Responder(api.of(node), order.load)
+        hand_out_ticket(node, ["On the other machine, run: p2psync bench TICKET"], as_json=order.as_json)
 
 
-def receive(ticket: str, *, as_json: bool) -> None:
-    joiner = Joiner(ticket)
-    with show_progress() as show:
-        first = joiner.fetch(show)
-    size = first.report.total_bytes
-    runs = [(first.rate, joiner.plain_rate(size))]
-    if first.seconds < LONG_RUN_S:
-        runs = [(joiner.fetch().rate, joiner.plain_rate(size)) for _ in range(RUNS)]
-
-    ours = statistics.median(rate for rate, _ in runs)
-    plain_rates = [rate for _, rate in runs if rate]
-    plain = statistics.median(plain_rates) if plain_rates else None
-    if as_json:
-        print(json.dumps({"total_bytes": size, "runs": len(runs), "p2psync_rate": ours, "plain_tcp_rate": plain}))
-    else:
-        print(_table(size, len(runs), ours, plain))
+def call(ticket: str, relays: list[str], order: Order) -> None:
+    """It listens only if there is a relay, over which the other end can be asked to connect back."""
+    peer = parse_ticket(ticket)
+    with checking_options():
+        node = Node(listen=":0" if relays or peer.relays else None, relay=relays)
+    with node:
+        try:
+            _measure(api.of(node), peer, order)
+        except UnreachableError as error:
+            raise UnreachableError(report.with_own_remedies(str(error))) from None
 
 
-def _table(size: int, runs: int, ours: float, plain: float | None) -> str:
-    def row(label: str, rate: float) -> str:
-        ratio = f"{rate / plain:.2f}x" if plain else "-"
-        return f"{label:<32}{rate / 1e6:>9,.1f}{rate * 8 / 1e6:>10,.0f}{ratio:>14}"
+def call_over_ssh(client: Client, login: Process, order: Order) -> None:
+    session = NearEnd(client, login, lambda line: tell(f"{client.host}: {line.removeprefix('p2psync: ')}"))
+    with Party(None) as party:
+        core = party.core
+        core.spawn(session.run)
+        _measure(core, core.run(lambda: session.join(core.network, None)), order)
 
-    title = f"{format_bytes(size)}, " + (f"median of {runs}" if runs > 1 else "one run")
-    unreached = f"{'plain TCP':<32}not measured: the sender's second port cannot be reached"
-    return "\n".join(
-        [
-            f"{title:<32}{'MB/s':>9}{'Mbit/s':>10}{'of plain TCP':>14}",
-            row("p2psync, encrypted and verified", ours),
-            row("plain TCP into warm memory", plain) if plain else unreached,
-        ]
-    )
+
+def answer_over_ssh() -> None:
+    """It lives no longer than its session."""
+    session = FarEnd(*take_standard_streams())
+    with Party(None) as party, contextlib.suppress(SyncError):  # nobody is left to tell
+        Responder(core := party.core)
+        core.spawn(session.run)
+        core.run(lambda: session.join(core.network, party.ticket.key))
+        core.run(session.receive)
+
+
+def _measure(core: api.Core, peer: Ticket, order: Order) -> None:
+    async def probe() -> Record:
+        return await Probe(core, peer, order.load, lambda leg: tell(f"Measuring {_LEGS[leg]}.")).run(order.began)
+
+    record = core.run(probe)
+    found = examine(record)
+    result = record, found, forecast(record, found)
+    print(json.dumps(report.as_json(*result)) if order.as_json else report.as_text(*result), flush=True)

@@ -5,6 +5,7 @@ It carries random bytes and never the state, and only to a peer that got the tok
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import hmac
 import secrets
@@ -12,11 +13,14 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 # Larger than a CPU's caches, so that this is memory to memory like a fetch. More data goes round again.
 BUFFER_BYTES = 256 << 20
+# For the command, whose own messages go round in little memory too.
+SMALL_BUFFER_BYTES = 16 << 20
 # One stream can take an hour on a lossy link that a fetch crosses in a minute. This shows its rate.
 MAX_SECONDS = 10
 # Beyond any round trip. A port that is silent for this long is behind a firewall.
@@ -29,9 +33,9 @@ _REQUEST = struct.Struct(f"<{_TOKEN_BYTES}sQ")  # the token, and how many bytes 
 class Sender:
     """Listens on a free port, and sends to one receiver at a time."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, buffer_bytes: int = BUFFER_BYTES) -> None:
         self.token = secrets.token_bytes(_TOKEN_BYTES)
-        self._data = memoryview(np.random.default_rng().bytes(BUFFER_BYTES))
+        self._data = memoryview(np.random.default_rng().bytes(buffer_bytes))
         both = host in ("", "::") and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, dualstack_ipv6=both)
@@ -60,16 +64,28 @@ class Sender:
             left -= len(piece)
 
 
-def measure(host: str, port: int, token: bytes, size: int) -> float:
-    """Bytes a second from a `Sender`, connecting included."""
-    memory = np.ones(min(size, BUFFER_BYTES), dtype=np.uint8).data
-    done = 0
+def arrivals(host: str, port: int, token: bytes, size: int, seconds: float, memory: int) -> Iterator[tuple[float, int]]:
+    """The time and the bytes so far from a `Sender`, until either is reached. They go round in so much `memory`."""
+    buffer, done = np.ones(memory, dtype=np.uint8).data, 0
     began = time.perf_counter()
-    with socket.create_connection((host, port), timeout=TIMEOUT_S) as connection:
+    with socket.create_connection((host, port), timeout=min(seconds, TIMEOUT_S)) as connection:
         connection.sendall(_REQUEST.pack(token, size))
-        connection.settimeout(MAX_SECONDS)
-        while done < size and time.perf_counter() - began < MAX_SECONDS:
-            if not (count := connection.recv_into(memory[done % len(memory) :])):
+        connection.settimeout(seconds)
+        while done < size and time.perf_counter() - began < seconds:
+            if not (count := connection.recv_into(buffer[done % memory :])):
                 raise ConnectionError("the sender closed the plain TCP connection.")
             done += count
-        return done / (time.perf_counter() - began)
+            yield time.perf_counter() - began, done
+
+
+def measure(host: str, port: int, token: bytes, size: int) -> float:
+    """Bytes a second, connecting included."""
+    *_, (seconds, done) = arrivals(host, port, token, size, MAX_SECONDS, min(size, BUFFER_BYTES))
+    return done / seconds
+
+
+def steady_rate(host: str, port: int, token: bytes, size: int, seconds: float) -> float:
+    """Bytes a second in the second half of the time, which leaves out the stream's slow start."""
+    seen = [(0.0, 0), *arrivals(host, port, token, size, seconds, SMALL_BUFFER_BYTES)]
+    (since, before), (until, done) = seen[bisect.bisect(seen, (seen[-1][0] / 2, 0)) - 1], seen[-1]
+    return (done - before) / (until - since)

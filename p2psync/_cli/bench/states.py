@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import blake3
 import numpy as np
 import torch
-
-from p2psync._format import tree
-from p2psync._format.dtypes import UINT8
-from p2psync._format.slots import Run
-from p2psync._format.torch_dtypes import as_torch
-from p2psync._mirror import values
-from p2psync._mirror.source import read_source
 
 # As large as one projection of a 7-billion-parameter model in bf16.
 LARGE_TENSOR_BYTES = 32 << 20
@@ -28,21 +20,6 @@ def random_state(size: int, tensor_bytes: int = LARGE_TENSOR_BYTES) -> dict[str,
         f"layers.{index}.weight": torch.from_numpy(generator.random(count, dtype=np.float32))
         for index, count in enumerate(counts)
     }
-
-
-def state_in(path: Path) -> object:
-    """A checkpoint's weights, or else the bytes of its files."""
-    files = read_source(path)
-    assert files.checkpoint is not None
-    state = values.state_of(files.checkpoint) or [Run(UINT8, (file.size,), (file, 0)) for file in files.held.values()]
-    return tree.map_leaves(state, lambda _, leaf: _as_tensor(leaf) if isinstance(leaf, Run) else leaf)
-
-
-def _as_tensor(run: Run) -> torch.Tensor:
-    file, offset = run.source
-    data = torch.empty(run.nbytes, dtype=torch.uint8)
-    file.read_into(offset, data.numpy().data)
-    return data.view(as_torch(run.dtype)).view(run.shape)
 
 
 def digest(state: object) -> str:

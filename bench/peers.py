@@ -1,4 +1,4 @@
-"""The two sides of a measurement."""
+"""The two sides of a timed fetch."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from p2psync import Node, NoStateError, Progress, ProtocolError, Report
+from p2psync import Node, Progress, ProtocolError, Report
 from p2psync._cli.bench import plain_tcp
-from p2psync._cli.bench.states import digest, random_state, state_in
+from p2psync._cli.bench.states import digest, random_state
 from p2psync._net.interfaces import host_id, may_dial
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import parse_ticket
@@ -21,21 +20,19 @@ _TERMS = "p2psync.bench"
 
 
 class Donor:
-    """Serves a checkpoint or some bytes of random weights, and plain TCP beside it."""
+    """Serves some bytes of random weights, and plain TCP beside it."""
 
-    def __init__(self, source: Path | int, listen: str, announce: list[str] | None = None) -> None:
+    def __init__(self, size: int, listen: str) -> None:
         with contextlib.ExitStack() as stack:
-            self.node = stack.enter_context(Node(listen=listen, announce=announce))
+            self.node = stack.enter_context(Node(listen=listen))
             host = parse_address(listen, listening=True).host
             self._plain = stack.enter_context(contextlib.closing(plain_tcp.Sender(host)))
-            self.state = self.load(source)
+            self.state = self.load(size)
             self.publish()
             self.close = stack.pop_all().close
 
-    def load(self, source: Path | int) -> Any:
-        if isinstance(source, int):
-            return random_state(source)
-        return state_in(source)
+    def load(self, size: int) -> Any:
+        return random_state(size)
 
     def publish(self) -> None:
         terms = {"digest": digest(self.state), "port": self._plain.port, "token": self._plain.token}
@@ -92,9 +89,4 @@ class Joiner:
 
     def _terms(self) -> Any:
         with Node(listen=None) as node:
-            try:
-                return node.fetch(self._ticket, name=_TERMS).state
-            except NoStateError:
-                raise NoStateError(
-                    "that peer is not running a benchmark. Start it with: p2psync bench --listen 0.0.0.0:7000"
-                ) from None
+            return node.fetch(self._ticket, name=_TERMS).state
