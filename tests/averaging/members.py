@@ -39,8 +39,7 @@ class Trainee:
         return self.sync.member * 1_000_000 + self.sync.step
 
     def step(self):
-        inputs, targets = batch(self.seed())
-        torch.nn.functional.mse_loss(self.model(inputs), targets).backward()
+        self._loss_on(self.seed()).backward()
         with self.sync.updating():
             self.optimizer.step()
             while self.jobs:
@@ -82,9 +81,12 @@ class Trainee:
         wait_until(is_done, 60)
 
     def loss(self):
-        inputs, targets = batch(-1)
         with torch.no_grad():
-            return torch.nn.functional.mse_loss(self.model(inputs), targets).item()
+            return self._loss_on(-1).item()
+
+    def _loss_on(self, seed):
+        inputs, targets = (each.to(next(self.model.parameters())) for each in batch(seed))
+        return torch.nn.functional.mse_loss(self.model(inputs), targets)
 
 
 def finish(*trainees):

@@ -18,7 +18,7 @@ STEPS, PEAK = 175, 0.01
 
 
 def digest(state):
-    return hashlib.sha256(b"".join(state[name].detach().numpy().tobytes() for name in sorted(state))).hexdigest()
+    return hashlib.sha256(b"".join(state[name].numpy(force=True).tobytes() for name in sorted(state))).hexdigest()
 
 
 class AveragingPeer(Peer):
@@ -57,13 +57,13 @@ class AveragingPeer(Peer):
         self.has_company |= bool(told)
         time.sleep(0.2 if self.join else 0 if self.has_company else 0.2)
 
-    def trainer(self, seed, checkpoint=None):
+    def trainer(self, seed, checkpoint=None, **more):
         peer = self
 
         class Noting(Trainer):
-            def training_step(self, model, inputs, *more):
+            def training_step(self, model, inputs, *rest):
                 peer.note(attachment, inputs["x"], self.optimizer)
-                return super().training_step(model, inputs, *more)
+                return super().training_step(model, inputs, *rest)
 
         self.output = folder = Path(self.folder.name) / str(time.monotonic_ns())
         options = {"use_cpu": True, "max_steps": STEPS, "learning_rate": PEAK, "per_device_train_batch_size": BATCH}
@@ -72,6 +72,7 @@ class AveragingPeer(Peer):
             "logging_strategy": "no",
             "disable_tqdm": True,
             "report_to": [],
+            **more,
         }
         args = TrainingArguments(str(folder), ddp_backend="gloo" if dist.is_initialized() else None, **options)
         trainer = Noting(trainer_peer.Model(seed), args, train_dataset=[{"x": x, "labels": x} for x in data()])
@@ -79,7 +80,7 @@ class AveragingPeer(Peer):
         trainer.train(checkpoint)
         return trainer.model, load_file(next(folder.glob("checkpoint-*/*.safetensors"))) if args.should_save else None
 
-    def lightning(self, seed, seeded=False, checkpoint=None):
+    def lightning(self, seed, seeded=False, checkpoint=None, **more):
         peer = self
 
         class Module(type(lightning_peer.module_of(lightning.pytorch, seed))):
@@ -96,7 +97,9 @@ class AveragingPeer(Peer):
         saving = lightning.pytorch.callbacks.ModelCheckpoint(self.output, "{step}", save_top_k=-1 if self.lag else 1)
         options = lightning_peer.QUIET | lightning_peer.ranks() | {"enable_checkpointing": True, "callbacks": [saving]}
         world = dist.get_world_size() if dist.is_initialized() else 1
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=STEPS // 7, limit_val_batches=0, **options)
+        trainer = lightning.Trainer(
+            max_epochs=STEPS // 7, limit_val_batches=0, **{"accelerator": "cpu", **options, **more}
+        )
         attachment = p2psync.lightning.attach(trainer, self.node, join=self.join, timeout=60, average=True)
         generator = torch.Generator().manual_seed(0) if seeded else None
         loader = torch.utils.data.DataLoader(data(), BATCH // world, shuffle=True, generator=generator)

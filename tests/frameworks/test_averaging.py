@@ -24,10 +24,14 @@ def side(tmp_path_factory):
         ("trainer", (2, 2), {}),
         ("lightning", (2, 1), {"seeded": True}),
         ("lightning", (1, 2), {}),
+        pytest.param("trainer", (1, 1), {"use_cpu": False, "fp16": True}, marks=pytest.mark.gpu),
+        pytest.param("lightning", (1, 1), {"accelerator": "cuda", "precision": "bf16-mixed"}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
-def test_members_share_a_schedule_and_save_one_model(side, framework, ranks, options):
+def test_members_share_a_schedule_and_save_one_model(side, request, framework, ranks, options):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("real_gpu")
     founder, joiner = side(ranks[0]), side(ranks[1], "other")
     founder.start("average", framework, None, **options)
     joiner.start("average", framework, founder.receive()[0], **options)
