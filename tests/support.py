@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import multiprocessing
 import os
 import socket
 import struct
@@ -18,6 +19,15 @@ from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import format_ticket, parse_ticket
 
 MIB = 1 << 20
+
+
+def preloading(*modules):
+    """A context whose processes import these once for all. Some ask CUDA as they load, and no fork can then use it."""
+    if torch.cuda.device_count():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(list(modules))
+    return context
 
 
 def noise(mebibytes, seed=0):

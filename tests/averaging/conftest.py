@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from tests.averaging.members import Trainee
+from tests.staging.fixtures import real_gpu  # noqa: F401
 
 
 @pytest.fixture

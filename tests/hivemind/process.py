@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import signal
 import traceback
@@ -11,13 +10,12 @@ import traceback
 import pytest
 
 from netlab.namespace import NETNS
+from tests.support import preloading
 
 CLONE_NEWNET = 0x40000000
 CALL_TIMEOUT_S = 120
 
-# Importing these takes seconds, so it is done once, and each peer is a fork of the result.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.hivemind.peer", "torch._dynamo", "pytest"])
+_context = preloading("tests.hivemind.peer", "torch._dynamo", "pytest")
 
 
 class PeerProcess:

@@ -77,6 +77,8 @@ def test_first_use_leaves_the_random_state_alone(cuda, stager):
 CPU_ONLY_USE = """
 import ctypes
 import torch
+import p2psync.distributed
+from p2psync import Node, TrainingSync
 from p2psync._staging import Stager, Streams
 
 stager = Stager()

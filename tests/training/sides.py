@@ -1,6 +1,5 @@
 """Groups of gloo ranks, each in a process of its own, that take commands from a test."""
 
-import multiprocessing
 import os
 import traceback
 
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import p2psync
+from tests.support import preloading
 
 
 def main(kind, pipe, rank, size, store):
@@ -85,8 +85,7 @@ class Side:
 
 def sides_of(kind, tmp_path_factory):
     """For a fixture: a function from a size and a name to that group, started when it is first asked for."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([kind.__module__, "p2psync._training", "torch._dynamo"])  # import once
+    context = preloading(kind.__module__, "p2psync._training", "torch._dynamo")
     sides = {}
 
     def get(size, name=""):
