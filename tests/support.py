@@ -41,7 +41,7 @@ def _bits(tensor):
         return tensor.int_repr().tolist(), tensor.dequantize().tolist()
     if tensor.layout != torch.strided:
         return _bits(tensor.to_dense())
-    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
+    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy(force=True).tobytes()
 
 
 def assert_same(got, want, path="state"):
