@@ -14,8 +14,8 @@ import torch
 
 from bench.peers import Donor, Joiner
 from bench.results import Result, medians
-from p2psync import LimitExceededError, Node, NoStateError, ProtocolError
-from p2psync._cli.bench import command, end, load, plain_tcp, responder
+from p2psync import LimitExceededError, Node, NoStateError, ProtocolError, StalledError
+from p2psync._cli.bench import command, end, load, plain_tcp, probe, responder, words
 from p2psync._node import api
 from tests.cli.conftest import ROOT
 from tests.support import without_torch
@@ -57,6 +57,11 @@ def test_the_waiting_ends_checkpoint_counts_unless_the_caller_has_a_size(cli, tm
     assert min(theirs["seconds"].values()) > 0
 
 
+def test_a_size_does_not_hide_the_ticket_in_the_environment(cli):
+    with Node(listen="127.0.0.1:0") as node:
+        assert "not running a benchmark" in cli.fails("bench", "--size", "1MB", env={"P2PSYNC_TICKET": node.ticket})
+
+
 def test_a_missing_checkpoint_is_one_message(cli):
     assert "absent.pt is not a file" in cli.fails("bench", "--checkpoint", "absent.pt")
 
@@ -92,6 +97,36 @@ def test_bench_notices_bytes_that_differ(ticket, monkeypatch):
     monkeypatch.setattr(end, "_message", lambda size: (bytes(32), bytes(size)))
     with pytest.raises(ProtocolError, match="differs from what was sent"):
         measure(ticket)
+
+
+def test_bench_is_told_of_an_upload_that_differs(cli, monkeypatch):
+    monkeypatch.setattr(end, "_message", lambda size: (bytes(32), bytes(size)))
+    with pytest.raises(ProtocolError, match="on the other machine, what arrived differs"):
+        measure(cli.serve(command="bench")[1])
+
+
+def test_an_end_that_repeats_one_answer_counts_as_silent(ticket, monkeypatch):
+    reading = end.End.reading
+    monkeypatch.setattr(end.End, "reading", lambda self, number=0: reading(self))
+    monkeypatch.setattr(probe, "_SILENT_S", 1.0)
+    with pytest.raises(StalledError, match="has not answered"):
+        measure(ticket)
+
+
+def test_only_the_caller_whose_turn_it_is_gets_memory():
+    async def visit():
+        waiting = responder.Responder(core)
+        first, second = (responder._Visit(core, None, waiting._clear_for) for _ in range(2))
+        waiting._visits = {b"first": first, b"second": second}
+        for each in (first, second):
+            each._hear(words.Ask(0, words.UP))
+        assert first.end._accept_bulk(b"", 1) and not second.end._accept_bulk(b"", 1)
+        first._hear(words.Ask(1, words.OVER))
+        second._hear(words.Ask(1, words.UP))
+        assert first.life.cancel_called and second.end._accept_bulk(b"", 1)
+
+    with Node(listen=None) as node:
+        (core := api.of(node)).run(visit)
 
 
 def test_a_second_port_that_fails_costs_only_the_baseline(ticket, monkeypatch, capsys):

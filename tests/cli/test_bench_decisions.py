@@ -128,6 +128,32 @@ def test_tied_weights_count_once_and_an_optimizer_not_at_all(tmp_path):
     assert load.of_checkpoint(tmp_path / "x.pt").weights == 1000
 
 
+MODEL, MOMENTS = {"w": torch.randn(1000)}, {"state": {0: {"exp_avg": torch.randn(1000)}}}
+OTHER = {"w": torch.randn(1000)}
+
+
+@pytest.mark.parametrize(
+    ("files", "weights"),
+    [
+        ({"x.pt": {"model": MODEL, "opt": MOMENTS}}, 1000),
+        ({"x.pt": {"state": {"model": MODEL, "optimizer": OTHER}}}, 1000),
+        ({"x.pt": {"model": MODEL, "model_ema": OTHER}}, 1000),
+        ({"x.pt": {"ema": MODEL}}, 1000),
+        ({"model.pt": MODEL, "optimizer.pt": MOMENTS}, 1000),
+        ({"step_1.pt": MODEL, "step_2.pt": OTHER}, 1000),
+        ({"checkpoint-1/model.safetensors": MODEL, "checkpoint-2/model.safetensors": OTHER}, 1000),
+        ({"unet/m.safetensors": MODEL, "unet/m.fp16.safetensors": {"w": MODEL["w"].half()}}, 1000),
+        ({"unet/m.safetensors": MODEL, "vae/m.safetensors": {"w": torch.randn(500)}}, 1500),
+    ],
+)
+def test_training_counts_each_model_once(tmp_path, files, weights):
+    for name, state in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (torch.save if name.endswith(".pt") else save_file)(state, tmp_path / name)
+    found = load.of_checkpoint(tmp_path)
+    assert (found.weights, found.weight_bytes) == (weights, 4 * weights)
+
+
 @pytest.mark.parametrize("text", ["", "words " * 1000])
 def test_files_without_weights_get_times_only_for_copies(tmp_path, text):
     (tmp_path / "data.txt").write_text(text)

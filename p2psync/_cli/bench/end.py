@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -31,6 +32,8 @@ _FEED_S = 0.01
 # More messages than this are unfinished only if the peer means them to be. The rest are discarded.
 _BUFFERS = 256
 
+SPOILT = "what arrived differs from what was sent. Please report this as a bug."
+
 
 @functools.cache
 def _message(size: int) -> tuple[bytes, bytes]:
@@ -48,7 +51,7 @@ class End:
         self.talk.most = 1
         self.fault: SyncError | None = None
         self._hear, self._token, self._cores = hear, trio.lowlevel.current_trio_token(), cpu_count()
-        self._buffers = deque(new_buffer(_LARGEST_MESSAGE) for _ in range(_BUFFERS))
+        self._buffers, self._unmade = deque[memoryview](), threading.Semaphore(0)
         self._sends = False
         self._offered = 0
         self._lead: int | None = None  # what had been offered less what had come, when the ends fell in step
@@ -59,6 +62,10 @@ class End:
             nursery.start_soon(self.bulk.run)
             nursery.start_soon(self.talk.run)
             await self._feed()
+
+    def admit(self) -> None:
+        """Until then the peer's bulk is discarded, and costs no memory."""
+        self._unmade.release(_BUFFERS)
 
     def tell(self, word: Word) -> None:
         self.talk.send(b"", WORDS.encode(word), urgent=True)
@@ -110,17 +117,21 @@ class End:
 
     def _accept_bulk(self, head: bytes, size: int) -> Slot | None:
         """It is decrypted into memory and hashed, which is what a fetch spends its processor time on."""
+        if not self._fits(size, _LARGEST_MESSAGE):
+            return None
         try:
             buffer = self._buffers.pop()
         except IndexError:
-            return None
+            if not self._unmade.acquire(blocking=False):
+                return None
+            buffer = new_buffer(_LARGEST_MESSAGE)
 
         def check() -> None:
             if blake3.blake3(buffer[:size]).digest() != head:
-                self.fault = ProtocolError("what arrived differs from what was sent. Please report this as a bug.")
+                self.fault = ProtocolError(SPOILT)
             self._buffers.append(buffer)
 
-        return Slot(buffer[:size], check) if self._fits(size, len(buffer)) else None
+        return Slot(buffer[:size], check)
 
     def _accept_word(self, _: bytes, size: int) -> Slot | None:
         def deliver() -> None:

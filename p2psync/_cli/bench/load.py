@@ -5,15 +5,18 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from p2psync._checkpoints.contents import Kind
+from p2psync._checkpoints import names
 from p2psync._checkpoints.formats.stored import Stored
+from p2psync._checkpoints.formats.tensors import named
 from p2psync._cli.bench.words import Load
 from p2psync._codec import Codec, Element
-from p2psync._format import tree
 from p2psync._format.dtypes import BY_NAME, UINT8
 from p2psync._mirror.source import Rules, read_source
 from p2psync._store.files.held import HeldFile
@@ -21,6 +24,8 @@ from p2psync._store.files.held import HeldFile
 PACKED = {"float32": 3.35, "bfloat16": 1.35, "float16": 1.7, "float64": 7.0}
 """The dtypes that are trained, and the bytes that the codec leaves of a gradient or a weight in each."""
 _SAMPLES, _SAMPLE_BYTES = 64, 256 << 10
+_OF_AN_OPTIMIZER = re.compile(r"(^|\.)(optim[^.]*|state\.\d+)\.")
+_OF_AN_AVERAGE = re.compile(r"(^|[._])ema[._]")
 
 
 class _Stretch(NamedTuple):
@@ -39,17 +44,14 @@ def of_checkpoint(path: Path) -> Load:
     """All its files count for a copy, and its main weights for training."""
     checkpoint = read_source(path, Rules(secrets=None, hidden=True, unfinished=True, memory_share=0)).checkpoint
     assert checkpoint is not None
-    examined = checkpoint.examined
-    main = checkpoint.contents.shards or [name for name in examined if examined[name].kind is Kind.SAFETENSORS]
-    stretches, weights = list[_Stretch](), dict[object, Stored]()
+    stretches, tensors = list[_Stretch](), dict[str, list[Stored]]()
     for name, file in checkpoint.files.items():
-        tensors = {keys: leaf for keys, leaf in tree.leaves(examined[name].state) if isinstance(leaf, Stored)}
-        spans = {each.span: Element.of(BY_NAME.get(each.dtype, UINT8)) for each in tensors.values()}
+        tensors[name] = list(named(checkpoint.examined[name].state))
+        spans = {each.span: Element.of(BY_NAME.get(each.dtype, UINT8)) for each in tensors[name]}
         stretches += [_Stretch(file, *each) for each in (spans or {range(file.size): Element.of(UINT8)}).items()]
-        for keys, tensor in tensors.items() if name in main else ():
-            if tensor.dtype in PACKED and not (len(keys) > 1 and str(keys[0]).startswith("optim")):
-                weights[name, tensor.span] = tensor  # tied ones count once
-    counts = [(math.prod(tensor.shape), tensor.dtype) for tensor in weights.values()]
+    main = checkpoint.contents.shards or [name for name in tensors if not names.is_training_state(name)]
+    weights = _each_once({name: _trained(tensors[name]) for name in main})
+    counts = [(math.prod(tensor.shape), tensor.dtype) for tensor in weights]
     size = sum(file.size for file in checkpoint.files.values())
     return Load(
         file_bytes=size,
@@ -58,6 +60,22 @@ def of_checkpoint(path: Path) -> Load:
         weight_bytes=sum(count * BY_NAME[dtype].itemsize for count, dtype in counts),
         packed_gradient_bytes=round(sum(count * PACKED[dtype] for count, dtype in counts)),
     )
+
+
+def _trained(tensors: Sequence[Stored]) -> list[Stored]:
+    """Of one file. Tied ones count once, and a moving average only where nothing else is there."""
+    weights = [each for each in tensors if each.dtype in PACKED and not _OF_AN_OPTIMIZER.search(each.name)]
+    weights = [each for each in weights if not _OF_AN_AVERAGE.search(each.name)] or weights
+    return list({each.span: each for each in weights}.values())
+
+
+def _each_once(files: Mapping[str, Sequence[Stored]]) -> list[Stored]:
+    """A folder may hold a model in several forms or saves, and a run has a folder for each save."""
+    folders = defaultdict[str, dict[object, Stored]](dict)
+    for name in sorted(files, key=len, reverse=True):  # so that `model` wins over `model.fp16`
+        folders[posixpath.dirname(name)] |= {(each.name, each.shape): each for each in files[name]}
+    models = {frozenset(model): model for model in folders.values()}
+    return [each for model in models.values() for each in model.values()]
 
 
 def _packed_share(stretches: Sequence[_Stretch]) -> float:

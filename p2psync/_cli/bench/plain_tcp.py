@@ -71,7 +71,7 @@ def arrivals(host: str, port: int, token: bytes, size: int, seconds: float, memo
     with socket.create_connection((host, port), timeout=min(seconds, TIMEOUT_S)) as connection:
         connection.sendall(_REQUEST.pack(token, size))
         connection.settimeout(seconds)
-        while done < size and time.perf_counter() - began < seconds:
+        while not done or (done < size and time.perf_counter() - began < seconds):
             if not (count := connection.recv_into(buffer[done % memory :])):
                 raise ConnectionError("the sender closed the plain TCP connection.")
             done += count

@@ -11,11 +11,11 @@ import trio
 from p2psync._channel import Channel
 from p2psync._channel.pool import LanePool
 from p2psync._cli.bench import plain_tcp
-from p2psync._cli.bench.end import End
+from p2psync._cli.bench.end import SPOILT, End
 from p2psync._cli.bench.findings import Leg, Record, enough_bytes, has_enough
 from p2psync._cli.bench.load import of_size
-from p2psync._cli.bench.words import BOTH, DOWN, OVER, REST, UP, Ask, Busy, Load, PlainPort, Reading, Word
-from p2psync._errors import LimitExceededError, NoStateError, StalledError, UnreachableError, ungrouped
+from p2psync._cli.bench.words import BOTH, DOWN, OVER, REST, UP, Ask, Busy, Load, PlainPort, Reading, Spoilt, Word
+from p2psync._errors import LimitExceededError, NoStateError, ProtocolError, StalledError, UnreachableError, ungrouped
 from p2psync._net.connection import DIRECT
 from p2psync._node.api import Core
 from p2psync._threads import run_sync
@@ -38,6 +38,7 @@ class Probe:
         """With no `load` it takes the responder's."""
         self._core, self._ticket, self._load, self._on_leg = core, ticket, load, on_leg
         self._end = End(core.settings, self._hear)
+        self._end.admit()
         self._plain: PlainPort | None = None
         self._asked: list[tuple[float, Leg]] = []
         self._heard_at = 0.0
@@ -65,6 +66,8 @@ class Probe:
         try:
             await pool.run(lambda: True)
         except (NoStateError, UnreachableError) as error:
+            if self._end.fault is not None:
+                raise self._end.fault from None
             if self._end.bulk.has_peer:
                 raise StalledError("the other machine's bench has stopped, or the link to it is down.") from None
             if isinstance(error, UnreachableError):
@@ -131,8 +134,9 @@ class Probe:
 
     def _hear(self, word: Word) -> None:
         if isinstance(word, Reading) and word.number < len(self._asked):
-            self._heard_at, (asked_at, leg) = time.monotonic(), self._asked[word.number]
+            asked_at, leg = self._asked[word.number]
             if not leg.there or word.number > leg.there[-1].number:
+                self._heard_at = time.monotonic()
                 leg.there.append(word)
                 leg.delays.append(self._heard_at - asked_at)
         elif isinstance(word, Load):
@@ -141,3 +145,5 @@ class Probe:
             self._plain = word
         elif isinstance(word, Busy):
             self._end.fault = LimitExceededError("somebody else is measuring the link to that machine. Wait for 20 s.")
+        elif isinstance(word, Spoilt):
+            self._end.fault = ProtocolError(f"on the other machine, {SPOILT}")

@@ -92,7 +92,8 @@ def _times(record: Record, found: Findings, times: Forecast) -> Iterator[str]:
 def advice(path: str, found: Findings) -> Iterator[str]:
     limits = found.down.limit, found.up.limit
     if path == SSH:
-        yield "Only SSH got through. With an open port on either side, `bench --listen` there measures a direct path."
+        yield "Only SSH got through, and what ssh itself holds back counts as the link."
+        yield "With an open port on either side, `bench --listen` there measures a direct path."
     elif path == RELAYED:
         yield "The relay's link and CPU count as the link, and loss beyond it is not seen. An open port would avoid it."
     for limit, bbr, where in zip(limits, (found.bbr_there, found.bbr_here), ("the other", "this"), strict=True):

@@ -75,9 +75,14 @@ class Busy:
 
 
 @dataclass(frozen=True)
+class Spoilt:
+    """The responder's last word: the probe's bytes have not arrived as they should."""
+
+
+@dataclass(frozen=True)
 class Unknown:
     pass
 
 
-Word = Ask | Reading | Load | PlainPort | Busy | Unknown
+Word = Ask | Reading | Load | PlainPort | Busy | Spoilt | Unknown
 WORDS = Vocabulary[Word](Word)

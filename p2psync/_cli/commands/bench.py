@@ -38,7 +38,7 @@ def bench(
     ] = None,
     listen: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Print a ticket, and wait for the machine that is given it."),
+        Option(metavar="[HOST:]PORT", help="Print a ticket, and wait for the machine that is given it."),
     ] = None,
     announce: Announce = None,
     relay: Relays = None,
@@ -74,7 +74,7 @@ def bench(
 
         return bench_staging.run(device, size_bytes, as_json)
 
-    tickets = [] if host or waits or (not ticket and (size or checkpoint)) else _tickets(ticket)
+    tickets = [] if host or waits else _tickets(ticket)
     options, began = reached_by(listen, announce, relay, False), time.monotonic() - time.process_time()
     allow_open_files()
     if host:
