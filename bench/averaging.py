@@ -20,10 +20,10 @@ import torch
 from bench.hivemind_peer import STOCK, HivemindPeer, encoder_weights, start_peer
 from bench.lab import new_lab
 from bench.results import MB, Result, Settings, medians
+from bench.states import random_state
 from bench.weights import MODEL
 from netlab import Host, Link
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import random_state
 
 OURS = "ours"
 SIZE, ROUND_SIZE = 256 * MB, 128 * MB

@@ -13,11 +13,11 @@ import torch
 from bench.lab import bytes_sent, new_lab
 from bench.long_link import BBR_REFUSED
 from bench.results import MB, Result, Settings, Unavailable, medians
+from bench.states import digest
 from bench.weights import State, bf16_weights, leading, released_bf16_weights, trained_state
 from netlab import Link
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest
 from p2psync._codec import Codec, Element
 
 MODES = ("auto", "on", "off")

@@ -22,10 +22,10 @@ import torch
 from bench.hivemind_peer import DISCOVERY_S, STOCK, HivemindPeer, encoder_weights, start_peer
 from bench.lab import new_lab
 from bench.results import MB, Result, Settings, medians
+from bench.states import digest
 from bench.weights import leading, trained_state
 from netlab import Host, Link
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest
 
 DIRECT, TUNNEL = "direct", "tunnel"
 LINK = Link(up_mbit=200, down_mbit=200, delay_ms=50)

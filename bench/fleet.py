@@ -12,10 +12,10 @@ from blake3 import blake3
 
 from bench.memory import reset_peak, status_mb
 from bench.results import MB, Result, Settings, medians
+from bench.states import digest, random_state
 from bench.weights import bf16_weights, leading
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 
 LOOPBACK = "127.0.0.1:0"
 FOLLOWERS = 12

@@ -15,12 +15,12 @@ from bench.lab import new_lab, tcp_counters
 from bench.nat import running_relay
 from bench.peers import Donor, Joiner
 from bench.results import MB, Result, Settings, fetch_speed, plain_speed
+from bench.states import digest, random_state
 from netlab import GLOBAL_LOOKING_NET, Host, Link
 from netlab.router import Nat
 from p2psync import Node
 from p2psync._channel import learner
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 
 MBIT, DELAY_MS = 200, 50
 # The route's algorithm, which a socket may replace unless it is locked.

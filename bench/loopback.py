@@ -22,11 +22,11 @@ from bench.peers import Donor, Joiner
 from bench.results import MB, Result, Settings, Unavailable, fetch_speed, medians, plain_speed
 from bench.scoreboard.attempt import Course
 from bench.scoreboard.contenders import P2psync, P2psyncWarm, Torchft
+from bench.states import LARGE_TENSOR_BYTES, random_state
 from bench.stock_hivemind import hivemind_speed
 from bench.torchft_env import torchft_path
 from bench.weights import sample_of_trained_state
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import LARGE_TENSOR_BYTES, random_state
 
 SMALL_TENSOR_BYTES = 50_000  # 20,000 of them in the default gigabyte
 

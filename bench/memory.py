@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench.results import MB, Result, Settings
+from bench.states import digest, random_state
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 
 ALLOWANCE_MB = 128
 KEEP_VERSIONS = 2

@@ -19,10 +19,10 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from bench.lab import new_lab
 from bench.results import MB, Result, Settings, Unavailable, medians
+from bench.states import digest, random_state
 from netlab import GLOBAL_LOOKING_NET, Lab, Link
 from netlab.__main__ import KINDS
 from p2psync import Node, SyncError
-from p2psync._cli.bench.states import digest, random_state
 from p2psync._net.connection import DETOURS
 from p2psync._net.control.rpc_channel import KEEPALIVE_S
 from p2psync._net.dial.initiator import Initiator

@@ -8,15 +8,19 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from bench.states import digest, random_state
 from p2psync import Node, Progress, ProtocolError, Report
 from p2psync._cli.bench import plain_tcp
-from p2psync._cli.bench.states import digest, random_state
 from p2psync._net.interfaces import host_id, may_dial
 from p2psync._wire.address import parse_address
 from p2psync._wire.ticket import parse_ticket
 
 # The state in which a donor tells a joiner what to expect, and how to get plain TCP.
 _TERMS = "p2psync.bench"
+# Larger than a CPU's caches, so that plain TCP is memory to memory like a fetch. More data goes round again.
+_PLAIN_BYTES = 256 << 20
+# One stream can take an hour on a lossy link that a fetch crosses in a minute. This shows its rate.
+_PLAIN_S = 10
 
 
 class Donor:
@@ -26,7 +30,7 @@ class Donor:
         with contextlib.ExitStack() as stack:
             self.node = stack.enter_context(Node(listen=listen))
             host = parse_address(listen, listening=True).host
-            self._plain = stack.enter_context(contextlib.closing(plain_tcp.Sender(host)))
+            self._plain = stack.enter_context(contextlib.closing(plain_tcp.Sender(host, _PLAIN_BYTES)))
             self.state = self.load(size)
             self.publish()
             self.close = stack.pop_all().close
@@ -82,7 +86,9 @@ class Joiner:
         terms = self._terms()
         while self._hosts:
             try:
-                return plain_tcp.measure(self._hosts[0], terms["port"], terms["token"], size)
+                where = self._hosts[0], terms["port"], terms["token"]
+                *_, (seconds, done) = plain_tcp.arrivals(*where, size, _PLAIN_S, min(size, _PLAIN_BYTES))
+                return done / seconds
             except OSError:
                 del self._hosts[0]
         return None

@@ -9,8 +9,8 @@ import torch
 
 from bench.loopback import SMALL_TENSOR_BYTES
 from bench.results import Result, Settings, medians
+from bench.states import LARGE_TENSOR_BYTES, random_state
 from p2psync import Node
-from p2psync._cli.bench.states import LARGE_TENSOR_BYTES, random_state
 
 KEEP_VERSIONS = 2
 

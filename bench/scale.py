@@ -13,10 +13,10 @@ from blake3 import blake3
 
 from bench.memory import reset_peak, status_mb
 from bench.results import MB, Result, Settings, Unavailable, medians
+from bench.states import digest
 from bench.weights import State, trained_state
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest
 from p2psync._wire import aegis
 from p2psync._wire.noise import CipherState
 from p2psync._wire.records import OVERHEAD, RecordCipher

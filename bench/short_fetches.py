@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from bench.lab import new_lab
 from bench.long_link import BBR_REFUSED, DELAY_MS, MBIT
 from bench.results import MB, Result, Settings
+from bench.states import digest, random_state
 from netlab import Link
 from p2psync import Node
 from p2psync._channel import learner
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 from p2psync._text import format_bytes
 
 SIZES = (1000, MB, 4 * MB, 16 * MB, 40 * MB)

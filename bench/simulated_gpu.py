@@ -9,9 +9,9 @@ import torch
 from bench.fleet import LOOPBACK, SPARSE_SHARE
 from bench.memory import reset_peak, status_mb
 from bench.results import MB, Result, Settings, Unavailable
+from bench.states import digest, random_state
 from p2psync import Node
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 
 MOST_WAITS = 10
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from bench.hivemind_peer import DISCOVERY_S, HivemindPeer, start_peer
 from bench.results import MB
-from p2psync._cli.bench.states import digest, random_state
+from bench.states import digest, random_state
 
 
 class Peer(HivemindPeer):

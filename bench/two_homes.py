@@ -18,9 +18,9 @@ import torch
 from bench.hivemind_peer import DISCOVERY_S, start_peer
 from bench.lab import bytes_sent, new_lab
 from bench.results import MB, Result, Settings
+from bench.states import digest
 from netlab import GLOBAL_LOOKING_NET, Host, Link
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest
 
 LINK = Link(up_mbit=50, down_mbit=50, delay_ms=10)
 # Parameters, and Adam's two moments.

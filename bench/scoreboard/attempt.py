@@ -21,9 +21,9 @@ from bench.hivemind_peer import remove_shared_tensors
 from bench.lab import bytes_received, bytes_sent
 from bench.memory import reset_peak, status_mb
 from bench.scoreboard.contenders import Contender
+from bench.states import digest
 from bench.weights import State
 from netlab import Host
-from p2psync._cli.bench.states import digest
 
 _SAMPLE_S = 0.05
 _CUT_AT = 0.9

@@ -15,7 +15,7 @@ from p2psync._checkpoints.formats.targets import Wanted
 from p2psync._checkpoints.names import Format
 from p2psync._mirror.files import included, resolved
 from p2psync._mirror.layout import VALUES, WEIGHTS, Layout
-from p2psync._mirror.listing import FILE, FOLDER, LINK, Entry, Listing, parent, parents, part
+from p2psync._mirror.listing import FILE, FOLDER, LINK, Entry, Listing, parent, parents
 from p2psync._text import printable
 
 _FORMATS = {Format.SAFETENSORS: Kind.SAFETENSORS, Format.TORCH: Kind.TORCH}
@@ -54,9 +54,8 @@ class Wish:
     """Applies `include` to a skeleton."""
 
 
-def as_it_is(layout: Layout, paths: Collection[str] | None = None) -> Choice:
-    """All of the listing, or these paths of it."""
-    return _faithfully(layout, layout.listing if paths is None else part(layout.listing, paths))
+def as_it_is(layout: Layout) -> Choice:
+    return _faithfully(layout, layout.listing)
 
 
 def _faithfully(layout: Layout, listing: Listing) -> Choice:

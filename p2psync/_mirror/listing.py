@@ -91,12 +91,6 @@ def within(listing: Listing, folders: set[str]) -> Iterator[str]:
             yield path
 
 
-def changes(old: Listing, new: Listing) -> tuple[list[str], list[str]]:
-    """Between two scans of one folder: the paths that are new or may have changed, and those that are gone."""
-    changed = [path for path, now in new.items() if old.get(path) != now or (now.kind is FILE and not now.identity)]
-    return changed, [path for path in old if path not in new]
-
-
 def encode(listing: Listing) -> list[bytes]:
     """By columns, and as differences from the entry before, since those compress well."""
     numbers = {path: number for number, path in enumerate(listing)}

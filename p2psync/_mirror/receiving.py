@@ -93,14 +93,12 @@ class Receiver:
         self.asked = fetched.report
         return Layout.decode(fetched.state)
 
-    def stage(
-        self, layout: Layout, output: Output, paths: Collection[str] | None = None, *, earlier: Mapping[str, Path] = {}
-    ) -> Received:
-        """Fetch what the output lacks of the listing, or of these `paths`. Raises `NoStateError` if that is withdrawn.
+    def stage(self, layout: Layout, output: Output, *, earlier: Mapping[str, Path] = {}) -> Received:
+        """Fetch what the output lacks of the listing. Raises `NoStateError` if that is withdrawn.
 
         `earlier` names files that may hold some of it, beside the output's own.
         """
-        return self.fill(self.begin(layout, as_it_is(layout, paths), output), layout, output, earlier)
+        return self.fill(self.begin(layout, as_it_is(layout), output), layout, output, earlier)
 
     def fill(self, received: Received, layout: Layout, output: Output, earlier: Mapping[str, Path] = {}) -> Received:
         """Fetch what `begin` has made room for."""

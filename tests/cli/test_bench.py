@@ -144,7 +144,7 @@ def test_two_callers_do_not_spoil_each_others_figures(cli, ticket):
 
 def test_plain_tcp_sends_nothing_without_the_token(donor):
     with pytest.raises(ConnectionError):
-        plain_tcp.measure("127.0.0.1", donor._plain.port, bytes(16), 1)
+        plain_tcp.steady_rate("127.0.0.1", donor._plain.port, bytes(16), 1, 10)
 
 
 def test_a_ticket_that_is_not_a_benchmarks_says_so():

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from bench.states import digest, random_state
 from netlab import Link
 from p2psync import Node, StalledError, UnreachableError
 from p2psync._cli.bench.process import Remote
-from p2psync._cli.bench.states import digest, random_state
 from p2psync._store.snapshot import Snapshot
 from tests.support import wait_until
 

@@ -5,5 +5,5 @@ probe, responder     the end that leads a measurement and the end that follows. 
 findings, forecast   what follows from their readings, and how long a `load` would take. No I/O
 report               the same as text and as JSON
 
-The project's other benchmarks are built from `plain_tcp`, `process` and `states` too.
+The project's other benchmarks are built from `plain_tcp` and `process` too.
 """

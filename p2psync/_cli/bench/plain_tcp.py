@@ -17,12 +17,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-# Larger than a CPU's caches, so that this is memory to memory like a fetch. More data goes round again.
-BUFFER_BYTES = 256 << 20
-# For the command, whose own messages go round in little memory too.
-SMALL_BUFFER_BYTES = 16 << 20
-# One stream can take an hour on a lossy link that a fetch crosses in a minute. This shows its rate.
-MAX_SECONDS = 10
+# The command's own messages go round in little memory too.
+BUFFER_BYTES = 16 << 20
+# A receiver that reads nothing for this long is given up.
+_STALLED_S = 20
 # Beyond any round trip. A port that is silent for this long is behind a firewall.
 TIMEOUT_S = 3
 
@@ -57,7 +55,7 @@ class Sender:
     def _answer(self, connection: socket.socket) -> None:
         connection.settimeout(TIMEOUT_S)
         token, left = _REQUEST.unpack(connection.recv(_REQUEST.size))
-        connection.settimeout(2 * MAX_SECONDS)
+        connection.settimeout(_STALLED_S)
         while left and hmac.compare_digest(token, self.token):
             piece = self._data[:left]
             connection.sendall(piece)
@@ -78,14 +76,8 @@ def arrivals(host: str, port: int, token: bytes, size: int, seconds: float, memo
             yield time.perf_counter() - began, done
 
 
-def measure(host: str, port: int, token: bytes, size: int) -> float:
-    """Bytes a second, connecting included."""
-    *_, (seconds, done) = arrivals(host, port, token, size, MAX_SECONDS, min(size, BUFFER_BYTES))
-    return done / seconds
-
-
 def steady_rate(host: str, port: int, token: bytes, size: int, seconds: float) -> float:
     """Bytes a second in the second half of the time, which leaves out the stream's slow start."""
-    seen = [(0.0, 0), *arrivals(host, port, token, size, seconds, SMALL_BUFFER_BYTES)]
+    seen = [(0.0, 0), *arrivals(host, port, token, size, seconds, BUFFER_BYTES)]
     (since, before), (until, done) = seen[bisect.bisect(seen, (seen[-1][0] / 2, 0)) - 1], seen[-1]
     return (done - before) / (until - since)

@@ -102,6 +102,6 @@ class _Visit:
             self.end.tell(self._load)
         if self._listen is not None and self.end.talk.path == DIRECT:
             with contextlib.suppress(OSError):  # that costs only the comparison
-                plain = plain_tcp.Sender(self._listen.host, plain_tcp.SMALL_BUFFER_BYTES)
+                plain = plain_tcp.Sender(self._listen.host)
                 self._closing.callback(plain.close)
                 self.end.tell(PlainPort(plain.port, plain.token))

@@ -37,14 +37,14 @@ class Session(abc.ABC):
         self._mux = Mux(pipe, is_near=is_near, on_stream=self._hand_over)
         self._inbox, self._messages = trio.open_memory_channel[bytes](_UNREAD_MESSAGES)
         self._introduction: Introduction | None = None
-        self._settled, self._ended, self._scope = trio.Event(), trio.Event(), trio.CancelScope()
+        self._settled = trio.Event()
         self._own_lanes = 0
         self._logging_in: list[trio.CancelScope] = []
 
     async def run(self) -> None:
-        """Until either end closes it or the connection is lost, which sets `error`."""
+        """Until it is cancelled or the connection is lost, which sets `error`."""
         try:
-            with self._scope, ungrouped():
+            with ungrouped():
                 async with trio.open_nursery() as self._nursery:
                     await self._run()
                     self._nursery.cancel_scope.cancel()
@@ -58,19 +58,6 @@ class Session(abc.ABC):
             self.error = self.error or UnreachableError(f"the SSH connection to {self.name} was lost.", transient=True)
             self._inbox.close()
             self._settled.set()
-            self._ended.set()
-
-    async def aclose(self) -> None:
-        """The other end is first given the messages that were sent."""
-        async with trio.open_nursery() as nursery:
-
-            async def flush() -> None:
-                await self._mux.send(Frame(Kind.NOTE)).wait()
-                self._scope.cancel()
-
-            nursery.start_soon(flush)
-            await self._ended.wait()
-            nursery.cancel_scope.cancel()
 
     def send(self, message: bytes) -> None:
         """Never waits, so it is for a few messages a second. They arrive in order. Secrets may go this way."""

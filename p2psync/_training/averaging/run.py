@@ -165,7 +165,7 @@ class AveragedRun(LiveRun):
                 self._member = member
                 terms = {"settings": dataclasses.asdict(settings), "weights": self._weights.total}
                 self._core.publish(f"{self._name}.averaging", terms, 0)
-        self._is_averaging, self._settings = True, settings
+        self._is_averaging = True
         self._watch_batches()
 
     def leave(self) -> None:
