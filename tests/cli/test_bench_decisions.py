@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from p2psync import StalledError
 from p2psync._cli.app import app
 from p2psync._cli.bench import load, report
-from p2psync._cli.bench.findings import Leg, Limit, Record, Strain, examine, has_enough, limit
+from p2psync._cli.bench.findings import Leg, Limit, Record, Strain, examine, has_enough, is_over, limit
 from p2psync._cli.bench.forecast import COARSE_BYTES, SPARSE_BYTES, forecast
 from p2psync._cli.bench.words import Reading
 from p2psync._codec import Codec, Element
@@ -56,6 +56,7 @@ def results(record):
         (Strain(2, 16), Strain(0.9, 1), 0.0, 0.01, False, Limit.CPU_THERE),
         (IDLE, Strain(0.3, 4, machine=1.0), 0.0, 0.0, True, Limit.CPU_THERE),
         (IDLE, Strain(0.1, 4, machine=1.0), 0.02, 0.0, True, Limit.LINK),
+        (IDLE, Strain(0.02, 4, machine=1.0), 0.0, 0.0, True, Limit.LINK),  # busy with something else
         (IDLE, IDLE, 0.0, None, False, None),
         (Strain(2, 16), IDLE, 0.0, 0.0, True, None),
     ],
@@ -80,6 +81,19 @@ def test_a_leg_ends_early_only_once_its_rate_has_settled():
     assert not has_enough(2000 * MB, 1, 1000 * MB, 0.001)
     assert not has_enough(3000 * MB, 1, 1000 * MB, 0.1)
     assert not has_enough(MB, 1, 1000, 0.001)
+
+
+def test_answers_that_come_in_a_bunch_are_not_taken_for_a_stall():
+    there = (found := record()).both.there
+    there[12:] = [dataclasses.replace(there[-1], number=each.number) for each in there[12:]]
+    assert examine(found).both_rate == pytest.approx(MB)
+
+
+def test_a_leg_that_the_other_end_hears_of_late_goes_on_but_not_for_ever():
+    prompt = record().both
+    late = Leg(prompt.here, prompt.there[-5:])
+    assert is_over(prompt, 5, 5) and not is_over(prompt, 4, 5)
+    assert not is_over(late, 9, 5) and is_over(late, 10, 5) and is_over(Leg(), 10, 5)
 
 
 def test_a_copy_goes_by_its_direction_and_training_by_the_slower():

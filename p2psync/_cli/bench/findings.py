@@ -16,9 +16,13 @@ T = TypeVar("T")
 
 # A leg may end early once it has moved its load three times, and has lasted long enough for a rate to settle.
 _LOADS, _LEAST_LOAD, _LEAST_S, _LEAST_ROUND_TRIPS = 3, 32 << 20, 0.3, 100
+# The other end must have taken part for this share of a leg's planned time.
+_FOLLOWED = 0.7
 _SEGMENT_BYTES = 1448
 # A process that uses this share of its cores has none to spare, and nor has a machine that uses this share of them.
 _PROCESS_FULL, _MACHINE_FULL = 0.75, 0.9
+# A process that wants more gets at least this much of a core, also on a full machine.
+_WANTING = 0.15
 # Python's part of the work runs on one core at a time, however many there are.
 _ONE_CORE = 0.9
 # A round trip that grows by this much under load has met a queue, so the link is full.
@@ -98,6 +102,12 @@ def has_enough(moved: int, seconds: float, size: int, round_trip: float) -> bool
     return moved >= enough_bytes(size) and seconds >= max(_LEAST_S, _LEAST_ROUND_TRIPS * round_trip)
 
 
+def is_over(leg: Leg, seconds: float, planned: float) -> bool:
+    """On a full line the other end may hear of a leg seconds late. It then goes on, for up to twice its time."""
+    followed = _seconds(leg.there[0], leg.there[-1]) if leg.there else 0.0
+    return seconds >= (1 if followed >= _FOLLOWED * planned else 2) * planned
+
+
 def limit(here: Strain, there: Strain, queue: float, loss: float | None, *, bbr: bool) -> Limit | None:
     """`queue` is by how many seconds the round trip grew. `bbr` is whether the whole way is sent with it."""
     ends = {Limit.CPU_HERE: here, Limit.CPU_THERE: there}
@@ -109,7 +119,7 @@ def limit(here: Strain, there: Strain, queue: float, loss: float | None, *, bbr:
     if loss is not None and loss >= (_HARMFUL_WITH_BBR if bbr else _HARMFUL_LOSS):
         return Limit.LOSS
     fuller = max(ends, key=lambda end: ends[end].machine)
-    if ends[fuller].machine >= _MACHINE_FULL:
+    if ends[fuller].machine >= _MACHINE_FULL and ends[fuller].used >= _WANTING:
         return fuller
     return None if loss is None or max(here.used, there.used) >= _ONE_CORE else Limit.LINK
 
@@ -146,25 +156,32 @@ def _settled(samples: Sequence[T]) -> Sequence[T]:
     return samples[-max(2, len(samples) * 3 // 8) :]
 
 
+def _stretch(readings: Sequence[Reading]) -> tuple[Reading, Reading]:
+    """The ends of the settled part. Asks that were held up are answered all at once, so the time counts too."""
+    middle, last = (readings[0].clock + readings[-1].clock) // 2, readings[-1]
+    earlier = readings[: len(readings) - len(_settled(readings)) + 1]
+    return next((each for each in reversed(earlier) if each.clock <= middle), readings[0]), last
+
+
 def _seconds(first: Reading, last: Reading) -> float:
     return max(last.clock - first.clock, 1) / 1e6
 
 
 def _rate(readings: Sequence[Reading]) -> float:
-    first, *_, last = _settled(readings)
+    first, last = _stretch(readings)
     return (last.received - first.received) / _seconds(first, last)
 
 
 def _loss(readings: Sequence[Reading]) -> float | None:
     """The kernel's count of segments also has those of other programs, and those on loopback, between us and sshd."""
-    first, *_, last = _settled(readings)
+    first, last = _stretch(readings)
     segments = min(last.segments - first.segments, (last.sent - first.sent) / _SEGMENT_BYTES)
     resent = max(last.resent - first.resent, 0)
     return resent / (segments + resent) if segments > 0 else None
 
 
 def _strain(readings: Sequence[Reading]) -> Strain:
-    first, *_, last = _settled(readings)
+    first, last = _stretch(readings)
     ticks = last.all_ticks - first.all_ticks
     machine = 1 - (last.idle_ticks - first.idle_ticks) / ticks if ticks > 0 else 0.0
     return Strain((last.cpu - first.cpu) / 1e6 / _seconds(first, last), max(last.cores, 1), machine)

@@ -12,7 +12,7 @@ from p2psync._channel import Channel
 from p2psync._channel.pool import LanePool
 from p2psync._cli.bench import plain_tcp
 from p2psync._cli.bench.end import SPOILT, End
-from p2psync._cli.bench.findings import Leg, Record, enough_bytes, has_enough
+from p2psync._cli.bench.findings import Leg, Record, enough_bytes, has_enough, is_over
 from p2psync._cli.bench.load import of_size
 from p2psync._cli.bench.words import BOTH, DOWN, OVER, REST, UP, Ask, Busy, Load, PlainPort, Reading, Spoilt, Word
 from p2psync._errors import LimitExceededError, NoStateError, ProtocolError, StalledError, UnreachableError, ungrouped
@@ -119,7 +119,7 @@ class Probe:
             self._ask(name, leg)
             passed = time.monotonic() - began
             is_early = len(leg.there) > _IDLE_ASKS and has_enough(leg.moved, passed, size, round_trip)
-            if is_early or passed >= LEGS[name]:
+            if is_early or is_over(leg, passed, LEGS[name]):
                 return leg
             await trio.sleep(min(max(passed / 8, _LEAST_PAUSE_S), _LONGEST_PAUSE_S))
 
