@@ -4,7 +4,7 @@ import itertools
 import random
 
 from p2psync._training.averaging import messages
-from p2psync._training.averaging.messages import TRAINING, Mark, Offer
+from p2psync._training.averaging.messages import JOINING, TRAINING, Mark, Offer
 from p2psync._training.averaging.rounds import Rounds
 
 TICK, NOTICE, PATIENCE = 0.05, 2.0, 10.0
@@ -42,7 +42,7 @@ class Machine:
                 self.state += tuple((offer.author, offer.serial) for offer in entry.offers)
                 self.mark = entry.mark
                 rounds.note_applied(entry.mark, hash(self.state).to_bytes(16, signed=True))
-        if rounds.is_in_step:
+        if rounds.is_in_step and rounds.status.stage == JOINING:
             rounds.change(stage=TRAINING)
         if now >= self.next_step:
             self.steps, self.next_step = self.steps + 1, now + self.step_time

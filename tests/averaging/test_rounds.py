@@ -49,7 +49,7 @@ def test_a_leader_that_was_cut_off_for_a_moment_needs_no_fetch(seed, members):
     assert not any(each.fetches for each in world.all)
 
 
-@pytest.mark.parametrize("seed", SEEDS[:4])
+@pytest.mark.parametrize("seed", range(12))
 def test_after_a_partition_the_side_with_more_work_goes_on(seed):
     world = calm(seed, 5)
     world.all[0].side = world.all[1].side = 1

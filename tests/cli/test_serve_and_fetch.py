@@ -307,7 +307,7 @@ def test_network_failures_get_one_message_and_leave_nothing(cli, weights, tmp_pa
         assert address in cli.fails("fetch", address, "-o", "out.pt")
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         assert address in cli.fails("serve", weights, "--listen", address)
-    assert "host:port" in cli.fails("serve", weights, "--listen", "nonsense", code=2)
+    assert "host:port" in cli.fails("serve", weights, "--listen", "non:sense", code=2)
     assert os.listdir(tmp_path) == [weights.name]
 
 

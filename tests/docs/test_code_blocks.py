@@ -55,8 +55,11 @@ class Terminals:
         if words[1] == "serve":
             (self._folder / words[2]).mkdir(exist_ok=True)
             save_file({"w": torch.ones(1000)}, self._folder / words[2] / "model.safetensors")
-        if words[1] == "run" and not (script := self._folder / words[-1]).exists():
-            script.write_text(BARRIER)
+        folder = self._folder
+        if words[1] == "run":  # each machine has a disk of its own
+            (folder := folder / machine).mkdir(exist_ok=True)
+            script = self._folder / words[-1]
+            (folder / words[-1]).write_text(script.read_text() if script.exists() else BARRIER)
         if "--base" in words:
             (base := self._folder / words[words.index("--base") + 1]).mkdir(parents=True, exist_ok=True)
             save_file({"w": torch.ones(1000)}, base / "model.safetensors")
@@ -68,7 +71,7 @@ class Terminals:
             earlier.wait()
         words = [self._ticket if word == "TICKET" else word for word in words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE if "--follow" in words else None}
-        process = host.spawn(sys.executable, "-m", *words, cwd=self._folder, text=True, **pipes)
+        process = host.spawn(sys.executable, "-m", *words, cwd=folder, text=True, **pipes)
         if "--follow" in words:
             assert any("Wrote " in line for line in process.stderr)
             process.terminate()

@@ -57,4 +57,5 @@ def test_the_remedy_for_a_missing_or_broken_torchft_installs_the_tested_extra(tm
     with pytest.raises(ImportError) as caught:
         importlib.import_module("p2psync.torchft")
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert shlex.split(str(caught.value).partition("Run: ")[2]) == ["pip", "install", *extras["torchft"]]
+    missing = [name for name in extras["torchft"] if name not in extras["torch"]]
+    assert shlex.split(str(caught.value).partition("Run: ")[2]) == ["pip", "install", *missing]

@@ -131,8 +131,14 @@ class Rounds:
         )
 
     def sources(self) -> list[bytes]:
-        """From whom to fetch the shared state, the best first."""
-        fit = self._in_step() if self.leader else {}
+        """From whom to fetch the shared state, the best first. A follower may yet learn that it has another history."""
+        if (leader := self.leader) is None:
+            return []
+        fit = {
+            id_: peer
+            for id_, peer in self._in_step().items()
+            if peer.head == leader.head or not set(peer.checks[-1:]).isdisjoint(leader.checks)
+        }
         return sorted(fit, key=lambda id_: (-fit[id_].applied, id_ == self.status.leader, id_))
 
     def other_speeds(self, *, at_end: bool) -> list[float]:
