@@ -163,13 +163,13 @@ def main() -> int:
 
 
 def _number(value: float) -> str:
-    return f"{value:>7,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return f"{value:>7,.{0 if value >= 100 else 1 if value >= 10 else 3}f}"
 
 
 def _line(result: Result) -> str:
     measured = f"{result.what:<24}{_number(result.value)} {result.unit}"
     baseline = f"{result.against:<20}{_number(result.baseline)} {result.unit}"
-    line = f"{measured:<40}{baseline:<36}{result.ratio:>6.2f}x"
+    line = f"{measured:<40}{baseline:<36}{result.ratio:>6.3f}x"
     if result.met is None:
         return line
     bounds = (">=", result.at_least), ("<=", result.at_most)
