@@ -16,6 +16,7 @@ from p2psync._report import Report
 from p2psync.hivemind._averager import DecentralizedAverager, Inherited, building, resolve_options
 from p2psync.hivemind._averaging.accounting import RoundReport, latest_of
 from p2psync.hivemind._gradients import build_adopted, uses_loaded_state
+from p2psync.hivemind._lightning import notice_lightning_schedulers
 from p2psync.hivemind._log import logger
 from p2psync.hivemind._state.entry import Entry, combined
 from p2psync.hivemind._state.extra import ExtraState, ExtraStateOption
@@ -62,6 +63,7 @@ class Optimizer(_Stock):
         self._node_options = resolve_options(node_options, client_mode=self._wants_client_mode)
         self._backoff = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         self._extra = ExtraState(default_extra_state if extra_state is None else extra_state)
+        notice_lightning_schedulers()
         token = building.set(Inherited(self._node_options, self._extra))
         try:
             super().__init__(**kwargs)

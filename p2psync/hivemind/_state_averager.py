@@ -45,6 +45,7 @@ class TrainingStateAverager(_Stock, DecentralizedAverager):
 
     def __init__(self, *, start: bool, **kwargs: Any) -> None:
         self._extra = given.extra if (given := building.get()) else ExtraState()
+        self._lightning_schedulers: list[Any] = []
         super().__init__(start=False, **kwargs)
         require(self, "lock_optimizer", "step_executor", "finished_optimizer_step")
         # Every change to the state takes this lock. An overridden get_current_state may take it again.

@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import ExponentialLR
 
 import p2psync.hivemind
 from tests.hivemind.peer import OURS, TRACKER, digest
@@ -47,12 +48,14 @@ def fit(peer, seed, folder, is_first):
             self.layer = torch.nn.Linear(8, 1)
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.01)
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+            return [optimizer], [{"scheduler": ExponentialLR(optimizer, 0.5), "interval": "step"}]
 
         def training_step(self, batch, _):
             optimizer = self.trainer.optimizers[0]
             seen.setdefault("start", (type(optimizer), optimizer.local_epoch, optimizer.last_report))
             seen.setdefault(optimizer.local_epoch, digest(self.layer.weight))
+            seen.setdefault("rates", {})[optimizer.local_epoch] = optimizer.param_groups[0]["lr"]
             if is_first and optimizer.local_epoch == 1 and not (folder / "ahead").exists():
                 wait_for_company(optimizer.tracker, folder / "ahead")
             self.trainer.should_stop = optimizer.local_epoch >= 3
@@ -90,5 +93,7 @@ def test_the_second_trainer_joins_the_first_and_they_train_together(lab, make_pe
     assert kind is OURS["optimizer"] and epoch == 1 and report.sources[0].path == "direct"
     assert seen_first["start"][1:] == (0, None)
     assert seen_second[1] == seen_first[1]
+    for epoch, rate in seen_second["rates"].items():  # the donor's rate has decayed already
+        assert rate == seen_first["rates"].get(epoch, rate) == pytest.approx(0.01 * 0.5 ** (epoch + 1))
     assert "Averaged gradients with 2 peers" in second.log()
     torch.testing.assert_close(torch.tensor(weights_first), torch.tensor(weights_second), atol=0.05, rtol=0)

@@ -150,7 +150,13 @@ class Takeover(TrainingState):
             undo.callback(scheduler.load_state_dict, copy.copy(scheduler.state_dict()))
         averager.local_epoch = epoch
         averager._update_scheduler()
+        for wrapper in averager._lightning_schedulers:
+            undo.callback(setattr, wrapper, "current_step", wrapper.current_step)
+            undo.callback(wrapper.load_state_dict, copy.copy(wrapper.state_dict()))
+            wrapper.step()
+        # Lightning steps them when it sees fit, so a donor's rate may be that of an earlier epoch.
+        kept = {"lr"} if averager._lightning_schedulers else set()
         return [
-            {key: value for key, value in group.items() if value is not old.get(key)}
+            {key: value for key, value in group.items() if key in kept or value is not old.get(key)}
             for group, old in zip(averager.optimizer.param_groups, before, strict=True)
         ]
