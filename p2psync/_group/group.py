@@ -98,6 +98,7 @@ class Group:
         self._now = self._answered_at = 0.0  # without our own suspension, which is nobody's absence
         self._nap, self._reviewed, self._closed = trio.CancelScope(), trio.lowlevel.ParkingLot(), trio.Event()
         self._known: dict[bytes, Member] = {}
+        self._entered: set[bytes] = set()  # of those. Their loss ends a generation, and is told then.
         self._said = ""
         self.decision = Decision(Verdict.WAIT)
         """The latest. The group only reports what befalls a generation at work: its user ends that."""
@@ -376,9 +377,11 @@ class Group:
                 path = f", by a {link.channel.path} path" if (link := self._links.to(member.id)) else ""
                 self._say(f"{member.label} has joined{f' with {member.brings}' * bool(member.brings)}{path}.")
         known = {id_: member for id_, member in self._known.items() if not self.is_lost(id_)}
-        for id_ in self._known.keys() - known.keys() - set(me.members):
+        self._entered.update(me.members)
+        for id_ in self._known.keys() - known.keys() - self._entered:
             self._say(f"{self._known[id_].label} has left again.")
         self._known = known | {member.id: member for member in others}
+        self._entered.intersection_update(self._known)
 
     # The door
 

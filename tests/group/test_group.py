@@ -129,3 +129,23 @@ def test_a_members_key_ends_when_it_leaves(make_node):
     first.core.run(first.group.leave)
     with pytest.raises(p2psync.NotAuthorizedError, match="refused the key"):
         Machine(make_node(), ticket).enter()
+
+
+def test_only_a_machine_that_never_entered_is_said_to_have_left_again(make_node):
+    """A member's loss has been told already, and its replacement may have the same name."""
+    first = Machine(make_node(stall_timeout=3), size=(2, 2))
+    replaced = Machine(make_node(listen=None), first.ticket)
+    form(first, replaced)
+    replaced.node.close()
+    form(first, Machine(make_node(listen=None), first.ticket))
+    wait_until(lambda: first.do(lambda: first.group.is_lost(replaced.group.me.id)))
+
+    def departures():
+        return first.do(lambda: sum("has left again" in line for line in first.said))
+
+    spare = Machine(make_node(listen=None), first.ticket, brings="a spare rank")
+    spare.core.spawn(functools.partial(spare.group.enter, b"", trio.sleep_forever))
+    wait_until(lambda: any("a spare rank" in line for line in first.said))
+    assert departures() == 0
+    spare.core.run(spare.group.leave)
+    wait_until(lambda: departures() == 1)
