@@ -172,12 +172,13 @@ def test_weights_that_are_swapped_in_during_a_pause_stay_out(trainee):
 
 
 def test_the_others_hear_at_which_step_a_member_has_ended(trainee):
-    early = trainee()
-    late = trainee(early)
+    early = trainee().start()
+    late = trainee(early).start()
+    early.await_rounds(early, late)
+    early.stop()
     early.sync.step = 1_000_000
     with pytest.raises(p2psync.StalledError):
         early.sync.finish(timeout=0)
-    late.start()
     wait_until(lambda: late.sync.run_step >= 1_000_000)
     finish(early, late)
 

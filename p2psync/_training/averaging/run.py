@@ -108,7 +108,8 @@ class AveragedRun(LiveRun):
         """Bring in what has been merged, on all ranks."""
         member, news, began = self._member, News(), time.monotonic()
         if member is not None:
-            member.run_step, news = step + self.ahead, member.take_news()
+            member.run_step = step + self.ahead
+            news = member.take_news()  # it may move `run_step` on
         ahead = member.run_step - step if member else 0
         count, resets, self.ahead = self._tell_ranks(len(news.corrections), news.resets, ahead)
         if not (count or resets):
