@@ -135,6 +135,14 @@ def machine_with(*paths):
     return machine
 
 
+def test_what_begins_like_trainers_first_save_is_kept_if_another_has_followed_it():
+    """One scan may find both, so that training has vouched for neither."""
+    first, second = ([f"checkpoint-{step}/config.json", f"checkpoint-{step}/model.pt"] for step in (1, 2))
+    assert set(first) <= set(machine_with(*first).go_back()[1])
+    assert not machine_with(*first, *second).go_back()[1]
+    assert set(machine_with(*first, second[0]).go_back()[1]) >= {second[0]}
+
+
 def test_a_save_that_training_never_vouches_for_counts_once_it_is_quiet():
     machine = machine_with("step_10/model.pt", "step_10/optimizer.pt")
     assert not machine.ledger.whole

@@ -179,10 +179,17 @@ class Ledger:
             sizes = {naming.role(path): stamp.size for path, stamp in checkpoint.save.parts.items()}
             if any(sizes.get(naming.role(path), -1) < stamp.size // 2 for path, stamp in habit.parts.items()):
                 return "has less than the one before"
-        if habit is None and not checkpoint.save.mark and any(map(_BEGUN_BY_TRAINER.fullmatch, checkpoint.core)):
+        if habit is None and self._begins_like_trainers(checkpoint):
             return "may be the beginning of Trainer's first"
         flaw = _flaw_by_marks(checkpoint) or judge(checkpoint.save, habit)[0]
         return flaw or self._lacking_ranks(checkpoint) or self._mixed_steps(checkpoint)
+
+    def _begins_like_trainers(self, checkpoint: Checkpoint) -> bool:
+        """Trainer writes its mark before it begins the next save."""
+        save = checkpoint.save
+        if save.mark or not any(map(_BEGUN_BY_TRAINER.fullmatch, checkpoint.core)):
+            return False
+        return not any(it.save.series == save.series and it.replaces(checkpoint) for it in self.present.values())
 
     def _mixed_steps(self, checkpoint: Checkpoint) -> str:
         """Saves in place may have gone unseen, so that every part is new and yet they are not of one save."""
