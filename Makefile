@@ -13,9 +13,9 @@ unexport PYTHONDONTWRITEBYTECODE
 test: setup
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not heavy" --numprocesses 3 --dist worksteal
 
-# A file's tests share their processes, so each file goes to one worker.
+# A file's tests share their processes, so each file goes to one worker. Reordered, the longest tests would come last.
 test-heavy: setup setup-heavy
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m heavy --numprocesses 3 --dist loadfile
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m heavy --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 setup: $(VENV)/installed
 
