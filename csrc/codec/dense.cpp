@@ -18,7 +18,7 @@ constexpr size_t kSampleSize = 4096;
 // A difference's top two bits are its kind: up, down with a change of sign, up with one, or down. The
 // logarithm of the rest, to a quarter, is its bucket. Kind and bucket are its symbol, and leave a tail of
 // bits.
-constexpr size_t kKinds = 4;
+constexpr uint32_t kKinds = 4;
 constexpr unsigned kSymbolBits = 9;
 
 template <size_t Width>
