@@ -16,6 +16,8 @@ from p2psync._wire.noise import TAG_BYTES, Garbled
 logger = logging.getLogger("p2psync")
 
 _NONCE_BYTES = 32
+# Without AES instructions libaegis is slower than OpenSSL. Without AVX, importing it kills the process.
+_NEEDED_FLAGS = frozenset({b"aes", b"avx"})
 # How csrc/records.cpp calls the two functions. cffi's types have no `const`.
 _ENCRYPT_TYPE = "int(*)(uint8_t *, size_t, uint8_t *, size_t, uint8_t *, size_t, uint8_t *, uint8_t *)"
 _DECRYPT_TYPE = "int(*)(uint8_t *, uint8_t *, size_t, size_t, uint8_t *, size_t, uint8_t *, uint8_t *)"
@@ -86,9 +88,9 @@ def _find_functions() -> tuple[int, int]:
 @functools.cache
 def _binding() -> ModuleType | None:
     try:
-        binding = importlib.import_module("aeg.aegis256x2")
-        if not _cpu_has_aes():  # libaegis would do AES in software, slower than OpenSSL does
+        if _NEEDED_FLAGS - _cpu_flags():
             return None
+        binding = importlib.import_module("aeg.aegis256x2")
     except (ImportError, OSError):
         return None
     with contextlib.suppress(Exception):  # a release with another interface fails in any way
@@ -98,9 +100,9 @@ def _binding() -> ModuleType | None:
     return None
 
 
-def _cpu_has_aes() -> bool:
+def _cpu_flags() -> set[bytes]:
     with Path("/proc/cpuinfo").open("rb") as info:
-        return b"aes" in info.read(8192).split()  # the first CPU's flags
+        return set(info.read(8192).split())  # the first CPU's
 
 
 def _meets_specification(binding: ModuleType) -> bool:

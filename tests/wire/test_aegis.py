@@ -141,6 +141,14 @@ def test_a_binding_that_fails_the_test_vectors_is_not_offered(first_use, monkeyp
     assert "fails AEGIS's test vectors" in caplog.text
 
 
+@pytest.mark.parametrize("flag", [b"aes", b"avx"])
+def test_the_package_is_not_even_imported_on_a_cpu_that_it_does_not_suit(first_use, monkeypatch, flag):
+    flags = aegis._cpu_flags() - {flag}
+    monkeypatch.setattr(aegis, "_cpu_flags", lambda: flags)
+    monkeypatch.delitem(sys.modules, "aeg.aegis256x2")
+    assert not aegis.is_available() and "aeg.aegis256x2" not in sys.modules
+
+
 def test_native_code_is_not_given_a_function_that_disagrees_with_the_binding(first_use, monkeypatch):
     assert all(aegis.addresses())
     aegis.addresses.cache_clear()
