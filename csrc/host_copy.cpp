@@ -14,8 +14,8 @@ constexpr u64 kTaskBytes = 1 << 20;
 // Below this, the fence after an uncached copy costs more than the copy saves.
 constexpr u64 kSmallestUncached = 16 << 10;
 
-// The cache lines that one band of a transposed tensor keeps in use.
-constexpr u64 kBandWords = 64;
+// A tile of a transposed tensor, which fits the first-level cache.
+constexpr u64 kTileColumns = 64, kTileColumnBytes = 256;
 
 // A task starts `at` bytes into a piece and ends where the next task starts.
 struct Mark {
@@ -35,26 +35,52 @@ std::vector<Mark> mark_tasks(const std::vector<Piece>& pieces) {
   return marks;
 }
 
-bool is_transposed(const Piece& piece) {
-  return piece.rank >= 2 && piece.axes[0].stride >= kAlignment && piece.axes[0].size > kBandWords;
+// Row by row, a transposed tensor would use one word of each cache line that it loads, and with the usual
+// strides those lines evict each other. Through a tile, its columns and the packed rows both move in runs.
+template <Direction D, class Word>
+void move_rows_in_tiles(const Piece& piece, char* tensor, char* packed, u64 rows) {
+  const Axis across = piece.axes[0], down = piece.axes[1];
+  alignas(kAlignment) char tile[kTileColumns * kTileColumnBytes];
+  for (u64 first = 0; first < across.size; first += kTileColumns) {
+    const u64 columns = std::min(kTileColumns, across.size - first);
+    const auto move_columns = [&] {
+      for (u64 i = 0; i < columns; ++i) {
+        move_row<D, Word>(tensor + (first + i) * across.stride, down.stride, tile + i * kTileColumnBytes,
+                          rows);
+      }
+    };
+    if (D == Direction::kGather) move_columns();
+    for (u64 i = 0; i < rows; ++i) {
+      char* row = packed + (i * across.size + first) * sizeof(Word);
+      move_row<D, Word>(tile + i * sizeof(Word), kTileColumnBytes, row, columns);
+    }
+    if (D == Direction::kScatter) move_columns();
+  }
 }
 
-// Row by row, a transposed tensor would use one word of each cache line that it loads. The next rows need the
-// rest of those lines, so go down a narrow band of columns at a time.
-template <Direction D>
-void move_in_bands(const Piece& piece) {
-  const u64 row_bytes = piece.axes[0].size * piece.word;
-  const u64 band_bytes = kBandWords * piece.word;
-  const u64 width = std::min(row_bytes, piece.length);
-  for (u64 column = 0; column < width; column += band_bytes) {
-    const u64 length = std::min(band_bytes, width - column);
-    for (u64 at = column; at < piece.length; at += row_bytes) move_piece<D>(slice(piece, at, length));
+template <Direction D, class Word>
+void move_transposed(const Piece& piece) {
+  const u64 row_bytes = piece.axes[0].size * sizeof(Word), height = piece.axes[1].size;
+  u64 at = std::min((row_bytes - piece.begin % row_bytes) % row_bytes, piece.length);
+  move_words<D, Word>(slice(piece, 0, at));
+  while (const u64 left = (piece.length - at) / row_bytes) {
+    const u64 row = (piece.begin + at) / row_bytes;
+    const u64 rows = std::min({left, height - row % height, u64{kTileColumnBytes / sizeof(Word)}});
+    move_rows_in_tiles<D, Word>(piece, piece.tensor + locate_row(piece, row), piece.packed + at, rows);
+    at += rows * row_bytes;
   }
+  move_words<D, Word>(slice(piece, at, row_bytes));
 }
 
 template <Direction D>
 void move_on_host(const Piece& piece) {
-  if (is_transposed(piece)) return move_in_bands<D>(piece);
+  if (piece.rank >= 2 && piece.axes[0].stride >= kAlignment) {
+    if (piece.word == 1) return move_transposed<D, unsigned char>(piece);
+    if (piece.word == 2) return move_transposed<D, unsigned short>(piece);
+    if (piece.word == 4) return move_transposed<D, u32>(piece);
+    if (piece.word == 8) return move_transposed<D, u64>(piece);
+    return move_transposed<D, Vector>(piece);
+  }
   if (piece.rank > 0 || piece.length < kSmallestUncached) return move_piece<D>(piece);
   char* tensor = piece.tensor + piece.begin;
   if (D == Direction::kGather) return uncached_copy(piece.packed, tensor, piece.length);

@@ -98,6 +98,15 @@ def test_tensors_that_span_many_tasks_and_slots_keep_their_bytes(path):
     path.check_scatter(tensors)
 
 
+@pytest.mark.parametrize("dtype", ITEM_DTYPES, ids=str)
+@pytest.mark.parametrize("path", ["cpu"], indirect=True)
+def test_transposed_tensors_of_many_tiles_keep_their_bytes(path, dtype):
+    stack = path.noise(5, 131, 1801, dtype=dtype)
+    tensors = [stack.mT, stack.clone()[:, 1:, ::3].mT, path.noise(600_001, 70, dtype=torch.uint8)[:, :3].t()]
+    path.check_gather(tensors)
+    path.check_scatter(tensors)
+
+
 def test_every_dtype_travels_at_its_own_width(path):
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # some dtypes are experimental
         tensors = [path.noise(5, 7, dtype=dtype) for dtype in ALL_DTYPES]
