@@ -147,14 +147,14 @@ def main() -> int:
         parser.error(str(error))
 
     records, not_measured = [], {}
-    print(f"{'row':<13}{'measured':<40}{'baseline':<36}{'ratio':>7}  target")
+    print(f"{'row':<14}{'measured':<44}{'baseline':<36}{'ratio':>7}  target")
     for row in args.rows or ROWS:
         try:
             for result in ROWS[row](settings):
-                print(f"{row:<13}{_line(result)}", flush=True)
+                print(f"{row:<14}{_line(result)}", flush=True)
                 records.append({"row": row, **dataclasses.asdict(result), "met": result.met})
         except Unavailable as reason:
-            print(f"{row:<13}NOT MEASURED: {reason}", flush=True)
+            print(f"{row:<14}NOT MEASURED: {reason}", flush=True)
             not_measured[row] = str(reason)
     if args.json:
         document = {**dataclasses.asdict(settings), "results": records, "not_measured": not_measured}
@@ -167,9 +167,9 @@ def _number(value: float) -> str:
 
 
 def _line(result: Result) -> str:
-    measured = f"{result.what:<24}{_number(result.value)} {result.unit}"
+    measured = f"{result.what:<28}{_number(result.value)} {result.unit}"
     baseline = f"{result.against:<20}{_number(result.baseline)} {result.unit}"
-    line = f"{measured:<40}{baseline:<36}{result.ratio:>6.3f}x"
+    line = f"{measured:<43} {baseline:<36}{result.ratio:>6.3f}x"
     if result.met is None:
         return line
     bounds = (">=", result.at_least), ("<=", result.at_most)

@@ -110,9 +110,7 @@ def plot(path: str) -> None:
             if name != "DDP":
                 panel.plot(minutes, losses, label=name, linewidth=2.5 if name == "average=True" else 1.2)
         hours = time_to(curves(members)["alone"].loss, curves(members)["DDP"]) * STEP_S / 3600
-        panel.text(
-            0.02, 0.03, f"DDP takes {hours:.0f} hours to reach the last loss of one alone", transform=panel.transAxes
-        )
+        panel.text(0.02, 0.03, f"DDP needs {hours:.0f} hours to match one alone", transform=panel.transAxes)
         panel.set(title=f"{members} members at 20 Mbit/s, simulated", xlabel="minutes", xlim=(0, 7), ylim=(1.65, 2.3))
     panels[0].set_ylabel("held-out loss")
     panels[1].legend()

@@ -26,13 +26,14 @@ from p2psync._format.tree import Path
 
 # What DistributedDataParallel and torch.compile put in front of every name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_WRITABLE = (torch.Tensor, np.ndarray)
 
 
 def select(skeleton: Any, include: Sequence[str] | None, *, option: str = "include=", hint: str = "") -> Any:
     """What is asked for, where only whole tensors will do. `option` and `hint` word a pattern that matches nothing."""
     selected = included(mark_shares(skeleton), include, option, hint)
     # Resharding may have left misfits too.
-    misfits = [(path, _new(leaf)) for path, leaf in tree.leaves(selected) if isinstance(leaf, Misfit | tensors.Shard)]
+    misfits = [(path, _new(leaf)) for path, leaf in tree.objects(selected) if type(leaf) in (Misfit, tensors.Shard)]
     if misfits:
         raise mismatch([f"{tree.show(path)} {misfit.reason}" for path, misfit in misfits], misfits[0][1].advice)
     return selected
@@ -54,13 +55,11 @@ class NewState:
 
     def plan(self, skeleton: Any) -> WritePlan:
         wanted = select(skeleton, self._include)
-        earlier = {path: leaf for path, leaf in tree.leaves(self._earlier) if isinstance(leaf, torch.Tensor)}
-        slots = tree.leaves(wanted) if earlier else ()
+        earlier = {path: leaf for path, leaf in tree.objects(self._earlier) if isinstance(leaf, torch.Tensor)}
+        slots = tree.objects(wanted) if earlier else ()
         similar = [(earlier[path], slot) for path, slot in slots if isinstance(slot, Slot) and path in earlier]
         if self._device != CPU:
-            wanted = tree.map_leaves(
-                wanted, lambda _, s: Create(s, self._device) if isinstance(s, Slot) else s, share=True
-            )
+            wanted = tree.map_objects(wanted, lambda _, s: Create(s, self._device) if isinstance(s, Slot) else s)
         return plan_writes(wanted, similar=similar)
 
 
@@ -70,8 +69,8 @@ class InPlace(Overwriting):
     def __init__(self, target: object, include: Sequence[str] | None = None) -> None:
         self._include = include
         self._modules: dict[Path, ModuleEntries] = {}
-        expanded = tree.map_leaves(target, self._expand)
-        if not any(isinstance(leaf, torch.Tensor | np.ndarray) for _, leaf in tree.leaves(expanded)):
+        expanded = tree.map_objects(target, self._expand)
+        if not any(isinstance(leaf, _WRITABLE) for _, leaf in tree.objects(expanded)):
             raise TypeError(
                 f"into= takes a module or a tree of tensors, and this {type(target).__name__} holds none. "
                 "For an optimizer, fetch its state and call load_state_dict(), or use TrainingSync."
@@ -79,7 +78,7 @@ class InPlace(Overwriting):
         if include is not None:
             expanded = tree.prune(expanded, include)
         self._targets: dict[Path, Any] = {
-            path: leaf for path, leaf in tree.leaves(expanded) if isinstance(leaf, torch.Tensor | np.ndarray)
+            path: leaf for path, leaf in tree.objects(expanded) if isinstance(leaf, _WRITABLE)
         }
 
     def _expand(self, path: Path, leaf: object) -> object:
@@ -106,14 +105,14 @@ class InPlace(Overwriting):
         def place(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, Misfit):
                 theirs[path] = None
-            if not (isinstance(leaf, tensors.Wrapper | tensors.Shard) or _is_array(leaf)):
+            if not (_is_array(leaf) or isinstance(leaf, tensors.Wrapper | tensors.Shard)):
                 return leaf
             if derived and any(path[:length] in derived for length in range(len(path) + 1)):
                 return _new(leaf)
             theirs[path] = None
             return tensors.overwrite(leaf, targets[path]) if path in targets else _new(leaf)
 
-        wanted = tree.map_leaves(selected, place, share=True)
+        wanted = tree.map_objects(selected, place)
         only_theirs = [path for path in theirs if path not in targets]
         only_ours = [path for path in derived if self._lacks(selected, path)] + self._left_out(theirs)
         sides = itertools.zip_longest(

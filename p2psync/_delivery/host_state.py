@@ -31,11 +31,11 @@ class HostState:
         if _torch.in_use():
             return self._with_tensors().plan(skeleton)
         wanted = included(skeleton, self._include)
-        if any(isinstance(leaf, Slot) and leaf.is_tensor for _, leaf in tree.leaves(wanted)):
+        if any(isinstance(leaf, Slot) and leaf.is_tensor for _, leaf in tree.objects(wanted)):
             return self._with_tensors().plan(skeleton)
 
         def prepare(received: Received) -> Callable[..., Any]:
-            state = tree.map_leaves(wanted, lambda _, s: received.value(s) if isinstance(s, Slot) else s, share=True)
+            state = tree.map_objects(wanted, lambda _, s: received.value(s) if isinstance(s, Slot) else s)
             return lambda **_: state
 
         return WritePlan(blobs_in(wanted), prepare)

@@ -101,7 +101,7 @@ class Overwriting:
 
 
 def leaves_in(wanted: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for inner, leaf in tree.leaves(wanted, path):
+    for inner, leaf in tree.objects(wanted, path):
         if isinstance(leaf, Compose):
             yield from leaves_in(leaf.parts, inner)
         else:
@@ -109,5 +109,5 @@ def leaves_in(wanted: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def blobs_in(wanted: Any) -> list[int]:
-    slots = (leaf.slot if isinstance(leaf, Overwrite | Create) else leaf for _, leaf in leaves_in(wanted))
+    slots = (leaf.slot if type(leaf) in (Overwrite, Create) else leaf for _, leaf in leaves_in(wanted))
     return [blob for slot in slots if isinstance(slot, Slot) for blob in slot.blobs]

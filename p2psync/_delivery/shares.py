@@ -40,7 +40,7 @@ def mark_shares(skeleton: Any) -> Any:
 def check_comparable(skeleton: Any, ours: Mapping[tree.Path, Any]) -> None:
     """Refuse to compare a peer's share with the value at its path, unless that is sharded alike."""
     misfits = {}
-    for path, leaf in tree.leaves(mark_shares(skeleton)):
+    for path, leaf in tree.objects(mark_shares(skeleton)):
         if path in ours and isinstance(leaf, tensors.Shard | Misfit):
             fit = leaf if isinstance(leaf, Misfit) else tensors.overwrite(leaf, ours[path])
             if isinstance(fit, Misfit):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -68,13 +68,12 @@ class Targets(OwnTensors):
 def _patchable_blobs(plan: WritePlan) -> set[int]:
     """Those that go to one contiguous tensor and nowhere else, and share that tensor with no other blob."""
     other_uses = Counter(plan.blobs) - Counter(blob for _, blob in plan.own)
-    memories: dict[int, set[object]] = defaultdict(set)
-    blobs: dict[object, set[int]] = defaultdict(set)
-    for tensor, blob in plan.own:
-        memories[blob].add(key := memory_key(tensor))
-        blobs[key].add(blob)
+    numbers: dict[object, int] = {}
+    memories = [numbers.setdefault(memory_key(tensor), len(numbers)) for tensor, _ in plan.own]
+    pairs = set(zip((blob for _, blob in plan.own), memories, strict=True))
+    memories_of, blobs_of = Counter(blob for blob, _ in pairs), Counter(memory for _, memory in pairs)
     return {
         blob
-        for tensor, blob in plan.own
-        if _is_flat(tensor) and not other_uses[blob] and len(memories[blob]) == len(blobs[memory_key(tensor)]) == 1
+        for (tensor, blob), memory in zip(plan.own, memories, strict=True)
+        if _is_flat(tensor) and not other_uses[blob] and memories_of[blob] == blobs_of[memory] == 1
     }

@@ -57,8 +57,8 @@ def plan_writes(
         differences: What the destination has found not to fit. It is raised along with what is found here.
         advice: The last line of a mismatch.
     """
-    leaves = [(path, leaf) for path, leaf in leaves_in(wanted) if isinstance(leaf, Overwrite | Create | Misfit)]
-    overwrites = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Overwrite)]
+    leaves = [pair for pair in leaves_in(wanted) if type(pair[1]) in (Overwrite, Create, Misfit)]
+    overwrites = [pair for pair in leaves if isinstance(pair[1], Overwrite)]
     misfits = [(path, leaf) for path, leaf in leaves if isinstance(leaf, Misfit)]
     if found := [*(f"{tree.show(path)} {leaf.reason}" for path, leaf in misfits), *_unfit(overwrites), *differences]:
         raise mismatch(found, next((leaf.advice for _, leaf in misfits if leaf.advice), advice))
@@ -93,7 +93,7 @@ class _Builder:
         self._made: dict[object, Any] = {}
 
     def build(self, wanted: Any) -> Any:
-        state = tree.map_leaves(wanted, self._value, share=True)
+        state = tree.map_objects(wanted, self._value)
         self._received.write((tensor, blob) for (blob, _), tensor in self._allocated.items())
         return state
 

@@ -44,8 +44,8 @@ class Comparison:
     def __init__(self, state: object, stager: Stager, streams: Streams) -> None:
         """Call it in the user's thread. Modules stand for their `state_dict`."""
         state = tree.map_leaves(state, lambda _, v: v.state_dict() if isinstance(v, torch.nn.Module) else v)
-        self._values = dict(tree.leaves(state))
-        head, bounds, placed = manifest.draft(tree.map_leaves(state, lambda _, leaf: tensors.plain(leaf)))
+        self._values = dict(tree.objects(state))
+        head, bounds, placed = manifest.draft(tree.map_objects(state, lambda _, leaf: tensors.plain(leaf)))
         self._ours = manifest.parse(manifest.finish(head, [digest(b"%d" % at) for at in bounds[1:]]))
         self._blobs = {offset: blob for blob, offset in placed if blob.nbytes}
         self._stager, self._streams = stager, streams

@@ -7,14 +7,17 @@ data has moved.
 from __future__ import annotations
 
 import fnmatch
-import itertools
+import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from p2psync._format.values import MAPPINGS, SEQUENCES
+from p2psync._format.values import MAPPINGS, PLAIN, SEQUENCES
 from p2psync._text import printable
 
 Path = tuple[Any, ...]
+
+_SCALARS = PLAIN | {int}
 
 
 def dotted(path: Path) -> str:
@@ -27,7 +30,13 @@ def show(path: Path) -> str:
 
 
 def is_container(value: object) -> bool:
-    return type(value) in SEQUENCES or isinstance(value, Mapping)
+    kind: type = type(value)
+    return _holds_items(kind)
+
+
+@functools.lru_cache
+def _holds_items(kind: type) -> bool:
+    return kind in SEQUENCES or issubclass(kind, Mapping)
 
 
 def children(container: Any) -> Iterator[tuple[Any, Any]]:
@@ -42,6 +51,26 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(item, (*path, key))
 
 
+def objects(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The leaves that are not numbers, strings or None. A long log of those is passed over quickly."""
+    if is_container(tree):
+        for key, item in _inhabited(tree):
+            if is_container(item):
+                yield from objects(item, (*path, key))
+            else:
+                yield (*path, key), item
+    elif type(tree) not in _SCALARS:
+        yield path, tree
+
+
+def _inhabited(container: Any) -> Iterator[tuple[Any, Any]]:
+    """The children that may be or hold an object."""
+    for key, item in children(container):
+        kind = type(item)
+        if kind not in _SCALARS and not (kind is dict and _SCALARS.issuperset(map(type, item.values()))):
+            yield key, item
+
+
 def like(container: Any, items: Iterable[tuple[Any, Any]]) -> Any:
     if type(container) in SEQUENCES:
         return type(container)(item for _, item in items)
@@ -51,20 +80,22 @@ def like(container: Any, items: Iterable[tuple[Any, Any]]) -> Any:
     return rebuilt
 
 
-def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = (), *, share: bool = False) -> Any:
-    """A copy of the containers, with each leaf replaced by what `change` makes of it.
-
-    With `share`, a container in which nothing changes is not copied.
-    """
+def map_leaves(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of the containers, with each leaf replaced by what `change` makes of it."""
     if not is_container(tree):
         return change(path, tree)
-    items = ((key, map_leaves(item, change, (*path, key), share=share)) for key, item in children(tree))
-    if not share:
-        return like(tree, items)
-    for same, ((_, old), (key, new)) in enumerate(zip(children(tree), items, strict=True)):
-        if new is not old:
-            return like(tree, itertools.chain(itertools.islice(children(tree), same), [(key, new)], items))
-    return tree
+    return like(tree, ((key, map_leaves(item, change, (*path, key))) for key, item in children(tree)))
+
+
+def map_objects(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """The same for what `objects` gives. A container in which nothing changes is not copied."""
+    if not is_container(tree):
+        return tree if type(tree) in _SCALARS else change(path, tree)
+    changed = {}
+    for key, item in _inhabited(tree):
+        if (new := map_objects(item, change, (*path, key))) is not item:
+            changed[key] = new
+    return like(tree, ((key, changed.get(key, item)) for key, item in children(tree))) if changed else tree
 
 
 NOTHING = object()
@@ -75,9 +106,10 @@ def prune(tree: Any, patterns: Sequence[str], path: Path = ()) -> Any:
 
     In a list or tuple the other items become None, so that the indices stay.
     """
-    if any(dotted(path) == pattern or fnmatch.fnmatchcase(dotted(path), pattern) for pattern in patterns):
+    name = dotted(path)
+    if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
         return tree
-    if not is_container(tree):
+    if not is_container(tree) or (path and not any(_reaches_below(pattern, name) for pattern in patterns)):
         return NOTHING
     pruned = [prune(item, patterns, (*path, key)) for key, item in children(tree)]
     if all(item is NOTHING for item in pruned):
@@ -85,6 +117,11 @@ def prune(tree: Any, patterns: Sequence[str], path: Path = ()) -> Any:
     if type(tree) in SEQUENCES:
         return type(tree)(None if item is NOTHING else item for item in pruned)
     return like(tree, ((key, item) for key, item in zip(tree, pruned, strict=True) if item is not NOTHING))
+
+
+def _reaches_below(pattern: str, name: str) -> bool:
+    fixed = re.split(r"[*?[]", pattern)[0]
+    return fixed.startswith(f"{name}.") or f"{name}.".startswith(fixed)
 
 
 def nested(by_path: Mapping[Path, Any]) -> Any:

@@ -95,7 +95,7 @@ def write(file: StagedFile, skeleton: Any, offsets: Mapping[int, int], loose: Ca
                 raise invalid(f"it has an invalid {leaf.kind} ({printable(error)})") from None
         return built[leaf] if isinstance(leaf, Slot) else leaf
 
-    state = tree.map_leaves(skeleton, value, share=True)
+    state = tree.map_objects(skeleton, value)
     _finish(file, state, {address_of(view) + offset: offset for offset in offsets.values()})
 
 
