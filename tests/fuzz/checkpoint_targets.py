@@ -198,7 +198,8 @@ def memories_of_a_watch(data):
     b"model_1.pt ema_0.5.pt best.pt checkpoint-2/model.safetensors latest a/x_model_states.pt e=1.ckpt s-3/m/.metadata"
 )
 def names_in_a_watched_folder(data):
-    _look(Lookout(Memory()), [path for path in os.fsdecode(data).split() if all(path.split("/"))])
+    paths = os.fsdecode(data).split()  # the kernel allows no empty name, and none that is longer
+    _look(Lookout(Memory()), [path for path in paths if all(0 < len(name) <= 255 for name in path.split("/"))])
 
 
 @target(pack({"base": base_table.encode(["a/b"], [base_table.Row(0, 4, bytes(8), "float32", bytes(12))])}))
