@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import multiprocessing
 import os
 import signal
@@ -49,6 +50,7 @@ class _Side:
 
     def __init__(self, host: Host, contender: Contender) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
+        gc.collect()  # garbage that the fork freed would hide its growth
         self.pid = os.fork()
         if not self.pid:
             try:
