@@ -116,7 +116,8 @@ def _play(script, data):
     raise AssertionError("a stranger got through the handshake")
 
 
-HANDSHAKE_ERRORS = (SyncError, EOFError, Garbled, handshake.Foreign, handshake.Refused, handshake.WrongRole)
+_NOT_OUR_PEER = (handshake.Foreign, handshake.Refused, handshake.WrongPeer, handshake.WrongRole)
+HANDSHAKE_ERRORS = (SyncError, EOFError, Garbled, *_NOT_OUR_PEER)
 
 
 @target(handshake.greeting() + frame(KEY) + frame(KEY + bytes(80)), errors=HANDSHAKE_ERRORS)
