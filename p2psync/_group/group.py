@@ -264,7 +264,10 @@ class Group:
         if waited >= self._settings.stall_timeout * (1 if has_all else 2):
             whom = "the first machine" if len(self._first_ways) == 1 else "any machine that the ticket names"
             why = combine(faults, "each has failed") if faults else "no connection could be made."
-            raise UnreachableError(f"cannot reach {whom}. Its {self._view.noun} may have ended, or else: {why}")
+            raise UnreachableError(
+                f"cannot reach {whom}. If the {self._view.noun} has gone on elsewhere, use a newer ticket, from a "
+                f"machine that is still in it. It may also have ended, or else: {why}"
+            )
 
     # Keeping up
 
@@ -374,7 +377,7 @@ class Group:
         me, *others = self._view.present
         for member in others:
             if member.id not in self._known and member.arrival >= me.arrival:
-                path = f", by a {link.channel.path} path" if (link := self._links.to(member.id)) else ""
+                path = f", by the {link.channel.path} path" if (link := self._links.to(member.id)) else ""
                 self._say(f"{member.label} has joined{f' with {member.brings}' * bool(member.brings)}{path}.")
         known = {id_: member for id_, member in self._known.items() if not self.is_lost(id_)}
         self._entered.update(me.members)

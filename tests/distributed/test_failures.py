@@ -173,7 +173,7 @@ def test_a_first_peer_that_is_down_or_alone_is_no_endless_wait(make_node):
         take_seat(first := make_node(), world_size=2, timeout=datetime.timedelta(seconds=0.1))
     ticket = first.ticket
     first.close()
-    with pytest.raises(p2psync.UnreachableError, match="cannot reach the first machine"):
+    with pytest.raises(p2psync.UnreachableError, match=r"cannot reach the first machine\. .* a newer ticket"):
         take_seat(make_node(stall_timeout=0.5), ticket)
 
 
