@@ -27,6 +27,8 @@ _SLOWEST = 16 << 10
 _TCP_INFO = struct.Struct("=68xI76xI")
 # Home routers may forget a mapping that idles for a minute.
 _TCP_KEEPALIVE_S = 20
+# An answer that took longer says that a process was suspended, and waits that go by the round trip must stay short.
+_LONGEST_ROUND_TRIP_S = 10.0
 
 
 @contextlib.contextmanager
@@ -214,7 +216,7 @@ class Handshake:
                 return session
             if isinstance(step, int):
                 reply = await self.receive(step)
-                self.round_trip = trio.current_time() - sent_at
+                self.round_trip = min(trio.current_time() - sent_at, _LONGEST_ROUND_TRIP_S)
             else:
                 reply, sent_at = b"", trio.current_time()
                 await self.send(step)
