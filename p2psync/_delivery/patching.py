@@ -20,7 +20,7 @@ from p2psync._staging import Stager, Streams, half_written
 from p2psync._store.assembly import Assembly, Base
 from p2psync._store.own_tensors import Patch, copied, words
 from p2psync._store.selection import Selection
-from p2psync._store.store import Store, window_apart
+from p2psync._store.store import Store, Windows
 from p2psync._threads import Stop, for_each
 from p2psync._torch import Tensor
 
@@ -59,6 +59,7 @@ class PatchAssembly(Assembly):
     def __init__(self, selection: Selection, store: Store, targets: Targets, pending: Pending) -> None:
         super().__init__(selection, store)
         self._targets = targets
+        self._windows = Windows(selection.bounds)
         self._contents = store.contents()
         self._patches: dict[int, tuple[Patch, bytes]] = {}
         layout = (selection.bounds, selection.offsets, selection.manifest.blobs)
@@ -106,7 +107,7 @@ class PatchAssembly(Assembly):
     def window(self, chunks: range) -> memoryview:
         if self._is_first:  # little of it is likely to be like the target, so it goes straight to its place
             return super().window(chunks)
-        return window_apart(self.selection.bounds, chunks)
+        return self._windows.lend(chunks)
 
     def _keep(self, chunk: int, data: memoryview, *, in_window: bool) -> None:
         if chunk in self._patches:  # the target has it, and so has a twin

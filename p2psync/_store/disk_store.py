@@ -28,7 +28,7 @@ import numpy as np
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
 from p2psync._format.manifest import HASH_BYTES, MAX_CHUNK_BYTES, digest, split_hashes
 from p2psync._store.files.extents import pwrite_all
-from p2psync._store.store import window_apart
+from p2psync._store.store import Windows
 from p2psync._text import format_bytes
 
 _MAGIC = b"p2psync chunks 1"
@@ -101,6 +101,7 @@ class DiskStore:
         self._file = io.FileIO(fd, "r+")  # which no interrupt can come between forgetting and closing
         self.bounds = bounds
         self.hashes = hashes
+        self._windows = Windows(bounds)
         self.stale: dict[int, bytes] = {}
         self._held_at = _PREAMBLE.size + len(hashes) * (4 + HASH_BYTES)
         self._data_at = data_start(len(hashes))
@@ -137,7 +138,7 @@ class DiskStore:
             os.ftruncate(self.fd, self.file_size)
 
     def window(self, chunks: range) -> memoryview:
-        return window_apart(self.bounds, chunks)
+        return self._windows.lend(chunks)
 
     def write(self, data: memoryview, at: int) -> None:
         with explained(self.path.parent, self.file_size):

@@ -10,7 +10,8 @@ import numpy as np
 
 from p2psync import _limits
 from p2psync._errors import Blame, LimitExceededError
-from p2psync._staging import Stager
+from p2psync._format.manifest import CHUNK_BYTES
+from p2psync._staging import Pool, Stager
 from p2psync._store.selection import Selection
 from p2psync._text import format_bytes
 from p2psync._threads import Stop
@@ -18,6 +19,8 @@ from p2psync._torch import Device
 
 # Unfinished fetches kept in memory when no `cache_limit` is set. Each holds up to a whole state.
 _DEFAULT_KEPT = 2
+# The usual answer. Windows of one size can take each other's place.
+_WINDOW_BYTES = 4 * CHUNK_BYTES
 
 
 class Store(Protocol):
@@ -44,9 +47,19 @@ class Store(Protocol):
         """All the bytes, for the caller to own and change."""
 
 
-def window_apart(bounds: Sequence[int], chunks: range) -> memoryview:
-    """The `window` of chunks that have no place of their own in memory."""
-    return np.empty(bounds[chunks.stop] - bounds[chunks.start], np.uint8).data
+class Windows:
+    """Gives the `window` of chunks that have no place of their own in memory.
+
+    Large ones are pooled, since the heap would keep many of them for each thread that has had one.
+    """
+
+    def __init__(self, bounds: Sequence[int]) -> None:
+        self._bounds, self._pool = bounds, Pool()
+
+    def lend(self, chunks: range) -> memoryview:
+        if (size := self._bounds[chunks.stop] - self._bounds[chunks.start]) <= CHUNK_BYTES:
+            return np.empty(size, np.uint8).data
+        return self._pool.lend(max(size, _WINDOW_BYTES))[:size]
 
 
 class Cache(Protocol):

@@ -79,6 +79,7 @@ def test_the_state_is_held_by_the_file_and_not_by_the_process(donor, tmp_path):
     body = """
         def private_bytes():
             return next(int(line.split()[1]) for line in open("/proc/self/status") if "RssAnon" in line) * 1024
+        import torch  # which the fetch would otherwise do, at over 100 MB
         before, seen = private_bytes(), []
         state = node.fetch(ticket, progress=lambda _: seen.append(private_bytes())).state
         print(int(state.numpy().view("u8").sum()), max(*seen, private_bytes()) - before)

@@ -11,21 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
-from p2psync._format.manifest import CHUNK_BYTES, Manifest
-from p2psync._staging import Pool
+from p2psync._format.manifest import Manifest
 from p2psync._store.disk_store import allocate
 from p2psync._store.files.extents import Extent, Extents, Readable, pread_into, pwrite_all
 from p2psync._store.files.hash_cache import HashCache, hashes_of
 from p2psync._store.files.root import Root
 from p2psync._store.selection import Selection
 from p2psync._store.served import Gone
-from p2psync._store.store import Store, window_apart
+from p2psync._store.store import Store, Windows
 from p2psync._text import format_bytes, printable
 from p2psync._threads import Stop
 
 _WRITE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-# The usual answer. Windows of one size can take each other's place.
-_WINDOW_BYTES = 4 * CHUNK_BYTES
 _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
@@ -127,7 +124,7 @@ class FileStore:
         self.mirror: Store | None = None
         """Is given each chunk too."""
         self._extents = extents
-        self._windows = Pool()  # the heap would keep dozens of them for each thread that has had one
+        self._windows = Windows(self.bounds)
         self._spans = [range(*selection.manifest.bounds[chunk : chunk + 2]) for chunk in selection.remote]
         self.held = bytearray(map(self._may_hold, self._spans))
 
@@ -144,9 +141,7 @@ class FileStore:
         self.hashes = hashes
 
     def window(self, chunks: range) -> memoryview:
-        if (size := self.bounds[chunks.stop] - self.bounds[chunks.start]) <= CHUNK_BYTES:
-            return window_apart(self.bounds, chunks)
-        return self._windows.lend(max(size, _WINDOW_BYTES))[:size]
+        return self._windows.lend(chunks)
 
     def keep(self, chunk: int, data: memoryview) -> None:
         for start, size, file, offset in self._extents.within(self._spans[chunk]):
