@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from p2psync._channel.coder import Coder
-from p2psync._channel.outbox import FIRST_FLIGHT, InFlight, Outbox, Part
+from p2psync._channel.coder import LARGEST_ENCODED, Coder
+from p2psync._channel.outbox import FIRST_FLIGHT, MAX_PIECE, InFlight, Outbox, Part
 
 # What a buffered lane may have under way: enough for slow start to double, and to go on while a loss is repaired. With
 # more, a slow lane would sit on pieces that others could send sooner.
@@ -61,6 +61,7 @@ class Dispatcher:
     def take(self, sender: Sender) -> Part | None:
         if not (self.is_open and self._has_room(sender)) or (sender not in self.free and self._is_for_the_free):
             return None
+        self.outbox.largest = LARGEST_ENCODED if self.coder.pays else MAX_PIECE
         if part := self.outbox.take(sender.load, self.lanes, time.monotonic()):
             self.free.pop(sender, None)
             self.wake()

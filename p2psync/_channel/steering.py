@@ -6,10 +6,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from p2psync._channel.coder import LARGEST_ENCODED
 from p2psync._channel.dispatch import Dispatcher
 from p2psync._channel.health import SILENT_S, TICK_S
-from p2psync._channel.outbox import MAX_FLYING, MAX_PIECE
+from p2psync._channel.outbox import MAX_FLYING
 from p2psync._channel.window import Window
 from p2psync._channel.worker import Worker
 from p2psync._net.connection import DETOURS
@@ -62,7 +61,6 @@ class Steering:
         elif carried and outbox.is_near:
             dispatcher.coder.note_burst(sum(worker.load.rate for worker in workers))
         dispatcher.was_drained = not outbox.backlog
-        outbox.largest = LARGEST_ENCODED if dispatcher.coder.pays else MAX_PIECE
 
         # A sender's sockets see as far as a relay, and the receiver's from there on.
         loaded = [worker.lane for worker in workers if worker.load.sent] if outbox.flying else []

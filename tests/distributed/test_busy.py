@@ -24,10 +24,10 @@ for busy in (2, 0):
         ctypes.PyDLL(None).sleep(5)
     dist.all_reduce(total := torch.ones(1))
     print(int(total), flush=True)
-dist.barrier()
-if rank == 2:
-    os.kill(os.getpid(), signal.SIGSTOP)
 try:
+    dist.barrier()  # rank 2 may stop before its word of this one has left
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
     dist.barrier()
     dist.barrier()  # torch 2.6 raises at the next call
 except RuntimeError as error:
