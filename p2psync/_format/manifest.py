@@ -259,7 +259,7 @@ def _parse_blobs(reader: Reader, stream_size: int) -> list[BlobSpec]:
             raise ValueError(f"the unknown dtype {name}")
         if type(offset) is not int or offset % ALIGNMENT:
             raise ValueError("a tensor at an invalid offset")
-        dtype, shape = BY_NAME[name], shapes.get(shape) or shapes.setdefault(checked_shape(shape), shape)
+        dtype, shape = BY_NAME[name], shapes.setdefault(checked_shape(shape), shape)
         blobs.append(BlobSpec(dtype, shape, offset, math.prod(shape) * dtype.itemsize))
     end = 0
     for _, _, offset, nbytes in sorted(blobs, key=lambda blob: 2 * blob.offset + bool(blob.nbytes)):
