@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -134,7 +136,8 @@ class DecentralizedAverager(stock.DecentralizedAverager):
         """
         return self._load(wait, timeout)
 
-    async def _step(self, *, step: object, **kwargs: Any) -> None:
+    async def _step(self, *, step: Any, **kwargs: Any) -> None:
+        step.wait_for_cancel = functools.partial(_until_cancelled, step, step.wait_for_cancel)
         with self._rounds.stepping(self, step) if self._rounds else contextlib.nullcontext():
             await super()._step(step=step, **kwargs)
 
@@ -245,6 +248,16 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
 
 _STOCK_SHARING = stock.DecentralizedAverager.allow_state_sharing
+
+
+async def _until_cancelled(step: Any, told: Callable[[], Awaitable[None]]) -> None:
+    """hivemind tells the child of a cancellation before it marks the step, and the child looks only once.
+
+    A search that it leaves running takes the next round's group, and the members then wait out their timeouts.
+    """
+    await told()
+    while not step.done():
+        await asyncio.sleep(0.002)
 
 
 def _fulfil(future: MPFuture, work: Callable[[], object]) -> None:

@@ -21,6 +21,7 @@ _HOOKS = {
         "rpc_download_state",
         "rpc_join_group",
     ),
+    "hivemind.averaging.control:StepControl": ("wait_for_cancel",),
     "hivemind.averaging.matchmaking:Matchmaking": ("look_for_group",),
     "hivemind.optim.state_averager:TrainingStateAverager": (
         "_apply_averaging_results_",

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import types
+from unittest import mock
 
 import hivemind
 import psutil
@@ -16,6 +17,7 @@ import torch
 import uvloop
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
+from hivemind.utils import MPFuture
 
 from p2psync.hivemind._averaging.parent_rpc import ParentRpc
 from tests.hivemind.peer import OURS, STOCK, power_sgd, random_tensors
@@ -348,6 +350,32 @@ def test_the_others_go_on_without_a_member_that_cancels(peers, run):
         assert (averaged | (result == own)).all() and 0.6 < averaged.float().mean() < 0.7
         assert "has left the round" in peer.log("WARNING")
     peers[2].run(cancel)
+
+
+def cancel_slowly(peer):
+    """As a trainer that loses its core between waking the averager and marking the step."""
+    mark = MPFuture.cancel
+
+    def late(future):
+        if future is peer.control:
+            time.sleep(0.5)
+        return mark(future)
+
+    with mock.patch.object(MPFuture, "cancel", late):
+        cancel(peer)
+
+
+def await_search(peer):
+    wait_until(lambda: peer.control.stage == AveragingStage.LOOKING_FOR_GROUP)
+
+
+def test_a_cancelled_search_does_not_take_the_next_rounds_group(peers, run):
+    form(peers[:2], run, FLOAT32)
+    peers[0].run(begin_step, require_trigger=True)
+    peers[0].run(await_search)
+    peers[0].run(cancel_slowly)
+    for result in average(peers[:2]):
+        assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
 
 
 def step_and_shut_down(peer):

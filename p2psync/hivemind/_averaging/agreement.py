@@ -65,7 +65,7 @@ class Negotiator:
         if group is None:
             return None
         self.groups[id(step)] = group.group_id
-        if step.cancelled():  # hivemind can miss that, and would average gradients that this peer has used already
+        if step.cancelled():  # just now: hivemind would average gradients that this peer has used already
             return None
         try:
             entries = [list(self._serializer.loads(data)) for data in group.gathered]
