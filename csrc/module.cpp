@@ -11,6 +11,7 @@
 #include "codec/functions.h"
 #include "copy.h"
 #include "cuda/runtime.h"
+#include "descriptor.h"
 #include "fold/functions.h"
 #include "kernel_source.h"  // written by setup.py
 #include "pulse.h"
@@ -214,6 +215,8 @@ PyModuleDef definition = {
 bool populate(PyObject* module) {
   driver_error = PyErr_NewException("p2psync._native.DriverError", PyExc_RuntimeError, nullptr);
   if (PyModule_AddObjectRef(module, "DriverError", driver_error) != 0) return false;
+  PyObject* descriptor_type = PyType_FromSpec(&descriptor_spec);
+  if (PyModule_AddObjectRef(module, "Descriptor", descriptor_type) != 0) return false;
   pinned_type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&pinned_spec));
   return pinned_type && PyModule_AddIntConstant(module, "ALIGNMENT", kAlignment) == 0 &&
          PyModule_AddStringConstant(module, "PACK_CU", kPackCu) == 0 &&

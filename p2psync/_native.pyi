@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import NewType
 
 from typing_extensions import Buffer
@@ -13,6 +14,22 @@ _Pin = NewType("_Pin", object)
 
 class DriverError(RuntimeError):
     """A call to the CUDA driver failed. The message names it."""
+
+class Descriptor:
+    """Owns the file descriptor that `opener` returns, and closes it when it dies, if not before.
+
+    With a built-in such as `os.open` or `os.dup`, no Python runs between the opening and the owning, or in the closing.
+    So a signal handler that raises cannot lose it, as it can a bare number.
+    """
+
+    def __new__(cls, opener: Callable[..., int], /, *args: object, **kwargs: object) -> Descriptor: ...
+    @property
+    def fd(self) -> int:
+        """-1 once it is closed."""
+
+    def close(self) -> None: ...
+    def __enter__(self) -> int: ...
+    def __exit__(self, *_: object) -> None: ...
 
 def copy(
     gather: bool,

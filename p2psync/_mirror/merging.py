@@ -17,6 +17,7 @@ from p2psync._mirror import moving
 from p2psync._mirror.listing import FOLDER, LINK, WORK, Entry, parent, parents, within
 from p2psync._mirror.scan import scan
 from p2psync._mirror.staging import dress, set_mode
+from p2psync._native import Descriptor
 from p2psync._store.files.root import Cursor, Root
 
 
@@ -121,8 +122,12 @@ class _Merge:
         if entry.kind is LINK:
             os.symlink(entry.target, temporary, dir_fd=target)
         else:
-            new = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
-            with open(new, "wb") as out, open(os.open(name, os.O_RDONLY, dir_fd=source), "rb") as file:
+            with (
+                Descriptor(os.open, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target) as new,
+                Descriptor(os.open, name, os.O_RDONLY, dir_fd=source) as old,
+                open(new, "wb", closefd=False) as out,
+                open(old, "rb", closefd=False) as file,
+            ):
                 shutil.copyfileobj(file, out)
                 out.flush()
                 os.fsync(new)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from p2psync._mirror.listing import FOLDER, Type, parents
 from p2psync._mirror.scan import entry_of, scan
+from p2psync._native import Descriptor
 from p2psync._store.files.root import Cursor, Root
 
 _AT_FDCWD = -100
@@ -90,12 +91,8 @@ def exchange(one: Path, other: Path) -> bool:
 
 def sync_folders(top: Path, *, below: bool = True) -> None:
     for folder in [parent for parent, _, _ in os.walk(top)] if below else [str(top)]:
-        with contextlib.suppress(OSError):  # not every file system can
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with contextlib.suppress(OSError), Descriptor(os.open, folder, os.O_RDONLY) as fd:  # not every file system can
+            os.fsync(fd)
 
 
 def flush(root: Root, paths: Collection[str]) -> None:
@@ -103,14 +100,11 @@ def flush(root: Root, paths: Collection[str]) -> None:
     syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None) if len(paths) > _FEW else None
     for path in [""] if syncfs else paths:
         try:
-            fd = root.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-            try:
+            with root.open(path, os.O_RDONLY | os.O_NOFOLLOW) as fd:
                 if syncfs is None:
                     os.fsync(fd)
                 elif syncfs(fd):
                     raise OSError(code := ctypes.get_errno(), os.strerror(code))
-            finally:
-                os.close(fd)
         except OSError as error:
             if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # any other says that it cannot be done here
                 raise OSError(error.errno, error.strerror, root.path / path) from None

@@ -188,7 +188,7 @@ class Receiver:
         assert staging is not None
         self.show(dataclasses.replace(self.progress, phase="writing", rate=0, eta=None, peers=()))
         for path in choice.verbatim.keys() & staging.listing.keys() if not choice.is_faithful else ():
-            with open(staging.root.open(path, os.O_RDONLY), "rb") as file:
+            with staging.root.open(path, os.O_RDONLY) as fd, open(fd, "rb", closefd=False) as file:
                 if sniff.needs_trust(path, file):
                     received.refused.append(path)
         for path in received.refused:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from p2psync._errors import shortage
 from p2psync._mirror.listing import FILE, FOLDER, LINK, OTHER, Entry, Listing, is_reserved
+from p2psync._native import Descriptor
 from p2psync._store.files.held import identity_of
 from p2psync._store.files.root import Cursor, Root
 
@@ -53,8 +54,7 @@ def scan(top: Path | Root, skip: Test | None = None, enter: Test | None = None) 
 def _list(folder: int, prefix: str, skip: Test | None, result: Scan) -> list[str]:
     """Returns the folders in it."""
     inner, listing, now = [], result.listing, time.time_ns()
-    fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)
-    try:
+    with Descriptor(os.open, ".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder) as fd:
         for name in sorted(os.listdir(fd)):
             if name[0] == "." and is_reserved(name):
                 continue
@@ -71,6 +71,4 @@ def _list(folder: int, prefix: str, skip: Test | None, result: Scan) -> list[str
             listing[path] = entry
             if entry.kind is FOLDER:
                 inner.append(path)
-    finally:
-        os.close(fd)
     return inner

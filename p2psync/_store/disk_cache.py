@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from p2psync._errors import Blame, LimitExceededError
+from p2psync._native import Descriptor
 from p2psync._store.disk_store import DiskStore, data_start, explained, header_key, pack_header, try_lock, unlock
 from p2psync._store.live import POLL_S
 from p2psync._store.selection import Selection
@@ -73,11 +74,11 @@ class DiskCache:
             self._make_room(needed, store, others)
             if store is None:
                 path = self._directory / f"{key}-{secrets.token_hex(4)}.chunks"
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-                store = DiskStore(path, fd, selection.bounds, selection.hashes)
+                file = Descriptor(os.open, path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                store = DiskStore(path, file, selection.bounds, selection.hashes)
                 on_failure.callback(store.close)
                 on_failure.callback(path.unlink)
-                try_lock(fd)
+                try_lock(file.fd)
                 store.write(memoryview(header), 0)
             store.reserve()
             os.utime(store.path)

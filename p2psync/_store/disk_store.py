@@ -14,7 +14,6 @@ import contextlib
 import ctypes
 import errno
 import fcntl
-import io
 import itertools
 import mmap
 import os
@@ -27,6 +26,7 @@ import numpy as np
 
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
 from p2psync._format.manifest import HASH_BYTES, MAX_CHUNK_BYTES, digest, split_hashes
+from p2psync._native import Descriptor
 from p2psync._store.files.extents import pwrite_all
 from p2psync._store.store import Windows
 from p2psync._text import format_bytes
@@ -96,16 +96,16 @@ def explained(directory: Path, needed: int) -> Iterator[None]:
 class DiskStore:
     durable = True
 
-    def __init__(self, path: Path, fd: int, bounds: Sequence[int], hashes: Sequence[bytes]) -> None:
+    def __init__(self, path: Path, file: Descriptor, bounds: Sequence[int], hashes: Sequence[bytes]) -> None:
         self.path = path
-        self._file = io.FileIO(fd, "r+")  # which no interrupt can come between forgetting and closing
+        self._file = file  # only `close` unlocks it, since a forked child would unlock its parent's file
         self.bounds = bounds
         self.hashes = hashes
         self._windows = Windows(bounds)
         self.stale: dict[int, bytes] = {}
         self._held_at = _PREAMBLE.size + len(hashes) * (4 + HASH_BYTES)
         self._data_at = data_start(len(hashes))
-        self.held = bytearray(os.pread(fd, len(hashes), self._held_at).ljust(len(hashes), b"\0"))
+        self.held = bytearray(os.pread(file.fd, len(hashes), self._held_at).ljust(len(hashes), b"\0"))
 
     @classmethod
     def load(cls, path: Path) -> DiskStore | None:
@@ -122,11 +122,11 @@ class DiskStore:
             if max(lengths, default=0) > MAX_CHUNK_BYTES:
                 return None
             bounds = list(itertools.accumulate(lengths, initial=0))
-            return cls(path, os.dup(file.fileno()), bounds, split_hashes(hashes))
+            return cls(path, Descriptor(os.dup, file.fileno()), bounds, split_hashes(hashes))
 
     @property
     def fd(self) -> int:
-        return -1 if self._file.closed else self._file.fileno()
+        return self._file.fd
 
     @property
     def file_size(self) -> int:
@@ -164,10 +164,6 @@ class DiskStore:
             return memoryview(mmap.mmap(self.fd, self.bounds[-1], flags=flags, offset=self._data_at))
 
     def close(self) -> None:
-        if not self._file.closed:
+        if self.fd >= 0:
             unlock(self.fd)
             self._file.close()
-
-    def __del__(self) -> None:
-        # Ctrl-C can cut a fetch's clean-up short. No unlocking here: a forked child would unlock its parent's file.
-        self._file.close()

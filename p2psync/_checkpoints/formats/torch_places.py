@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from p2psync._native import Descriptor
 from p2psync._store.files.extents import Extent
 from p2psync._store.files.hash_cache import cache_home
 from p2psync._store.files.held import HeldFile
@@ -35,21 +36,23 @@ def locate(placements: Iterable[tuple[torch.Tensor, int]], files: Sequence[HeldF
     return extents + (_set_aside(loose, files) if loose else [])
 
 
-def _file_in_memory() -> int:
-    """A Python that was built against an old C library, as conda's is, has no `os.memfd_create`."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"p2psync", 1)  # MFD_CLOEXEC
-    if descriptor < 0:
+def _nameless_file(*, in_memory: bool) -> Descriptor:
+    if not in_memory:  # the usual temporary folder is often in memory itself
+        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_home()) as file:
+            return Descriptor(os.dup, file.fileno())
+    # A Python that was built against an old C library, as conda's is, has no `os.memfd_create`.
+    made = Descriptor(ctypes.CDLL(None, use_errno=True).memfd_create, b"p2psync", 1)  # MFD_CLOEXEC
+    if made.fd < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return descriptor
+    return made
 
 
 def _set_aside(loose: Sequence[tuple[torch.Tensor, int]], files: Sequence[HeldFile]) -> list[Extent[HeldFile]]:
     small = sum(tensor.nbytes for tensor, _ in loose) <= _LOOSE_BYTES
-    in_memory = small or all(file.copy is not None for file in files)
-    if not in_memory:  # the usual temporary folder is often in memory itself
-        cache_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    aside = _nameless_file(in_memory=small or all(file.copy is not None for file in files))
     offsets = []
-    with open(_file_in_memory(), "w+b") if in_memory else tempfile.TemporaryFile(dir=cache_home()) as out:
+    with open(aside.fd, "wb", closefd=False) as out:
         for tensor, _ in loose:
             offsets.append(out.tell())
             rows = torch.atleast_1d(tensor.detach())
@@ -58,7 +61,6 @@ def _set_aside(loose: Sequence[tuple[torch.Tensor, int]], files: Sequence[HeldFi
                 out.write(plain.view(-1).view(torch.uint8).numpy().data)
                 for file in () if small else files:
                     file.forget_pages()
-        out.flush()
-        held = HeldFile.of(os.dup(out.fileno()), "")
+    held = HeldFile.of(aside, "")
     held.identity = None
     return [Extent(start, tensor.nbytes, held, at) for (tensor, start), at in zip(loose, offsets, strict=True)]

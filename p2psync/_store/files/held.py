@@ -11,11 +11,11 @@ import os
 import resource
 import stat
 import time
-import weakref
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from p2psync._errors import Gone, shortage
+from p2psync._native import Descriptor
 from p2psync._store.disk_store import MAP_NORESERVE
 from p2psync._store.files.extents import pread_into
 from p2psync._store.files.root import Root
@@ -63,7 +63,7 @@ class HeldFile:
     """Something appends to it, so a greater size is no change."""
     failure: OSError | None = None
     """Why it could not be read."""
-    _fd: int | None = None
+    _held: Descriptor | None = None
     _map: mmap.mmap | None = None
     _spoilt = False
 
@@ -73,14 +73,13 @@ class HeldFile:
     @classmethod
     def open(cls, path: Path) -> HeldFile:
         """As it is now, and held."""
-        return cls.of(os.open(path, _READ), path.name)
+        return cls.of(Descriptor(os.open, path, _READ), path.name)
 
     @classmethod
-    def of(cls, fd: int, name: str) -> HeldFile:
-        """Takes over the descriptor."""
+    def of(cls, opened: Descriptor, name: str) -> HeldFile:
         file = cls.__new__(cls)
-        file._take(fd)
-        now, found = time.time_ns(), os.fstat(fd)
+        file._held = opened
+        now, found = time.time_ns(), os.fstat(opened.fd)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(errno.EINVAL, "Not a regular file")
         file.path, file.size, file.modified = name, found.st_size, found.st_mtime_ns
@@ -95,24 +94,21 @@ class HeldFile:
 
     @property
     def is_open(self) -> bool:
-        return self._fd is not None
+        return self._held is not None
 
     def hold(self) -> None:
         """From then on it may be renamed or deleted. If it cannot be opened, the first read fails."""
-        if self._fd is None and self.copy is None:
+        if self._held is None and self.copy is None:
             with contextlib.suppress(OSError):
-                self._take(self._root.open(self.path, _READ))
-
-    def _take(self, fd: int) -> None:
-        self._fd, self._close = fd, weakref.finalize(self, os.close, fd)
+                self._held = self._root.open(self.path, _READ)
 
     @property
     def has_changed(self) -> bool:
         """Of one that is not held, as far as its reads have shown."""
-        if self._spoilt or self._fd is None:
+        if self._spoilt or self._held is None:
             return self._spoilt
         with contextlib.suppress(OSError):
-            return self._differs(os.fstat(self._fd))
+            return self._differs(os.fstat(self._held.fd))
         return True
 
     def _differs(self, found: os.stat_result) -> bool:
@@ -130,10 +126,7 @@ class HeldFile:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             copy, starts = memoryview(memory), range(0, self.size, _COPY_BYTES)
             for_each(starts, lambda at: self.read_into(at, copy[at : at + _COPY_BYTES]), Stop())
-        self.copy = copy
-        if self._fd is not None:
-            self._fd = None
-            self._close()
+        self.copy, self._held = copy, None
 
     def read_into(self, offset: int, out: memoryview) -> None:
         """Raises `Changed`. A write sets the file's time first, so a look at that afterwards covers the read."""
@@ -141,13 +134,9 @@ class HeldFile:
             out[:] = self.copy[offset : offset + len(out)]
             return
         try:
-            fd = self._root.open(self.path, _READ) if (held := self._fd) is None else held
-            try:
-                pread_into(fd, offset, out)
-                self._spoilt |= self._differs(os.fstat(fd))
-            finally:
-                if held is None:
-                    os.close(fd)
+            file = self._held or self._root.open(self.path, _READ)
+            pread_into(file.fd, offset, out)
+            self._spoilt |= self._differs(os.fstat(file.fd))
         except EOFError:
             self._spoilt = True
         except OSError as error:
@@ -167,15 +156,15 @@ class HeldFile:
 
     def view(self) -> memoryview:
         """All of it, for tensors to be laid over. Their addresses then tell where they lie, with no byte read."""
-        if self.copy is None and self._fd is None and self.size < _MAPPED_BYTES:
+        if self.copy is None and self._held is None and self.size < _MAPPED_BYTES:
             self.copy_to_memory()
         if self.copy is not None or not self.size:
             return self.copy if self.copy is not None else memoryview(bytearray())
         if self._map is None:
             self.hold()
-            if self._fd is None or self.has_changed:
+            if self._held is None or self.has_changed:
                 raise Changed(self.path)
-            self._map = mmap.mmap(self._fd, self.size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+            self._map = mmap.mmap(self._held.fd, self.size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
         return memoryview(self._map)
 
     @property

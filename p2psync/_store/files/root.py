@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import weakref
 from pathlib import Path
 from typing import Self
+
+from p2psync._native import Descriptor
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 # This many characters are within PATH_MAX, at four bytes each.
@@ -20,16 +21,16 @@ class Root:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.fd = os.open(path, _FOLDER)
-        weakref.finalize(self, os.close, self.fd)
+        self._folder = Descriptor(os.open, path, _FOLDER)
+        self.fd = self._folder.fd
 
-    def open(self, path: str, flags: int, mode: int = 0o666) -> int:
+    def open(self, path: str, flags: int, mode: int = 0o666) -> Descriptor:
         """Links on the way are followed."""
         if len(path) <= SHORT_PATH:
-            return os.open(path or ".", flags, mode, dir_fd=self.fd)
+            return Descriptor(os.open, path or ".", flags, mode, dir_fd=self.fd)
         with Cursor(self, follows_links=True) as cursor:
             folder, name = cursor.at(path)
-            return os.open(name, flags, mode, dir_fd=folder)
+            return Descriptor(os.open, name, flags, mode, dir_fd=folder)
 
 
 class Cursor:
@@ -38,7 +39,7 @@ class Cursor:
     def __init__(self, root: Root, *, follows_links: bool = False) -> None:
         self._root = root
         self._flags = _FOLDER | (0 if follows_links else os.O_NOFOLLOW)
-        self._open: list[tuple[str, int]] = []
+        self._open: list[tuple[str, Descriptor]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -48,8 +49,7 @@ class Cursor:
 
     def forget(self) -> None:
         """A folder that it has passed through may have been moved."""
-        while self._open:
-            os.close(self._open.pop()[1])
+        self._open.clear()
 
     def at(self, path: str) -> tuple[int, str]:
         """The folder that holds it, good until the next call, and its name there."""
@@ -59,16 +59,15 @@ class Cursor:
     def folder(self, path: str) -> int:
         chain = self._open
         if chain and chain[-1][0] == path:
-            return chain[-1][1]
+            return chain[-1][1].fd
         while chain and not f"{path}/".startswith(f"{chain[-1][0]}/"):
-            os.close(chain.pop()[1])
-        reached, fd = chain[-1] if chain else ("", self._root.fd)
+            chain.pop()
+        reached, folder = chain[-1] if chain else ("", self._root._folder)
         for name in filter(None, path[len(reached) :].split("/")):
-            fd = os.open(name, self._flags, dir_fd=fd)
-            chain.append((reached := f"{reached}/{name}" if reached else name, fd))
-            if len(chain) > _LEVELS:
-                os.close(chain.pop(0)[1])
-        return fd
+            folder = Descriptor(os.open, name, self._flags, dir_fd=folder.fd)
+            chain.append((reached := f"{reached}/{name}" if reached else name, folder))
+            del chain[:-_LEVELS]
+        return folder.fd
 
     def stat(self, path: str) -> os.stat_result | None:
         """Of a link itself. None if nothing is there."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from p2psync._errors import Blame, LimitExceededError, SyncError, shortage
 from p2psync._format.manifest import Manifest
+from p2psync._native import Descriptor
 from p2psync._store.disk_store import allocate
 from p2psync._store.files.extents import Extent, Extents, Readable, pread_into, pwrite_all
 from p2psync._store.files.hash_cache import HashCache, hashes_of
@@ -30,7 +30,7 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 class StagedFile:
     """A file that is being filled. Unless it is held, each write opens it by its path, and the first one makes it."""
 
-    _fd: int | None = None
+    _held: Descriptor | None = None
     on_whole: Callable[[str, int], object] | None = None
     """Is given its path and descriptor, if one write fills it."""
 
@@ -45,38 +45,27 @@ class StagedFile:
                 allocate(fd, self.size)
             os.ftruncate(fd, self.size)
             if hold:
-                self._fd = os.dup(fd)
-                weakref.finalize(self, os.close, self._fd)
+                self._held = Descriptor(os.dup, fd)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
-        with self.explaining():
-            fd = self._root.open(self.path, _WRITE)
-            try:
-                yield fd
-            finally:
-                os.close(fd)
+        with self.explaining(), self._root.open(self.path, _WRITE) as fd:
+            yield fd
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        fd = self._root.open(self.path, os.O_RDONLY | os.O_NOFOLLOW) if self._fd is None else self._fd
-        try:
-            pread_into(fd, offset, out)
-        finally:
-            if self._fd is None:
-                os.close(fd)
+        file = self._held or self._root.open(self.path, os.O_RDONLY | os.O_NOFOLLOW)
+        pread_into(file.fd, offset, out)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         try:
-            fd = self._root.open(self.path, _WRITE) if self._fd is None else self._fd
-            try:
-                pwrite_all(fd, offset, data)
-                if self.on_whole is not None and len(data) == self.size:
-                    self.on_whole(self.path, fd)
-                if self._fd is not None and _sync_file_range:  # which leaves little for the flush at the end
-                    _sync_file_range(fd, ctypes.c_int64(offset), ctypes.c_int64(len(data)), _START_WRITEBACK)
-            finally:
-                if self._fd is None:
-                    os.close(fd)
+            file = self._held or self._root.open(self.path, _WRITE)
+            pwrite_all(file.fd, offset, data)
+            if self.on_whole is not None and len(data) == self.size:
+                self.on_whole(self.path, file.fd)
+            if file is not self._held:
+                file.close()  # where a network disk says that it is full
+            elif _sync_file_range:  # which leaves little for the flush at the end
+                _sync_file_range(file.fd, ctypes.c_int64(offset), ctypes.c_int64(len(data)), _START_WRITEBACK)
         except OSError:
             with self.explaining():
                 raise
