@@ -9,7 +9,7 @@ import numpy as np
 
 from p2psync._delivery.plan import WritePlan
 from p2psync._format.manifest import padded
-from p2psync._format.slots import memory_key
+from p2psync._format.slots import first_ties
 from p2psync._staging import Stager, Streams
 from p2psync._store.own_tensors import OwnTensors, Patch, words
 from p2psync._store.selection import Selection
@@ -67,13 +67,11 @@ class Targets(OwnTensors):
 
 def _patchable_blobs(plan: WritePlan) -> set[int]:
     """Those that go to one contiguous tensor and nowhere else, and share that tensor with no other blob."""
-    other_uses = Counter(plan.blobs) - Counter(blob for _, blob in plan.own)
-    numbers: dict[object, int] = {}
-    memories = [numbers.setdefault(memory_key(tensor), len(numbers)) for tensor, _ in plan.own]
-    pairs = set(zip((blob for _, blob in plan.own), memories, strict=True))
-    memories_of, blobs_of = Counter(blob for blob, _ in pairs), Counter(memory for _, memory in pairs)
-    return {
-        blob
-        for (tensor, blob), memory in zip(plan.own, memories, strict=True)
-        if _is_flat(tensor) and not other_uses[blob] and memories_of[blob] == blobs_of[memory] == 1
-    }
+    blobs, memories = [blob for _, blob in plan.own], first_ties([tensor for tensor, _ in plan.own])
+    memory_of, unfit = dict(zip(blobs, memories, strict=True)), set(Counter(plan.blobs) - Counter(blobs))
+    for (tensor, blob), memory in zip(plan.own, memories, strict=True):
+        if memory != memory_of[blob] or not _is_flat(tensor):
+            unfit.add(blob)
+        if blob != blobs[memory]:
+            unfit |= {blob, blobs[memory]}
+    return memory_of.keys() - unfit

@@ -17,7 +17,7 @@ from p2psync._delivery.plan import Compose, Create, Loader, Misfit, Overwrite, W
 from p2psync._delivery.received import Received
 from p2psync._errors import LimitExceededError, StateMismatchError
 from p2psync._format import tree
-from p2psync._format.slots import Slot, memory_key
+from p2psync._format.slots import Slot, first_ties, memory_key
 from p2psync._format.torch_dtypes import as_torch
 from p2psync._format.torch_values import dress
 from p2psync._format.tree import Path
@@ -147,8 +147,9 @@ class _Delivery:
         self._advice = advice
         self._arrays: list[tuple[Any, Any]] = []
         self._structured: list[Loader] = []
-        dense: dict[object, tuple[Path, Tensor, int]] = {}
-        for path, overwrite in overwrites:
+        dense = []
+        for pair in overwrites:
+            path, overwrite = pair
             slot, target = overwrite.slot, overwrite.target
             if slot.kind == "array":
                 self._arrays.append((target, received.value(slot)))
@@ -156,12 +157,16 @@ class _Delivery:
                 copy = functools.partial(_copy_structured, target, received.value(slot, copy=True))
                 self._structured.append(Loader(tree.show(path), copy))
             else:
-                (blob,) = slot.blobs
-                first, _, other = dense.setdefault(memory_key(target), (path, target, blob))
-                if other != blob and not np.array_equal(received.bytes_of(other), received.bytes_of(blob)):
-                    tied = f"{tree.show(first)} and {tree.show(path)} are tied here, but differ there"
-                    raise mismatch([tied], advice)
-        self._dense = [(target, blob) for _, target, blob in dense.values()]
+                dense.append(pair)
+        self._dense = []
+        for index, first in enumerate(first_ties([overwrite.target for _, overwrite in dense])):
+            (path, overwrite), other = dense[index], dense[first][1].slot.blobs[0]
+            (blob,) = overwrite.slot.blobs
+            if index == first:
+                self._dense.append((overwrite.target, blob))
+            elif other != blob and not np.array_equal(received.bytes_of(other), received.bytes_of(blob)):
+                tied = f"{tree.show(dense[first][0])} and {tree.show(path)} are tied here, but differ there"
+                raise mismatch([tied], advice)
 
     def commit(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import math
 import operator
@@ -175,11 +176,24 @@ def _check_decodable(encoded: Encoder) -> None:
     whole = most + 4 * MAX_EXPANSION * len(unusual) > allowance(len(encoded.packed))
     if not (whole or encoded.unusual):
         return
-    try:
+    with _refusing_as_a_peer_would():
         skeleton = Reader(encoded.packed if whole else unusual).skeleton(_Specs(encoded.blobs))
         for _, slot in tree.objects(skeleton):
             if isinstance(slot, Slot) and slot.kind.startswith("sparse"):
                 slot.assemble(*(encoded.blobs.values[blob] for blob in slot.blobs))  # which checks its indices
+
+
+def outline(state: object) -> tuple[Any, BlobTable]:
+    """The skeleton that a peer would see of a state, and the blobs that it refers to."""
+    encoded = Encoder(state)
+    with _refusing_as_a_peer_would():
+        return Reader(encoded.packed).skeleton(_Specs(encoded.blobs)), encoded.blobs
+
+
+@contextlib.contextmanager
+def _refusing_as_a_peer_would() -> Iterator[None]:
+    try:
+        yield
     except TooLarge as error:
         raise LimitExceededError(f"no peer would accept the state: its {error}. {_USE_ARRAYS}") from None
     except _MALFORMED as error:

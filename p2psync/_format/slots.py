@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,6 +40,16 @@ def memory_key(tensor: Tensor) -> object:
     if not address or not tensor.numel() or tensor.is_conj() or tensor.is_neg():
         return id(tensor)
     return (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device())
+
+
+def first_ties(tensors: Sequence[Tensor]) -> list[int]:
+    """For each dense tensor, the index of the first that is tied to it."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    sharers, firsts = Counter(addresses), dict[object, int]()
+    return [
+        index if sharers[address] == 1 else firsts.setdefault(memory_key(tensors[index]), index)
+        for index, address in enumerate(addresses)
+    ]
 
 
 @dataclass(eq=False, slots=True)
@@ -89,8 +100,11 @@ class BlobTable:
 
 
 def is_shape(shape: Any) -> bool:
-    if type(shape) is not tuple or len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in shape):
+    if type(shape) is not tuple or len(shape) > MAX_DIMENSIONS:
         return False
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return False
     return 0 not in shape or math.prod(max(n, 1) for n in shape) < 2**56  # an empty tensor's strides must fit too
 
 

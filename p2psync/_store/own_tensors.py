@@ -129,4 +129,6 @@ class OwnTensors:
     def _within(self, chunk: int, stop: int | None = None) -> list[tuple[Tensor, int]]:
         start, end = self._bounds[chunk], self._bounds[stop or chunk + 1]
         first, last = max(0, bisect.bisect_right(self._starts, start) - 1), bisect.bisect_left(self._starts, end)
-        return [(tensor, at) for tensor, at in self._placed[first:last] if at + tensor.nbytes > start]
+        if first < last and self._starts[first] + self._placed[first][0].nbytes <= start:
+            first += 1
+        return self._placed[first:last]

@@ -84,3 +84,25 @@ def test_compare_covers_every_kind_of_value(donor, joiner):
     donor.publish({"many": many, **same, **theirs}, name="all", step=4)
     found = joiner.compare(donor.ticket, {"many": many | {"t2400": many["t0"]}, **same, **ours}, name="all", step=4)
     assert found == ["many.t2400", "lr", "shape", "dtype", "bytes", "ours", "theirs"]
+
+
+def test_compare_looks_at_each_of_two_tensors_that_only_the_peer_has_tied(donor, joiner):
+    small, large = torch.ones(3), noise(2)
+    donor.publish({"a": small, "b": small, "c": large, "d": large})
+    for changed in "abcd":
+        ours = {"a": small.clone(), "b": small.clone(), "c": large.clone(), "d": large.clone()}
+        ours[changed][-1] += 1
+        assert joiner.compare(donor.ticket, ours) == [changed]
+
+
+def test_compare_tells_plain_values_apart_that_python_calls_equal(donor, joiner):
+    donor.publish({"same": [{"a": 1}], "zero": [0.0], "flag": [{"a": 1}], "nested": [[1], 2], "long": [10**5000]})
+    ours = {"same": ({"a": 1},), "zero": [-0.0], "flag": [{"a": True}], "nested": [1, [2]], "long": [1]}
+    found = joiner.compare(donor.ticket, ours)
+    assert found == ["zero.0", "flag.0.a", "nested.0", "nested.1.0", "long.0", "nested.0.0", "nested.1"]
+
+
+def test_compare_asks_for_no_hash_of_small_tensors_that_are_all_equal(donor, joiner, monkeypatch):
+    donor.publish(state := {f"t{i}": torch.full((5,), i) for i in range(100)})
+    monkeypatch.delattr("p2psync._fetch.compare._digests")
+    assert joiner.compare(donor.ticket, state) == []
