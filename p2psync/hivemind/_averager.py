@@ -10,10 +10,12 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, AsyncIterator, NamedTuple  # noqa: UP035 - hivemind knows a stream only by this name
 
 import torch
 from hivemind.averaging import averager as stock
+from hivemind.p2p import P2PContext
+from hivemind.proto import averaging_pb2
 from hivemind.utils import MPFuture, get_dht_time
 
 from p2psync._errors import SyncError, out_of_threads
@@ -38,6 +40,7 @@ default_options: NodeOptions = {}
 """What `install` was given."""
 
 _REACHABILITY_OPTIONS = ("announce", "relay", "port_mapping")
+_FOLLOWER_CLOSES_S = 2.0
 
 
 class Inherited(NamedTuple):
@@ -135,6 +138,14 @@ class DecentralizedAverager(stock.DecentralizedAverager):
             timeout: With `wait`, raise `TimeoutError` after this many seconds in which nothing has arrived.
         """
         return self._load(wait, timeout)
+
+    async def rpc_join_group(
+        self, request: averaging_pb2.JoinRequest, context: P2PContext
+    ) -> AsyncIterator[averaging_pb2.MessageFromLeader]:
+        """The follower closes first, which cancels this. Else the daemon may drop the news of the group."""
+        async for response in super().rpc_join_group(request, context):
+            yield response
+        await asyncio.sleep(_FOLLOWER_CLOSES_S)
 
     async def _step(self, *, step: Any, **kwargs: Any) -> None:
         step.wait_for_cancel = functools.partial(_until_cancelled, step, step.wait_for_cancel)

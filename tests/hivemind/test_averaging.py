@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ import torch
 import uvloop
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
+from hivemind.proto import averaging_pb2
 from hivemind.utils import MPFuture
 
 from p2psync.hivemind._averaging.parent_rpc import ParentRpc
@@ -376,6 +378,25 @@ def test_a_cancelled_search_does_not_take_the_next_rounds_group(peers, run):
     peers[0].run(cancel_slowly)
     for result in average(peers[:2]):
         assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
+
+
+async def ask_to_join(dht, node, leader, run):
+    """Whether the stream is still open a second after the answer."""
+    stub = STOCK["plain"].get_stub(node.p2p, hivemind.PeerID.from_base58(leader), namespace=run)
+    answers = await stub.rpc_join_group(averaging_pb2.JoinRequest())
+    await anext(answers)
+    _, pending = await asyncio.wait([asyncio.ensure_future(anext(answers, None))], timeout=1)
+    return bool(pending)
+
+
+def is_left_to_close(peer, **whom):
+    return peer.dht.run_coroutine(functools.partial(ask_to_join, **whom))
+
+
+def test_a_leader_leaves_the_closing_to_its_follower(peers, run):
+    """The daemon may drop the end of a stream that its sender closes, and the follower would miss the round."""
+    form(peers[:2], run, FLOAT32)
+    assert peers[1].run(is_left_to_close, leader=peers[0].id(), run=run)
 
 
 def step_and_shut_down(peer):
