@@ -13,6 +13,9 @@ from p2psync._channel.outbox import FIRST_FLIGHT, MAX_PIECE, InFlight, Outbox, P
 # What a buffered lane may have under way: enough for slow start to double, and to go on while a loss is repaired. With
 # more, a slow lane would sit on pieces that others could send sooner.
 _BUFFERED_TRIPS, _BUFFERED_S, _LEAST_BUFFERED = 2.5, 0.06, 8 * FIRST_FLIGHT
+# A lane to a near peer has deep buffers too. If it falls behind, the peer needs memory for each message of which it
+# holds up a part.
+_NEAR_FRAGMENTS = 3
 
 
 class Sender:
@@ -29,10 +32,12 @@ class Sender:
     def takes_pieces(self) -> bool:
         return not (self.is_leaving or self.is_silent)
 
-    def has_room(self, round_trip: float) -> bool:
-        if not (self.takes_pieces and self._is_buffered):
-            return self.takes_pieces
-        most = max(_LEAST_BUFFERED, self.load.rate * (_BUFFERED_TRIPS * round_trip + _BUFFERED_S))
+    def has_room(self, outbox: Outbox) -> bool:
+        if not self.takes_pieces:
+            return False
+        if not self._is_buffered:
+            return not outbox.is_near or sum(part.is_fragment for part, _, _ in self.load.sent) < _NEAR_FRAGMENTS
+        most = max(_LEAST_BUFFERED, self.load.rate * (_BUFFERED_TRIPS * outbox.round_trip + _BUFFERED_S))
         return sum(len(part.span) for part, _, _ in self.load.sent) < most
 
 
@@ -97,7 +102,7 @@ class Dispatcher:
                 message.on_delivered()
 
     def _has_room(self, sender: Sender) -> bool:
-        return sender.has_room(self.outbox.round_trip)
+        return sender.has_room(self.outbox)
 
     @property
     def _is_for_the_free(self) -> bool:

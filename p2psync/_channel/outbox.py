@@ -75,6 +75,10 @@ class Part:
     loads: list[InFlight] = field(default_factory=list)
     is_settled: bool = False
 
+    @property
+    def is_fragment(self) -> bool:
+        return len(self.span) < len(self.message.payload.span)
+
 
 @dataclass(eq=False, slots=True)
 class InFlight:

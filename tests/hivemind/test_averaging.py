@@ -382,7 +382,7 @@ def test_a_cancelled_search_does_not_take_the_next_rounds_group(peers, run):
 
 async def ask_to_join(dht, node, leader, run):
     """Whether the stream is still open a second after the answer."""
-    stub = STOCK["plain"].get_stub(node.p2p, hivemind.PeerID.from_base58(leader), namespace=run)
+    stub = STOCK["plain"].get_stub(node.p2p, hivemind.p2p.PeerID.from_base58(leader), namespace=run)
     answers = await stub.rpc_join_group(averaging_pb2.JoinRequest())
     await anext(answers)
     _, pending = await asyncio.wait([asyncio.ensure_future(anext(answers, None))], timeout=1)
