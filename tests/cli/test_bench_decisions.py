@@ -185,6 +185,11 @@ def test_not_checked_is_not_no():
     assert [report.as_json(*seen)[key] for key in keys] == [0, False, "link"]
 
 
+def test_the_loss_of_a_full_link_is_given_as_a_bound():
+    full, lossy = (report.as_text(*results(record(loss=0.02, bbr=False, queue=queue))) for queue in (0.02, 0))
+    assert full.count("up to 1.9") == 2 and "1.9" in lossy and "up to 1.9" not in lossy
+
+
 def test_a_peers_numbers_must_be_counts():
     with pytest.raises(ValueError, match="out of range"):
         dataclasses.replace(next(readings(1, 1)), clock=-1)

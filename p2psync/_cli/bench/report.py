@@ -61,7 +61,8 @@ def _link(record: Record, found: Findings) -> Iterator[str]:
 
     yield f"{'':<22}{'Mbit/s':>8}{'MB/s':>8}{'Loss':>13}  Limited by"
     for label, way in (("Download", found.down), ("Upload", found.up)):
-        loss = _ANSWERS[None] if way.loss is None else f"{way.loss:.2%}"
+        at_most = "up to " if way.loss and way.limit is Limit.LINK else ""  # a full link drops packets itself
+        loss = _ANSWERS[None] if way.loss is None else f"{at_most}{way.loss:.2%}"
         yield f"{row(label, way.rate)}{loss:>13}  {_LIMITS[way.limit]}"
     yield row("Each way at once", found.both_rate)
     if record.plain_rate is None:
