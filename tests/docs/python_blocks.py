@@ -37,17 +37,13 @@ def given(block, stack):
     """A peer to fetch from, which serves what the block expects of it, and the block's own objects."""
     donor, node = (stack.enter_context(p2psync.Node()) for _ in range(2))
     theirs = new_run()
-    is_training = "sync." in block.replace("p2psync.", "")
-    if is_training or 'include="model"' in block:
+    if 'include="model"' in block:
         p2psync.TrainingSync(donor, **theirs)
     else:
         donor.publish(theirs["model"].state_dict())
-    own, ema = new_run(), torch.nn.Linear(4, 4)
-    names = {"p2psync": p2psync, "node": node, "donor": donor, "ema": ema, "evaluate": enough, **own}
-    names |= dict.fromkeys(["ticket", "alice", "bob", "carol", "donor_ticket"], donor.ticket)
+    names = {"p2psync": p2psync, "node": node, "donor": donor, "evaluate": enough, **new_run()}
+    names |= dict.fromkeys(["ticket", "donor_ticket"], donor.ticket)
     names["receiver_ticket"] = node.ticket
-    if is_training:
-        names["sync"] = p2psync.TrainingSync(node, **own)
     if "init_process_group" in block:
         start_other_rank(donor, node, stack, is_first="join=" in block)
     for word, more in (("lightning", for_lightning), ("torchft", for_torchft), ("cuda", for_cuda)):
