@@ -1,6 +1,8 @@
 """Serving from the files themselves, and fetching straight into them."""
 
+import errno
 import filecmp
+import gc
 import json
 import os
 import shutil
@@ -174,3 +176,16 @@ def test_neither_side_holds_the_checkpoint_in_memory(cli, tmp_path):
     assert max(peak(server), peak(fetching)) - idle < 200e6
     assert filecmp.cmp(tmp_path / "in/model.safetensors", tmp_path / "out/model.safetensors", shallow=False)
     assert torch.equal(torch.load(tmp_path / "out/optimizer.pt", mmap=True)[7], (block - 8).reshape(2048, -1).T)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_disk_that_fills_while_a_torch_file_is_finished_gives_one_error(tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    torch.save({"w": noise(1)}, tmp_path / "in.pt")
+    monkeypatch.setattr("p2psync._checkpoints.formats.torch_file._add", fill)
+    with pytest.raises(p2psync.SyncError, match="No space left|disk is full"):
+        carry(tmp_path / "in.pt", tmp_path / "out.pt")
+    gc.collect()
+    assert not (tmp_path / "out.pt").exists()

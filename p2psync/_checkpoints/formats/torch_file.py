@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -109,9 +110,10 @@ def _finish(file: StagedFile, state: object, in_place: Mapping[int, int]) -> Non
         if not isinstance(data, bytes) and data.data_ptr() in in_place
     )
     rest = {"version": b"3\n", **collected}
-    with file.opened() as fd, open(fd, "r+b", closefd=False) as out:
+    with file.opened() as fd, open(fd, "r+b", closefd=False) as out, contextlib.ExitStack() as stack:
         out.seek(0)
         archive = zipfile.ZipFile(out, "w")
+        stack.callback(setattr, archive, "fp", None)  # after a failure, its finalizer would write, and print an error
         archive.writestr(_member("byteorder"), "little")
         for offset, size, name in placed:
             del rest[name]
