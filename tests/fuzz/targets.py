@@ -7,7 +7,6 @@ import random
 import socket
 import struct
 import tempfile
-import types
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -264,7 +263,7 @@ def compared_states(data):
 
     peer = mock.Mock(client=mock.Mock(errand=lambda *_: contextlib.nullcontext(mock.Mock(ask=ask))))
     comparison = Comparison(_compared, _stager(), Streams.capture())
-    trio.run(comparison._compare, peer, types.SimpleNamespace(manifest=manifest.parse(data)))
+    trio.run(comparison._compare, peer, manifest.parse(data))
 
 
 _weights = torch.randn(1024, generator=torch.Generator().manual_seed(0))
