@@ -14,7 +14,7 @@ import pytest
 from netlab import SshServer
 from tests.distributed.launching import ROOT, Launcher
 from tests.lab.sites import require
-from tests.lab.ssh import BARE_PATH, install, processes
+from tests.lab.ssh import BARE_PATH, command_lines, install, processes
 from tests.support import wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.heavy]
@@ -59,12 +59,12 @@ class Rented:
 
     def processes(self):
         """The command lines of all but the SSH servers, by process."""
-        found = {}
-        for pid in set().union(*map(processes, self.sites)):
-            with contextlib.suppress(psutil.Error):
-                if "sshd" not in (command := " ".join(psutil.Process(pid).cmdline())) and command:
-                    found[pid] = command
-        return found
+        found = command_lines(set().union(*map(processes, self.sites)))
+        return {pid: command for pid, words in found.items() if "sshd" not in (command := " ".join(words))}
+
+
+def children_of(job):
+    return command_lines(child.pid for child in psutil.Process(job.process.pid).children())
 
 
 @pytest.fixture
@@ -89,18 +89,16 @@ def test_one_command_runs_a_job_on_three_machines_and_outlasts_its_ssh_connectio
     job.wait_for("step 0", 3)
     assert f"[{one}] files 1 hosts lib train.py\n" in job.out and f"[{two}] files 2 hosts lib train.py\n" in job.out
     assert re.search(r"^step 0 of rank 0: 6$", job.out, re.MULTILINE) and "a token: notes.txt" in job.err
-    commands = [
-        *rented.processes().values(),
-        *(" ".join(p.cmdline()) for p in psutil.Process(job.process.pid).children()),
-    ]
+    commands = [*rented.processes().values(), *map(" ".join, children_of(job).values())]
     assert "p2ps1" not in " ".join([*commands, job.out, job.err])
 
     rented.home.reset_connections()
     rented.allow(0)
     job.wait_for("step 1", 3)
     for ssh in psutil.Process(job.process.pid).children():
-        if ssh.name() == "ssh":
-            ssh.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if ssh.name() == "ssh":
+                ssh.kill()
     rented.allow(1, 2)
     lines = job.finish().out.splitlines()
     assert all(lines.count(f"[{two}] step {step} of rank 2: 6") == 1 for step in range(3)), job.out

@@ -1,10 +1,13 @@
 """Hosts with an OpenSSH server and this checkout's p2psync."""
 
+import contextlib
 import os
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 from netlab import SshServer
 from tests.lab.sites import require
@@ -24,6 +27,15 @@ def install(folder):
 
 def processes(site):
     return {int(pid) for pid in subprocess.check_output(["ip", "netns", "pids", site.ns]).split()}
+
+
+def command_lines(pids):
+    """Of those that have not ended since they were listed, as a login may at any moment."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            found[pid] = psutil.Process(pid).cmdline()
+    return {pid: words for pid, words in found.items() if words}
 
 
 class Machines:

@@ -9,13 +9,12 @@ import signal
 import subprocess
 
 import numpy as np
-import psutil
 import pytest
 from safetensors.numpy import save_file
 
 from netlab import Link
 from tests.lab.sites import bytes_sent
-from tests.lab.ssh import Machines, processes
+from tests.lab.ssh import Machines, command_lines, processes
 from tests.support import wait_until
 
 pytestmark = [pytest.mark.lab, pytest.mark.heavy]
@@ -236,7 +235,7 @@ def test_given_the_base_only_the_difference_travels(machines):
 
 
 def kill_far_end(machines, server):
-    (far,) = (pid for pid in processes(machines.sites[server]) if "copy-end" in psutil.Process(pid).cmdline())
+    (far,) = (pid for pid, words in command_lines(processes(machines.sites[server])).items() if "copy-end" in words)
     os.kill(far, signal.SIGKILL)
 
 
