@@ -94,7 +94,7 @@ class Receivers:
             for row in self._rows.values():
                 if session in row.sessions:
                     row.sessions.remove(session)
-                    row.heard = now
+                    row.heard = now if session.lanes else max(row.heard, session.lane_left_at)
 
     def report(self, name: str, now: float) -> list[Receiver]:
         with self._lock:
@@ -128,7 +128,9 @@ class Receivers:
             ]
 
     def _is_fetching(self, row: _Row, now: float) -> bool:
-        return row.fetching and now - row.heard < (self._patience if row.is_connected else _GRACE_S)
+        if row.is_connected:
+            return row.fetching and now - row.heard < self._patience
+        return row.fetching and now - max([row.heard, *(each.lane_left_at for each in row.sessions)]) < _GRACE_S
 
     def _count(self, session: Session, now: float) -> None:
         """What it has been sent goes to the name that it last asked about. One answer can outlast our patience."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -40,6 +42,7 @@ class Session:
         self.channel = Channel(self._accept, settings, pace, outlives_peer=True)
         self.channel.in_use = False
         self.lanes = 0
+        self.lane_left_at = -math.inf
         self.is_over = False
         self._answer = answer
         self._token = trio.lowlevel.current_trio_token()
@@ -88,6 +91,7 @@ class Session:
             await self._started.wait()
             await self.channel.serve(lane, attach)
         finally:
+            self.lane_left_at = time.monotonic()
             self.lanes -= 1
             self.channel.wake()
 

@@ -1,10 +1,13 @@
 """What a donor knows of its receivers: `receivers`, `drain`, and being compared with."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 import p2psync
+from p2psync._serve.receivers import Receivers
 from tests.support import MIB, assert_same, noise, once, wait_until
 
 
@@ -57,6 +60,16 @@ def test_a_receiver_that_gave_up_holds_nothing_and_does_not_hold_up_drain(donor,
     proxy.thaw()
     donor.drain(60)
     assert [(one.step, one.fetching) for one in donor.receivers()] == [(None, None)]
+
+
+def test_a_receiver_has_one_grace_to_redial_which_begins_as_its_last_lane_goes():
+    receivers, session = Receivers(patience=30), mock.Mock(peer_key=bytes(32), sent=0, lanes=1, is_over=False)
+    receivers.asked("default", session, 0)
+    receivers.offered("default", session, 0, (b"version", 3))
+    session.lanes, session.lane_left_at = 0, 10
+    assert receivers.busy(lambda _: None, 11) and not receivers.busy(lambda _: None, 12.1)
+    receivers.closed(session, 12.2)  # it has waited for a new lane too
+    assert not receivers.busy(lambda _: None, 12.3) and receivers.report("default", 12.3)[0].fetching is None
 
 
 def model(seed=0):
