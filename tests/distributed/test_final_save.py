@@ -87,4 +87,4 @@ while not begun.wait(0.05):
 @pytest.mark.heavy
 def test_a_script_that_ends_while_a_future_is_being_completed_is_not_aborted():
     result = subprocess.run([sys.executable, "-c", ENDS_IN_A_CALLBACK], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.split()[:1]) == (0, ["finished"]), result.stderr
+    assert result.returncode == 0 and "finished" in result.stdout, result.stderr  # two callbacks may print at once
