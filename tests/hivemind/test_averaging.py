@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -18,7 +17,6 @@ import torch
 import uvloop
 from hivemind.averaging.control import AveragingStage
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
-from hivemind.proto import averaging_pb2
 from hivemind.utils import MPFuture
 
 from p2psync.hivemind._averaging.parent_rpc import ParentRpc
@@ -380,23 +378,21 @@ def test_a_cancelled_search_does_not_take_the_next_rounds_group(peers, run):
         assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
 
 
-async def ask_to_join(dht, node, leader, run):
-    """Whether the stream is still open a second after the answer."""
-    stub = STOCK["plain"].get_stub(node.p2p, hivemind.p2p.PeerID.from_base58(leader), namespace=run)
-    answers = await stub.rpc_join_group(averaging_pb2.JoinRequest())
-    await anext(answers)
-    _, pending = await asyncio.wait([asyncio.ensure_future(anext(answers, None))], timeout=1)
-    return bool(pending)
-
-
-def is_left_to_close(peer, **whom):
-    return peer.dht.run_coroutine(functools.partial(ask_to_join, **whom))
-
-
-def test_a_leader_leaves_the_closing_to_its_follower(peers, run):
+def test_a_leader_leaves_the_closing_to_its_follower():
     """The daemon may drop the end of a stream that its sender closes, and the follower would miss the round."""
-    form(peers[:2], run, FLOAT32)
-    assert peers[1].run(is_left_to_close, leader=peers[0].id(), run=run)
+
+    async def lead(*_):
+        yield "the group"
+
+    async def follow():
+        answers = OURS["plain"].rpc_join_group(leader, None, None)
+        assert await anext(answers) == "the group"
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(answers), 0.01)
+
+    leader = mock.Mock(spec=OURS["plain"], _matchmaking=mock.Mock(rpc_join_group=lead))
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(follow())
 
 
 def step_and_shut_down(peer):
