@@ -47,3 +47,4 @@ class Launcher:
     def close(self):
         self.process.kill()  # its ranks end with it
         self.process.wait()
+        print(f"--- {self._out}", self.out[-3000:], self.err[-6000:], sep="\n")  # pytest shows it if the test fails

@@ -58,7 +58,10 @@ class Machine:
     def write(self, path, save, now):
         folders = [Version(it, FOLDER) for it in parents(path) if it not in self.index.view]
         new = Version(path, FILE, size=1000, digest=b"%d" % save, text=f"global_step{save}" * path.endswith("latest"))
-        added = [it._replace(modified=now + self.skew, step=self.step) for it in (*folders, new)]
+        added = [
+            it._replace(modified=now + self.skew, step=self.step, low_step=self.step, high_step=self.step)
+            for it in (*folders, new)
+        ]
         removed = [self.index.view[path]] if path in self.index.view else []
         self.index = self.index.changed(self.writer, removed, self.index.in_order(added))
         self.look(now)

@@ -15,6 +15,7 @@ from p2psync._threads import Stop
 from p2psync.distributed._share.places import Places
 from p2psync.distributed._share.replica import Replica
 from p2psync.distributed._share.share import problem_with
+from p2psync.distributed._share.steps import Steps
 from tests.share.machines import tree
 
 LARGE = os.urandom(2 << 20)
@@ -37,7 +38,7 @@ def pair(tmp_path):
 
 
 def commit(replica):
-    replica.commit(replica.changes(), 0, Stop())
+    replica.commit(replica.changes(), Steps(), Stop())
     replica.keep_only(())
 
 

@@ -1,7 +1,4 @@
-"""Stopping the ranks just after a checkpoint, so that a newcomer can enter with no step lost.
-
-It also counts each rank's reductions of floats. Those are gradients, so a rank that calls one has finished any save.
-"""
+"""Stopping the ranks just after a checkpoint, so that a newcomer can enter with no step lost."""
 
 from __future__ import annotations
 
@@ -15,6 +12,7 @@ from p2psync._tasks import race
 from p2psync.distributed._share.folder import SharedFolder
 from p2psync.distributed._share.index import covers
 from p2psync.distributed._share.ledger import QUIET_S, Checkpoint
+from p2psync.distributed._share.steps import Reductions
 
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 # Ranks have had their signal this long after a notice.
@@ -28,20 +26,16 @@ class Entry:
 
     def __init__(self, folders: Sequence[SharedFolder], ranks: Iterable[int]) -> None:
         self._folders, self._states = folders, [folder.state for folder in folders]
-        self._reductions = dict.fromkeys(ranks, 0)
+        self.reductions = Reductions(ranks)
         self._before: list[Checkpoint] | None = None  # while a newcomer waits: the saves that it does not enter after
         self.held_ranks = 0
-
-    @property
-    def count(self) -> int:
-        return min(self._reductions.values(), default=0)
 
     def passes(self, call: Call) -> bool:
         if call.kind not in _REDUCTIONS or not (call.inputs and "float" in call.inputs[0]):
             return True
         if any(state.is_awaited for state in self._states):
             return False
-        self._reductions[call.rank] += 1
+        self.reductions.note(call.rank)
         return True
 
     async def detain(self, job: Job, call: Call) -> None:
@@ -49,7 +43,7 @@ class Entry:
         try:
             await self._look()
         finally:
-            self._reductions[call.rank] += 1
+            self.reductions.note(call.rank)
         self.held_ranks += 1
         try:
             still_since = trio.current_time()
@@ -74,7 +68,7 @@ class Entry:
             while True:
                 if self._is_there():
                     deadline = min(deadline, trio.current_time() + _REST_OF_A_SAVE_S)
-                    if self.held_ranks or not self.count or trio.current_time() > deadline:
+                    if self.held_ranks or not self.reductions.count or trio.current_time() > deadline:
                         return
                 await self._changed()
         except BaseException:

@@ -23,6 +23,7 @@ from p2psync.distributed._share.messages import Status, Watch
 from p2psync.distributed._share.replica import Changes
 from p2psync.distributed._share.spreading import Spreading
 from p2psync.distributed._share.state import State
+from p2psync.distributed._share.steps import Steps
 from p2psync.distributed._share.transfer import Transfers
 
 # The folder is scanned this often, or so that scanning takes no more than this share of one core.
@@ -40,11 +41,17 @@ class SharedFolder:
     """Use it in the trio thread. `run` must be running."""
 
     def __init__(
-        self, state: State, transfers: Transfers, watch: Watch, count: Callable[[], int], is_resumed: Callable[[], bool]
+        self,
+        state: State,
+        transfers: Transfers,
+        watch: Watch,
+        steps_after: Callable[[int], Steps],
+        is_resumed: Callable[[], bool],
     ) -> None:
-        """`count` gives the reductions that each rank here has called. `is_resumed` speaks of all shared folders."""
+        """`is_resumed` speaks of all shared folders."""
         self.state, self.transfers, self._replica = state, transfers, state.replica
-        self._spreading, self._count, self._is_resumed = Spreading(state, transfers, watch), count, is_resumed
+        self._spreading = Spreading(state, transfers, watch)
+        self._steps_after, self._is_resumed = steps_after, is_resumed
         self.on_refusal: Callable[[NotResumed], object] = lambda _: None
         self._guard: Guard | None = None
         self._is_sound, self._scan_s = False, 0.0
@@ -87,19 +94,20 @@ class SharedFolder:
             return changes
 
         async with state.disk:
-            step, changes = self._step(), await state.on_disk(scan)
+            step, changes = self._steps().now, await state.on_disk(scan)
             await self._heed_guard(changes)
             if changes.deleted and not deletes:
                 changes.deleted.difference_update(state.ledger.held_back(changes.deleted))
             if changes.written or changes.deleted or self._replica.is_behind:
-                await state.on_disk(functools.partial(self._replica.commit, changes, self._step(), even_open=even_open))
+                commit = functools.partial(self._replica.commit, changes, self._steps(), even_open=even_open)
+                await state.on_disk(commit)
             is_saving = bool(changes.written) and self._replica.is_saving
             is_told = state.unsettled and not is_saving  # between checkpoints there is nothing to say
             state.tell(is_saving=is_saving, step=max(step, state.status.step) if is_told else state.status.step)
             await state.review()
 
-    def _step(self) -> int:
-        return self.state.ledger.first_step + self._count() if self.state.has_ranks else -1
+    def _steps(self) -> Steps:
+        return self._steps_after(self.state.ledger.first_step) if self.state.has_ranks else Steps()
 
     async def flush(self) -> None:
         """Returns once every member has what was closed here."""
@@ -303,7 +311,7 @@ class SharedFolder:
         try:
             if self.state.has_ranks:
                 self._undo_early_changes(Stop())
-                self._replica.commit(self._replica.changes(), self._step(), Stop())
+                self._replica.commit(self._replica.changes(), self._steps(), Stop())
             if self.state.status.line and not self._is_sound:
                 self._go_back()
                 self._is_sound = True

@@ -34,6 +34,9 @@ class Version(NamedTuple):
     """A link's target, or the step that DeepSpeed's `latest` names."""
     step: int = -1
     """How many gradients its machine had reduced when it was found. -1 if it was there before any rank."""
+    low_step: int = -1
+    high_step: int = -1
+    """The same count when it was written lies between these two, going by the file's time."""
     order: int = 0
     """Its time of writing, but later than all that its machine had seen, whatever the machines' clocks say."""
     writer: bytes = b""

@@ -195,8 +195,9 @@ class Ledger:
         """Saves in place may have gone unseen, so that every part is new and yet they are not of one save."""
         earlier = self.whole[checkpoint.name].core if checkpoint.name in self.whole else {}
         parts = {path: checkpoint.core[path] for path in (checkpoint.save.base + it for it in checkpoint.save.parts)}
-        steps = {it.step for path, it in parts.items() if may_be_overwritten(path) and earlier.get(path) != it}
-        return "has parts from before and after a step" if len(steps) > 1 else ""
+        new = [it for path, it in parts.items() if may_be_overwritten(path) and earlier.get(path) != it]
+        is_mixed = bool(new) and max(it.low_step for it in new) > min(it.high_step for it in new)
+        return "has parts from before and after a step" if is_mixed else ""
 
     def _is_damaged(self, checkpoint: Checkpoint) -> bool:
         """A rank that is killed closes its file too."""

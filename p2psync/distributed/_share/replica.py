@@ -29,6 +29,7 @@ from p2psync.distributed._share.index import FILE, FOLDER, LINK, WRITER_BYTES, I
 from p2psync.distributed._share.ledger import may_be_overwritten
 from p2psync.distributed._share.messages import MAX_VERSIONS
 from p2psync.distributed._share.places import Places
+from p2psync.distributed._share.steps import Steps
 from p2psync.distributed._share.vault import Stamp, Vault, digest_of, link_or_copy
 
 # Up to this size the vault keeps a copy of any file. Settings and logs are often written in place.
@@ -119,7 +120,7 @@ class Replica:
         gone = self._placed.keys() - looks.keys()
         return Changes(written, {path for path in gone if unreadable.isdisjoint([path, *parents(path)])})
 
-    def commit(self, changes: Changes, step: int, stop: Stop, *, even_open: bool = False) -> None:
+    def commit(self, changes: Changes, steps: Steps, stop: Stop, *, even_open: bool = False) -> None:
         """Make versions of what has been written and closed. What is still open waits, unless `even_open`."""
         known = {look.stamp: version for version, look in self._placed.values()} if changes.written else {}
         self.is_saving, found = False, dict[str, tuple[Version, Look]]()
@@ -134,7 +135,9 @@ class Replica:
                 self._tell_once(f"warning: {self._show(path)} cannot be read, so the other machines do not get it.")
                 continue
             if version is not None:
-                found[path] = version._replace(step=step), look
+                renamed = known.get(look.stamp) if look.stamp else None  # its time may be by another machine's clock
+                low, high = (renamed.low_step, renamed.high_step) if renamed else steps.around(version.modified)
+                found[path] = version._replace(step=steps.now, low_step=low, high_step=high), look
             elif naming.holds_weights(path):
                 self.is_saving = True
         if found or changes.deleted:

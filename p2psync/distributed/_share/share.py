@@ -30,6 +30,7 @@ from p2psync.distributed._share.messages import BATCH, SERVICE, Refused, Want, W
 from p2psync.distributed._share.places import Places
 from p2psync.distributed._share.replica import Replica
 from p2psync.distributed._share.state import State
+from p2psync.distributed._share.steps import Steps
 from p2psync.distributed._share.talk import Talk
 from p2psync.distributed._share.transfer import Transfers
 
@@ -76,7 +77,7 @@ class Share(Companion):
                     )
                     raise SyncError(problem, blame=Blame.LOCAL) from None
                 transfers, watch = Transfers(self._node, number, state.replica.vault), Watch(number, len(paths))
-                folders.append(SharedFolder(state, transfers, watch, lambda: self._entry.count, self._is_resumed))
+                folders.append(SharedFolder(state, transfers, watch, self._steps_after, self._is_resumed))
                 stack.callback(folders[-1].close)
             self._folders = folders
             self._stack.push(stack.pop_all())
@@ -88,6 +89,9 @@ class Share(Companion):
         for folder in self._folders:
             folder.state.group = self._group
             self._is_open.set()
+
+    def _steps_after(self, first: int) -> Steps:
+        return self._entry.reductions.after(first)
 
     def _is_resumed(self) -> bool:
         return any(folder.is_resumed() for folder in self._folders)
