@@ -1,7 +1,8 @@
-"""Tasks that last as long as something else does."""
+"""Tasks and waits that last until something else happens."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 
@@ -34,3 +35,28 @@ async def until(event: trio.Event, work: Work, *beside: Work) -> None:
         await trio.sleep_forever()
 
     await race(work, event.wait, *(functools.partial(stay, each) for each in beside))
+
+
+class Nap:
+    """One task's rest between its turns. An `end` that comes while it is awake cuts the next one short."""
+
+    def __init__(self) -> None:
+        self._scope = trio.CancelScope()
+
+    async def take(self, seconds: float) -> None:
+        with self._scope:
+            await trio.sleep(seconds)
+        self._scope = trio.CancelScope()
+
+    def end(self) -> None:
+        self._scope.cancel()
+
+    def ender(self) -> Callable[[], None]:
+        """An `end` for any thread."""
+        token = trio.lowlevel.current_trio_token()
+
+        def end() -> None:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(self.end, idempotent=True)
+
+        return end

@@ -28,13 +28,14 @@ from p2psync._group.link import Link
 from p2psync._group.links import Links, Way
 from p2psync._group.member import ENDED, FOUNDER, ID_BYTES, LEFT, UNARRIVED, Generation, Member, Size
 from p2psync._group.messages import FORWARDING, LINKS, SERVICES, Hello, Message, Ring
+from p2psync._group.tidings import Tidings
 from p2psync._group.view import View
 from p2psync._net.dial.dialer import Dialer
 from p2psync._net.network import Network
 from p2psync._options import Settings
 from p2psync._serve.server import Server
 from p2psync._serve.services import Handler
-from p2psync._tasks import race, until
+from p2psync._tasks import Nap, race, until
 from p2psync._wire.address import Address
 from p2psync._wire.keys import KEY_BYTES
 from p2psync._wire.noise import public_key
@@ -79,8 +80,9 @@ class Group:
         This member's `key` opens only the group, and ends with it. Members that have a door share their relays.
         Raises `ValueError` if the node is in a group already.
         """
-        self._network, self._server, self._settings, self._say = network, server, settings, say
-        self._links = Links(network, settings, self._receive, self._wake, self._accepts)
+        self._network, self._server, self._settings, self._nap = network, server, settings, Nap()
+        self._links = Links(network, settings, self._receive, self._nap.end, self._accepts)
+        self._tidings = Tidings(say, self._links, self.is_lost)
         server.services.register(LINKS, self._links.serve)
         server.services.register(FORWARDING, lambda _, lane: self._forwarder.serve(lane))
         self._opens = set(SERVICES)
@@ -96,10 +98,7 @@ class Group:
         if has_door and ways is None and settings.relays:
             self._take_door(Door(self._key, settings.relays))
         self._now = self._answered_at = 0.0  # without our own suspension, which is nobody's absence
-        self._nap, self._reviewed, self._closed = trio.CancelScope(), trio.lowlevel.ParkingLot(), trio.Event()
-        self._known: dict[bytes, Member] = {}
-        self._entered: set[bytes] = set()  # of those. Their loss ends a generation, and is told then.
-        self._said = ""
+        self._reviewed, self._closed = trio.lowlevel.ParkingLot(), trio.Event()
         self.decision = Decision(Verdict.WAIT)
         """The latest. The group only reports what befalls a generation at work: its user ends that."""
 
@@ -196,7 +195,7 @@ class Group:
                 await self.changed()
 
         self._view.wait(note)
-        self._said = ""
+        self._tidings.allow_repeat()
         self._review()
         while (decision := self.decision).verdict is not Verdict.ENTER:
             if decision.verdict is Verdict.REFUSED:
@@ -256,7 +255,7 @@ class Group:
         faults = [fault for index in range(len(self._first_ways)) if (fault := self._links.faults.get(index))]
         if any(isinstance(fault, NoStateError) for fault in faults):
             self._answered_at = self._now
-            return self._tell(f"The first machine answers. Waiting for it to begin the {self._view.noun}.")
+            return self._tidings.tell(f"The first machine answers. Waiting for it to begin the {self._view.noun}.")
         has_all, waited = 0 < len(faults) == len(self._first_ways), self._now - self._answered_at
         if has_all and all(isinstance(fault, NotAuthorizedError | ProtocolError) for fault in faults):
             raise combine(faults, "no machine that the ticket names takes it")
@@ -288,15 +287,11 @@ class Group:
             for key in [self._key, *([self._door.key] if self._door else [])]:
                 self._server.services.revoke(key)
 
-    def _wake(self) -> None:
-        self._nap.cancel()
-
     async def _keep_reviewing(self) -> None:
         before = time.monotonic()
         while True:
-            with self._nap, trio.move_on_after(_TICK_S):
-                await trio.sleep_forever()
-            self._nap, now = trio.CancelScope(), time.monotonic()
+            await self._nap.take(_TICK_S)
+            now = time.monotonic()
             self._now, before = self._now + min(now - before, 2 * _TICK_S), now
             self._review()
 
@@ -306,10 +301,10 @@ class Group:
             return
         view.change(ticket=self._own_ticket())
         view.note_links({link.member for link in links.all if link.is_live}, self._now)
-        self._tell_of_comings()
+        self._tidings.tell_of_comings(view.present)
         self.decision = decision = step(view, self._now)
         if decision.verdict in (Verdict.WAIT, Verdict.STAND_BY, Verdict.ENTER, Verdict.WORK):
-            self._tell(decision.reason)
+            self._tidings.tell(decision.reason)
         links.review(self._wanted())
         news = view.news(self._now)
         for link in links.all:
@@ -360,31 +355,13 @@ class Group:
                 self._note_way(link)
             case Ring() if link.dialer is not None:
                 self._network.spawn(functools.partial(self._forwarder.pick_up, link.dialer, message))
-        self._wake()
+        self._nap.end()
 
     def _note_way(self, link: Link) -> None:
         if link.dialer and (member := self._view.others.get(link.member)):
             for way in self._first_ways:
                 if way.ticket is link.dialer.ticket and way.ticket.public_key in (None, member.public_key):
                     self._ways[member.public_key] = way
-
-    def _tell(self, text: str) -> None:
-        if text and text != self._said:
-            self._said = text
-            self._say(text)
-
-    def _tell_of_comings(self) -> None:
-        me, *others = self._view.present
-        for member in others:
-            if member.id not in self._known and member.arrival >= me.arrival:
-                path = f", by the {link.channel.path} path" if (link := self._links.to(member.id)) else ""
-                self._say(f"{member.label} has joined{f' with {member.brings}' * bool(member.brings)}{path}.")
-        known = {id_: member for id_, member in self._known.items() if not self.is_lost(id_)}
-        self._entered.update(me.members)
-        for id_ in self._known.keys() - known.keys() - self._entered:
-            self._say(f"{self._known[id_].label} has left again.")
-        self._known = known | {member.id: member for member in others}
-        self._entered.intersection_update(self._known)
 
     # The door
 

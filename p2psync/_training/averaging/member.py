@@ -1,4 +1,4 @@
-"""A member's side in its node: it keeps in touch with the group, and merges and makes offers in the background.
+"""A member's state: which rounds it has merged, what it offers next, and what its training has yet to apply.
 
 Three kinds of thread meet here. The node's loop decides and sends, a worker does the arithmetic and the fetching, and
 the training thread calls the methods under its heading. `Shared.lock` is taken before `_lock`, and never by the loop.
@@ -6,55 +6,47 @@ the training thread calls the methods under its heading. `Shared.lock` is taken 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-import trio
 
-from p2psync._backoff import Backoff
 from p2psync._channel.health import BUSY_TIMEOUTS
 from p2psync._delivery.destinations import InPlace
-from p2psync._errors import Blame, SyncError, UnreachableError
-from p2psync._group import MAX_MEMBERS, Group, Size, Way
+from p2psync._errors import SyncError
 from p2psync._net.dial.dialer import Dialer
 from p2psync._node import api
 from p2psync._staging import Streams
-from p2psync._tasks import until
-from p2psync._threads import Stop, Stopped, stoppable
+from p2psync._threads import Stop, Stopped
 from p2psync._training.averaging import pace
 from p2psync._training.averaging.batches import Witness
 from p2psync._training.averaging.history import Entry
-from p2psync._training.averaging.mesh import Link, Mesh
+from p2psync._training.averaging.mesh import Link
 from p2psync._training.averaging.messages import (
     ENDING,
     FINISHED,
     GIVEN,
     ID_BYTES,
     JOINING,
-    SERVICE,
     TRAINING,
     UNNUMBERED,
-    Batches,
     Mark,
     Message,
     Offer,
 )
 from p2psync._training.averaging.method import Diverged
 from p2psync._training.averaging.method_settings import Averaging
-from p2psync._training.averaging.rounds import Rounds
+from p2psync._training.averaging.rounds import Rounds, Send
 from p2psync._training.averaging.shared import Correction, Shared, mark_in
 from p2psync._training.live_run import LiveRun
 
 logger = logging.getLogger("p2psync")
 
-_TICK_S = 0.1
 # Rounds are kept, and corrections wait, up to the size of the shared state but at least this much.
 _LEAST_KEPT_BYTES = 64 << 20
 # Offers are spaced so that applying rounds holds training for about this share of the time.
@@ -84,7 +76,7 @@ class Member:
         settings: Averaging,
         witness: Witness,
     ) -> None:
-        self._core, self._name, self._run, self._device = core, f"{name}.shared", run, weights[0].device
+        self._core, self.name, self._run, self._device = core, f"{name}.shared", run, weights[0].device
         self.shared = Shared(weights, settings, self._pin_for_a_fetch)
         self.witness = witness
         self._limit = max(_LEAST_KEPT_BYTES, 2 * self.shared.method.shared.nbytes)
@@ -101,118 +93,38 @@ class Member:
         self._is_fresh = False  # a step has ended since the last offer, with every correction applied
         self._offered: dict[int, tuple[float, int]] = {}  # when, and to how many, by serial
         self._serial = 0
-        self._has_given = self._has_diverged = self._has_company = False
+        self._has_given = self._has_diverged = False
         self._streams = Streams.capture()
         self.run_step = self.pauses = 0
         self.progress: api.ProgressOption = False
         self.fault: Exception | None = None
-        self._left, self._nap, self._reviewed = trio.Event(), trio.CancelScope(), trio.lowlevel.ParkingLot()
 
     # In the node's loop
 
-    async def enter(self, ways: Sequence[Way] | None) -> None:
-        """With no ways, it founds a group."""
-        core = self._core
-        try:
-            self._group = group = Group(
-                *(core.network, core.server, core.settings, core.admit_tunnel, logger.debug),
-                ways=ways,
-                size=Size(1, MAX_MEMBERS),
-                is_lasting=True,
-            )
-        except ValueError:
-            raise ValueError(
-                "this node is in a group already. Give each TrainingSync that averages a node of its own"
-            ) from None
-        self._token, self._key = trio.lowlevel.current_trio_token(), core.grant(self._name)
-        self.rounds = Rounds(group.me.id, self._key, self._limit, is_founder=ways is None)
-        method = self.shared.method
-        largest = max(method.largest_message, method.last_message_size)
-        self._mesh = Mesh(core, group, largest, self._receive, self._forget)
-        self._services = contextlib.ExitStack()
-        self._services.enter_context(group.serving(SERVICE, self._mesh.serve))
-        core.close_hooks.add(self.leave)
-        core.network.spawn(group.run)
-        try:
-            with trio.move_on_after(2 * core.settings.stall_timeout) as scope:
-                await group.attend()
-            if scope.cancelled_caught:
-                raise UnreachableError("the peer has left its group. Get the ticket of a member that still trains.")
-        except BaseException:
-            await self.leave()
-            raise
-        if ways is None:
+    def begin(self, me: bytes, key: bytes, wake: Callable[[], None], *, is_founder: bool) -> None:
+        """`key` opens the shared state. `wake` has the loop call `review` soon, and is for any thread."""
+        self.rounds, self._wake = Rounds(me, key, self._limit, is_founder=is_founder), wake
+        if is_founder:
             self._drift()
-        core.serve_live(self._name, self.shared)
-        self._review()
-        core.network.spawn(functools.partial(until, self._left, self._keep_reviewing, self._keep_working))
 
-    async def leave(self) -> None:
-        if not self._left.is_set():
-            self._left.set()
-            self._core.close_hooks.discard(self.leave)
-            self._core.catalog.unpublish(self._name)
-            self._core.revoke(self._key)
-            with self._services, trio.CancelScope(shield=True):
-                await self._group.leave()
-                self._mesh.close()
-
-    async def _keep_reviewing(self) -> None:
-        while True:
-            with self._nap, trio.move_on_after(_TICK_S):
-                await trio.sleep_forever()
-            self._nap = trio.CancelScope()
-            self._review()
-
-    def _review(self) -> None:
-        mesh = self._mesh
-        mesh.review()
-        heard = {id_: link for id_, link in mesh.links.items() if link.is_heard}
+    def review(self, members: set[bytes], heard: Mapping[bytes, Link]) -> list[Send]:
         is_receiving = any(link.arriving for link in heard.values())
         patience = max(_IDLE_TIMEOUTS * self._core.settings.stall_timeout, _IDLE_STEPS * self._step_time)
         with self._lock:
             if self.rounds.status.stage == TRAINING and time.monotonic() - self._stepped_at > patience:
                 self.rounds.change(stage=JOINING)
-            sends = self.rounds.step(time.monotonic(), set(mesh.members), heard.keys(), is_receiving=is_receiving)
             self._deliveries = [link.delivery for link in heard.values() if link.delivery]
-        for to, message, replaces in sends:
-            if link := mesh.links.get(to):
-                link.send(message, replaces)
-        for link in heard.values():
-            if link.batches is not (hashes := self.witness.hashes):
-                link.batches = hashes
-                link.send(Batches(hashes))
-        self._has_company |= bool(self.rounds.peers)
-        if self._has_company and not mesh.members and self.rounds.status.stage <= TRAINING:
-            self._has_company = False
-            logger.warning("averaging: this member is alone now. It trains on, and takes back any member that returns.")
-        self._reviewed.unpark_all()
+            return self.rounds.step(time.monotonic(), members, heard.keys(), is_receiving=is_receiving)
 
-    def _forget(self, member: bytes) -> None:
+    def forget(self, member: bytes) -> None:
         with self._lock:
             self.rounds.forget(member)
 
-    async def _keep_working(self) -> None:
-        backoff, failed = Backoff(_TICK_S, self._core.settings.stall_timeout), b""
-        try:
-            while True:
-                with self._lock:
-                    sources, is_final = self._sources()
-                    job = None if sources else self._next_job()
-                if sources:
-                    source = sources[(sources.index(failed) + 1) % len(sources) if failed in sources else 0]
-                    if not await self._fetch_from(source, is_final=is_final):
-                        failed = source
-                        await trio.sleep(backoff.next())
-                elif job is not None:
-                    await stoppable(job)
-                else:
-                    await self._reviewed.park()
-                    continue
-                self._review()
-        except Exception as error:  # such as a device out of memory. The training thread raises it
-            self.fault = error
-            await self.leave()
+    def next_work(self) -> tuple[list[bytes], bool, Callable[[Stop], object] | None]:
+        """The members to `fetch` from, and whether that is the final state. Or else a job for a worker, if any."""
+        with self._lock:
+            sources, is_final = self._sources()
+            return sources, is_final, None if sources else self._next_job()
 
     def _sources(self) -> tuple[list[bytes], bool]:
         rounds = self.rounds
@@ -238,42 +150,17 @@ class Member:
                 return functools.partial(self._propose, is_last=True)
         return self._merge if mark != history.head else None
 
-    async def _fetch_from(self, source: bytes, *, is_final: bool) -> bool:
-        if (status := self.rounds.peers.get(source)) is None:
-            return False
-        if self.rounds.why_lacking and not is_final:
-            logger.warning("averaging: %s. It fetches their state, and trains on meanwhile.", self.rounds.why_lacking)
-            self.rounds.why_lacking = ""
-        try:
-            with contextlib.closing(self._group.dialer(source, status.key)) as dialer:
-                await stoppable(functools.partial(self._fetch, source, dialer, is_final))
-        except (SyncError, Stopped) as error:
-            if isinstance(error, SyncError) and error.blame is Blame.LOCAL and not error.transient:
-                raise
-            logger.info("averaging: could not fetch the shared state, and will try again: %s", error)
-            return False
-        return True
-
     # On other threads
 
-    def _wake(self) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._end_nap, idempotent=True)
-
-    def _end_nap(self) -> None:
-        self._nap.cancel()
-
-    def _receive(self, link: Link, message: Message) -> None:
-        if isinstance(message, Batches):
-            return self.witness.compare(link.member.id, link.member.label, message.hashes)
+    def receive(self, sender: bytes, message: Message) -> None:
         if isinstance(message, Offer):
             self.shared.method.read(message.payload)  # so that no round names what cannot be merged
             message.id  # noqa: B018 (it hashes, which is not for under the lock)
         with self._lock:
-            self.rounds.receive(link.member.id, message)
+            self.rounds.receive(sender, message)
         self._wake()
 
-    def _fetch(self, source: bytes, dialer: Dialer, is_final: bool, stop: Stop) -> None:
+    def fetch(self, source: bytes, dialer: Dialer, is_final: bool, stop: Stop) -> None:
         shared = self.shared
 
         def check(*_: object) -> None:
@@ -286,7 +173,7 @@ class Member:
                 shared.move_to(None)
         target = {"weights": shared.method.shared, **({"buffers": shared.buffers} if is_final else {})}
         into = InPlace(target, None if is_final else ["weights", "mark"])
-        request = api.Request(peers=[dialer], destination=into, name=self._name, progress=self.progress, watch=check)
+        request = api.Request(peers=[dialer], destination=into, name=self.name, progress=self.progress, watch=check)
         with self._core.prepare(request) as prepared, shared.lock:
             if not is_final and self.rounds.history is not None:  # it has gone on alone meanwhile
                 return
@@ -504,8 +391,7 @@ class Member:
         self._wake()
         return False
 
-    def awaited(self) -> list[str]:
-        """The names of the members that are still training."""
+    def awaited(self) -> list[bytes]:
+        """The members that are still training."""
         with self._lock:
-            ids = self.rounds.at_stage(TRAINING)
-        return [member.label for id_ in ids if (member := self._mesh.members.get(id_))]
+            return self.rounds.at_stage(TRAINING)

@@ -22,6 +22,7 @@ from p2psync._training.averaging.batches import Witness
 from p2psync._training.averaging.member import Member, News
 from p2psync._training.averaging.method_settings import Averaging
 from p2psync._training.averaging.method_weights import Weights
+from p2psync._training.averaging.presence import Presence
 from p2psync._training.averaging.report import Accounts
 from p2psync._training.averaging.subjects import Subjects
 from p2psync._training.live_run import Activity, Block, LiveRun
@@ -51,6 +52,7 @@ class AveragedRun(LiveRun):
         self.member = 0
         self.ahead = 0
         self._member: Member | None = None
+        self._presence: Presence | None = None
         self._is_averaging = self._was_served = False
         self._step_times: deque[float] = deque(maxlen=_STEPS_TIMED)
         self._last_step_at = time.monotonic()
@@ -162,19 +164,20 @@ class AveragedRun(LiveRun):
             if self._ranks.rank == 0:
                 member = Member(self._core, self._name, self, self._subjects.weights, settings, self.witness)
                 member.run_step, member.progress = self.run_step, progress
-                self._core.run(functools.partial(member.enter, ways))
-                self._member = member
+                presence = Presence(self._core, member)
+                self._core.run(functools.partial(presence.enter, ways))
+                self._member, self._presence = member, presence
                 terms = {"settings": dataclasses.asdict(settings), "weights": self._weights.total}
                 self._core.publish(f"{self._name}.averaging", terms, 0)
         self._is_averaging = True
         self._watch_batches()
 
     def leave(self) -> None:
-        member, self._member, self._is_averaging = self._member, None, False
+        presence, self._presence, self._member, self._is_averaging = self._presence, None, None, False
         self.witness.stop()
-        if member is not None:
+        if presence is not None:
             self._core.unpublish(f"{self._name}.averaging")
-            self._core.run(member.leave)
+            self._core.run(presence.leave)
 
     def ask_to_join(self, peers: Sequence[str], timeout: float | None) -> Averaging:
         """Before anything is loaded: the settings of the peers' group, if this run may join it."""
@@ -246,7 +249,7 @@ class AveragedRun(LiveRun):
 
         def has_finished(member: Member) -> bool:
             nonlocal tell_at
-            if time.monotonic() > tell_at and (names := member.awaited()):
+            if time.monotonic() > tell_at and self._presence and (names := self._presence.awaited()):
                 tell_at = float("inf")
                 logger.warning("averaging: waiting for %s to finish too.", ", ".join(names))
             return member.has_finished()
