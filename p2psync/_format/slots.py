@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,14 +41,22 @@ def memory_key(tensor: Tensor) -> object:
     return (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device())
 
 
+class Ties:
+    """Finds which dense tensors of a list are tied. The list may grow meanwhile."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._tensors, self._by_address, self._by_view = tensors, dict[int, int](), dict[object, int]()
+
+    def first(self, tensor: Tensor, index: int) -> int:
+        """The index of an earlier one that is tied to it, or else its own."""
+        if (sharer := self._by_address.setdefault(tensor.data_ptr(), index)) == index:
+            return index  # few tensors share an address, and only those are worth a closer look
+        self._by_view.setdefault(memory_key(self._tensors[sharer]), sharer)
+        return self._by_view.setdefault(memory_key(tensor), index)
+
+
 def first_ties(tensors: Sequence[Tensor]) -> list[int]:
-    """For each dense tensor, the index of the first that is tied to it."""
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    sharers, firsts = Counter(addresses), dict[object, int]()
-    return [
-        index if sharers[address] == 1 else firsts.setdefault(memory_key(tensors[index]), index)
-        for index, address in enumerate(addresses)
-    ]
+    return list(map(Ties(tensors).first, tensors, range(len(tensors))))
 
 
 @dataclass(eq=False, slots=True)
@@ -73,22 +80,16 @@ class BlobTable:
         self.values: list[Tensor | Run] = []
         self.dtypes: list[DType] = []
         self.flags: list[int] = []
-        self._numbers: dict[object, int] = {}
+        self._ties, self._runs = Ties(self.values), dict[object, int]()
 
     def add_tensor(self, tensor: Tensor, dtype: DType, flags: int) -> int:
-        new = len(self.values)
-        number = self._numbers.setdefault(tensor.data_ptr(), new)
-        if number != new:  # few tensors share an address, and only those are worth a closer look
-            first: Any = self.values[number]
-            self._numbers.setdefault(("view", memory_key(first)), number)
-            number = self._numbers.setdefault(("view", memory_key(tensor)), new)
-        if number == new:
+        if (number := self._ties.first(tensor, len(self.values))) == len(self.values):
             self._append(tensor, dtype, flags)
         return number
 
     def add_run(self, run: Run, key: object = None) -> int:
         """Runs with one key are tied."""
-        number = self._numbers.setdefault(key or run, len(self.values))
+        number = self._runs.setdefault(key or run, len(self.values))
         if number == len(self.values):
             self._append(run, run.dtype, 0)
         return number
