@@ -22,7 +22,10 @@ class Root:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._folder = Descriptor(os.open, path, _FOLDER)
-        self.fd = self._folder.fd
+
+    @property
+    def fd(self) -> int:
+        return self._folder.fd
 
     def open(self, path: str, flags: int, mode: int = 0o666) -> Descriptor:
         """Links on the way are followed."""

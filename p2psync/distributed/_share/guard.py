@@ -14,6 +14,7 @@ import struct
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from p2psync._native import Descriptor
 from p2psync.distributed._share import leases
 from p2psync.distributed._share.index import View
 from p2psync.distributed._share.ledger import Checkpoint
@@ -33,15 +34,16 @@ def worth_guarding(checkpoints: Collection[Checkpoint]) -> View:
 class Guard:
     def __init__(self, root: Path, files: View) -> None:
         self.files, self._has_read = files, False
-        self._leases: dict[str, int] = {}
+        self._leases: dict[str, Descriptor] = {}
         for path in (path for path, version in files.items() if version.size > SMALL_BYTES):
             with contextlib.suppress(OSError):
-                if (fd := leases.lease(root / path)) is not None:
-                    self._leases[path] = fd
+                if (file := leases.lease(root / path)) is not None:
+                    self._leases[path] = file
         # A folder's watch tells nothing of reads through the vault's links, by which files go to other machines.
-        self._events = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+        self._events = Descriptor(_libc.inotify_init1, os.O_NONBLOCK | os.O_CLOEXEC)
+        events = _checked(self._events.fd)
         self._folders = {
-            _checked(_libc.inotify_add_watch(self._events, os.fsencode(root / folder), _ACCESS | _OPEN)): folder
+            _checked(_libc.inotify_add_watch(events, os.fsencode(root / folder), _ACCESS | _OPEN)): folder
             for folder in {posixpath.dirname(path) for path in files}
         }
 
@@ -49,7 +51,7 @@ class Guard:
         """A file that is mapped is only opened. That counts if it has a lease, which keeps a writer from doing so."""
         with contextlib.suppress(BlockingIOError):
             while not self._has_read:
-                for folder, mask, name in _events_in(os.read(self._events, 1 << 16)):
+                for folder, mask, name in _events_in(os.read(self._events.fd, 1 << 16)):
                     path = posixpath.join(self._folders.get(folder, ""), name)
                     is_held = path in self._leases and not leases.is_wanted(self._leases[path])
                     self._has_read |= bool(mask & _OVERFLOW or (path in self.files and (mask & _ACCESS or is_held)))
@@ -57,12 +59,12 @@ class Guard:
 
     def touched(self, changed: Iterable[str]) -> list[str]:
         """Those of the files that are among these, or that a rank waits to write."""
-        waited_for = (path for path, fd in self._leases.items() if leases.is_wanted(fd))
+        waited_for = (path for path, file in self._leases.items() if leases.is_wanted(file))
         return sorted(self.files.keys() & {*changed, *waited_for})
 
     def close(self) -> None:
-        for fd in (self._events, *self._leases.values()):
-            os.close(fd)
+        for file in (self._events, *self._leases.values()):
+            file.close()
 
 
 def _checked(result: int) -> int:

@@ -8,33 +8,35 @@ import signal
 import tempfile
 from pathlib import Path
 
+from p2psync._native import Descriptor
 
-def lease(path: Path) -> int | None:
+
+def lease(path: Path) -> Descriptor | None:
     """A descriptor that holds a read lease, or None if there is none to be had.
 
     Raises `BlockingIOError` if a process has the file open for writing.
     """
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    file = Descriptor(os.open, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would kill
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(file.fd, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would kill
+        fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
-        os.close(fd)
+        file.close()
         if isinstance(error, BlockingIOError):
             raise
         return None
-    return fd
+    return file
 
 
-def is_wanted(fd: int) -> bool:
+def is_wanted(file: Descriptor) -> bool:
     """Whether a process waits to write the leased file. The kernel lets it after 45 s."""
-    return fcntl.fcntl(fd, fcntl.F_GETLEASE) != fcntl.F_RDLCK
+    return fcntl.fcntl(file.fd, fcntl.F_GETLEASE) != fcntl.F_RDLCK
 
 
 def is_being_written(path: Path) -> bool:
     try:
-        if (fd := lease(path)) is not None:
-            os.close(fd)
+        if (file := lease(path)) is not None:
+            file.close()
     except BlockingIOError:
         return True
     except (FileNotFoundError, PermissionError):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from p2psync._errors import Blame, SyncError
 from p2psync._mirror.listing import WORK
+from p2psync._native import Descriptor
 from p2psync._text import printable
 
 # The mirror neither lists nor writes such a name.
@@ -45,11 +46,11 @@ class Places:
         else:
             self.work, self._aside = root / INSIDE / "work", root / INSIDE / "aside"
         _make(self.work)
-        self._lock = os.open(self.work, os.O_RDONLY)
+        self._lock = Descriptor(os.open, self.work, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._lock.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._lock)
+            self._lock.close()
             raise SyncError(
                 f"another launcher shares {printable(root)} already. Give each machine a folder of its own, or if they "
                 "have this one in common, leave out --share.",
@@ -77,4 +78,4 @@ class Places:
         shutil.rmtree(self.work if is_sound or not self._mark.exists() else self.files, ignore_errors=True)
         with contextlib.suppress(OSError):
             (self.root / INSIDE).rmdir()
-        os.close(self._lock)
+        self._lock.close()
