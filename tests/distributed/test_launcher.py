@@ -98,6 +98,7 @@ report(total=large.unique().tolist(), names=names, part=part.item(), sources=sor
         {"rank": 1, "part": 30, "sources": [], "place": ["0", "2", "1", "3"], **same},
         {"rank": 2, "part": 30, "sources": [], "place": ["1", "2", "1", "3"], **same},
     ]
+    assert [it.err.count("disks are separate") for it in (first, second)] == [1, 1]
     assert "Waiting for 1 more of 2 machines" in first.err and "joined with 2 ranks, by the direct path" in first.err
     assert "Starting ranks 1, 2 of 3" in second.err and first.ticket not in first.err + second.err
 
