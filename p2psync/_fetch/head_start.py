@@ -35,7 +35,7 @@ class HeadStart:
 
     def __init__(self, now: float, missing: int, round_trip: float) -> None:
         self._began = self._checked_at = self._moved_at = now
-        self._missing, self._total = missing, missing.bit_count()
+        self._missing, self._total = missing, max(missing.bit_count(), 1)  # all may have come by now
         self._greeting = _GREETING_S + _GREETING_ROUND_TRIPS * round_trip
         self._starved = 0.0
         self.waiting = True

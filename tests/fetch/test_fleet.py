@@ -189,3 +189,8 @@ def test_the_donor_is_left_alone_only_while_that_can_pay():
     assert allowed(*starved) == [0, 0, 0b1100]
     assert allowed((PROMPT_S, 0b1111, [fetching])) == [EVERYTHING]  # it holds chunks, and sends none
     assert allowed((2.5, 0b1110, [finished]), (4, 0b1110, [finished])) == [0b1000, EVERYTHING]  # at this pace, 16 s
+
+
+def test_a_head_start_may_begin_when_nothing_is_missing_any_more():
+    start = HeadStart(0, 0, round_trip=0)
+    assert start.donors_chunks(0, 0, []) == 0 and not start.waiting
