@@ -16,14 +16,26 @@ from p2psync._channel.lane_count import FAR_S, MAX_WITHOUT_BBR, MOST_AT_START
 from p2psync._channel.pool import LanePool
 from p2psync._errors import ProtocolError
 from p2psync._fetch.errand import Desk, Errand
-from p2psync._net.connection import DETOURS, SSH
+from p2psync._net.connection import DETOURS, RELAYED, SSH
 from p2psync._net.dial.dialer import Dialer
+from p2psync._net.lane import Lane
 from p2psync._options import Settings
 from p2psync._wire import messages
 from p2psync._wire.messages import Gossip, Message
 
 # Each lane that is kept warm costs a descriptor and two sleeping threads, at both ends.
 _WARM_LANES, _WARM_S = 128, 15.0
+# A lane through a relay holds a place there. So it waits only for a fetch that follows at once, as a checkpoint's do.
+_RELAYED_WARM_S = 1.0
+
+
+def _worth_keeping(lane: Lane | None) -> float:
+    """For how many seconds."""
+    if lane is None or (lane.path != SSH and lane.distance < FAR_S):
+        return 0
+    if lane.path == RELAYED:
+        return _RELAYED_WARM_S
+    return _WARM_S if lane.path == SSH or lane.path not in DETOURS else 0
 
 
 class Lines:
@@ -46,13 +58,12 @@ class Lines:
         return line
 
     def keep(self, line: Line) -> None:
-        """For the next fetch, if its lanes were dear. One on another detour than SSH would hold a place at a relay."""
-        lane, ticket = line.pool.newest, line.dialer.ticket
-        is_dear = lane is not None and (lane.path == SSH or (lane.distance >= FAR_S and lane.path not in DETOURS))
-        if not is_dear or ticket is None or ticket in self._warm:
+        """For the next fetch, if its lanes were dear."""
+        seconds, ticket = _worth_keeping(line.pool.newest), line.dialer.ticket
+        if not seconds or ticket is None or ticket in self._warm:
             return line.close(flush=True)
         self._warm[ticket], line.channel.most = line, MOST_AT_START
-        line.life.deadline = trio.current_time() + _WARM_S
+        line.life.deadline = trio.current_time() + seconds
         while sum(min(other.channel.lanes, MOST_AT_START) for other in self._warm.values()) > _WARM_LANES:
             self._warm.pop(next(iter(self._warm))).close(flush=True)
 

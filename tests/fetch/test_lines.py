@@ -36,13 +36,22 @@ def lines():
 
 
 @pytest.mark.parametrize(
-    ("facts", "is_kept"), [({}, True), ({"distance": 0}, False), ({"path": "relayed"}, False), ({"lanes": 0}, False)]
+    ("facts", "is_kept"), [({}, True), ({"distance": 0}, False), ({"path": "tunnel"}, False), ({"lanes": 0}, False)]
 )
 @simulated
 async def test_only_a_live_line_straight_to_a_far_peer_serves_the_next_fetch(lines, facts, is_kept):
     lines.keep(line := used(lines, "ticket", **facts))
     assert lines.take(dialer("another key")) is not line
     assert (lines.take(dialer("ticket")) is line) == is_kept != line.life.cancel_called
+    assert lines.take(dialer("ticket")) is not line
+
+
+@simulated
+async def test_a_line_through_a_relay_holds_its_place_there_for_a_moment_only(lines):
+    lines.keep(line := used(lines, "ticket", path="relayed"))
+    assert lines.take(dialer("ticket")) is line
+    lines.keep(line)
+    await trio.sleep(2)
     assert lines.take(dialer("ticket")) is not line
 
 

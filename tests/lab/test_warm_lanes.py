@@ -33,7 +33,18 @@ def test_the_next_fetch_dials_nothing_and_counts_only_its_own_bytes(internet, fa
     wait_until(lambda: not any(worker.load.sent for worker in session.channel.workers))  # copies of its last pieces
     site.nft("table inet shut {\nchain in { type filter hook input priority 0; tcp flags == syn drop; }\n}")
     got = joiner.fetch(donor.ticket, name="small")
-    assert got.state == {"step": 1} and got.report.wire_bytes < 1000
+    assert got.state == {"step": 1}
+    assert got.report.wire_bytes < 20_000  # of 2 MiB before. Each lane may greet late, or be asked for a sign of life
+
+
+def test_a_fetch_that_follows_at_once_does_not_dial_the_relay_again(internet, monkeypatch):
+    monkeypatch.setattr(line, "_RELAYED_WARM_S", 60)
+    sites = [internet.site("symmetric", link=Link(100, 100, delay_ms=30)) for _ in range(2)]
+    donor, joiner = internet.donor(sites[0], 1, relay=internet.relay().ticket), internet.node(sites[1], listen=None)
+    donor.publish({"step": 1}, name="small")
+    assert internet.path_of(joiner.fetch(donor.ticket)) == "relayed"
+    sites[1].nft("table inet shut {\nchain out { type filter hook output priority 0; tcp flags == syn drop; }\n}")
+    assert joiner.fetch(donor.ticket, name="small").state == {"step": 1}
 
 
 def test_they_close_after_a_while_and_with_the_node(far, home, monkeypatch):
