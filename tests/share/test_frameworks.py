@@ -92,6 +92,7 @@ def test_fsdp2_takes_a_newcomer_in_with_no_step_lost_and_goes_on_without_the_fir
     assert (new.output / "step_4/.metadata").exists()
     (first.disk.parent / "0:6").touch()
     new.wait_to_say("step_12 is whole")
+    new.wait_for("paused at 1:14")
     assert max(step for step, ranks in first.lines("step") if ranks == 2) == 8
     first.vanish()
     new.finish()
