@@ -150,7 +150,10 @@ class DecentralizedAverager(stock.DecentralizedAverager):
     async def _step(self, *, step: Any, **kwargs: Any) -> None:
         step.wait_for_cancel = functools.partial(_until_cancelled, step, step.wait_for_cancel)
         with self._rounds.stepping(self, step) if self._rounds else contextlib.nullcontext():
-            await super()._step(step=step, **kwargs)
+            try:
+                await super()._step(step=step, **kwargs)
+            finally:
+                _keep_cancelled_tasks()
 
     async def _aggregate_with_group(self, *args: Any, **kwargs: Any) -> Any:
         gathered = await super()._aggregate_with_group(*args, **kwargs)
@@ -259,6 +262,7 @@ class DecentralizedAverager(stock.DecentralizedAverager):
 
 
 _STOCK_SHARING = stock.DecentralizedAverager.allow_state_sharing
+_cancelled: set[asyncio.Task[Any]] = set()
 
 
 async def _until_cancelled(step: Any, told: Callable[[], Awaitable[None]]) -> None:
@@ -269,6 +273,17 @@ async def _until_cancelled(step: Any, told: Callable[[], Awaitable[None]]) -> No
     await told()
     while not step.done():
         await asyncio.sleep(0.002)
+
+
+def _keep_cancelled_tasks() -> None:
+    """hivemind drops a search that it has cancelled, and holds the DHT's futures only weakly.
+
+    If the garbage collector then ends the search in its clean-up, this averager never finds a group again.
+    """
+    for task in asyncio.all_tasks() - _cancelled:
+        if task.cancelling():
+            _cancelled.add(task)
+            task.add_done_callback(_cancelled.discard)
 
 
 def _fulfil(future: MPFuture, work: Callable[[], object]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ import pytest
 import torch
 import uvloop
 from hivemind.averaging.control import AveragingStage
+from hivemind.averaging.key_manager import GroupKeyManager
 from hivemind.compression import Float16Compression, NoCompression, ScaledFloat16Compression, SizeAdaptiveCompression
 from hivemind.utils import MPFuture
 
@@ -374,6 +376,36 @@ def test_a_cancelled_search_does_not_take_the_next_rounds_group(peers, run):
     peers[0].run(begin_step, require_trigger=True)
     peers[0].run(await_search)
     peers[0].run(cancel_slowly)
+    for result in average(peers[:2]):
+        assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
+
+
+def build_collecting(peer, *arguments):
+    """Its child collects garbage while it waits for the DHT to take its name off the list."""
+    declare = GroupKeyManager.declare_averager
+
+    async def collecting(self, *args, looking_for_group=True, **kwargs):
+        if not looking_for_group:
+            for _ in range(5):  # by when hivemind's step has ended
+                await asyncio.sleep(0)
+            asyncio.get_running_loop().call_soon(gc.collect)
+        return await declare(self, *args, looking_for_group=looking_for_group, **kwargs)
+
+    with mock.patch.object(GroupKeyManager, "declare_averager", collecting):
+        build(peer, *arguments)
+
+
+def await_listing(peer):
+    keys = GroupKeyManager(peer.dht, peer.averager.prefix, "", 2)
+    wait_until(lambda: peer.dht.get(keys.current_key, latest=True))
+
+
+def test_a_cancelled_search_is_not_collected_before_it_has_cleaned_up(peers, run):
+    peers[0].run(build_collecting, run, 2, 0, FLOAT32)
+    peers[1].run(build, run, 2, 1, FLOAT32)
+    peers[0].run(begin_step, require_trigger=True)
+    peers[0].run(await_listing)
+    peers[0].run(cancel)
     for result in average(peers[:2]):
         assert_near(result, reference(FLOAT32, [1, 1]), FLOAT32)
 
