@@ -5,8 +5,9 @@ import os
 
 import pytest
 
-from p2psync._training.averaging.messages import ENDING, Offer
+from p2psync._training.averaging.messages import ENDING, ID_BYTES, TRAINING, Mark, Offer, Status
 from p2psync._training.averaging.pace import Delivery, budget
+from p2psync._training.averaging.rounds import Rounds
 from tests.averaging.simulation import PATIENCE, TICK, World
 
 SEEDS = range(int(os.environ.get("P2PSYNC_SEEDS", "4")))
@@ -121,3 +122,32 @@ def test_an_offer_comes_to_take_two_round_trips_of_the_slowest_link(rate):
     for _ in range(30):
         size = budget([Delivery(size, 0.1 + size / rate, 0.1), Delivery(size, 0.1, 0.1)], 0.01, 0.0)
     assert size / rate == pytest.approx(0.2, rel=0.01)
+
+
+def voter(number, digest, round_=10):
+    head, checks = b"h" * ID_BYTES, (b"h" * ID_BYTES + digest,) if digest else ()
+    return Status(round_, TRAINING, number, leader=b"0", round=round_, head=head, checks=checks)
+
+
+@pytest.mark.parametrize(
+    ("third", "seconds", "gives_way"),
+    [
+        (None, 0, True),
+        (voter(2, None, round_=1), 5, False),
+        (voter(2, None, round_=1), 60, True),
+        (voter(2, b"sound"), 60, False),
+        (voter(2, b"spoilt"), 0, True),
+    ],
+    ids=["no third", "a third lags", "it never catches up", "it agrees", "it disagrees"],
+)
+def test_age_settles_a_tie_of_hashes_only_when_nobody_else_will(third, seconds, gives_way):
+    rounds = Rounds(b"1", b"key", 1 << 20, is_founder=False)
+    rounds.start_at(mark := Mark(10, b"h" * ID_BYTES, 0, 0))
+    rounds.change(member=1, stage=TRAINING, leader=b"0")
+    rounds.note_applied(mark, b"sound")
+    others = {b"0": voter(0, b"spoilt")} | ({b"2": third} if third else {})
+    for id_, status in others.items():
+        rounds.receive(id_, status)
+    for now in range(seconds + 1):
+        rounds.step(100 + now, others.keys(), others.keys())
+    assert (rounds.history is None) == gives_way

@@ -37,6 +37,8 @@ _ASK_AFTER_S = 1.0
 # An answer has at most so many rounds and bytes, but always one round.
 _ANSWER_ROUNDS, _ANSWER_BYTES = 64, 16 << 20
 _CHECKS_KEPT = 8
+# A difference lasts, so a member that lags can break a tie of hashes in a later round. It is given this long.
+_TIE_S = 30.0
 # A member that has missed so many rounds is not training just now, and leaves its share to the others.
 _IDLE_ROUNDS = 8
 # Offers that no round names, such as those of a member that has died, make room for newer ones.
@@ -75,6 +77,7 @@ class Rounds:
         self._pace = Pace()
         self._ask_at = self._repeat_at = math.inf
         self._answer_ends: float = 0
+        self._tied_from = self._tied_until = -math.inf
         self._out: list[Send] = []
 
     # This member's own doings
@@ -238,7 +241,7 @@ class Rounds:
             self._propose(now)
         elif self.leader is not None:
             self._follow(now, self.leader, is_receiving=is_receiving)
-        self._compare_hashes()
+        self._compare_hashes(now)
         self._note_head()
         self._spread()
         out, self._out = self._out, []
@@ -367,7 +370,7 @@ class Rounds:
         if not can_count:
             self.pending = None
 
-    def _compare_hashes(self) -> None:
+    def _compare_hashes(self, now: float) -> None:
         """Most votes win, and then the senior's. A vote closes when all are in, or when it is about to be forgotten."""
         own = self.status.checks
         if not own or self.leader is None:
@@ -377,8 +380,14 @@ class Rounds:
         for index, check in enumerate(own):
             votes = [vote for id_ in order for vote in voters[id_].checks if vote[:ID_BYTES] == check[:ID_BYTES]]
             is_closed = len(votes) >= len(voters) or (not index and len(own) == _CHECKS_KEPT)
-            if is_closed and Counter(votes).most_common(1)[0][0] != check:
-                return self.discard("this member's copy of the shared state differs from the others'")
+            winner, most = Counter(votes).most_common(1)[0]
+            if not is_closed or winner == check:
+                continue
+            if most == votes.count(check) and len(votes) <= sum(bool(peer.head) for peer in self.peers.values()):
+                self._tied_from, self._tied_until = now if now > self._tied_until + _TIE_S else self._tied_from, now
+                if now < self._tied_from + _TIE_S:
+                    continue
+            return self.discard("this member's copy of the shared state differs from the others'")
 
     def _spread(self) -> None:
         for id_ in self.known:
