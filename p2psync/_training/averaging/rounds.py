@@ -380,14 +380,20 @@ class Rounds:
         for index, check in enumerate(own):
             votes = [vote for id_ in order for vote in voters[id_].checks if vote[:ID_BYTES] == check[:ID_BYTES]]
             is_closed = len(votes) >= len(voters) or (not index and len(own) == _CHECKS_KEPT)
-            winner, most = Counter(votes).most_common(1)[0]
-            if not is_closed or winner == check:
+            if not is_closed:
                 continue
-            if most == votes.count(check) and len(votes) <= sum(bool(peer.head) for peer in self.peers.values()):
-                self._tied_from, self._tied_until = now if now > self._tied_until + _TIE_S else self._tied_from, now
-                if now < self._tied_from + _TIE_S:
-                    continue
-            return self.discard("this member's copy of the shared state differs from the others'")
+            winner, most = Counter(votes).most_common(1)[0]
+            if winner != check and not (most == votes.count(check) and self._awaits_a_vote(len(votes), now)):
+                return self.discard("this member's copy of the shared state differs from the others'")
+
+    def _awaits_a_vote(self, cast: int, now: float) -> bool:
+        """Whether a tie is left to a member that has the state and has not voted."""
+        if cast > sum(bool(peer.head) for peer in self.peers.values()):
+            return False
+        if now > self._tied_until + _TIE_S:  # the last tie was another one
+            self._tied_from = now
+        self._tied_until = now
+        return now < self._tied_from + _TIE_S
 
     def _spread(self) -> None:
         for id_ in self.known:

@@ -123,21 +123,21 @@ class Replica:
     def commit(self, changes: Changes, steps: Steps, stop: Stop, *, even_open: bool = False) -> None:
         """Make versions of what has been written and closed. What is still open waits, unless `even_open`."""
         known = {look.stamp: version for version, look in self._placed.values()} if changes.written else {}
-        self.is_saving, found = False, dict[str, tuple[Version, Look]]()
+        self.is_saving, found, step = False, dict[str, tuple[Version, Look]](), steps.now
         for path, look in changes.written.items():
             stop.check()
-            version = None
+            version, renamed = None, known.get(look.stamp) if look.stamp else None
             try:
-                version = self._capture(path, look, known.get(look.stamp), stop, even_open=even_open)
+                version = self._capture(path, look, renamed, stop, even_open=even_open)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except PermissionError:
                 self._tell_once(f"warning: {self._show(path)} cannot be read, so the other machines do not get it.")
                 continue
             if version is not None:
-                renamed = known.get(look.stamp) if look.stamp else None  # its time may be by another machine's clock
+                # A renamed file's time may be by another machine's clock.
                 low, high = (renamed.low_step, renamed.high_step) if renamed else steps.around(version.modified)
-                found[path] = version._replace(step=steps.now, low_step=low, high_step=high), look
+                found[path] = version._replace(step=step, low_step=low, high_step=high), look
             elif naming.holds_weights(path):
                 self.is_saving = True
         if found or changes.deleted:
