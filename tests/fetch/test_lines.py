@@ -39,7 +39,7 @@ def lines():
     ("facts", "is_kept"), [({}, True), ({"distance": 0}, False), ({"path": "tunnel"}, False), ({"lanes": 0}, False)]
 )
 @simulated
-async def test_only_a_live_line_straight_to_a_far_peer_serves_the_next_fetch(lines, facts, is_kept):
+async def test_a_line_serves_the_next_fetch_unless_it_is_near_dead_or_a_tunnel(lines, facts, is_kept):
     lines.keep(line := used(lines, "ticket", **facts))
     assert lines.take(dialer("another key")) is not line
     assert (lines.take(dialer("ticket")) is line) == is_kept != line.life.cancel_called
