@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from p2psync._errors import NoStateError
 from p2psync._net.connection import DETOURS, DIRECT
 from p2psync._net.lane import Lane
 from p2psync._options import Settings
+from p2psync._tasks import Nap
 from p2psync._threads import Stop
 from p2psync._wire import messages
 from p2psync._wire.messages import Attach, Failure, Message
@@ -87,8 +87,8 @@ class Channel:
         self._origin, self._peer = secrets.token_bytes(8), b""
         self._inbox = Inbox(accept)
         self._is_dozing = False
-        self._nap = trio.CancelScope()
-        self._token: trio.lowlevel.TrioToken | None = None
+        self._nap = Nap()
+        self._end_nap: Callable[[], None] = lambda: None  # until `run` has begun
         self._ticked = trio.lowlevel.ParkingLot()
 
     def send(
@@ -128,9 +128,7 @@ class Channel:
     def wake(self) -> None:
         """Have the next tick come now."""
         self._is_dozing = False
-        if self._token is not None:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._end_nap, idempotent=True)
+        self._end_nap()
 
     def stop_dozing(self) -> None:
         if self._is_dozing:
@@ -187,13 +185,12 @@ class Channel:
 
     async def run(self) -> None:
         """Until cancelled, which closes the lanes."""
-        self._token, before = trio.lowlevel.current_trio_token(), time.monotonic()
+        self._end_nap, before = self._nap.ender(), time.monotonic()
         try:
             while True:
                 self._is_dozing = True  # first, so that what is sent from here on wakes it
                 self._is_dozing = dozes = self.outbox.is_empty and not (self.in_use or self.is_busy)
-                with trio.move_on_after(SILENT_S if dozes else self._tick_length()) as self._nap:
-                    await trio.sleep_forever()
+                await self._nap.take(SILENT_S if dozes else self._tick_length())
                 now = time.monotonic()
                 slept, before = now - before, now
                 passed = 0.0 if dozes else min(slept, 5 * TICK_S)  # our own suspension is not the peer's silence
@@ -217,9 +214,6 @@ class Channel:
         if self.outbox.flying and not self.outbox.is_near:
             return TICK_S / 4
         return TICK_S if self.outbox.backlog or self.is_busy or self.heartbeat <= HEARTBEAT_S else HEARTBEAT_S
-
-    def _end_nap(self) -> None:
-        self._nap.cancel()
 
     def _check_lanes(self, passed: float) -> list[Worker]:
         """Returns those to close. In a blackout every lane is silent, and may come back. One beside others will not."""
