@@ -124,7 +124,9 @@ class LocalClient(JobClient):
         self._core.close_hooks.add(self._close)
         try:
             with trio.move_on_after(seconds):
-                if (job := await membership.form()).failure:
+                job = await membership.enter()
+                await job.form()
+                if job.failure:
                     raise job.failure
                 membership.group.begin(is_lasting=False)
                 return job

@@ -57,13 +57,12 @@ class Membership:
             say("Dialling the first machine." if len(terms.ways) == 1 else "Dialling the job's machines.")
         network.spawn(self.group.run)
 
-    async def form(self, catch_up: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint) -> Job:
-        """The next generation, once its machines have reached each other or it has failed."""
+    async def enter(self, catch_up: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint) -> Job:
+        """The next generation, whose machines have yet to reach each other. `Job.form` waits for that."""
         roster = Roster.of(await self.group.enter(self.note.encode(), catch_up))
         self.note = roster.note
         self.job = job = Job(self.group, roster, self._network, self._server, self._settings, self._say)
         self._network.spawn(job.run)
-        await job.form()
         return job
 
     async def close(self, outcome: bytes | None = None) -> None:

@@ -34,7 +34,7 @@ class Companion:
         """
 
     async def start(self, job: Job) -> None:
-        """The generation has formed. This machine's ranks start after it."""
+        """A generation begins, and its machines reach each other meanwhile. This machine's ranks start after it."""
 
     async def barrier(self, job: Job) -> None:
         """A rank here is about to call a barrier, or a collective of objects. Only if the job shares a folder."""

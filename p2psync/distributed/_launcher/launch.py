@@ -169,12 +169,18 @@ class _Launcher:
                 if group.me.standing and len(group.present) < group.me.least:
                     self._show_ticket()
 
+        async def start(job: Job) -> None:
+            try:
+                await self._companion.start(job)
+            finally:  # the others can be told of a failure only once they have been reached
+                await job.form()
+
         watching = [functools.partial(watch, group)] if watch else []
-        await race(functools.partial(membership.form, self._companion.prepare), show_while_short, *watching)
+        await race(functools.partial(membership.enter, self._companion.prepare), show_while_short, *watching)
         job = membership.job
         assert job is not None
         job.is_held_up = lambda: self._companion.is_moving
-        await self._heed(job, self._companion.start)
+        await self._heed(job, start)
         job.other_traffic = lambda: self._companion.traffic
         if not job.failure:
             note = job.roster.note
