@@ -77,9 +77,8 @@ class Status:
 
 @dataclass(frozen=True)
 class Want:
-    """Asks for an `Offered` with the files of these versions, each under its path."""
+    """After a `Watch`, asks for an `Offered` with the files of these versions, each under its path."""
 
-    folder: int
     versions: tuple[bytes, ...]
 
 

@@ -126,16 +126,21 @@ class Share(Companion):
             case Watch(_, folders) if folders != count:
                 await talk.send(Refused(f"it shares {count} folder{'s' * (count != 1)}"))
             case Watch(number) if 0 <= number < count:
-                state = self._folders[number].state
-                await talk.tell(lambda: (state.status, state.index), state.changed)
-            case Want(number, encoded) if 0 <= number < count and len(encoded) <= BATCH:
-                folder, versions = self._folders[number], list(map(decode_version, encoded))
-                for member in self._group.present:
-                    if member.public_key == key and (other := folder.state.others.get(member.id)):
-                        other.going = versions
-                        return await folder.transfers.serve(talk, member.id, versions)
+                state = (folder := self._folders[number]).state
+                tell = functools.partial(talk.tell, lambda: (state.status, state.index), state.changed)
+                await race(tell, functools.partial(self._give, key, talk, folder))
             case _:
                 raise ProtocolError(f"the peer sent {type(question).__name__} out of turn.")
+
+    async def _give(self, key: bytes, talk: Talk, folder: SharedFolder) -> None:
+        while isinstance(want := await talk.receive(), Want) and len(want.versions) <= BATCH:
+            others = folder.state.others
+            if member := next((it.id for it in self._group.present if it.public_key == key and it.id in others), None):
+                others[member].going = versions = list(map(decode_version, want.versions))
+                await talk.send(await folder.transfers.offer(member, versions))
+            else:
+                await talk.send(Refused("it has not heard of this machine yet."))
+        raise ProtocolError(f"the peer sent {type(want).__name__} out of turn.")
 
     def _folders_of_the_job(self, group: Group) -> tuple[str, ...]:
         """A machine that only waits for a place may have other paths."""

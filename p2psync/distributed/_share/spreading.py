@@ -54,17 +54,19 @@ class Spreading:
                 await group.changed()
 
     async def _hear(self, member: Member, other: Other) -> None:
+        def note(status: Status, index: Index) -> None:
+            other.status, other.index = status, index
+            if other.going and all(map(index.has_seen, other.going)):
+                other.going = ()
+                self._transfers.note_served(member.id)
+            if covers(self._state.index.seen, index.seen):
+                self._note_success(other)
+            self._state.note_change()
+
         while True:
             try:
-                async with talk.asking(self._state.group, member.id, self._watch) as answers:
-                    while True:
-                        other.status, other.index = await answers.hear()
-                        if other.going and all(map(other.index.has_seen, other.going)):
-                            other.going = ()
-                            self._transfers.note_served(member.id)
-                        if covers(self._state.index.seen, other.index.seen):
-                            self._note_success(other)
-                        self._state.note_change()
+                async with talk.watching(self._state.group, member.id, self._watch) as other.watcher:
+                    await other.watcher.run(note)
             except NoStateError as error:
                 other.mismatch = "" if other.status else str(error)
             except SyncError as error:
@@ -153,7 +155,9 @@ class Spreading:
         other.fetching = {version.digest for version in wanted}
         try:
             for start in range(0, len(wanted), BATCH):
-                files = await self._transfers.fetch(state.group, member.id, wanted[start:][:BATCH], state.index.view)
+                assert other.watcher is not None  # it has brought the index
+                offered = await other.watcher.ask(batch := wanted[start:][:BATCH])
+                files = await self._transfers.fetch(state.group, member.id, offered, batch, state.index.view)
                 async with state.disk:
                     await state.on_disk(functools.partial(state.replica.keep_all, files))
                 self._note_success(other)

@@ -20,6 +20,7 @@ from p2psync.distributed._share.index import Index, Version
 from p2psync.distributed._share.ledger import Checkpoint, Ledger
 from p2psync.distributed._share.messages import Status
 from p2psync.distributed._share.replica import Replica
+from p2psync.distributed._share.talk import Watcher
 
 T = TypeVar("T")
 
@@ -33,6 +34,8 @@ class Other:
 
     status: Status | None = None
     index: Index = dataclasses.field(default_factory=Index)
+    watcher: Watcher | None = None
+    """That of the latest lane to it."""
     taken: Status = dataclasses.field(default_factory=Status)
     """The last whose index is part of this machine's."""
     mismatch: str = ""

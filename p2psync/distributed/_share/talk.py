@@ -1,21 +1,34 @@
-"""A shared folder's messages on a lane. Each lane has one question, and the answers to it."""
+"""A shared folder's messages on a lane. The end that dialled hears of the other's folder, and asks for its files."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 
 import trio
 
 from p2psync._errors import NoStateError, ProtocolError, UnreachableError
 from p2psync._group import Group
 from p2psync._net.lane import LANE_FAULTS, SEND_BUFFER, Lane, explain_fault, scratch, sealed_size
+from p2psync._tasks import race
+from p2psync._text import printable
 from p2psync._wire.messages import NO_SERVICE, Data, Failure, Open, Unknown
 from p2psync.distributed._share import messages
 from p2psync.distributed._share.index import Id, Index, Version
-from p2psync.distributed._share.messages import BATCH, MAX_FRAME, MAX_VERSIONS, Changes, Message, Refused, Status
+from p2psync.distributed._share.messages import (
+    BATCH,
+    MAX_FRAME,
+    MAX_VERSIONS,
+    Changes,
+    Message,
+    Offered,
+    Refused,
+    Status,
+    Want,
+    Watch,
+)
 
 # An end that has nothing to say says so this often. A lane that is silent for several times as long is replaced.
 PULSE_S, _PATIENCE_S = 2.0, 10.0
@@ -23,7 +36,7 @@ PULSE_S, _PATIENCE_S = 2.0, 10.0
 
 class Talk:
     def __init__(self, lane: Lane) -> None:
-        self._lane, self._buffer, self._heard = lane, scratch(SEND_BUFFER), Index()
+        self._lane, self._buffer, self._sending = lane, scratch(SEND_BUFFER), trio.Lock()
         lane.patience, lane.pace = _PATIENCE_S, None
 
     async def send(self, *batch: Message) -> None:
@@ -32,7 +45,8 @@ class Talk:
                 lend = functools.partial(_part_of, memoryview(data))
                 self._lane.send_with_payload(Data(count=len(data)), lend, range(len(data)), self._buffer)
 
-        await self._lane.run(write)
+        async with self._sending:
+            await self._lane.run(write)
 
     async def receive(self) -> Message:
         def read() -> Message:
@@ -68,11 +82,47 @@ class Talk:
             await self.send(*_changes(known, index), told)
             known = index
 
-    async def hear(self) -> tuple[Status, Index]:
-        """The next that the other end tells. Raises `NoStateError` if the peer refuses."""
+
+class Watcher:
+    """The end that dialled."""
+
+    def __init__(self, talk: Talk) -> None:
+        self._talk, self._heard, self._is_asking = talk, Index(), False
+        self._ask, self._wants = trio.open_memory_channel[Want](1)
+        self._answer, self._answers = trio.open_memory_channel[Offered | Refused](1)
+
+    async def run(self, note: Callable[[Status, Index], object]) -> None:
+        """Until the lane breaks. Raises `NoStateError` if the peer refuses to be watched."""
+
+        async def listen() -> None:
+            while True:
+                note(await self._hear(), self._heard)
+
+        with self._wants, self._answer:
+            await race(listen, self._speak)
+
+    async def ask(self, versions: Iterable[Version]) -> Offered:
+        """One at a time. Cancel it only together with `run`."""
+        try:
+            self._ask.send_nowait(Want(messages.encode_versions(versions)))
+            answer = await self._answers.receive()
+        except (trio.BrokenResourceError, trio.EndOfChannel):
+            raise UnreachableError("the connection to it has broken.") from None
+        if isinstance(answer, Refused):
+            raise NoStateError(printable(answer.reason, 200))
+        return answer
+
+    async def _speak(self) -> None:
+        while True:
+            message: Message = Unknown()
+            with trio.move_on_after(PULSE_S):
+                message, self._is_asking = await self._wants.receive(), True
+            await self._talk.send(message)
+
+    async def _hear(self) -> Status:
         index, versions = self._heard, None
         while True:
-            match message := await self.receive():
+            match message := await self._talk.receive():
                 case Changes(added, removed):
                     versions = dict(index.versions) if versions is None else versions
                     for id_ in removed:
@@ -83,7 +133,10 @@ class Talk:
                 case Status():
                     if versions is not None or message.seen != index.seen:
                         self._heard = Index(index.versions if versions is None else versions, message.seen)
-                    return message, self._heard
+                    return message
+                case Offered() | Refused() if self._is_asking:
+                    self._is_asking = False
+                    self._answer.send_nowait(message)
                 case Refused(reason):
                     raise NoStateError(reason)
                 case _:
@@ -105,7 +158,7 @@ def _changes(known: Index, index: Index) -> Iterator[Changes]:
 
 
 @contextlib.asynccontextmanager
-async def asking(group: Group, member: bytes, question: Message) -> AsyncIterator[Talk]:
+async def watching(group: Group, member: bytes, watch: Watch) -> AsyncIterator[Watcher]:
     """Raises `UnreachableError` if the lane cannot be made or breaks, and `NoStateError` if the peer shares nothing."""
 
     def open_service() -> object:
@@ -119,7 +172,7 @@ async def asking(group: Group, member: bytes, question: Message) -> AsyncIterato
                 if isinstance(answer, Failure) and answer.code == NO_SERVICE:
                     raise NoStateError("it was started without --share")
                 raise ConnectionError
-            await talk.send(question)
-            yield talk
+            await talk.send(watch)
+            yield Watcher(talk)
     except LANE_FAULTS as fault:
         raise UnreachableError(explain_fault(fault)) from None

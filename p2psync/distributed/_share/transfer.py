@@ -14,7 +14,7 @@ import trio
 from p2psync import Node
 from p2psync._checkpoints import CheckpointError
 from p2psync._checkpoints.source import naming
-from p2psync._errors import Blame, Gone, NoStateError, ProtocolError, SyncError
+from p2psync._errors import Blame, Gone, NoStateError, SyncError
 from p2psync._group import Group
 from p2psync._mirror import listing
 from p2psync._mirror.files import Files
@@ -24,12 +24,9 @@ from p2psync._mirror.output import Output
 from p2psync._mirror.receiving import Receiver
 from p2psync._net.dial.dialer import Dialer
 from p2psync._node import api
-from p2psync._tasks import race
-from p2psync._text import printable
 from p2psync._threads import Stop, stoppable
-from p2psync.distributed._share import messages, talk
 from p2psync.distributed._share.index import FILE, Version, View
-from p2psync.distributed._share.messages import Message, Offered, Refused, Want
+from p2psync.distributed._share.messages import Offered, Refused
 from p2psync.distributed._share.replica import SMALL_BYTES
 from p2psync.distributed._share.vault import Vault
 
@@ -60,7 +57,7 @@ class Transfers:
 
     # Giving
 
-    async def serve(self, answers: talk.Talk, member: bytes, versions: Sequence[Version]) -> None:
+    async def offer(self, member: bytes, versions: Sequence[Version]) -> Offered | Refused:
         # An offering's last set is the base of its deltas, so logs must not take the place of a checkpoint.
         small, large = (f"share/{self._folder}/{member.hex()}/{kind}" for kind in ("small", "large"))
         name = large if any(version.size > SMALL_BYTES for version in versions) else small
@@ -70,7 +67,6 @@ class Transfers:
             )
             offerings = {it: Offering(self._node, name=it) for it in (small, large)}
             customer = self._customers[member] = _Customer(key, offerings)
-        answer: Message = Refused("its files have changed meanwhile.")
 
         def publish(stop: Stop) -> None:
             paths = {it.path: twin[1] for it in versions if it.kind == FILE and (twin := self._vault.twin(it))}
@@ -79,15 +75,11 @@ class Transfers:
             customer.offerings[name].publish(Files.of(paths), None, stop=stop)
             customer.offerings[name].sweep()
 
-        async def offer() -> None:
-            nonlocal answer
-            async with customer.turn:
-                with contextlib.suppress(Gone, OSError, CheckpointError):
-                    await stoppable(publish)
-                    answer = Offered(name, customer.key)
-
-        await race(offer, answers.pulse)
-        await answers.send(answer)
+        async with customer.turn:
+            with contextlib.suppress(Gone, OSError, CheckpointError):
+                await stoppable(publish)
+                return Offered(name, customer.key)
+        return Refused("its files have changed meanwhile.")
 
     def note_served(self, member: bytes) -> None:
         if customer := self._customers.get(member):
@@ -107,18 +99,14 @@ class Transfers:
 
     # Taking
 
-    async def fetch(self, group: Group, member: bytes, versions: Sequence[Version], view: View) -> dict[Version, Path]:
+    async def fetch(
+        self, group: Group, member: bytes, offered: Offered, versions: Sequence[Version], view: View
+    ) -> dict[Version, Path]:
         """Each has a path of its own. The caller is to move their files away. `view` has older ones, to save bytes."""
-        async with talk.asking(group, member, Want(self._folder, messages.encode_versions(versions))) as answers:
-            answer = await answers.receive()
-        if isinstance(answer, Refused):
-            raise NoStateError(printable(answer.reason, 200))
-        if not isinstance(answer, Offered):
-            raise ProtocolError(f"the peer sent {type(answer).__name__} out of turn.")
-        if self._dialers.get(member, [b""])[0] != answer.key:
-            self._dialers[member] = answer.key, group.dialer(member, answer.key)
+        if self._dialers.get(member, [b""])[0] != offered.key:
+            self._dialers[member] = offered.key, group.dialer(member, offered.key)
         root = self._vault.folder / f"from-{member.hex()}"
-        fetch = functools.partial(self._fetch, self._dialers[member][1], answer.name, root, versions, view)
+        fetch = functools.partial(self._fetch, self._dialers[member][1], offered.name, root, versions, view)
         try:
             return await stoppable(fetch)
         except SyncError:
