@@ -40,10 +40,15 @@ class Changed(Gone):
         self.path = path
 
 
+def tick_of(time_ns: int) -> int:
+    """That of the clock which gave a file this time."""
+    return _FINE_TICK_NS if time_ns % 10**9 else _COARSE_TICK_NS
+
+
 def identity_of(found: os.stat_result, now_ns: int) -> Identity | None:
     """Equal, in another process too, only while the contents are. None while a write could leave it as it is."""
     changed, modified = found.st_ctime_ns, found.st_mtime_ns
-    tick = _FINE_TICK_NS if changed % 10**9 else _COARSE_TICK_NS
+    tick = tick_of(changed)
     if now_ns - changed <= tick and abs(now_ns - modified) <= tick:
         return None
     return found.st_dev, found.st_ino, found.st_size, modified, changed

@@ -10,8 +10,6 @@ import errno
 import os
 import posixpath
 import secrets
-import stat
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -21,45 +19,18 @@ from p2psync._checkpoints.source import naming
 from p2psync._checkpoints.source.saves import DEEPSPEED_MARK
 from p2psync._errors import NoStateError
 from p2psync._mirror import listing
-from p2psync._mirror.scan import scan
 from p2psync._text import printable
 from p2psync._threads import Stop
 from p2psync.distributed._share import leases
 from p2psync.distributed._share.index import FILE, FOLDER, LINK, WRITER_BYTES, Index, Version, parents
 from p2psync.distributed._share.ledger import may_be_overwritten
-from p2psync.distributed._share.messages import MAX_VERSIONS
+from p2psync.distributed._share.looks import Look, let_settle, looks_in
 from p2psync.distributed._share.places import Places
 from p2psync.distributed._share.steps import Steps
-from p2psync.distributed._share.vault import Stamp, Vault, digest_of, link_or_copy
+from p2psync.distributed._share.vault import Vault, digest_of, link_or_copy
 
 # Up to this size the vault keeps a copy of any file. Settings and logs are often written in place.
 SMALL_BYTES = 1 << 20
-# A write within one tick of the file system's clock leaves a file's time as it was. Some tick in whole seconds.
-_FINE_TICK_NS, _COARSE_TICK_NS = 12_000_000, 1_000_000_000
-
-
-class Look(NamedTuple):
-    """What is at a path. It is equal for as long as nobody changes that."""
-
-    kind: str
-    mode: int
-    stamp: Stamp | None = None
-
-    @classmethod
-    def of(cls, path: Path) -> Look | None:
-        try:
-            found = path.lstat()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        if stat.S_ISDIR(found.st_mode):
-            return cls(FOLDER, found.st_mode & 0o777)
-        if stat.S_ISLNK(found.st_mode):
-            return cls(LINK, 0, Stamp(found.st_ino, 0, found.st_mtime_ns))
-        return cls(
-            FILE if stat.S_ISREG(found.st_mode) else "other",
-            found.st_mode & 0o777,
-            Stamp(found.st_ino, found.st_size, found.st_mtime_ns),
-        )
 
 
 class Changes(NamedTuple):
@@ -101,21 +72,9 @@ class Replica:
         return Changes(written, first.deleted & second.deleted)
 
     def _scan(self) -> Changes:
-        looks, unreadable = dict[str, Look](), set[str]()
-        with contextlib.suppress(FileNotFoundError):
-            found = scan(self.root)
-            if len(found.listing) > MAX_VERSIONS:
-                raise OSError(errno.E2BIG, f"it has more than {MAX_VERSIONS:,} entries. Keep data sets outside it")
-            unreadable = set(found.unreadable)
-            for path, entry in found.listing.items():
-                if entry.kind is listing.FOLDER:
-                    looks[path] = Look(FOLDER, entry.mode & 0o777)
-                elif entry.identity:
-                    looks[path] = Look(FILE, entry.mode & 0o777, Stamp(entry.identity[1], entry.size, entry.modified))
-                elif entry.kind is not listing.OTHER and (look := Look.of(self.root / path)):
-                    looks[path] = look
+        looks, unreadable = looks_in(self.root)
         for path in unreadable:
-            self._tell_once(f"warning: {self._show(path)} cannot be read, so the other machines do not get it.")
+            self._warn_of_unreadable(path)
         written = {path: look for path, look in looks.items() if look != self._placed.get(path, (None, None))[1]}
         gone = self._placed.keys() - looks.keys()
         return Changes(written, {path for path in gone if unreadable.isdisjoint([path, *parents(path)])})
@@ -132,7 +91,7 @@ class Replica:
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except PermissionError:
-                self._tell_once(f"warning: {self._show(path)} cannot be read, so the other machines do not get it.")
+                self._warn_of_unreadable(path)
                 continue
             if version is not None:
                 # A renamed file's time may be by another machine's clock.
@@ -155,9 +114,7 @@ class Replica:
             return Version(path, FOLDER, look.mode, modified=file.lstat().st_mtime_ns)
         if look.kind == LINK:
             return Version(path, LINK, 0, modified=look.stamp.modified, text=os.readlink(file))
-        tick = _FINE_TICK_NS if look.stamp.modified % 10**9 else _COARSE_TICK_NS
-        if 0 <= (age := time.time_ns() - look.stamp.modified) < tick:
-            stop.wait((tick - age) / 1e9)
+        let_settle(look.stamp, stop)
         if (is_open := self._is_open(file)) and not even_open:
             return None
         is_copy = is_open or self._needs_a_copy(path, look.stamp.size)
@@ -350,13 +307,10 @@ class Replica:
                 with contextlib.suppress(OSError):
                     os.utime(self.root / folder, ns=(modified, modified), follow_symlinks=False)
 
-    def _show(self, path: str) -> str:
-        return printable(self.root / path)
-
-    def _tell_once(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            self.say(text)
+    def _warn_of_unreadable(self, path: str) -> None:
+        if path not in self._told:
+            self._told.add(path)
+            self.say(f"warning: {printable(self.root / path)} cannot be read, so the other machines do not get it.")
 
 
 def _chmod(path: Path, mode: int) -> None:
