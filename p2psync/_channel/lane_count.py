@@ -21,6 +21,9 @@ MAX_WITH_BBR, MAX_WITHOUT_BBR = 16, 120
 # Under loss a cubic stream's rate falls as the round trip grows, so without BBR a transfer starts with a lane for each
 # `NEAR_S` of it, up to this many.
 MOST_AT_START = 32
+# Over SSH the first handshake takes up to ten times the round trip, since both programs are starting, so it cannot set
+# the count. This many are one step from all that a lossy link needs.
+LOGINS_AT_START = 16
 # Less of a change than this is noise.
 _GAIN = 1.1
 # Links change, so a count that did not pay is tried again after this long, or once goodput has fallen.
@@ -57,6 +60,8 @@ class LaneCount:
         self._most = MAX_WITH_BBR if bbr else MAX_WITHOUT_BBR
         self.target = self.proven = min(start or usual_count(round_trip, bbr=bbr), self._most)
         """`proven` is the count for the next transfer to start with."""
+        self.has_overshot = False
+        """Whether the last trial's lanes lowered goodput, as they do where the CPU is the limit."""
         self._round_trip = round_trip
         # Under loss a cubic stream finds its rate in a few round trips. Elsewhere there is no hurry.
         self._is_in_a_hurry = not bbr and round_trip >= FAR_S
@@ -92,6 +97,8 @@ class LaneCount:
     def _choose(self, now: float, goodput: float, queue: float) -> int:
         """`queue` is a share of what a full link has."""
         before, self._before, is_full = self._before, None, queue > 0.7
+        if before is not None:
+            self.has_overshot = goodput * _GAIN**3 < before
         if before is not None and not is_full and goodput <= before * _GAIN:
             self._held_at, self._retry_at = goodput, now + _RETRY_S
             return self.proven

@@ -6,9 +6,9 @@ import threading
 import time
 from typing import NamedTuple
 
-from p2psync._channel.lane_count import START, LaneCount, Sample, start_for_cores
+from p2psync._channel.lane_count import LOGINS_AT_START, START, LaneCount, Sample, start_for_cores
 from p2psync._limits import cpu_count
-from p2psync._net.connection import DETOURS
+from p2psync._net.connection import DETOURS, SSH
 from p2psync._net.lane import Lane
 
 _LINKS_KEPT, _KEPT_S = 1024, 600.0
@@ -48,12 +48,16 @@ class Learner:
     def __init__(self) -> None:
         self._current: tuple[_Link, LaneCount] | None = None
 
+    @property
+    def has_overshot(self) -> bool:
+        return self._current is not None and self._current[1].has_overshot
+
     def target(self, now: float, newest: Lane, sample: Sample | None, *, bbr: bool) -> int:
         """How many lanes would fill the link of the `newest`. Call it every tick, with a sample if it says anything."""
         link = _Link(newest.peer_key, newest.path in DETOURS, bbr)
         if self._current is None or self._current[0] != link:
-            start = _recall(link) or start_for_cores(newest.round_trip, cpu_count())
-            self._current = link, LaneCount(now, newest.round_trip, bbr=bbr, start=start)
+            start = LOGINS_AT_START if newest.path == SSH else start_for_cores(newest.round_trip, cpu_count())
+            self._current = link, LaneCount(now, newest.round_trip, bbr=bbr, start=_recall(link) or start)
         count = self._current[1]
         if sample is None:
             count.rest(now)

@@ -144,7 +144,7 @@ class LanePool:
             self._tired = self._workers.copy()
         if least > 1 and not bbr:
             target = int(target * _TWO_WAY_LANES)
-        if lane.path == SSH:  # a login is dear, and one too many costs nothing once it is there
+        if lane.path == SSH and not self._learner.has_overshot:  # a login is dear, so one that does no harm is kept
             target = max(target, len(self._workers))
         most = int(min(channel.most, self._dialer.most_lanes_like(lane)))
         return max(1, min(max(min(target, 2 * target // channel.crowd), least), most)), useful

@@ -61,6 +61,22 @@ def test_the_next_transfer_to_a_peer_starts_with_the_count_that_the_last_one_fou
     assert [Learner().target(9, peer, Sample(0, 0), bbr=False) for peer in (lane, other)] == [MAX_WITHOUT_BBR, 32]
 
 
+@pytest.mark.parametrize(
+    ("goodput", "settles_at", "has_overshot"),
+    [(lambda n: 50, 16, False), (lambda n: 400 / n, 16, True), (lambda n: 0.4 * n, MAX_WITHOUT_BBR, False)],
+    ids=["a full link", "a busy processor", "loss"],
+)
+def test_ssh_starts_with_a_fixed_count_and_tells_when_more_did_harm(goodput, settles_at, has_overshot, request):
+    lane = types.SimpleNamespace(peer_key=request.node.name.encode(), path="ssh", round_trip=0.1)
+    learner, moved = Learner(), 0
+    seen = [learner.target(0, lane, None, bbr=False)]
+    for tick in range(1, 50):
+        moved += goodput(seen[-1]) * MB * TICK
+        seen.append(learner.target(tick * TICK, lane, Sample(moved, seen[-1]), bbr=False))
+    assert 64 in seen
+    assert (seen[0], seen[-1], learner.has_overshot) == (16, settles_at, has_overshot)
+
+
 def through_a_queue(window, rate, foreign_queue=0.0):
     """A sender that would keep 4 MB under way on a link of 70 ms. Returns the later queues and rates."""
     now, carried, history = 0.0, 0, []
